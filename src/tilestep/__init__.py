@@ -1,0 +1,26 @@
+"""Triton kernels for the serving step of hybrid mixture-of-experts LLMs. Importing touches no device and no Triton."""
+
+from tilestep._core.files import FileError
+from tilestep._core.target import BackendError
+from tilestep._core.tuned import load_tuned
+from tilestep._core.version import __version__
+from tilestep.conv.ops import causal_conv1d_fn, causal_conv1d_update
+from tilestep.kv.block_tables import BlockTables
+from tilestep.kv.ops import compute_slot_mapping
+from tilestep.moe.ops import fused_moe
+from tilestep.moe.warmup import warmup
+from tilestep.moe.weights import ExpertWeights
+
+__all__ = [
+    "BackendError",
+    "BlockTables",
+    "ExpertWeights",
+    "FileError",
+    "__version__",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "compute_slot_mapping",
+    "fused_moe",
+    "load_tuned",
+    "warmup",
+]

@@ -1,0 +1,83 @@
+"""Argument checks. Each error names the argument, what came and what was expected."""
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INDICES = (torch.int32, torch.int64)
+FLAGS = (torch.bool, torch.uint8, torch.int8, *INDICES)
+
+INT32_MAX = 2**31 - 1
+# Token and row counts are 32-bit in the kernels, with room left for a tile's overhang.
+MAX_COUNT = 2**30
+
+# An int is a required size, and a str names a size that is free.
+Shape = Sequence[int | str]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_tensor(
+    name: str, value: object, dtypes: Sequence[torch.dtype], *shapes: Shape, device: torch.device | None = None
+) -> None:
+    """Require a dense tensor of one of `dtypes` and one of `shapes`, on `device` if that is given."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+    if value.dtype not in dtypes:
+        expected = " or ".join(map(dtype_name, dtypes))
+        raise TypeError(f"{name} has dtype {dtype_name(value.dtype)}; expected {expected}")
+    if not any(_fits(value.shape, shape) for shape in shapes):
+        expected = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected {expected}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; expected {device}, where the other tensors are")
+
+
+def check_optional(
+    name: str, value: object, dtypes: Sequence[torch.dtype], *shapes: Shape, device: torch.device | None = None
+) -> None:
+    if value is not None:
+        check_tensor(name, value, dtypes, *shapes, device=device)
+
+
+def _fits(actual: Sequence[int], shape: Shape) -> bool:
+    if len(actual) != len(shape):
+        return False
+    return all(isinstance(wanted, str) or size == wanted for size, wanted in zip(actual, shape, strict=True))
+
+
+def check_int(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
+    """Require an integer from `low` to `high`, and return it as a plain int."""
+    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {number}; expected {low} to {high}")
+    return number
+
+
+def checking_values() -> bool:
+    """Whether wrong values in device tensors should raise, at the cost of a sync."""
+    return os.environ.get("TILESTEP_CHECK_VALUES", "0") not in ("", "0")
+
+
+def refuse_values(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:
+    """Raise for the first element of `values` that `wrong` marks. Reads the device."""
+    if wrong.any():
+        where = wrong.nonzero()[0].tolist()
+        raise ValueError(f"{name}{where} is {values[tuple(where)].item()}; expected {expected}")
+
+
+def check_start_values(starts: Tensor, tokens: int) -> None:
+    """Require `query_start_loc` to rise within 0 to `tokens`. Reads the device."""
+    wrong = (starts < 0) | (starts > tokens) | (starts < starts.cummax(0).values)
+    refuse_values("query_start_loc", starts, wrong, f"values from 0 to {tokens} that never decrease")

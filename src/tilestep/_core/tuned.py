@@ -1,0 +1,105 @@
+"""Tuned tables: tiles that `tilestep tune` measured, which take the place of the built-in choice."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from tilestep._core.files import FileError, read_json, write_json
+from tilestep._core.plans import forget_plans
+from tilestep._core.target import Target
+
+_FORMAT, _VERSION = "tilestep-tuned", 1
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Base of every family's tile choice. Fields are made by `tile_field`, which gives their range."""
+
+    def __post_init__(self) -> None:
+        for item in dataclasses.fields(self):
+            value, (low, high, power) = getattr(self, item.name), item.metadata["limits"]
+            if not low <= value <= high or (power and value & (value - 1)):
+                kind = "a power of two " if power else ""
+                raise ValueError(f"tile field {item.name} is {value}; expected {kind}from {low} to {high}")
+
+
+def tile_field(low: int, high: int, *, power_of_two: bool = True) -> Any:
+    return field(metadata={"limits": (low, high, power_of_two)})
+
+
+T = TypeVar("T", bound=Tiles)
+
+
+class TunedKey(NamedTuple):
+    card: str
+    kernel: str
+    shape: str
+
+
+@dataclass(frozen=True)
+class TunedTable:
+    entries: Mapping[TunedKey, Mapping[str, int]] = field(default_factory=dict)
+    source: str = "the tuned table"
+
+    @classmethod
+    def read(cls, path: Path) -> "TunedTable":
+        rows = read_json(path, _FORMAT, _VERSION).get("entries")
+        if not isinstance(rows, list):
+            raise FileError(f'{path} is damaged: it has no list of "entries"')
+        entries = {}
+        for number, row in enumerate(rows):
+            if not _is_entry(row):
+                raise FileError(f"{path} is damaged: entry {number} needs a card, kernel, shape and integer tiles")
+            entries[TunedKey(*(row[name] for name in TunedKey._fields))] = row["tiles"]
+        return cls(entries, str(path))
+
+    def write(self, path: Path) -> None:
+        rows = [{**key._asdict(), "tiles": dict(self.entries[key])} for key in sorted(self.entries)]
+        write_json(path, _FORMAT, _VERSION, {"entries": rows})
+
+
+def _is_entry(row: Any) -> bool:
+    return (
+        isinstance(row, dict)
+        and all(isinstance(row.get(name), str) for name in TunedKey._fields)
+        and isinstance(row.get("tiles"), dict)
+        and all(type(value) is int for value in row["tiles"].values())
+    )
+
+
+_active: TunedTable | None = None
+
+
+def active_table() -> TunedTable:
+    """The table in use: the last one loaded, or else the file that TILESTEP_TUNED names."""
+    global _active
+    if _active is None:
+        path = os.environ.get("TILESTEP_TUNED")
+        _active = TunedTable.read(Path(path).expanduser()) if path else TunedTable()
+    return _active
+
+
+def use_table(table: TunedTable) -> None:
+    global _active
+    _active = table
+    forget_plans()
+
+
+def load_tuned(path: str | os.PathLike[str] | None) -> None:
+    """Use the tiles in a file from `tilestep tune`, or with None the built-in ones. Call it before warming up."""
+    use_table(TunedTable() if path is None else TunedTable.read(Path(path).expanduser()))
+
+
+def tuned_or(default: T, target: Target, kernel: str, shape: str) -> T:
+    """The tiles that were tuned for this card, kernel and shape, or else `default`."""
+    table = active_table()
+    entry = table.entries.get(TunedKey(target.name, kernel, shape))
+    if entry is None:
+        return default
+    try:
+        return dataclasses.replace(default, **entry)
+    except (TypeError, ValueError) as error:
+        raise FileError(f"{table.source} is damaged: its tiles for {kernel} at {shape} are wrong ({error})") from error

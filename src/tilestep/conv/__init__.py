@@ -1,0 +1,1 @@
+"""Causal conv1d over packed sequences, with a state cache."""

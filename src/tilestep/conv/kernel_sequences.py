@@ -1,0 +1,81 @@
+"""Finding a program's sequence, and its state line, on the device.
+
+The token axis is cut into segments: segment 0 is whatever precedes the first sequence, segment i + 1 is sequence i,
+and the last is whatever follows. The two outer ones are padding, so every token has exactly one writer.
+"""
+
+import triton
+import triton.language as tl
+
+from tilestep._core.kernel_steps import load_index
+
+FAN = tl.constexpr(32)  # Segments that one step of the search looks at: a warp's worth, so it needs no barrier.
+
+
+@triton.jit
+def _boundary(starts_ptr: tl.tensor, stride: tl.tensor, segment: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """Where `segment` starts, clamped to the tokens, and whether it needed no clamping."""
+    listed = (segment > 0) & (segment <= sequences + 1)
+    given = load_index(starts_ptr, segment - 1, stride, listed, tl.where(segment == 0, 0, tokens))
+    clamped = tl.minimum(tl.maximum(given, 0), tokens)
+    return clamped.to(tl.int32), clamped == given
+
+
+@triton.jit
+def segment_bounds(
+    starts_ptr: tl.tensor, stride: tl.tensor, segment: tl.tensor, sequences: tl.tensor, tokens: tl.tensor
+) -> tl.tuple:
+    """The segment's first token, its length, and whether it lies within the tokens."""
+    start, start_valid = _boundary(starts_ptr, stride, segment, sequences, tokens)
+    end, end_valid = _boundary(starts_ptr, stride, segment + 1, sequences, tokens)
+    return start, end - start, start_valid & end_valid
+
+
+@triton.jit
+def find_segment(
+    starts_ptr: tl.tensor,
+    stride: tl.tensor,
+    chunk: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    step: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """The segment that owns `chunk`.
+
+    Segment s owns the chunk numbers from start(s) // CHUNK + s. That leaves it enough of them for any length and
+    wastes at most one, and it rises with s, so it can be searched with no prefix sum and no table from the host.
+    """
+    segment = chunk * 0
+    while step > 0:
+        probes = segment + tl.arange(0, FAN) * step
+        start, _ = _boundary(starts_ptr, stride, probes, sequences, tokens)
+        segment = tl.max(tl.where((probes <= sequences + 1) & (start // CHUNK + probes <= chunk), probes, segment))
+        step //= FAN
+    return segment
+
+
+@triton.jit
+def read_line(
+    lines_ptr: tl.tensor,
+    lines_stride: tl.tensor,
+    resumes_ptr: tl.tensor,
+    resumes_stride: tl.tensor,
+    sequence: tl.tensor,
+    sequences: tl.tensor,
+    pool_lines: tl.tensor,
+    pad_id: tl.tensor,
+    null_id: tl.tensor,
+    RESUME_BY_DEFAULT: tl.constexpr,
+) -> tl.tuple:
+    """The sequence's state line, whether the sequence is live, and whether it starts from that line."""
+    listed = (sequence >= 0) & (sequence < sequences)
+    if lines_ptr is None:
+        line = sequence.to(tl.int64)
+    else:
+        line = load_index(lines_ptr, sequence, lines_stride, listed, -1)
+    if resumes_ptr is None:
+        resumes = listed & RESUME_BY_DEFAULT
+    else:
+        resumes = load_index(resumes_ptr, sequence, resumes_stride, listed, 0) != 0
+    return line, listed & (line >= 0) & (line < pool_lines) & (line != pad_id) & (line != null_id), resumes

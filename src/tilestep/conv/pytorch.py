@@ -1,0 +1,152 @@
+"""Causal conv1d in plain PyTorch.
+
+Every token is first convolved as if the batch were one sequence. The first width - 1 tokens of each sequence are
+then done again, all at once, with their true history.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep.conv.calls import Prefill, Update, padding_id, sequence_lines
+
+# Elements in one block of work: on a CPU the fp32 temporaries then stay in the L2 cache.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**17, 2**25
+
+
+class _Sequences(NamedTuple):
+    """The sequences that are neither padding nor empty."""
+
+    start: Tensor
+    length: Tensor
+    line: Tensor
+    resumes: Tensor
+    accepted: Tensor | None
+
+
+class _Filter:
+    def __init__(self, call: Prefill | Update) -> None:
+        self.taps = call.weight.t().to(torch.float32).contiguous().unbind()
+        self.bias = torch.zeros_like(self.taps[0]) if call.bias is None else call.bias.float().contiguous()
+        self.silu = call.silu
+        self.history = len(self.taps) - 1
+        self.block = _CPU_BLOCK if call.x.is_cpu else _DEVICE_BLOCK
+
+    def __call__(self, z: Tensor, exact_products: bool) -> Tensor:
+        """Convolve fp32 [..., history + tokens, dim].
+
+        PyTorch's fused operators (addcmul, silu) can round the tail of a vectorised loop differently, which would tie
+        a token's bits to its place in the batch. So addcmul is used only where its products need no rounding.
+        """
+        tokens = z.shape[-2] - self.history
+        y = self.bias
+        for j, tap in enumerate(self.taps):
+            window = z[..., j : j + tokens, :]
+            if exact_products:
+                y = y.addcmul_(window, tap) if j else torch.addcmul(y, window, tap)
+            else:
+                y = (window * tap).add_(y)
+        return y.div_(y.neg().exp_().add_(1)) if self.silu else y
+
+
+@torch.no_grad()
+def prefill(call: Prefill, out: Tensor) -> None:
+    starts = call.query_start_loc.long()
+    found = _live_sequences(call, starts, call.x.shape[1], call.cache_indices, call.conv_states)
+    _convolve(call, call.x.t(), call.conv_states, found, out.t())
+
+
+@torch.no_grad()
+def update(call: Update, out: Tensor) -> None:
+    x = call.x
+    rows = x.transpose(1, 2).flatten(0, 1) if x.dim() == 3 else x
+    if call.query_start_loc is None:
+        starts = torch.arange(call.sequences + 1, device=x.device) * call.longest
+    else:
+        starts = call.query_start_loc.long()
+    found = _live_sequences(call, starts, rows.shape[0], call.conv_state_indices, call.conv_state)
+    result = torch.empty_like(rows, memory_format=torch.contiguous_format)  # out may be x.
+    _convolve(call, rows, call.conv_state, found, result)
+    out.copy_(result.view(x.shape[0], x.shape[2], x.shape[1]).transpose(1, 2) if x.dim() == 3 else result)
+
+
+def _live_sequences(
+    call: Prefill | Update, starts: Tensor, tokens: int, indices: Tensor | None, state: Tensor | None
+) -> _Sequences:
+    start, end = starts[:-1], starts[1:]
+    line = sequence_lines(indices, call.sequences, starts.device)
+    live = (start >= 0) & (start < end) & (end <= tokens) & (line >= 0) & (line != padding_id(call.null_block_id))
+    if state is not None:
+        live &= line < state.shape[0]
+    accepted = None
+    if isinstance(call, Prefill):
+        live &= line != padding_id(call.pad_slot_id)
+    else:
+        live &= end - start <= call.longest
+        accepted = call.num_accepted_tokens
+    flags = call.has_initial_state
+    resumes = torch.full_like(live, isinstance(call, Update)) if flags is None else flags != 0
+    keep = live.nonzero()[:, 0]
+    accepted = None if accepted is None else accepted[keep].long()
+    return _Sequences(start[keep], (end - start)[keep], line[keep], resumes[keep], accepted)
+
+
+def _convolve(call: Prefill | Update, x: Tensor, state: Tensor | None, found: _Sequences, out: Tensor) -> None:
+    """x and out are token-major, [tokens, dim]."""
+    if not found.start.numel() or not x.numel():
+        out.zero_()
+        return
+    conv = _Filter(call)
+    tokens, dim = x.shape
+    exact = all(t is None or t.dtype == torch.bfloat16 for t in (x, call.weight, state))
+    if found.length.max() > conv.history:
+        step = max(conv.block // dim, 16)
+        for first in range(conv.history, tokens, step):
+            out[first : first + step] = conv(x[first - conv.history : first + step].float(), exact)
+    step = max(8 * conv.block // (dim * len(conv.taps)), 1)
+    for first in range(0, len(found.start), step):
+        some = _Sequences(*(None if field is None else field[first : first + step] for field in found))  # type: ignore[arg-type]
+        history = _read_history(state, some, conv.history, x)
+        _redo_heads(conv, exact, x, history, some, out)
+        if state is not None:
+            _write_state(state.transpose(1, 2), x, history, some)
+    edges = torch.zeros(tokens + 1, dtype=torch.int64, device=x.device)
+    edges.index_add_(0, found.start, torch.ones_like(found.start))
+    edges.index_add_(0, found.start + found.length, -torch.ones_like(found.start))
+    out.index_fill_(0, (edges.cumsum(0)[:-1] == 0).nonzero()[:, 0], 0)
+
+
+def _read_history(state: Tensor | None, found: _Sequences, count: int, x: Tensor) -> Tensor:
+    """fp32 [sequences, count, dim]."""
+    if state is None:
+        return x.new_zeros((len(found.start), count, x.shape[1]), dtype=torch.float32)
+    columns = torch.arange(count, device=x.device).expand(len(found.start), count)
+    if found.accepted is not None:
+        columns = columns + found.accepted.clamp(1, state.shape[2] - count + 1)[:, None] - 1
+    history = state.transpose(1, 2)[found.line[:, None], columns].float()
+    return history.index_fill_(0, (~found.resumes).nonzero()[:, 0], 0)
+
+
+def _redo_heads(conv: _Filter, exact: bool, x: Tensor, history: Tensor, found: _Sequences, out: Tensor) -> None:
+    offsets = torch.arange(min(conv.history, int(found.length.max())), device=x.device)
+    tokens = (found.start[:, None] + offsets).clamp(max=x.shape[0] - 1)
+    heads = conv(torch.cat([history, x[tokens].float()], 1), exact).to(out.dtype)
+    sequence, offset = (offsets < found.length[:, None]).nonzero(as_tuple=True)
+    out[tokens[sequence, offset]] = heads[sequence, offset]
+
+
+def _write_state(state: Tensor, x: Tensor, history: Tensor, found: _Sequences) -> None:
+    """Store columns of z = concat(history, x) in state, [lines, columns, dim]."""
+    count = history.shape[1]
+    if found.accepted is None:
+        skipped, kept = found.length, torch.full_like(found.length, count)
+    else:
+        skipped, kept = torch.ones_like(found.length), found.length + count - 1
+    sequence, column = (torch.arange(int(kept.max()), device=x.device) < kept[:, None]).nonzero(as_tuple=True)
+    source = skipped[sequence] + column
+    old = source < count
+    new = ~old
+    state[found.line[sequence[old]], column[old]] = history[sequence[old], source[old]].to(state.dtype)
+    rows = found.start[sequence[new]] + source[new] - count
+    state[found.line[sequence[new]], column[new]] = x[rows].to(state.dtype)

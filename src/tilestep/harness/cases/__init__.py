@@ -1,0 +1,1 @@
+"""The cases that tests, `check`, `bench` and `tune` share."""

@@ -1,0 +1,83 @@
+"""What every case can do: make its inputs, run the public function, and hold the result to the oracle."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+Arguments = dict[str, Any]
+
+
+class Mismatch(AssertionError):
+    """A result differs from the oracle's."""
+
+
+class Case(ABC):
+    family: ClassVar[str]
+    label: str
+
+    @abstractmethod
+    def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
+        """Fresh random keyword arguments for `run`."""
+
+    @abstractmethod
+    def run(self, arguments: Arguments) -> Tensor:
+        """Call the public function."""
+
+    @abstractmethod
+    def expected(self, arguments: Arguments) -> Any:
+        """The oracle's answer. Ask before `run`, which may change its arguments."""
+
+    @abstractmethod
+    def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
+        """Raise Mismatch unless the result, and whatever was changed in place, is right."""
+
+    def verify(self, device: torch.device, backend: str | None = None, seed: int = 0) -> None:
+        arguments = self.arguments(device, backend, seed)
+        expected = self.expected(arguments)
+        self.compare(arguments, self.run(arguments), expected)
+
+
+def for_oracle(arguments: Arguments) -> Arguments:
+    return {name: value for name, value in arguments.items() if name not in ("backend", "out", "counts")}
+
+
+class Random:
+    """Seeded tensors on one device."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=dtype, device=self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, dtype=dtype, device=self.device)
+
+    def permutation(self, count: int) -> list[int]:
+        return torch.randperm(count, generator=self.generator, device=self.device).tolist()
+
+
+def starts_of(lengths: Sequence[int]) -> list[int]:
+    return [0, *accumulate(lengths)]
+
+
+def require_close(name: str, got: Tensor, want: Tensor, rtol: float = 0, atol: float = 0) -> None:
+    """Element by element, with NaN equal to NaN. With no tolerance, exactly."""
+    if got.shape != want.shape:
+        raise Mismatch(f"{name} has shape {list(got.shape)}, and the oracle's has {list(want.shape)}")
+    right = torch.isclose(got.to(want.dtype), want, rtol, atol, equal_nan=True) if want.is_floating_point() else got == want
+    if not right.all():
+        where = (~right).nonzero()
+        first = tuple(where[0].tolist())
+        raise Mismatch(
+            f"{name}{list(first)} is {got[first].item()}, and the oracle says {want[first].item()} "
+            f"({len(where)} of {right.numel()} elements differ)"
+        )

@@ -1,0 +1,175 @@
+"""Slow, literal definitions of the operators. They share no code with them, and change no argument."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _convolve(z: Tensor, weight: Tensor, bias: Tensor | None, activation: object) -> Tensor:
+    """z is [dim, history + tokens], in float64."""
+    width = weight.shape[1]
+    tokens = z.shape[1] - width + 1
+    y = torch.zeros_like(z[:, :tokens])
+    for j in range(width):
+        y += weight[:, j, None].double() * z[:, j : j + tokens]
+    if bias is not None:
+        y += bias[:, None].double()
+    return y * torch.sigmoid(y) if activation else y
+
+
+def _listed(values: Tensor | None, default: Sequence[Any]) -> list[Any]:
+    return list(default) if values is None else (values[:, 0] if values.dim() == 2 else values).tolist()
+
+
+def conv_prefill(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    conv_states: Tensor | None,
+    query_start_loc: Tensor,
+    cache_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    activation: object = "silu",
+    pad_slot_id: int | None = -1,
+    null_block_id: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The float64 result and the state pool afterwards."""
+    starts, kept = query_start_loc.tolist(), weight.shape[1] - 1
+    count = len(starts) - 1
+    lines, resumes = _listed(cache_indices, range(count)), _listed(has_initial_state, [False] * count)
+    y = torch.zeros_like(x, dtype=torch.float64)
+    pool = None if conv_states is None else conv_states.clone()
+    for start, end, line, resume in zip(starts, starts[1:], lines, resumes, strict=False):
+        padding = line < 0 or line in (pad_slot_id, null_block_id) or (pool is not None and line >= len(pool))
+        if padding or not 0 <= start < end <= x.shape[1]:
+            continue
+        history = pool[line, :, :kept].double() if pool is not None and resume else y.new_zeros(len(x), kept)
+        z = torch.cat([history, x[:, start:end].double()], 1)
+        y[:, start:end] = _convolve(z, weight, bias, activation)
+        if pool is not None:
+            pool[line, :, :kept] = z[:, end - start :]
+    return y, pool
+
+
+def conv_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: object = None,
+    conv_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    query_start_loc: Tensor | None = None,
+    max_query_len: int = -1,
+    null_block_id: int | None = None,
+    has_initial_state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The float64 result and the state pool afterwards."""
+    y, pool, kept = torch.zeros_like(x, dtype=torch.float64), conv_state.clone(), weight.shape[1] - 1
+    if query_start_loc is None:
+        pairs = [(a, b) if x.dim() == 3 else (a[:, None], b[:, None]) for a, b in zip(x, y, strict=True)]
+    else:
+        starts = query_start_loc.tolist()
+        spans = zip(starts, starts[1:], strict=False)
+        rows = [slice(a, b) if 0 <= a <= b <= min(len(x), a + max_query_len) else slice(0) for a, b in spans]
+        pairs = [(x[some].t(), y[some].t()) for some in rows]
+    lines, resumes = _listed(conv_state_indices, range(len(pairs))), _listed(has_initial_state, [True] * len(pairs))
+    accepted = _listed(num_accepted_tokens, [1] * len(pairs))
+    for (tokens, result), line, resume, taken in zip(pairs, lines, resumes, accepted, strict=True):
+        if not 0 <= line < len(pool) or line == null_block_id or not tokens.shape[1]:
+            continue
+        first = min(max(taken, 1), pool.shape[2] - kept + 1) - 1
+        history = pool[line, :, first : first + kept].double() if resume else y.new_zeros(len(weight), kept)
+        z = torch.cat([history, tokens.double()], 1)
+        result[:] = _convolve(z, weight, bias, activation)
+        new = z[:, tokens.shape[1] :] if num_accepted_tokens is None else z[:, 1:]
+        pool[line, :, : new.shape[1]] = new
+    return y, pool
+
+
+def slots(
+    table: Sequence[Sequence[int]],
+    block_size: int,
+    starts: Sequence[int],
+    positions: Sequence[int],
+    length: int,
+    requests: Sequence[int] | None = None,
+    kernel_block_size: int | None = None,
+    cp: tuple[int, int, int] = (1, 0, 1),
+    largest: int = 2**63 - 1,
+) -> list[int]:
+    """`length` slots for one group. `table` holds kernel blocks, and `cp` is (size, rank, interleave)."""
+    size, rank, interleave = cp
+    kernel_block = kernel_block_size or block_size
+    result = [-1] * length
+    for row, request in enumerate(range(len(starts) - 1) if requests is None else requests):
+        if not 0 <= request < len(table):
+            continue
+        blocks = table[request]
+        for token in range(max(starts[row], 0), min(starts[row + 1], len(positions))):
+            position = positions[token]
+            if size > 1 and position >= 0:
+                virtual, offset = divmod(position, block_size * size)
+                if offset // interleave % size != rank:
+                    continue
+                position = virtual * block_size + offset // (interleave * size) * interleave + offset % interleave
+            column, offset = divmod(position, kernel_block)
+            if 0 <= column < len(blocks) and 0 <= blocks[column] < 2**31:
+                slot = blocks[column] * kernel_block + offset
+                result[token] = slot if slot <= largest else -1
+    return result
+
+
+def _quantized(rows: Tensor) -> Tensor:
+    """What is left of float64 rows after int8. The scaling is in fp32 by definition: it decides the ties."""
+    single = rows.float()
+    peak = single.abs().amax(1, keepdim=True)
+    factor = (127 / peak.double()).float()
+    steps = torch.where(factor.isfinite(), (single * factor).round(), 0)
+    return steps.double() * peak.double() / 127
+
+
+def _expert(x: Tensor, weights: Any, index: int, limit: float | None) -> Tensor:
+    w13, w2, rows = weights.w13[index].double(), weights.w2[index].double(), x.double()
+    int8 = weights.w13_scale is not None
+    if int8:
+        w13 = w13 * weights.w13_scale[index].double().reshape(-1, 1)
+        w2 = w2 * weights.w2_scale[index].double().reshape(-1, 1)
+        rows = _quantized(rows)
+    gate, up = (rows @ w13.t()).chunk(2, 1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    h = gate * torch.sigmoid(gate) * up
+    return ((_quantized(h) if int8 else h.to(x.dtype).double()) @ w2.t()).to(x.dtype).double()
+
+
+def moe(
+    x: Tensor,
+    weights: Any,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    expert_map: Tensor | None = None,
+    active_mask: Tensor | None = None,
+    shared: Any = None,
+    swiglu_limit: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The float64 result and each expert's count. An expert's tokens are multiplied together, to read it once."""
+    experts = len(weights.w13)
+    local, active = _listed(expert_map, range(experts)), _listed(active_mask, [True] * len(x))
+    served: list[list[tuple[int, int]]] = [[] for _ in range(experts)]
+    for token, ids in enumerate(topk_ids.tolist()):
+        for slot, expert in enumerate(ids):
+            if active[token] and 0 <= expert < len(local) and 0 <= local[expert] < experts:
+                served[local[expert]].append((token, slot))
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for index, routes in enumerate(served):
+        if routes:
+            tokens, slots_ = torch.tensor(routes, device=x.device).t()
+            y = _expert(x[tokens], weights, index, swiglu_limit)
+            out.index_add_(0, tokens, y * topk_weights[tokens, slots_, None].double())
+    if shared is not None:
+        chosen = torch.tensor(active, dtype=torch.bool, device=x.device)
+        out[chosen] += _expert(x[chosen], shared, 0, swiglu_limit)
+    return out, torch.tensor([len(routes) for routes in served], device=x.device)

@@ -1,0 +1,52 @@
+"""The entries of one race."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from types import ModuleType
+
+from torch import Tensor
+
+from tilestep.harness.cases.base import Arguments
+from tilestep.harness.timing import Calls
+
+PLAIN = "PyTorch"
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another way to get a case's result. Of rivals with one name, the fastest is reported."""
+
+    name: str
+    # Does what an engine would do ahead of time, and returns the call to time.
+    bind: Callable[[Arguments], Callable[[], Tensor]]
+    setting: str = ""
+    graphable: bool = True
+
+
+@dataclass(frozen=True)
+class Race:
+    rotation: list[Arguments]
+    limits: list[Calls]  # Ways to move the same bytes. The fastest counts.
+    rivals: list[Rival] = field(default_factory=list)
+    eager_only: bool = False
+
+
+import_failures: dict[str, str] = {}
+
+
+@cache
+def peer(name: str) -> ModuleType | None:
+    """A peer's module, or None. A peer that is installed but does not import is noted in `import_failures`."""
+    package = name.partition(".")[0]
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # A peer's import can fail in any way, and must not end our run.
+        if not (isinstance(error, ModuleNotFoundError) and error.name == package):
+            import_failures[package] = f"{type(error).__name__}: {error}"
+        return None
+
+
+# For a peer that `peer` has already found.
+require = importlib.import_module

@@ -1,0 +1,73 @@
+"""Timing a list of calls. Every result is the median, in microseconds a call."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+
+import torch
+
+from tilestep._core.intmath import ceil_div
+
+Calls = Sequence[Callable[[], object]]
+
+_REPEATS = 7
+_CACHE_MULTIPLE = 4
+_MAX_ROTATION = 2048
+_GRAPH_CALLS = 64  # Enough to hide the cost of launching the graph itself.
+_LONG_CALL_US = 200
+
+
+def rotation_count(device: torch.device, touched_bytes: int) -> int:
+    """How many sets of inputs it takes to outsize a GPU's L2 cache several times."""
+    if device.type != "cuda":
+        return 1
+    cache = torch.cuda.get_device_properties(device).L2_cache_size
+    return min(ceil_div(_CACHE_MULTIPLE * cache, max(touched_bytes, 1)), _MAX_ROTATION)
+
+
+def device_time(calls: Calls) -> float:
+    """GPU time: the calls are captured in one graph, which is replayed."""
+    for call in calls:
+        call()
+    once = _replay_time(calls)
+    if len(calls) >= _GRAPH_CALLS or once > _LONG_CALL_US:
+        return once
+    return _replay_time(list(calls) * ceil_div(_GRAPH_CALLS, len(calls)))
+
+
+def _replay_time(calls: Calls) -> float:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+        graph.replay()
+        for event in events:
+            graph.replay()
+            event.record()
+    torch.cuda.synchronize()
+    spans = [start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)]
+    return statistics.median(spans) * 1e3 / len(calls)
+
+
+def wall_time(calls: Calls, device: torch.device, budget: float = 0.1) -> float:
+    """Wall time over loops of plain calls, for about `budget` seconds."""
+    upcoming = cycle(calls)
+
+    def loop(count: int) -> float:
+        start = time.perf_counter()
+        for call in islice(upcoming, count):
+            call()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return (time.perf_counter() - start) / count
+
+    loop(1)
+    count = min(max(int(budget / _REPEATS / loop(2)), 1), 200)
+    return statistics.median(loop(count) for _ in range(_REPEATS)) * 1e6

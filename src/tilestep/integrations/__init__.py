@@ -1,0 +1,1 @@
+"""Adapters for inference engines. Each is imported only on request."""

@@ -1,0 +1,1 @@
+"""Block tables and slot mapping for a paged KV cache."""

@@ -1,0 +1,33 @@
+"""Tiles for the slot kernel: a pure function of the size of the call and the target."""
+
+from dataclasses import dataclass
+
+from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._core.target import Target
+from tilestep._core.tuned import Tiles, tile_field, tuned_or
+
+SIZES = ("small", "large")
+
+
+@dataclass(frozen=True)
+class SlotTiles(Tiles):
+    tokens: int = tile_field(32, 8192)
+    samples: int = tile_field(32, 4096)  # Entries of query_start_loc that a program reads in its first load.
+    warps: int = tile_field(1, 16)
+    windowed: int = tile_field(0, 1)
+
+    def window(self, kernel_block: int) -> int:
+        """Table entries that cover a tile of consecutive positions, given the smallest kernel block size."""
+        # A run of positions may start mid-block, hence one extra entry.
+        return next_pow2(ceil_div(self.tokens, kernel_block) + 1)
+
+
+def size_of(slots: int, target: Target) -> str:
+    return "small" if slots <= target.cores * 1024 else "large"
+
+
+_DEFAULTS = {"small": SlotTiles(256, 512, 4, 0), "large": SlotTiles(1024, 512, 4, 0)}
+
+
+def choose_tiles(size: str, target: Target) -> SlotTiles:
+    return tuned_or(_DEFAULTS[size], target, "slots", f"size={size}")

@@ -1,0 +1,1 @@
+"""Fused mixture of experts, in W8A8 or in the activations' own dtype."""

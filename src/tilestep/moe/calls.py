@@ -1,0 +1,106 @@
+"""The arguments of a MoE call, and what makes them valid."""
+
+import math
+from collections import namedtuple
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import FLOATS, INDICES, MAX_COUNT, check_int, check_optional, check_tensor, refuse_values
+from tilestep.moe.weights import BANKS, ExpertWeights
+
+MAX_TOP_K = 32
+
+
+class Moe(NamedTuple):
+    x: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    expert_map: Tensor | None
+    active_mask: Tensor | None
+    swiglu_limit: float | None
+    counts: Tensor | None
+    backend: str | None
+    out: Tensor | None
+    weights: ExpertWeights
+    shared: ExpertWeights | None
+
+    @property
+    def limit(self) -> float:
+        return math.inf if self.swiglu_limit is None else float(self.swiglu_limit)
+
+
+_WEIGHT_FIELDS = (*BANKS, "table", "layouts")
+_NO_WEIGHTS = (None,) * len(_WEIGHT_FIELDS)
+FLAT_FIELDS = (*Moe._fields[:-2], *_WEIGHT_FIELDS, *(f"shared_{name}" for name in _WEIGHT_FIELDS))
+_Flat = namedtuple("_Flat", FLAT_FIELDS)  # type: ignore[misc]
+
+
+def flatten(call: Moe) -> Any:
+    """The call with its weights' tensors spelled out, as FLAT_FIELDS."""
+    shared = _NO_WEIGHTS if call.shared is None else call.shared._operands()
+    return tuple.__new__(_Flat, call[:-2] + call.weights._operands() + shared)
+
+
+def check_weight_types(weights: object, shared: object) -> None:
+    if not isinstance(weights, ExpertWeights):
+        raise TypeError(f"weights must be an ExpertWeights, got {type(weights).__name__}")
+    if shared is not None and not isinstance(shared, ExpertWeights):
+        raise TypeError(f"shared must be an ExpertWeights or None, got {type(shared).__name__}")
+
+
+def check_limit(limit: object) -> None:
+    if limit is None:
+        return
+    if isinstance(limit, bool) or not isinstance(limit, Real):
+        raise TypeError(f"swiglu_limit must be a number or None, got {type(limit).__name__}")
+    if not float(limit) > 0:
+        raise ValueError(f"swiglu_limit is {limit}; expected a positive number, or None for no limit")
+
+
+def check_experts(name: str, weights: ExpertWeights, x: Tensor) -> None:
+    """Require `weights` to be able to serve x."""
+    weights.check()
+    if weights.device != x.device:
+        raise ValueError(f"{name} is on {weights.device}; expected {x.device}, where x is")
+    if weights.hidden_size != x.shape[1]:
+        raise ValueError(f"{name} has hidden size {weights.hidden_size}; expected {x.shape[1]}, as x has")
+    if weights.dtype not in (torch.int8, x.dtype):
+        raise TypeError(f"{name} has dtype {weights.dtype}; expected int8 or x's dtype, {x.dtype}")
+    if name == "shared" and weights.num_experts != 1:
+        raise ValueError(f"shared has {weights.num_experts} experts; expected one")
+
+
+def check_routes(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, active_mask: Tensor | None) -> None:
+    check_tensor("x", x, FLOATS, ("tokens", "hidden"))
+    tokens = x.shape[0]
+    check_tensor("topk_ids", topk_ids, INDICES, (tokens, "top_k"), device=x.device)
+    check_int("the top-k of topk_ids", topk_ids.shape[1], 1, MAX_TOP_K)
+    check_int("the number of routes in topk_ids", topk_ids.numel(), 0, MAX_COUNT // 4)
+    check_tensor("topk_weights", topk_weights, FLOATS, topk_ids.shape, device=x.device)
+    check_optional("active_mask", active_mask, (torch.bool,), (tokens,), device=x.device)
+
+
+def check_moe(call: Moe) -> None:
+    x = call.x
+    check_routes(x, call.topk_ids, call.topk_weights, call.active_mask)
+    check_experts("weights", call.weights, x)
+    if call.shared is not None:
+        check_experts("shared", call.shared, x)
+    check_optional("expert_map", call.expert_map, INDICES, ("global experts",), device=x.device)
+    check_optional("counts", call.counts, (torch.int64,), (call.weights.num_experts,), device=x.device)
+    check_optional("out", call.out, (x.dtype,), x.shape, device=x.device)
+    check_limit(call.swiglu_limit)
+
+
+def check_moe_values(call: Moe) -> None:
+    experts = call.weights.num_experts
+    if call.expert_map is not None:
+        refuse_values("expert_map", call.expert_map, call.expert_map >= experts, f"a local expert below {experts}, or -1")
+        experts = call.expert_map.shape[0]
+    wrong = call.topk_ids >= experts
+    if call.active_mask is not None:
+        wrong &= call.active_mask[:, None]
+    refuse_values("topk_ids", call.topk_ids, wrong, f"an expert below {experts}, or a negative id for no route")

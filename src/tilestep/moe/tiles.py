@@ -1,0 +1,102 @@
+"""Tiles for the MoE kernels: a pure function of the layer, the batch's size class and the target."""
+
+from dataclasses import dataclass
+
+from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._core.target import Target
+from tilestep._core.tuned import Tiles, tile_field, tuned_or
+
+# Batches are classed by the next power of two, and all that are larger than this share its class.
+LARGEST_CLASS = 16384
+# Up to this many routes, one program groups them by comparing every pair.
+PAIRWISE_ROUTES = 64
+
+
+@dataclass(frozen=True)
+class MoeTiles(Tiles):
+    """A matmul tile is `rows` of one expert's weights by `tokens` of its routes, and `depth` bytes of each a step."""
+
+    tokens: int = tile_field(16, 256)
+    up_rows: int = tile_field(16, 256)
+    up_depth: int = tile_field(32, 1024)
+    up_warps: int = tile_field(1, 16)
+    up_stages: int = tile_field(1, 12, power_of_two=False)
+    down_rows: int = tile_field(16, 256)
+    down_depth: int = tile_field(32, 1024)
+    down_warps: int = tile_field(1, 16)
+    down_stages: int = tile_field(1, 12, power_of_two=False)
+    # Megabytes of weights to pull into L2 while the kernel before each matmul runs.
+    up_prefetch: int = tile_field(0, 64, power_of_two=False)
+    down_prefetch: int = tile_field(0, 64, power_of_two=False)
+    # Token tiles that run side by side, so that they share one read of their expert's weights.
+    group: int = tile_field(1, 64)
+
+
+@dataclass(frozen=True)
+class MoeShape:
+    """What the tiles depend on."""
+
+    hidden: int
+    intermediate: int
+    experts: int  # That the routes are spread over, those of other ranks included.
+    top_k: int
+    itemsize: int
+    tokens: int  # The size class.
+
+    @property
+    def key(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in vars(self).items())
+
+
+def size_class(tokens: int) -> int:
+    return min(next_pow2(tokens), LARGEST_CLASS)
+
+
+def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
+    load = shape.tokens * shape.top_k / shape.experts  # Routes that an expert gets on average.
+    # Half as many again, so that few experts spill into a second tile and are read twice.
+    tokens = min(max(next_pow2(int(1.5 * load)), 16), next_pow2(max(shape.tokens, 16)), 128)
+    if shape.itemsize == 4:
+        tiles = MoeTiles(min(tokens, 32), 64, 128, 4, 2, 64, 128, 4, 2, 0, 0, 8)
+    elif tokens <= 32:
+        tiles = MoeTiles(tokens, 64, 256, 4, 4, 64, 256, 4, 3, 8, 8, 1)
+    else:
+        tiles = MoeTiles(tokens, 128, 128, 4 if tokens == 64 else 8, 4, 128, 128, 4 if tokens == 64 else 8, 3, 0, 0, 8)
+    return tiles
+
+
+def choose_tiles(shape: MoeShape, target: Target) -> MoeTiles:
+    return tuned_or(default_tiles(shape, target), target, "moe", shape.key)
+
+
+@dataclass(frozen=True)
+class MatmulTiles:
+    """One matmul's share of a `MoeTiles`, fitted to its sizes and to the target's shared memory."""
+
+    rows: int
+    depth: int  # In elements.
+    warps: int
+    stages: int
+
+    @classmethod
+    def fit(cls, tiles: MoeTiles, gated: bool, rows: int, depth: int, itemsize: int, target: Target) -> "MatmulTiles":
+        wanted = (tiles.up_rows, tiles.up_depth, tiles.up_warps, tiles.up_stages)
+        if not gated:
+            wanted = (tiles.down_rows, tiles.down_depth, tiles.down_warps, tiles.down_stages)
+        block_rows, step, warps, stages = wanted
+        block_rows = min(block_rows, max(next_pow2(rows), 16))
+        # A matrix instruction takes at least 32 bytes and 16 elements of each row.
+        least = max(32, 16 * itemsize)
+        step = max(min(step, next_pow2(depth * itemsize)), least)
+        while step > 128 and depth * itemsize % step:
+            step //= 2
+        stages = min(stages, ceil_div(depth * itemsize, step) + 1)
+        while stages * (block_rows + tiles.tokens) * step > target.shared_bytes and (stages > 2 or step > least):
+            stages, step = (stages - 1, step) if stages > 2 else (stages, step // 2)
+        return cls(block_rows, step // itemsize, warps, stages)
+
+
+def max_token_tiles(routes: int, experts: int, tile: int) -> int:
+    """The most (expert, token tile) pairs that any routing can need."""
+    touched = min(routes, experts)
+    return touched + (routes - touched) // tile
