@@ -30,3 +30,21 @@ def take_turn(CHAINED: tl.constexpr) -> None:
 def load_index(ptr: tl.tensor, position: tl.tensor, stride: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
     """Entries of an int32 or int64 tensor, as int64: narrowing a wrong value could make it a valid one."""
     return tl.load(ptr + position.to(tl.int64) * stride, mask=mask, other=other).to(tl.int64)
+
+
+@triton.jit
+def silu(y: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    if PTX:
+        # Triton's exp and division guard against denormals, which makes the kernel compute-bound. Here a flushed
+        # term is either added to 1 or stands for a result below 1e-36.
+        gate = tl.inline_asm_elementwise(
+            "{ .reg .f32 t; ex2.approx.ftz.f32 t, $1; add.f32 t, t, 1.0; rcp.approx.ftz.f32 $0, t; }",
+            "=f,f",
+            [y * -1.4426950408889634],
+            dtype=tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        gate = 1.0 / (1.0 + tl.exp(-y))
+    return y * gate

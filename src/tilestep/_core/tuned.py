@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilestep._core.files import FileError, read_json, write_json
 from tilestep._core.plans import forget_plans
-from tilestep._core.target import Target
 
 _FORMAT, _VERSION = "tilestep-tuned", 1
 
@@ -93,13 +92,13 @@ def load_tuned(path: str | os.PathLike[str] | None) -> None:
     use_table(TunedTable() if path is None else TunedTable.read(Path(path).expanduser()))
 
 
-def tuned_or(default: T, target: Target, kernel: str, shape: str) -> T:
+def tuned_or(default: T, key: TunedKey) -> T:
     """The tiles that were tuned for this card, kernel and shape, or else `default`."""
     table = active_table()
-    entry = table.entries.get(TunedKey(target.name, kernel, shape))
+    entry = table.entries.get(key)
     if entry is None:
         return default
     try:
         return dataclasses.replace(default, **entry)
     except (TypeError, ValueError) as error:
-        raise FileError(f"{table.source} is damaged: its tiles for {kernel} at {shape} are wrong ({error})") from error
+        raise FileError(f"{table.source} is damaged: its tiles for {key.kernel} at {key.shape} are wrong ({error})") from error

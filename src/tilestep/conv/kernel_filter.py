@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tilestep._core.kernel_steps import silu
+
 
 @triton.jit
 def _unzip(tile: tl.tensor) -> tl.tuple:
@@ -30,7 +32,7 @@ def _zip(columns: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.c
 
 
 @triton.jit
-def load_taps(
+def fetch_taps(
     weight_ptr: tl.tensor,
     first: tl.tensor,
     STRIDES: tl.constexpr,
@@ -39,53 +41,42 @@ def load_taps(
     BLOCK_DIM: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tuple:
-    """WIDTH fp32 vectors, for the channels from `first`.
+    """Start loading the taps of the channels from `first`. `sort_taps` finishes the job.
 
     With LANES > 1 the weight is contiguous. Each thread then reads the taps of its own LANES channels in wide loads
     and sorts them in registers, where a load per tap would be element by element and pass through shared memory.
     """
-    taps: tl.tuple = ()
     if LANES > 1:
-        leaders = first + tl.arange(0, BLOCK_DIM // LANES)[:, None] * LANES
-        ptrs = weight_ptr + leaders.to(tl.int64) * WIDTH + tl.arange(0, LANES)[None, :]
-        flat: tl.tuple = ()
-        for j in tl.static_range(WIDTH):
-            flat += _unzip(tl.load(ptrs + j * LANES, mask=leaders < DIM).to(tl.float32))
-        for j in tl.static_range(WIDTH):
-            taps += (_zip(flat, j, WIDTH, LANES),)
+        channels = first + tl.arange(0, BLOCK_DIM // LANES)[:, None] * LANES
+        ptrs = weight_ptr + channels.to(tl.int64) * WIDTH + tl.arange(0, LANES)[None, :]
     else:
         channels = first + tl.arange(0, BLOCK_DIM)
         ptrs = weight_ptr + channels.to(tl.int64) * STRIDES[0]
-        for j in tl.static_range(WIDTH):
-            taps += (tl.load(ptrs + j * STRIDES[1], mask=channels < DIM).to(tl.float32),)
+    parts: tl.tuple = ()
+    for j in tl.static_range(WIDTH):
+        parts += (tl.load(ptrs + j * (LANES if LANES > 1 else STRIDES[1]), mask=channels < DIM),)
+    return parts
+
+
+@triton.jit
+def sort_taps(parts: tl.tuple, WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """WIDTH fp32 vectors, one for each tap."""
+    flat: tl.tuple = ()
+    for j in tl.static_range(WIDTH):
+        flat += _unzip(parts[j].to(tl.float32)) if LANES > 1 else (parts[j].to(tl.float32),)
+    taps: tl.tuple = ()
+    for j in tl.static_range(WIDTH):
+        taps += (_zip(flat, j, WIDTH, LANES),)
     return taps
 
 
 @triton.jit
-def load_bias(bias_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+def fetch_bias(bias_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     if bias_ptr is None:
         bias = tl.zeros(channels.shape, tl.float32)
     else:
-        bias = tl.load(bias_ptr + channels * STRIDE, mask=mask).to(tl.float32)
+        bias = tl.load(bias_ptr + channels * STRIDE, mask=mask)
     return bias
-
-
-@triton.jit
-def _silu(y: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    if PTX:
-        # Triton's exp and division guard against denormals, which makes the kernel compute-bound. Here a flushed
-        # term is either added to 1 or stands for a result below 1e-36.
-        gate = tl.inline_asm_elementwise(
-            "{ .reg .f32 t; ex2.approx.ftz.f32 t, $1; add.f32 t, t, 1.0; rcp.approx.ftz.f32 $0, t; }",
-            "=f,f",
-            [y * -1.4426950408889634],
-            dtype=tl.float32,
-            is_pure=True,
-            pack=1,
-        )
-    else:
-        gate = 1.0 / (1.0 + tl.exp(-y))
-    return y * gate
 
 
 @triton.jit
@@ -97,5 +88,5 @@ def apply_filter(
     for j in tl.static_range(WIDTH):
         y = tl.fma(window[j], taps[j], y)
     if SILU:
-        y = _silu(y, PTX)
+        y = silu(y, PTX)
     return y

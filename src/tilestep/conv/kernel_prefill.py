@@ -7,17 +7,52 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import take_turn
-from tilestep.conv.kernel_filter import apply_filter, load_bias, load_taps
-from tilestep.conv.kernel_rows import advance_state, convolve_rows, load_history, load_rows, zero_rows
+from tilestep.conv.kernel_filter import apply_filter, fetch_bias, fetch_taps, sort_taps
+from tilestep.conv.kernel_rows import convolve_rows, load_history, load_rows, store_state, zero_rows
 from tilestep.conv.kernel_sequences import find_segment, read_line, segment_bounds
+
+
+@triton.jit
+def _convolve_chunk(
+    out_ptrs: tl.tensor,
+    out_stride: tl.tensor,
+    x_ptrs: tl.tensor,
+    x_stride: tl.tensor,
+    line_ptrs: tl.tensor,
+    column_stride: tl.tensor,
+    mask: tl.tensor,
+    offset: tl.tensor,
+    length: tl.tensor,
+    live: tl.tensor,
+    resumes: tl.tensor,
+    taps: tl.tuple,
+    bias: tl.tensor,
+    CHUNK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    SILU: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    """Threads run along the channels, and the history rolls through registers."""
+    count, first = length - offset, offset.to(tl.int64)
+    rows = load_rows(x_ptrs + first * x_stride, x_stride, mask, count, CHUNK)
+    history = load_history(x_ptrs + (first - WIDTH + 1) * x_stride, x_stride, mask & (offset > 0), WIDTH - 1)
+    if line_ptrs is not None and WIDTH > 1:
+        if live & (offset == 0):
+            history = load_history(line_ptrs, column_stride, mask & resumes, WIDTH - 1)
+            store_state(line_ptrs, column_stride, _last_inputs(x_ptrs, x_stride, mask, history, length, WIDTH - 1), mask, WIDTH - 1)
+    out_ptrs += first * out_stride
+    taps, bias = sort_taps(taps, WIDTH, LANES), bias.to(tl.float32)
+    if live:
+        convolve_rows(out_ptrs, out_stride, mask, rows, count, history, taps, bias, CHUNK, WIDTH, SILU, PTX)
+    else:
+        zero_rows(out_ptrs, out_stride, mask, tl.minimum(count, CHUNK))
 
 
 @triton.jit
 def _convolve_tile(
     out_ptrs: tl.tensor,
-    out_stride: tl.tensor,
     x_ptrs: tl.tensor,
-    x_stride: tl.tensor,
     line_ptrs: tl.tensor,
     column_stride: tl.tensor,
     mask: tl.tensor,
@@ -35,21 +70,43 @@ def _convolve_tile(
     """For channel-first x: threads run along the tokens, and each tap loads its own shifted tile."""
     tokens = (offset + tl.arange(0, CHUNK))[None, :]
     inside = mask[:, None] & (tokens < length)
-    x_tile = x_ptrs[:, None] + tokens.to(tl.int64) * x_stride
+    x_tile = x_ptrs[:, None] + tokens
     window: tl.tuple = ()
     columns: tl.tuple = ()
     for j in tl.static_range(WIDTH):
-        back = tl.cast(WIDTH - 1 - j, tl.int64)
-        shifted = tl.load(x_tile - back * x_stride, mask=inside & (tokens >= WIDTH - 1 - j), other=0.0).to(tl.float32)
-        if line_ptrs is not None and j < WIDTH - 1:
-            if (offset == 0) & resumes & live:
-                early = tokens < WIDTH - 1 - j
-                old = tl.load(line_ptrs[:, None] + (tokens + j).to(tl.int64) * column_stride, mask=inside & early)
-                shifted = tl.where(early, old.to(tl.float32), shifted)
-        window += (shifted,)
-        columns += (tl.broadcast_to(taps[j][:, None], shifted.shape),)
-    y = apply_filter(window, columns, tl.broadcast_to(bias[:, None], x_tile.shape), WIDTH, SILU, PTX)
-    tl.store(out_ptrs[:, None] + tokens.to(tl.int64) * out_stride, tl.where(live, y, 0.0), mask=inside)
+        window += (tl.load(x_tile - (WIDTH - 1 - j), mask=inside & (tokens >= WIDTH - 1 - j), other=0.0).to(tl.float32),)
+        columns += (tl.broadcast_to(taps[j].to(tl.float32)[:, None], x_tile.shape),)
+    if line_ptrs is not None and WIDTH > 1:
+        if live & (offset == 0):
+            history = load_history(line_ptrs, column_stride, mask & resumes, WIDTH - 1)
+            window = _splice_history(window, history, tokens, WIDTH)
+            store_state(line_ptrs, column_stride, _last_inputs(x_ptrs, 1, mask, history, length, WIDTH - 1), mask, WIDTH - 1)
+    y = apply_filter(window, columns, tl.broadcast_to(bias.to(tl.float32)[:, None], x_tile.shape), WIDTH, SILU, PTX)
+    tl.store(out_ptrs[:, None] + tokens, tl.where(live, y, 0.0), mask=inside)
+
+
+@triton.jit
+def _splice_history(window: tl.tuple, history: tl.tuple, tokens: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """Tap j of token t reads column t + j of concat(history, x)."""
+    spliced: tl.tuple = ()
+    for j in tl.static_range(WIDTH):
+        tile = window[j]
+        for column in tl.static_range(j, WIDTH - 1):
+            tile = tl.where(tokens == column - j, history[column][:, None], tile)
+        spliced += (tile,)
+    return spliced
+
+
+@triton.jit
+def _last_inputs(x_ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, history: tl.tuple, length: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The last COUNT columns of concat(history, x)."""
+    last: tl.tuple = ()
+    for j in tl.static_range(COUNT):
+        column = tl.load(x_ptrs + (length - COUNT + j).to(tl.int64) * stride, mask=mask & (length + j >= COUNT)).to(tl.float32)
+        for older in tl.static_range(j + 1, COUNT):
+            column = tl.where(length + j == older, history[older], column)
+        last += (column,)
+    return last
 
 
 @triton.jit
@@ -88,11 +145,13 @@ def conv_prefill(
     LANES: tl.constexpr,
     CHANNEL_FIRST: tl.constexpr,
     PTX: tl.constexpr,
+    LOOP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """`spread` programs share the channels of a chunk. With fewer of them, each search serves more channels."""
     take_turn(CHAINED)
-    blocks = (DIM + BLOCK_DIM - 1) // BLOCK_DIM
-    chunk = tl.program_id(0) // blocks
+    spread = (DIM + BLOCK_DIM * LOOP - 1) // (BLOCK_DIM * LOOP)
+    chunk = tl.program_id(0) // spread
     segment = find_segment(starts_ptr, starts_stride, chunk, sequences, tokens, search_step, CHUNK)
     start, length, valid = segment_bounds(starts_ptr, starts_stride, segment, sequences, tokens)
     offset = (chunk - start // CHUNK - segment) * CHUNK
@@ -102,38 +161,24 @@ def conv_prefill(
     line, live, resumes = read_line(
         lines_ptr, lines_stride, resumes_ptr, resumes_stride, segment - 1, sequences, pool_lines, pad_id, null_id, False
     )
-    first_channel = tl.program_id(0) % blocks * BLOCK_DIM
-    channels = first_channel + tl.arange(0, BLOCK_DIM)
-    mask = channels < DIM
-    channels = channels.to(tl.int64)
-    x_ptrs = x_ptr + start.to(tl.int64) * x_token_stride + channels * x_channel_stride
-    out_ptrs = out_ptr + start.to(tl.int64) * out_token_stride + channels * out_channel_stride
-    if not CHANNEL_FIRST:
-        count = length - offset
-        rows = load_rows(x_ptrs + offset.to(tl.int64) * x_token_stride, x_token_stride, mask, count, CHUNK)
-        halo_ptrs = x_ptrs + (offset - WIDTH + 1).to(tl.int64) * x_token_stride
-        history = load_history(halo_ptrs, x_token_stride, mask & (offset > 0), WIDTH - 1)
-    taps = load_taps(weight_ptr, first_channel, WEIGHT_STRIDES, DIM, WIDTH, BLOCK_DIM, LANES)
-    bias = load_bias(bias_ptr, channels, mask, BIAS_STRIDE)
-    live &= valid
-    if state_ptr is None:
-        line_ptrs = None
-    else:
-        line_ptrs = state_ptr + line * LINE_STRIDE + channels * STATE_CHANNEL_STRIDE
-
-    if CHANNEL_FIRST:
-        _convolve_tile(
-            out_ptrs, out_token_stride, x_ptrs, x_token_stride, line_ptrs, COLUMN_STRIDE, mask,
-            offset, length, live, resumes, taps, bias, CHUNK, WIDTH, SILU, PTX,
-        )  # fmt: skip
-    if state_ptr is not None and WIDTH > 1:
-        if live & (offset == 0):
-            if not CHANNEL_FIRST:
-                history = load_history(line_ptrs, COLUMN_STRIDE, mask & resumes, WIDTH - 1)
-            advance_state(line_ptrs, COLUMN_STRIDE, x_ptrs, x_token_stride, mask, length, resumes, WIDTH - 1)
-    if not CHANNEL_FIRST:
-        out_ptrs += offset.to(tl.int64) * out_token_stride
-        if live:
-            convolve_rows(out_ptrs, out_token_stride, mask, rows, count, history, taps, bias, CHUNK, WIDTH, SILU, PTX)
+    x_ptr += start.to(tl.int64) * x_token_stride
+    out_ptr += start.to(tl.int64) * out_token_stride
+    for turn in tl.range(LOOP, disable_licm=True, loop_unroll_factor=1):
+        block = tl.program_id(0) % spread * LOOP + turn
+        channels = block * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+        mask = channels < DIM
+        channels = channels.to(tl.int64)
+        taps = fetch_taps(weight_ptr, block * BLOCK_DIM, WEIGHT_STRIDES, DIM, WIDTH, BLOCK_DIM, LANES)
+        bias = fetch_bias(bias_ptr, channels, mask, BIAS_STRIDE)
+        x_ptrs, out_ptrs = x_ptr + channels * x_channel_stride, out_ptr + channels * out_channel_stride
+        line_ptrs = None if state_ptr is None else state_ptr + line * LINE_STRIDE + channels * STATE_CHANNEL_STRIDE
+        if CHANNEL_FIRST:
+            _convolve_tile(
+                out_ptrs, x_ptrs, line_ptrs, COLUMN_STRIDE, mask, offset, length, live & valid, resumes, taps, bias,
+                CHUNK, WIDTH, SILU, PTX,
+            )  # fmt: skip
         else:
-            zero_rows(out_ptrs, out_token_stride, mask, tl.minimum(count, CHUNK))
+            _convolve_chunk(
+                out_ptrs, out_token_stride, x_ptrs, x_token_stride, line_ptrs, COLUMN_STRIDE, mask, offset, length,
+                live & valid, resumes, taps, bias, CHUNK, WIDTH, LANES, SILU, PTX,
+            )  # fmt: skip

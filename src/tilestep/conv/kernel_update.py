@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import load_index, take_turn
-from tilestep.conv.kernel_filter import load_bias, load_taps
+from tilestep.conv.kernel_filter import fetch_bias, fetch_taps, sort_taps
 from tilestep.conv.kernel_rows import convolve_rows, load_history, load_rows, store_rows, zero_rows
 from tilestep.conv.kernel_sequences import read_line, segment_bounds
 
@@ -69,8 +69,8 @@ def conv_update(
     x_ptrs = x_ptr + row.to(tl.int64) * x_row_stride + channels * x_channel_stride
     out_ptrs = out_ptr + row.to(tl.int64) * out_row_stride + channels * out_channel_stride
     rows = load_rows(x_ptrs, x_token_stride, mask, length, CHUNK)
-    taps = load_taps(weight_ptr, first_channel, WEIGHT_STRIDES, DIM, WIDTH, BLOCK_DIM, LANES)
-    bias = load_bias(bias_ptr, channels, mask, BIAS_STRIDE)
+    taps = fetch_taps(weight_ptr, first_channel, WEIGHT_STRIDES, DIM, WIDTH, BLOCK_DIM, LANES)
+    bias = fetch_bias(bias_ptr, channels, mask, BIAS_STRIDE)
 
     live &= valid
     line_ptrs = state_ptr + line * LINE_STRIDE + channels * STATE_CHANNEL_STRIDE
@@ -85,6 +85,7 @@ def conv_update(
         zero_rows(out_ptrs, out_token_stride, mask, length)
         return
 
+    taps, bias = sort_taps(taps, WIDTH, LANES), bias.to(tl.float32)
     if accepted_ptr is not None:
         # The line keeps concat(history, x) without its first column.
         store_rows(line_ptrs - COLUMN_STRIDE, COLUMN_STRIDE, history, mask, 1, WIDTH - 1, WIDTH - 1)

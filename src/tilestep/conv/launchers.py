@@ -27,7 +27,7 @@ def plan(call: Prefill | Update, out: Tensor, target: Target) -> Callable[..., N
     """
     if not out.numel():
         return build_program(target, [])
-    shape = shape_of(call, target)
+    shape = shape_of(call, out, target)
     make: Callable[..., Launch] = _prefill_launch if isinstance(call, Prefill) else _update_launch
     may_be_wide = shape.kernel != CHANNEL_FIRST and shape.dim % _VECTOR == 0
     variants = [(size, may_be_wide) for size in SIZES] + [("small", False)]
@@ -112,8 +112,9 @@ def _prefill_launch(call: Prefill, out: Tensor, target: Target, shape: ConvShape
         "pad_id": padding_id(call.pad_slot_id),
         "CHUNK": chunk,
         "CHANNEL_FIRST": shape.kernel == CHANNEL_FIRST,
+        "LOOP": tiles.blocks,
     }
-    programs = (tokens // chunk + segments) * ceil_div(shape.dim, tiles.channels)
+    programs = (tokens // chunk + segments) * ceil_div(shape.dim, tiles.channels * tiles.blocks)
     return Launch(conv_prefill, (programs,), args, tiles.warps, chained=True)
 
 

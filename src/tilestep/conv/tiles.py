@@ -1,10 +1,12 @@
 """Tiles for the conv kernels: a pure function of the layer, the size of the call and the target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from tilestep._core.intmath import next_pow2
 from tilestep._core.target import Target
-from tilestep._core.tuned import Tiles, tile_field, tuned_or
+from tilestep._core.tuned import Tiles, TunedKey, tile_field, tuned_or
 from tilestep.conv.calls import Prefill, Update
 
 SIZES = ("small", "large")
@@ -14,8 +16,9 @@ CHANNEL_FIRST = "prefill-channel-first"
 @dataclass(frozen=True)
 class ConvTiles(Tiles):
     channels: int = tile_field(1, 4096)
-    tokens: int = tile_field(1, 256)
+    tokens: int = tile_field(1, 1024)
     warps: int = tile_field(1, 16)
+    blocks: int = field(default=1, metadata={"limits": (0, 999, False)})
 
     def chunk(self, width: int) -> int:
         """Tokens in a prefill program. Only a sequence's first program may need its history."""
@@ -36,30 +39,34 @@ class ConvShape:
     itemsize: int
     size: str
 
-    @property
-    def key(self) -> str:
-        return f"dim={self.dim} width={self.width} bytes={self.itemsize} size={self.size}"
+    def key(self, target: Target) -> TunedKey:
+        shape = f"dim={self.dim} width={self.width} itemsize={self.itemsize} size={self.size}"
+        return TunedKey(target.name, f"conv-{self.kernel}", shape)
 
 
-def shape_of(call: Prefill | Update, target: Target) -> ConvShape:
-    """A small call is bound by the latency of one program, and a large one by memory."""
+def most_small_rows(kernel: str, dim: int, target: Target) -> int:
+    """Up to this many tokens (or sequences, for the update), a call is bound by one program's latency, not by memory."""
+    return target.cores * (2048 if kernel == "update" else 8192) // dim
+
+
+def shape_of(call: Prefill | Update, out: Tensor, target: Target) -> ConvShape:
     dim, width = call.weight.shape
     if isinstance(call, Update):
-        kernel, small = "update", call.sequences * dim <= target.cores * 2048
-    elif call.x.stride(1) <= call.x.stride(0):
+        kernel, small = "update", call.sequences <= most_small_rows("update", dim, target)
+    elif call.x.stride(1) == out.stride(1) == 1:
         kernel, small = CHANNEL_FIRST, call.x.shape[1] < 32 * call.sequences
     else:
-        kernel, small = "prefill", call.x.numel() <= target.cores * 8192
+        kernel, small = "prefill", call.x.shape[1] <= most_small_rows("prefill", dim, target)
     return ConvShape(kernel, dim, width, call.x.element_size(), "small" if small else "large")
 
 
 _DEFAULTS = {
-    ("prefill", "small"): ConvTiles(256, 4, 2),
-    ("prefill", "large"): ConvTiles(512, 16, 2),
-    (CHANNEL_FIRST, "small"): ConvTiles(128, 8, 4),
-    (CHANNEL_FIRST, "large"): ConvTiles(32, 64, 4),
-    ("update", "small"): ConvTiles(256, 4, 4),
-    ("update", "large"): ConvTiles(1024, 4, 4),
+    ("prefill", "small"): ConvTiles(512, 4, 4),
+    ("prefill", "large"): ConvTiles(512, 8, 4),
+    (CHANNEL_FIRST, "small"): ConvTiles(128, 4, 4),
+    (CHANNEL_FIRST, "large"): ConvTiles(8, 64, 1),
+    ("update", "small"): ConvTiles(512, 4, 4),
+    ("update", "large"): ConvTiles(512, 4, 4),
 }
 
 
@@ -69,4 +76,4 @@ def choose_tiles(shape: ConvShape, target: Target) -> ConvTiles:
     if shape.itemsize == 4 or shape.width > 4:
         channels //= 2  # The same registers hold half as many.
     default = ConvTiles(min(channels, next_pow2(shape.dim)), tiles.tokens, tiles.warps)
-    return tuned_or(default, target, f"conv-{shape.kernel}", shape.key)
+    return tuned_or(default, shape.key(target))

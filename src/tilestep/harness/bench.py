@@ -53,7 +53,8 @@ def measure(case: Case, device: torch.device, backend: str | None = None) -> Res
         return result
     if race.limits:
         result.limit = min(time_calls(calls, device) for calls in race.limits)
-    _enter(result, race, Rival(OURS, lambda given: partial(case.run, given)), device)
+    ours = Rival(OURS, lambda given: partial(case.run, given))
+    _enter(result, race, ours, device)
     for rival in race.rivals:
         for name, value in pristine.items():
             probe[name].copy_(value)
@@ -62,6 +63,9 @@ def measure(case: Case, device: torch.device, backend: str | None = None) -> Res
             _enter(result, race, rival, device)
         except Exception as error:  # Whatever a peer raises, the other entries still count.
             result.failures[f"{rival.name} {rival.setting}".strip()] = f"{type(error).__name__}: {error}"
+    if any(rival.setting for rival in race.rivals):
+        # The best of a rival's settings gets several draws of the card's drifting clocks. We take a second one.
+        _enter(result, race, ours, device)
     return result
 
 

@@ -1,7 +1,7 @@
 """An engine's block tables, for every KV group."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -79,6 +79,8 @@ class BlockTables:
         room = round_up(self.max_num_batched_tokens, _ALIGNED_ENTRIES)
         slots = torch.full((count, room), PAD_SLOT, dtype=slot_dtype, device=self.device)
         self.slot_mappings = slots[:, : self.max_num_batched_tokens]
+        # Making a view costs a tenth of an eager call.
+        self._slot_view = lru_cache(maxsize=1024)(partial(slots.narrow, 1, 0))
 
         self._records = Records(self.max_num_reqs, capacities, self._ratios)
         self._kernels: TableKernels | None = None
@@ -149,7 +151,8 @@ class BlockTables:
             check_tensor("out", out, INDICES, (self.num_kv_cache_groups, "tokens"))
         if type(num_tokens_padded) is not int or not 0 <= num_tokens_padded <= out.shape[1]:
             num_tokens_padded = check_int("num_tokens_padded", num_tokens_padded, 0, out.shape[1])
-        return self._slots(AllGroups(self._storage, query_start_loc, positions, idx_mapping, out))[:, :num_tokens_padded]
+        self._slots(AllGroups(self._storage, query_start_loc, positions, idx_mapping, out))
+        return self._slot_view(num_tokens_padded) if out is self.slot_mappings else out[:, :num_tokens_padded]
 
     def get_dummy_block_tables(self, num_reqs: int) -> tuple[Tensor, ...]:
         """The buffers that `gather_block_tables` returns, zeroed, for warm-up and graph capture."""

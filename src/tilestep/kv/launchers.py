@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._core.launch import Launch, Operands, Pointer, build_program, compile_launch, stride_of
+from tilestep._core.launch import Fixed, Launch, Operands, Pointer, build_program, compile_launch, stride_of
 from tilestep._core.target import Target
 from tilestep.kv import kernel_tables
 from tilestep.kv.calls import Group, SlotCall, batch_rows
@@ -46,12 +46,12 @@ def _slots_launch(
         "sample_step": ceil_div(rows + 1, tiles.samples),
         "cp_rank": sharding.rank,
         "table_rows": groups[0].rows,
-        "starts_stride": stride_of(call.query_start_loc),
-        "positions_stride": stride_of(call.positions),
-        "mapping_stride": stride_of(call.idx_mapping),
+        "starts_stride": _unit_or(call.query_start_loc.stride(0)),
+        "positions_stride": _unit_or(call.positions.stride(0)),
+        "mapping_stride": 0 if call.idx_mapping is None else _unit_or(call.idx_mapping.stride(0)),
         "out_group_stride": stride_of(out) if out.dim() == 2 else 0,
-        "out_stride": stride_of(out, -1),
-        "column_stride": groups[0].column_stride,
+        "out_stride": _unit_or(out.stride(-1)),
+        "column_stride": _unit_or(groups[0].column_stride),
         "offsets": tuple(group.offset for group in groups),
         "columns": tuple(group.columns for group in groups),
         "row_strides": tuple(group.row_stride for group in groups),
@@ -66,6 +66,11 @@ def _slots_launch(
         "CHAINED": target.chains,
     }
     return Launch(slot_mappings, (ceil_div(out.shape[-1], tiles.tokens), len(groups)), args, tiles.warps, chained=True)
+
+
+def _unit_or(stride: int) -> int | Fixed:
+    """Address arithmetic is most of this kernel's work, so the usual stride is compiled in."""
+    return Fixed(1) if stride == 1 else stride
 
 
 class TableKernels:

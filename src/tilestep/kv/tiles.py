@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._core.target import Target
-from tilestep._core.tuned import Tiles, tile_field, tuned_or
+from tilestep._core.tuned import Tiles, TunedKey, tile_field, tuned_or
 
 SIZES = ("small", "large")
 
@@ -23,11 +23,15 @@ class SlotTiles(Tiles):
 
 
 def size_of(slots: int, target: Target) -> str:
-    return "small" if slots <= target.cores * 1024 else "large"
+    return "small" if slots <= target.cores * 512 else "large"
 
 
-_DEFAULTS = {"small": SlotTiles(256, 512, 4, 0), "large": SlotTiles(1024, 512, 4, 0)}
+_DEFAULTS = {"small": SlotTiles(128, 128, 4, 0), "large": SlotTiles(1024, 512, 4, 0)}
+
+
+def tuned_key(size: str, target: Target) -> TunedKey:
+    return TunedKey(target.name, "slots", f"size={size}")
 
 
 def choose_tiles(size: str, target: Target) -> SlotTiles:
-    return tuned_or(_DEFAULTS[size], target, "slots", f"size={size}")
+    return tuned_or(_DEFAULTS[size], tuned_key(size, target))

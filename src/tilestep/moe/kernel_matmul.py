@@ -7,8 +7,8 @@ the right, so a handful of tokens wastes little.
 import triton
 import triton.language as tl
 
-from tilestep._core.kernel_steps import release_next, take_turn, wait_for_previous
-from tilestep.moe.kernel_weights import locate, prefetch
+from tilestep._core.kernel_steps import release_next, silu, take_turn, wait_for_previous
+from tilestep.moe.kernel_weights import locate
 
 
 @triton.jit
@@ -21,16 +21,21 @@ def _pick_tile(max_tiles: tl.tensor, BLOCKS: tl.constexpr, GROUP: tl.constexpr) 
 
 
 @triton.jit
-def _read_tile(tiles_ptr: tl.tensor, members_ptr: tl.tensor, tile: tl.tensor, total: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """The tile's expert, its number of routes, and those routes. With no list, expert 0 takes every route."""
+def _read_tile(tiles_ptr: tl.tensor, tile: tl.tensor, total: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """The tile's expert and its number of routes. With no list, expert 0 takes every route."""
     if tiles_ptr is None:
-        expert, count, routes = tile * 0, total - tile * TILE, tile * TILE + tl.arange(0, TILE)
+        expert, count = tile * 0, total - tile * TILE
     else:
         # Past the L1 cache, since this may run before the wait that would refresh it.
         expert = tl.load(tiles_ptr + 2 * tile, cache_modifier=".cg")
         count = tl.load(tiles_ptr + 2 * tile + 1, cache_modifier=".cg")
-        routes = tl.load(members_ptr + tile * TILE + tl.arange(0, TILE), cache_modifier=".cg")
-    return expert, count, routes
+    return expert, count
+
+
+@triton.jit
+def _read_members(members_ptr: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    places = first + tl.arange(0, COUNT)
+    return places if members_ptr is None else tl.load(members_ptr + places, cache_modifier=".cg")
 
 
 @triton.jit
@@ -50,6 +55,35 @@ def _weight_rows(block: tl.tensor, FEATURES: tl.constexpr, ROWS: tl.constexpr, G
 
 
 @triton.jit
+def _load_weights(ptrs: tl.tensor, done: tl.tensor, DEPTH: tl.constexpr, POL: tl.constexpr) -> tl.tensor:
+    policy: tl.constexpr = "evict_first" if POL & 1 else ""
+    if DEPTH % ptrs.shape[1] == 0:
+        weights = tl.load(ptrs, eviction_policy=policy)
+    else:
+        weights = tl.load(ptrs, mask=tl.arange(0, ptrs.shape[1])[None, :] < DEPTH - done, other=0, eviction_policy=policy)
+    return weights
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor,
+    weights: tl.tensor,
+    input_ptrs: tl.tensor,
+    live: tl.tensor,
+    done: tl.tensor,
+    DEPTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> tl.tensor:
+    mask = live[None, :]
+    if DEPTH % weights.shape[1] != 0:
+        mask &= tl.arange(0, weights.shape[1])[:, None] < DEPTH - done
+    inputs = tl.load(input_ptrs, mask=mask, other=0)
+    if WIDEN:
+        weights, inputs = weights.to(tl.float32), inputs.to(tl.float32)
+    return tl.dot(weights, inputs, total, input_precision="ieee", out_dtype=total.dtype)
+
+
+@triton.jit
 def _multiply(
     weight_ptrs: tl.tensor,
     column_stride: tl.tensor,
@@ -57,37 +91,82 @@ def _multiply(
     live: tl.tensor,
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
+    EARLY: tl.constexpr,
     WIDEN: tl.constexpr,
+    POL: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, routes] in fp32, from the addresses of the rows and of the routes' inputs."""
-    steps = tl.arange(0, STEP)
-    weight_ptrs = weight_ptrs[:, None] + steps[None, :] * column_stride
-    input_ptrs = input_ptrs[None, :] + steps[:, None]
+    """[rows, routes] in fp32, from the addresses of the rows and of the routes' inputs.
+
+    With EARLY > 0, that many steps of weights are loaded first, and only then does it wait for the inputs.
+    """
+    weight_ptrs = weight_ptrs[:, None] + tl.arange(0, STEP)[None, :] * column_stride
+    input_ptrs = input_ptrs[None, :] + tl.arange(0, STEP)[:, None]
     dtype: tl.constexpr = tl.int32 if input_ptrs.dtype.element_ty == tl.int8 else tl.float32
     total = tl.zeros([weight_ptrs.shape[0], input_ptrs.shape[1]], dtype)
-    for done in range(0, DEPTH, STEP):
-        if DEPTH % STEP == 0:
-            weights = tl.load(weight_ptrs)
-            inputs = tl.load(input_ptrs, mask=live[None, :], other=0)
-        else:
-            weights = tl.load(weight_ptrs, mask=steps[None, :] < DEPTH - done, other=0)
-            inputs = tl.load(input_ptrs, mask=live[None, :] & (steps[:, None] < DEPTH - done), other=0)
-        if WIDEN:
-            weights, inputs = weights.to(tl.float32), inputs.to(tl.float32)
-        total = tl.dot(weights, inputs, total, input_precision="ieee", out_dtype=dtype)
+    early: tl.tuple = ()
+    for i in tl.static_range(EARLY):
+        early += (_load_weights(weight_ptrs, i * STEP, DEPTH, POL),)
+        weight_ptrs += STEP * column_stride
+    wait_for_previous(EARLY > 0)
+    for i in tl.static_range(EARLY):
+        total = _accumulate(total, early[i], input_ptrs, live, i * STEP, DEPTH, WIDEN)
+        input_ptrs += STEP
+    for done in range(EARLY * STEP, DEPTH, STEP):
+        total = _accumulate(total, _load_weights(weight_ptrs, done, DEPTH, POL), input_ptrs, live, done, DEPTH, WIDEN)
         weight_ptrs += STEP * column_stride
         input_ptrs += STEP
     return total.to(tl.float32)
 
 
 @triton.jit
-def _swiglu(z: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def _swiglu(z: tl.tensor, limit: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     rows: tl.constexpr = z.shape[0]
     routes: tl.constexpr = z.shape[1]
     gate, up = tl.split(tl.permute(tl.reshape(z, [rows // 16, 2, 8, routes]), (0, 2, 3, 1)))
     gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
     up = tl.maximum(tl.minimum(up, limit, propagate_nan=tl.PropagateNan.ALL), -limit, propagate_nan=tl.PropagateNan.ALL)
-    return tl.reshape(gate / (1.0 + tl.exp(-gate)) * up, [rows // 2, routes])
+    return tl.reshape(silu(gate, PTX) * up, [rows // 2, routes])
+
+
+@triton.jit
+def _run_tile(
+    input_ptr: tl.tensor,
+    input_scales_ptr: tl.tensor,
+    input_stride: tl.tensor,
+    weight_ptrs: tl.tensor,
+    column_stride: tl.tensor,
+    row_scales: tl.tensor,
+    out_ptrs: tl.tensor,
+    inside: tl.tensor,
+    routes: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    FEATURES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROUTES_PER_INPUT: tl.constexpr,
+    GATED: tl.constexpr,
+    STEP: tl.constexpr,
+    EARLY: tl.constexpr,
+    PTX: tl.constexpr,
+    WIDEN: tl.constexpr,
+    POL: tl.constexpr,
+) -> None:
+    """Multiply, scale and store, for the first `count` of `routes`."""
+    live = tl.arange(0, routes.shape[0]) < count
+    inputs = (routes.to(tl.uint32) // ROUTES_PER_INPUT).to(tl.int64)
+    # Loading the scales first hides their latency, where there are registers to spare and nothing to wait for.
+    scales_first: tl.constexpr = routes.shape[0] <= 32 and EARLY == 0
+    if row_scales is not None and scales_first:
+        input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
+    result = _multiply(weight_ptrs, column_stride, input_ptr + inputs * input_stride, live, DEPTH, STEP, EARLY, WIDEN, POL)
+    if row_scales is not None:
+        if not scales_first:
+            input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
+        result = result * row_scales.to(tl.float32)[:, None] * input_scales[None, :]
+    if GATED:
+        result = _swiglu(result, limit, PTX)
+    policy: tl.constexpr = "evict_last" if POL & 2 else "evict_first" if POL & 8 else ""
+    tl.store(out_ptrs[:, None] + routes.to(tl.int64)[None, :] * FEATURES, result, mask=inside[:, None] & live[None, :], eviction_policy=policy)
 
 
 @triton.jit
@@ -102,7 +181,6 @@ def moe_matmul(
     out_ptr: tl.tensor,
     total: tl.int32,
     max_tiles: tl.int32,
-    prefetchers: tl.int32,
     limit: tl.float32,
     input_stride: tl.int64,
     WEIGHT_LAYOUT: tl.constexpr,
@@ -115,7 +193,10 @@ def moe_matmul(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     GROUP: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
+    POL: tl.constexpr,
+    EARLY: tl.constexpr,
+    NARROW: tl.constexpr,
+    PTX: tl.constexpr,
     WIDEN: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -127,30 +208,29 @@ def moe_matmul(
         release_next(CHAINED)
     width: tl.constexpr = ROWS // 2 if GATED else ROWS
     tile, block = _pick_tile(max_tiles, (FEATURES + width - 1) // width, GROUP)
-    expert, count, routes = _read_tile(tiles_ptr, members_ptr, tile, total, TILE)
-    weights, row_stride, column_stride = locate(weight_ptr, table_ptr, tl.where(count > 0, expert, 0), WEIGHT_LAYOUT)
+    expert, count = _read_tile(tiles_ptr, tile, total, TILE)
+    routes = _read_members(members_ptr, tile * TILE, TILE)
+    if NARROW:
+        few = _read_members(members_ptr, tile * TILE, TILE // 2)
     if not GATED:
-        if ROW_BYTES > 0:
-            if (count > 0) & (tl.program_id(0) < prefetchers):
-                first = block.to(tl.int64) * ROWS
-                prefetch(weights + first * row_stride, tl.minimum(FEATURES - block * ROWS, ROWS) * ROW_BYTES)
-        wait_for_previous(CHAINED)
+        if EARLY == 0 or count <= 0:
+            wait_for_previous(CHAINED)
     if count <= 0:
         return
 
-    live = tl.arange(0, TILE) < count
-    inputs = tl.where(live, routes, 0) // ROUTES_PER_INPUT
     rows = _weight_rows(block, FEATURES, ROWS, GATED)
-    if scales_ptr is not None:
+    weights, row_stride, column_stride = locate(weight_ptr, table_ptr, expert, WEIGHT_LAYOUT)
+    if scales_ptr is None:
+        row_scales = None
+    else:
         scales, scale_stride, _ = locate(scales_ptr, table_ptr, expert, SCALE_LAYOUT)
-        row_scales = tl.load(scales + rows * scale_stride).to(tl.float32)
-        input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
-    input_ptrs = input_ptr + inputs.to(tl.int64) * input_stride
-    result = _multiply(weights + rows * row_stride, column_stride, input_ptrs, live, DEPTH, STEP, WIDEN)
-    if scales_ptr is not None:
-        result = result * row_scales[:, None] * input_scales[None, :]
-    if GATED:
-        result = _swiglu(result, limit)
+        row_scales = tl.load(scales + rows * scale_stride)
     features = block * width + tl.arange(0, width)
-    out_ptrs = out_ptr + routes.to(tl.int64)[None, :] * FEATURES + features[:, None]
-    tl.store(out_ptrs, result, mask=live[None, :] & (features[:, None] < FEATURES))
+    # A tile that is at most half full takes the narrower product.
+    for narrow in tl.static_range(2 if NARROW else 1):
+        if not NARROW or (count <= TILE // 2) == narrow:
+            _run_tile(
+                input_ptr, input_scales_ptr, input_stride, weights + rows * row_stride, column_stride, row_scales,
+                out_ptr + features, features < FEATURES, few if narrow else routes, count, limit,
+                FEATURES, DEPTH, ROUTES_PER_INPUT, GATED, STEP, EARLY, PTX, WIDEN, POL,
+            )  # fmt: skip

@@ -1,50 +1,53 @@
-"""Symmetric int8 quantisation of one row."""
+"""Symmetric int8 quantisation of rows."""
 
 import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import release_next, wait_for_previous
 
-# Adding and subtracting 1.5 * 2**23 rounds half to even, on every back end.
+# Adding 1.5 * 2**23 rounds half to even, on every back end.
 _ROUNDER = tl.constexpr(12582912.0)
 
 
 @triton.jit
-def _load_block(ptr: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    columns = first + tl.arange(0, BLOCK)
-    return tl.load(ptr + columns, mask=columns < COLUMNS, other=0.0).to(tl.float32)
+def _load_block(ptrs: tl.tensor, live: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, POL: tl.constexpr = 0) -> tl.tensor:
+    columns = first + tl.arange(0, BLOCK)[None, :]
+    return tl.load(ptrs[:, None] + columns, mask=live[:, None] & (columns < COLUMNS), other=0.0, eviction_policy="evict_first" if POL & 4 else "").to(tl.float32)
 
 
 @triton.jit
 def _peak_bits(values: tl.tensor) -> tl.tensor:
-    """The largest magnitude, as bits: among those NaN is the largest, where a float maximum would drop it."""
-    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    """Each row's largest magnitude, as bits: among those NaN is the largest, where a float maximum would drop it."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
 
 
 @triton.jit
 def _store_block(
-    ptr: tl.tensor, first: tl.tensor, values: tl.tensor, factor: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
+    ptrs: tl.tensor, live: tl.tensor, first: tl.tensor, values: tl.tensor, factors: tl.tensor, COLUMNS: tl.constexpr
 ) -> None:
-    columns = first + tl.arange(0, BLOCK)
-    usable = (factor > 0) & (factor < float("inf"))
-    rounded = tl.where(usable, (values * factor + _ROUNDER) - _ROUNDER, 0.0)
-    tl.store(ptr + columns, rounded.to(tl.int8), mask=columns < COLUMNS)
+    columns = first + tl.arange(0, values.shape[1])[None, :]
+    usable = (factors > 0) & (factors < float("inf"))
+    # The rounded integer is the low byte of the sum.
+    rounded = tl.where(usable[:, None], (values * factors[:, None] + _ROUNDER).to(tl.int32, bitcast=True), 0)
+    tl.store(ptrs[:, None] + columns, rounded.to(tl.int8), mask=live[:, None] & (columns < COLUMNS))
 
 
 @triton.jit
-def quantize_row(
-    row_ptr: tl.tensor, out_ptr: tl.tensor, scale_ptr: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
+def quantize_rows(
+    row_ptrs: tl.tensor, out_ptrs: tl.tensor, scale_ptrs: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, POL: tl.constexpr = 0
 ) -> None:
-    head = _load_block(row_ptr, 0, COLUMNS, BLOCK)
+    """The arguments are vectors, with an entry for each row."""
+    head = _load_block(row_ptrs, live, 0, COLUMNS, BLOCK, POL)
     bits = _peak_bits(head)
     for first in range(BLOCK, COLUMNS, BLOCK):
-        bits = tl.maximum(bits, _peak_bits(_load_block(row_ptr, first, COLUMNS, BLOCK)))
-    peak = bits.to(tl.float32, bitcast=True)
-    factor = tl.div_rn(127.0, peak)
-    tl.store(scale_ptr, tl.div_rn(peak, 127.0))
-    _store_block(out_ptr, 0, head, factor, COLUMNS, BLOCK)
+        bits = tl.maximum(bits, _peak_bits(_load_block(row_ptrs, live, first, COLUMNS, BLOCK)))
+    peaks = bits.to(tl.float32, bitcast=True)
+    limits = tl.full(peaks.shape, 127.0, tl.float32)
+    factors = tl.div_rn(limits, peaks)
+    _store_block(out_ptrs, live, 0, head, factors, COLUMNS)
     for first in range(BLOCK, COLUMNS, BLOCK):
-        _store_block(out_ptr, first, _load_block(row_ptr, first, COLUMNS, BLOCK), factor, COLUMNS, BLOCK)
+        _store_block(out_ptrs, live, first, _load_block(row_ptrs, live, first, COLUMNS, BLOCK), factors, COLUMNS)
+    tl.store(scale_ptrs, tl.div_rn(peaks, limits), mask=live)
 
 
 @triton.jit
@@ -53,15 +56,19 @@ def moe_requantize(
     experts_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    total: tl.int32,
     COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    POL: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Quantise one route's SwiGLU output."""
-    # Released first, so that the second matmul can fetch weights while the first is still running.
+    """Quantise the SwiGLU outputs of ROWS routes."""
+    # Released first, so that the second matmul can load weights while the first is still running.
     release_next(CHAINED)
-    route = tl.program_id(0).to(tl.int64)
-    live = True if experts_ptr is None else tl.load(experts_ptr + route, cache_modifier=".cg") >= 0
+    routes = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    live = routes < total
+    if experts_ptr is not None:
+        live = tl.load(experts_ptr + routes, mask=live, other=-1, cache_modifier=".cg") >= 0
     wait_for_previous(CHAINED)
-    if live:
-        quantize_row(h_ptr + route * COLUMNS, out_ptr + route * COLUMNS, scales_ptr + route, COLUMNS, BLOCK)
+    quantize_rows(h_ptr + routes * COLUMNS, out_ptr + routes * COLUMNS, scales_ptr + routes, live, COLUMNS, BLOCK, POL)

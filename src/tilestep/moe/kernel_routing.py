@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import load_index, take_turn
-from tilestep.moe.kernel_quantize import quantize_row
-from tilestep.moe.kernel_weights import locate, prefetch
+from tilestep.moe.kernel_quantize import quantize_rows
 
 COUNTER_STRIDE = tl.constexpr(32)  # A cache line each, so that atomics on different experts do not queue.
 
@@ -63,15 +62,13 @@ def _place(
 
 
 @triton.jit
-def group_pairwise(
-    experts_ptr: tl.tensor,
+def _place_pairwise(
     tiles_ptr: tl.tensor,
     members_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     counts_stride: tl.tensor,
     routes: tl.tensor,
     experts: tl.tensor,
-    total: tl.tensor,
     max_tiles: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr,
@@ -79,19 +76,50 @@ def group_pairwise(
 ) -> None:
     """Group a few routes in registers. Experts are listed in the order in which they first appear."""
     same = experts[:, None] == experts[None, :]
-    # Both counts in one reduction.
-    packed = tl.sum(tl.where(same, tl.where(routes[None, :] < routes[:, None], 0x10001, 0x10000), 0), 1)
+    # Both counts in one reduction, along the axis that mostly stays within a thread.
+    packed = tl.sum(tl.where(same, tl.where(routes[:, None] < routes[None, :], 0x10001, 0x10000), 0), 0)
     ranks, loads = packed & 0xFFFF, packed >> 16
     leads = (experts >= 0) & (ranks == 0)
     needed = tl.where(leads, (loads + TILE - 1) // TILE, 0)
-    first_tiles = tl.sum(tl.where(same, tl.where(leads, tl.cumsum(needed, 0) - needed, 0)[None, :], 0), 1)
-    tl.store(experts_ptr + routes, experts, mask=routes < total)
+    first_tiles = tl.sum(tl.where(same, tl.where(leads, tl.cumsum(needed, 0) - needed, 0)[:, None], 0), 0)
     _place(tiles_ptr, members_ptr, routes, experts, ranks, loads, first_tiles, tl.sum(needed), max_tiles, TILE)
     if counts_stride >= 0:
         everyone = tl.arange(0, EXPERTS_BLOCK)
         tl.store(counts_ptr + everyone.to(tl.int64) * counts_stride, 0, mask=everyone < EXPERTS)
         tl.debug_barrier()
         tl.store(counts_ptr + experts.to(tl.int64) * counts_stride, loads, mask=leads)
+
+
+@triton.jit
+def _rank(counters_ptr: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    """Each route's rank among the routes of its expert."""
+    return tl.atomic_add(counters_ptr + experts * COUNTER_STRIDE, 1, mask=experts >= 0, sem="relaxed")
+
+
+@triton.jit
+def _place_ranked(
+    counters_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    members_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    counts_stride: tl.tensor,
+    routes: tl.tensor,
+    experts: tl.tensor,
+    ranks: tl.tensor,
+    max_tiles: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Once every route is ranked, list the tiles by expert. Each program works out the offsets for itself."""
+    everyone = tl.arange(0, EXPERTS_BLOCK)
+    all_loads = tl.load(counters_ptr + everyone * COUNTER_STRIDE, mask=everyone < EXPERTS, other=0, cache_modifier=".cg")
+    loads = tl.load(counters_ptr + experts * COUNTER_STRIDE, mask=experts >= 0, other=0, cache_modifier=".cg")
+    needed = (all_loads + TILE - 1) // TILE
+    first_tiles = tl.gather(tl.cumsum(needed, 0) - needed, tl.maximum(experts, 0), 0)
+    _place(tiles_ptr, members_ptr, routes, experts, ranks, loads, first_tiles, tl.sum(needed), max_tiles, TILE)
+    if (tl.program_id(0) == 0) & (counts_stride >= 0):
+        tl.store(counts_ptr + everyone.to(tl.int64) * counts_stride, all_loads, mask=everyone < EXPERTS)
 
 
 @triton.jit
@@ -107,11 +135,8 @@ def moe_prepare(
     experts_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     members_ptr: tl.tensor,
-    w13_ptr: tl.tensor,
-    table_ptr: tl.tensor,
     total: tl.int32,
     max_tiles: tl.int32,
-    prefetchers: tl.int32,
     x_stride: tl.int64,
     token_stride: tl.int64,
     slot_stride: tl.int64,
@@ -124,48 +149,45 @@ def moe_prepare(
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
     HIDDEN_BLOCK: tl.constexpr,
-    PAIRS: tl.constexpr,
+    ROUTES: tl.constexpr,
     TILE: tl.constexpr,
-    W13_LAYOUT: tl.constexpr,
-    W13_BYTES: tl.constexpr,
-    SHARE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Three independent jobs in one launch.
+    """Program 0 groups the routes, and each of the others quantises a token.
 
-    Program 0 groups up to PAIRS routes, or with PAIRS = 0 clears the counters for `moe_count`. The next `prefetchers`
-    each ask for SHARE bytes of the first routes' weights. Each of the rest quantises a token.
+    ROUTES is the most routes that there can be. With 0 they are too many for one program, and are left to `moe_count`
+    and `moe_place`. With no counters they are few enough to compare pairwise.
     """
     take_turn(CHAINED)
-    job = tl.program_id(0)
-    if job == 0:
-        if PAIRS > 0:
-            routes = tl.arange(0, PAIRS)
+    if tl.program_id(0) == 0:
+        if counters_ptr is not None:
+            everyone = tl.arange(0, EXPERTS_BLOCK)
+            tl.store(counters_ptr + everyone * COUNTER_STRIDE, 0, mask=everyone < EXPERTS)
+        if ROUTES > 0:
+            routes = tl.arange(0, ROUTES)
             experts = read_routes(
                 ids_ptr, token_stride, slot_stride, map_ptr, map_stride, map_size, mask_ptr, mask_stride,
                 routes, total, EXPERTS, TOP_K,
             )  # fmt: skip
-            group_pairwise(
-                experts_ptr, tiles_ptr, members_ptr, counts_ptr, counts_stride, routes, experts, total, max_tiles,
-                EXPERTS, EXPERTS_BLOCK, TILE,
-            )  # fmt: skip
-        else:
-            everyone = tl.arange(0, EXPERTS_BLOCK)
-            tl.store(counters_ptr + everyone * COUNTER_STRIDE, 0, mask=everyone < EXPERTS)
-    elif job <= prefetchers:
-        if W13_BYTES > 0:
-            shares = (W13_BYTES + SHARE - 1) // SHARE
-            expert = read_routes(
-                ids_ptr, token_stride, slot_stride, map_ptr, map_stride, map_size, mask_ptr, mask_stride,
-                (job - 1) // shares, total, EXPERTS, TOP_K,
-            )  # fmt: skip
-            if expert >= 0:
-                w13, _, _ = locate(w13_ptr, table_ptr, expert, W13_LAYOUT)
-                first = ((job - 1) % shares).to(tl.int64) * SHARE
-                prefetch(w13.to(tl.int64) + first, tl.minimum(W13_BYTES - first, SHARE).to(tl.int32))
+            tl.store(experts_ptr + routes, experts, mask=routes < total)
+            if counters_ptr is None:
+                _place_pairwise(
+                    tiles_ptr, members_ptr, counts_ptr, counts_stride, routes, experts, max_tiles,
+                    EXPERTS, EXPERTS_BLOCK, TILE,
+                )  # fmt: skip
+            else:
+                tl.debug_barrier()
+                ranks = _rank(counters_ptr, experts)
+                tl.debug_barrier()
+                _place_ranked(
+                    counters_ptr, tiles_ptr, members_ptr, counts_ptr, counts_stride, routes, experts, ranks, max_tiles,
+                    EXPERTS, EXPERTS_BLOCK, TILE,
+                )  # fmt: skip
     elif x_ptr is not None:
-        token = (job - 1 - prefetchers).to(tl.int64)
-        quantize_row(x_ptr + token * x_stride, quantized_ptr + token * HIDDEN, scales_ptr + token, HIDDEN, HIDDEN_BLOCK)
+        token = (tl.program_id(0) - 1 + tl.arange(0, 1)).to(tl.int64)
+        quantize_rows(
+            x_ptr + token * x_stride, quantized_ptr + token * HIDDEN, scales_ptr + token, token >= 0, HIDDEN, HIDDEN_BLOCK
+        )
 
 
 @triton.jit
@@ -187,16 +209,14 @@ def moe_count(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Give each route a rank among the routes of its expert."""
     take_turn(CHAINED)
     routes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     experts = read_routes(
         ids_ptr, token_stride, slot_stride, map_ptr, map_stride, map_size, mask_ptr, mask_stride,
         routes, total, EXPERTS, TOP_K,
     )  # fmt: skip
-    ranks = tl.atomic_add(counters_ptr + experts * COUNTER_STRIDE, 1, mask=experts >= 0, sem="relaxed")
     tl.store(experts_ptr + routes, experts, mask=routes < total)
-    tl.store(ranks_ptr + routes, ranks, mask=experts >= 0)
+    tl.store(ranks_ptr + routes, _rank(counters_ptr, experts), mask=experts >= 0)
 
 
 @triton.jit
@@ -216,16 +236,11 @@ def moe_place(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Turn the ranks into token tiles, listed by expert. Each program works out the experts' offsets for itself."""
     take_turn(CHAINED)
-    everyone = tl.arange(0, EXPERTS_BLOCK)
-    all_loads = tl.load(counters_ptr + everyone * COUNTER_STRIDE, mask=everyone < EXPERTS, other=0)
     routes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     experts = tl.load(experts_ptr + routes, mask=routes < total, other=-1)
-    ranks = tl.load(ranks_ptr + routes, mask=experts >= 0, other=0)
-    loads = tl.load(counters_ptr + experts * COUNTER_STRIDE, mask=experts >= 0, other=0)
-    needed = (all_loads + TILE - 1) // TILE
-    first_tiles = tl.gather(tl.cumsum(needed, 0) - needed, tl.maximum(experts, 0), 0)
-    _place(tiles_ptr, members_ptr, routes, experts, ranks, loads, first_tiles, tl.sum(needed), max_tiles, TILE)
-    if (tl.program_id(0) == 0) & (counts_stride >= 0):
-        tl.store(counts_ptr + everyone.to(tl.int64) * counts_stride, all_loads, mask=everyone < EXPERTS)
+    ranks = tl.load(ranks_ptr + routes, mask=routes < total, other=0)
+    _place_ranked(
+        counters_ptr, tiles_ptr, members_ptr, counts_ptr, counts_stride, routes, experts, ranks, max_tiles,
+        EXPERTS, EXPERTS_BLOCK, TILE,
+    )  # fmt: skip

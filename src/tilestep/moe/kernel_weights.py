@@ -1,4 +1,4 @@
-"""Finding an expert's weights, and asking for them early."""
+"""Finding an expert's weights."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,6 @@ import triton.language as tl
 from tilestep.moe import weights
 
 _VARIES = tl.constexpr(weights.VARIES)
-_PIECE = tl.constexpr(16384)
 
 
 @triton.jit
@@ -28,18 +27,3 @@ def locate(bank_ptr: tl.tensor, table_ptr: tl.tensor, expert: tl.tensor, LAYOUT:
     else:
         row_stride, column_stride = tl.full([], LAYOUT[1], tl.int64), tl.full([], LAYOUT[2], tl.int64)
     return ptr, row_stride, column_stride
-
-
-@triton.jit
-def prefetch(ptr: tl.tensor, size: tl.tensor) -> None:
-    """Start `size` bytes on their way to the L2 cache. The address and the size are multiples of 16."""
-    for done in range(0, size, _PIECE):
-        tl.inline_asm_elementwise(
-            "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
-            " @first cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=&r,l,r",
-            [ptr.to(tl.int64) + done, tl.minimum(size - done, _PIECE).to(tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )

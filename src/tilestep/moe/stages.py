@@ -14,14 +14,11 @@ from tilestep.moe.kernel_combine import moe_combine
 from tilestep.moe.kernel_matmul import moe_matmul
 from tilestep.moe.kernel_quantize import moe_requantize
 from tilestep.moe.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
-from tilestep.moe.tiles import PAIRWISE_ROUTES, MatmulTiles, MoeShape, MoeTiles, choose_tiles, max_token_tiles, size_class
+from tilestep.moe.tiles import ONE_PROGRAM_ROUTES, PAIRWISE_ROUTES, MatmulTiles, MoeShape, MoeTiles, choose_tiles, max_token_tiles, size_class
 from tilestep.moe.weights import BANKS, ExpertWeights
 
 _ROW_BLOCK = 8192  # A row up to this long is quantised in one pass.
 _ROUTE_BLOCK = 128
-_COMBINE_BLOCK = 512
-_PREFETCH_SHARE = 2**16
-_MEGABYTE = 2**20
 
 
 class Strided(NamedTuple):
@@ -100,11 +97,6 @@ class Experts:
         first = tensor.stride(0) if self.table is None else 3 * index * self.weights.num_experts
         return self.operands.pointer(self.prefix + name, bool(layout.aligned)), (first, *map(int, layout))
 
-    def dense_row_bytes(self, name: str, columns: int) -> int:
-        """The bytes in a row if an expert's rows form one aligned run, which can be prefetched; otherwise 0."""
-        size = columns * self.weights.dtype.itemsize
-        return size if self.weights._layout(BANKS.index(name)) == (columns, 1, True) and size % ALIGNMENT == 0 else 0
-
 
 class Chain:
     """Collects stages, and lays out the scratch that passes between them."""
@@ -114,7 +106,7 @@ class Chain:
         self.launches: list[Launch] = []
 
     def add(self, kernel: Any, programs: int, args: dict[str, Any], warps: int = 4, stages: int = 1) -> None:
-        args = {**args, "CHAINED": self.target.chains}
+        args = {**args, "CHAINED": self.target.chains, "POL": getattr(self, "pol", 0)}
         self.launches.append(Launch(kernel, (programs,), args, warps, stages, chained=True))
 
     def take_rows(self, dtype: torch.dtype, rows: int, columns: int) -> Rows:
@@ -151,16 +143,17 @@ class Chain:
         total, count, tile = routes.tokens * routes.top_k, experts.weights.num_experts, experts.tiles.tokens
         max_tiles = max_token_tiles(total, count, tile)
         take = self.scratch.take
+        self.pol = experts.tiles.pol
         lists = [take(torch.int32, size) for size in (total, 2 * max_tiles, tile * max_tiles)]
         # By size class, so that a class has one set of kernels.
         most = size_class(routes.tokens) * routes.top_k
-        pairs = max(next_pow2(most), 16) if most <= PAIRWISE_ROUTES else 0
+        at_once = max(next_pow2(most), 16) if most <= ONE_PROGRAM_ROUTES else 0
         counts_pointer, counts_stride = self._optional(counts, torch.int64)
         args = {
             **self.route_args(routes, count),
             **dict(zip(("experts_ptr", "tiles_ptr", "members_ptr"), lists, strict=True)),
-            "counters_ptr": None if pairs else take(torch.int32, count * COUNTER_STRIDE.value),
-            "ranks_ptr": None if pairs else take(torch.int32, total),
+            "counters_ptr": None if most <= PAIRWISE_ROUTES else take(torch.int32, count * COUNTER_STRIDE.value),
+            "ranks_ptr": None if at_once else take(torch.int32, total),
             "counts_ptr": counts_pointer,
             "counts_stride": counts_stride,
             "max_tiles": max_tiles,
@@ -169,38 +162,22 @@ class Chain:
             "BLOCK": _ROUTE_BLOCK,
         }
         quantized = x and self.take_rows(torch.int8, routes.tokens, x.columns)
-        self._prepare(args, pairs, experts, x, quantized, routes.tokens if x else 0)
-        if not pairs:
-            self.add(moe_count, ceil_div(total, _ROUTE_BLOCK), args)
-            self.add(moe_place, ceil_div(total, _ROUTE_BLOCK), args)
-        return Grouping(total, routes.top_k, max_tiles, *lists), quantized
-
-    def _prepare(
-        self, args: dict[str, Any], pairs: int, experts: Experts, x: Rows | None, quantized: Rows | None, rows: int
-    ) -> None:
-        hidden, budget = experts.weights.hidden_size, experts.tiles.up_prefetch * _MEGABYTE
-        # Only pairwise grouping lists experts in route order, so that the first routes' weights are wanted first.
-        fetches = self.target.chains and pairs and budget
-        size = experts.dense_row_bytes("w13", hidden) * 2 * experts.weights.intermediate_size if fetches else 0
-        prefetchers = min(budget // _PREFETCH_SHARE, args["total"] * ceil_div(size, _PREFETCH_SHARE))
-        w13, layout = experts.bank("w13")
+        hidden = experts.weights.hidden_size
         own = {
             "x_ptr": x and x.pointer,
             "x_stride": x.stride_argument if x else 0,
             "quantized_ptr": quantized and quantized.pointer,
             "scales_ptr": quantized and quantized.scales,
-            "w13_ptr": w13,
-            "table_ptr": experts.table,
-            "prefetchers": prefetchers,
             "HIDDEN": hidden,
             "HIDDEN_BLOCK": min(next_pow2(hidden), _ROW_BLOCK),
-            "PAIRS": pairs,
-            "TILE": args["TILE"] if pairs else 0,
-            "W13_LAYOUT": layout,
-            "W13_BYTES": size,
-            "SHARE": _PREFETCH_SHARE,
+            "ROUTES": at_once,
+            "TILE": tile if at_once else 0,
         }
-        self.add(moe_prepare, 1 + prefetchers + rows, {**args, **own}, warps=8 if hidden > 2048 or pairs > 32 else 4)
+        self.add(moe_prepare, 1 + (routes.tokens if x else 0), {**args, **own}, warps=8)
+        if not at_once:
+            self.add(moe_count, ceil_div(total, _ROUTE_BLOCK), args)
+            self.add(moe_place, ceil_div(total, _ROUTE_BLOCK), args)
+        return Grouping(total, routes.top_k, max_tiles, *lists), quantized
 
     def run_experts(self, inputs: Rows, grouping: Grouping, experts: Experts, limit: float, dtype: torch.dtype) -> Rows:
         """Each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
@@ -220,8 +197,6 @@ class Chain:
         gated, tiles, dtype = bank == "w13", experts.tiles, experts.weights.dtype
         rows = out.columns * (2 if gated else 1)
         fitted = MatmulTiles.fit(tiles, gated, rows, inputs.columns, dtype.itemsize, self.target)
-        fetches = self.target.chains and not gated and tiles.down_prefetch
-        row_bytes = experts.dense_row_bytes(bank, inputs.columns) if fetches else 0
         (weight, weight_layout), (scales, scale_layout) = experts.bank(bank), experts.bank(f"{bank}_scale")
         args = {
             "input_ptr": inputs.pointer,
@@ -235,7 +210,6 @@ class Chain:
             "out_ptr": out.pointer,
             "total": grouping.routes,
             "max_tiles": grouping.max_tiles,
-            "prefetchers": tiles.down_prefetch * _MEGABYTE // (fitted.rows * row_bytes) if row_bytes else 0,
             "limit": limit,
             "WEIGHT_LAYOUT": weight_layout,
             "SCALE_LAYOUT": scale_layout,
@@ -247,7 +221,9 @@ class Chain:
             "TILE": tiles.tokens,
             "STEP": fitted.depth,
             "GROUP": tiles.group,
-            "ROW_BYTES": row_bytes,
+            "EARLY": fitted.early,
+            "NARROW": bool(tiles.narrow) and tiles.tokens >= 32,
+            "PTX": self.target.has_ptx,
             # The interpreter holds bf16 as integers, and would multiply those.
             "WIDEN": self.target.vendor == "interpreter" and dtype == torch.bfloat16,
         }
@@ -256,15 +232,19 @@ class Chain:
     def _requantize(self, h: Rows, grouping: Grouping) -> Rows:
         out = self.take_rows(torch.int8, grouping.routes, h.columns)
         block = min(next_pow2(h.columns), _ROW_BLOCK)
+        many = grouping.routes > 512
+        rows = max(4096 // block, 1) if many else 1
         args = {
             "h_ptr": h.pointer,
             "experts_ptr": grouping.experts,
             "out_ptr": out.pointer,
             "scales_ptr": out.scales,
             "COLUMNS": h.columns,
+            "total": grouping.routes,
+            "ROWS": rows,
             "BLOCK": block,
         }
-        self.add(moe_requantize, grouping.routes, args, warps=min(max(block // 512, 1), 8))
+        self.add(moe_requantize, ceil_div(grouping.routes, rows), args, warps=min(max(rows * block // (512 if many else 128), 1), 8))
         return out
 
     def combine(
@@ -272,6 +252,7 @@ class Chain:
     ) -> None:
         """Sum y's rows into `out`. `live` has an int32 per route, which is negative for one that does not count."""
         mask, mask_stride = self._optional(routes.mask, torch.bool)
+        block = 256 if size_class(routes.tokens) * out.columns <= 2**16 else 1024
         args = {
             "y_ptr": y.pointer,
             "shared_ptr": shared and shared.pointer,
@@ -285,6 +266,6 @@ class Chain:
             "out_stride": out.stride_argument,
             "HIDDEN": out.columns,
             "TOP_K": routes.top_k,
-            "BLOCK": _COMBINE_BLOCK,
+            "BLOCK": block,
         }
-        self.add(moe_combine, routes.tokens * ceil_div(out.columns, _COMBINE_BLOCK), args, warps=2)
+        self.add(moe_combine, routes.tokens * ceil_div(out.columns, block), args)

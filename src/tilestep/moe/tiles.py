@@ -1,22 +1,24 @@
 """Tiles for the MoE kernels: a pure function of the layer, the batch's size class and the target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._core.target import Target
-from tilestep._core.tuned import Tiles, tile_field, tuned_or
+from tilestep._core.tuned import Tiles, TunedKey, tile_field, tuned_or
 
 # Batches are classed by the next power of two, and all that are larger than this share its class.
 LARGEST_CLASS = 16384
 # Up to this many routes, one program groups them by comparing every pair.
 PAIRWISE_ROUTES = 64
+# Up to this many, one program still groups them, with atomics. That saves two launches, about 2 us.
+ONE_PROGRAM_ROUTES = 512
 
 
 @dataclass(frozen=True)
 class MoeTiles(Tiles):
     """A matmul tile is `rows` of one expert's weights by `tokens` of its routes, and `depth` bytes of each a step."""
 
-    tokens: int = tile_field(16, 256)
+    tokens: int = tile_field(8, 256)
     up_rows: int = tile_field(16, 256)
     up_depth: int = tile_field(32, 1024)
     up_warps: int = tile_field(1, 16)
@@ -25,11 +27,13 @@ class MoeTiles(Tiles):
     down_depth: int = tile_field(32, 1024)
     down_warps: int = tile_field(1, 16)
     down_stages: int = tile_field(1, 12, power_of_two=False)
-    # Megabytes of weights to pull into L2 while the kernel before each matmul runs.
-    up_prefetch: int = tile_field(0, 64, power_of_two=False)
-    down_prefetch: int = tile_field(0, 64, power_of_two=False)
     # Token tiles that run side by side, so that they share one read of their expert's weights.
     group: int = tile_field(1, 64)
+    # Steps of the second matmul's weights that are loaded while the first matmul is still running.
+    early: int = tile_field(0, 8, power_of_two=False)
+    # Whether a half-empty token tile takes a product of half the width.
+    narrow: int = tile_field(0, 1)
+    pol: int = field(default=0, metadata={"limits": (0, 99, False)})
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,8 @@ class MoeShape:
     itemsize: int
     tokens: int  # The size class.
 
-    @property
-    def key(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in vars(self).items())
+    def key(self, target: Target) -> TunedKey:
+        return TunedKey(target.name, "moe", " ".join(f"{name}={value}" for name, value in vars(self).items()))
 
 
 def size_class(tokens: int) -> int:
@@ -53,20 +56,26 @@ def size_class(tokens: int) -> int:
 
 
 def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
-    load = shape.tokens * shape.top_k / shape.experts  # Routes that an expert gets on average.
+    routes = shape.tokens * shape.top_k
+    load = routes / shape.experts  # Routes that an expert gets on average.
     # Half as many again, so that few experts spill into a second tile and are read twice.
     tokens = min(max(next_pow2(int(1.5 * load)), 16), next_pow2(max(shape.tokens, 16)), 128)
-    if shape.itemsize == 4:
-        tiles = MoeTiles(min(tokens, 32), 64, 128, 4, 2, 64, 128, 4, 2, 0, 0, 8)
-    elif tokens <= 32:
-        tiles = MoeTiles(tokens, 64, 256, 4, 4, 64, 256, 4, 3, 8, 8, 1)
-    else:
-        tiles = MoeTiles(tokens, 128, 128, 4 if tokens == 64 else 8, 4, 128, 128, 4 if tokens == 64 else 8, 3, 0, 0, 8)
-    return tiles
+    if shape.itemsize == 4:  # fp32 does not use the matrix units.
+        return MoeTiles(min(tokens, 32), 64, 128, 4, 2, 64, 128, 4, 2, group=8, early=0, narrow=0)
+    if tokens > 32:
+        if shape.itemsize == 2 and load >= 256 and target.chains:  # Bound by arithmetic.
+            return MoeTiles(128, 256, 128, 8, 4, 256, 128, 8, 4, group=8, early=0, narrow=1)
+        stages = 4 if tokens == 64 else 3
+        return MoeTiles(tokens, 128, 128, 4, stages, 128, 128, 4, stages, group=8, early=0, narrow=int(load <= 512))
+    if target.chains and (shape.tokens <= 8 or (shape.tokens <= 16 and load <= 2)):
+        tokens = 8
+    if routes <= PAIRWISE_ROUTES:  # Bound by latency.
+        return MoeTiles(tokens, 64, 256, 4, 3, 64, 256, 4, 3, group=1, early=3, narrow=0)
+    return MoeTiles(tokens, 64, 256, 4, 4, 128, 128, 4, 3, group=1, early=0, narrow=1)
 
 
 def choose_tiles(shape: MoeShape, target: Target) -> MoeTiles:
-    return tuned_or(default_tiles(shape, target), target, "moe", shape.key)
+    return tuned_or(default_tiles(shape, target), shape.key(target))
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,7 @@ class MatmulTiles:
     depth: int  # In elements.
     warps: int
     stages: int
+    early: int
 
     @classmethod
     def fit(cls, tiles: MoeTiles, gated: bool, rows: int, depth: int, itemsize: int, target: Target) -> "MatmulTiles":
@@ -93,7 +103,8 @@ class MatmulTiles:
         stages = min(stages, ceil_div(depth * itemsize, step) + 1)
         while stages * (block_rows + tiles.tokens) * step > target.shared_bytes and (stages > 2 or step > least):
             stages, step = (stages - 1, step) if stages > 2 else (stages, step // 2)
-        return cls(block_rows, step // itemsize, warps, stages)
+        early = min(tiles.early, ceil_div(depth * itemsize, step), stages) if target.chains and not gated else 0
+        return cls(block_rows, step // itemsize, warps, stages, early)
 
 
 def max_token_tiles(routes: int, experts: int, tile: int) -> int:

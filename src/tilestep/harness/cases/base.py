@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 Arguments = dict[str, Any]
 
@@ -38,7 +39,20 @@ class Case(ABC):
     def verify(self, device: torch.device, backend: str | None = None, seed: int = 0) -> None:
         arguments = self.arguments(device, backend, seed)
         expected = self.expected(arguments)
-        self.compare(arguments, self.run(arguments), expected)
+        with poisoned_allocations():
+            result = self.run(arguments)
+        self.compare(arguments, result, expected)
+
+
+class poisoned_allocations(TorchFunctionMode):
+    """Fills new tensors with rubbish, so that what a kernel leaves unwritten cannot be right by luck."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.empty, torch.empty_like, Tensor.new_empty):
+            # Scratch is bytes, and 0xFF bytes read as NaN.
+            result.fill_(torch.nan if result.is_floating_point() else 0xFF if result.dtype == torch.uint8 else 99)
+        return result
 
 
 def for_oracle(arguments: Arguments) -> Arguments:

@@ -66,8 +66,10 @@ class SlotCase(Case):
         if self.scattered:
             positions = positions[random.permutation(len(positions))]
         requests = [-1 if row in self.dummies else request for row, request in enumerate(random.permutation(count))]
+        tables = filled(self.new_tables(device, backend), blocks)
+        tables.slot_mappings.fill_(999)  # As an earlier step might have left it.
         return {
-            "tables": filled(self.new_tables(device, backend), blocks),
+            "tables": tables,
             "blocks": blocks,
             "idx_mapping": torch.tensor(requests, dtype=torch.int32, device=device),
             "query_start_loc": torch.tensor(starts_of(self.lengths), dtype=torch.int32, device=device),

@@ -1,0 +1,177 @@
+"""A real model with and without our W8A8 experts."""
+
+import codecs
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep._core.files import FileError, read_bytes
+from tilestep.harness.extras import import_extra
+from tilestep.harness.layer_file import Layer
+from tilestep.harness.machine import Machine
+from tilestep.integrations.transformers import Patch, experts_layers, quantize_experts
+
+_WINDOW = 2048  # Tokens scored in one pass.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+
+
+def read_text(path: Path | None) -> str:
+    """A user's text, or else our own sample. UTF-8, or UTF-16 or UTF-32 with a byte-order mark; any line endings."""
+    if path is None:
+        return resources.files("tilestep.harness").joinpath("sample.txt").read_text("utf-8")
+    data = read_bytes(path)
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        name = encoding.removesuffix("-sig").upper()
+        raise FileError(f"{path} is not {name} text (byte {error.start}); save it as UTF-8") from error
+    if "\0" in text:
+        raise FileError(f"{path} holds NUL characters, so it is binary or UTF-16 with no mark; save it as UTF-8")
+    if not text.strip():
+        raise FileError(f"{path} holds no text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@dataclass
+class Scores:
+    perplexity: float
+    predictions: Tensor
+    generated: str
+    weight_bytes: int
+    scored_per_second: float
+    generated_per_second: float
+
+
+@dataclass
+class Comparison:
+    dtype: torch.dtype
+    stock: Scores
+    ours: Scores
+    patch: Patch
+    layer: Layer
+
+    @property
+    def agreement(self) -> float:
+        return (self.stock.predictions == self.ours.predictions).float().mean().item()
+
+
+def compare(
+    name: str, text: str, prompt: str, new_tokens: int, max_tokens: int, machine: Machine, step: Callable[[str], None]
+) -> Comparison:
+    """`step` is told of each of the four stages as it starts."""
+    step("loading the model")
+    model, tokenizer = _load(name, machine.device)
+    tokens = tokenizer(text, return_tensors="pt").input_ids[0, :max_tokens].to(machine.device)
+    if len(tokens) < 2:
+        raise ValueError(f"the text has {len(tokens)} token; scoring needs at least 2")
+    trial = _Trial(model, tokenizer, tokens, _encode_prompt(tokenizer, prompt).to(machine.device), new_tokens)
+    step("running the stock model")
+    stock = trial.run()
+    step("quantising the experts")
+    patch = quantize_experts(model, backend=machine.backend)
+    step("running with tilestep")
+    layer_name, middle = list(patch.replaced.items())[len(patch.replaced) // 2]
+    seen: list[list[Any]] = []
+    with middle.register_forward_pre_hook(lambda _, args, kwargs: seen.append([*args, *kwargs.values()]), with_kwargs=True):
+        ours = trial.run()
+    x, ids, factors = max(seen, key=lambda inputs: len(inputs[0]))
+    layer = Layer(f"{Path(name).name} {layer_name}", middle.weights, x, ids, factors)
+    return Comparison(model.dtype, stock, ours, patch, layer)
+
+
+def _load(name: str, device: torch.device) -> tuple[Any, Any]:
+    transformers = import_extra("transformers")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        # The structure first: a model that we cannot serve should not cost a download.
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        with torch.device("meta"):
+            if not experts_layers(transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)):
+                raise ValueError("it has no mixture-of-experts layers")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype="auto", use_safetensors=True, trust_remote_code=False
+        )
+    except Exception as error:  # The hub, the config, the tokenizer and the weights each have errors of their own.
+        raise ValueError(f"cannot use the model {name}: {error}") from error
+    objections = list(experts_layers(model).values())
+    if all(objections):
+        raise ValueError(f"cannot use the model {name}: its experts are of another kind ({objections[0]})")
+    return model.to(device).eval(), tokenizer
+
+
+def _encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
+    if not prompt.strip():
+        raise ValueError("--prompt is empty")
+    if tokenizer.chat_template is None:
+        return tokenizer(prompt, return_tensors="pt").input_ids
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True).input_ids
+
+
+@dataclass
+class _Trial:
+    model: Any
+    tokenizer: Any
+    tokens: Tensor
+    prompt: Tensor
+    new_tokens: int
+
+    @torch.no_grad()
+    def run(self) -> Scores:
+        if self.tokens.is_cuda:  # Compilation and the libraries' start-up are not the model's speed.
+            self._score()
+            self._generate(2)
+        start = time.perf_counter()
+        loss, predictions = self._score()
+        scoring = time.perf_counter() - start
+        generated, speed = self._generate(self.new_tokens)
+        tensors = [*self.model.parameters(), *self.model.buffers()]
+        size = sum(tensor.nbytes for tensor in tensors)
+        return Scores(math.exp(loss), predictions, generated, size, len(predictions) / scoring, speed)
+
+    def _score(self) -> tuple[float, Tensor]:
+        """The mean loss of the text's tokens after the first, and the model's own choice for each."""
+        loss, predictions = 0.0, []
+        window = min(_WINDOW, getattr(self.model.config, "max_position_embeddings", _WINDOW))
+        for inputs, targets in zip(self.tokens[:-1].split(window), self.tokens[1:].split(window), strict=True):
+            logits = self.model(inputs[None], use_cache=False).logits[0].float()
+            loss += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+            predictions.append(logits.argmax(1).cpu())
+        return loss / (len(self.tokens) - 1), torch.cat(predictions)
+
+    def _generate(self, count: int) -> tuple[str, float]:
+        """Greedy text, and its tokens a second after the first."""
+        clock = _Clock()
+        mask = torch.ones_like(self.prompt)
+        out = self.model.generate(self.prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, streamer=clock)
+        ticks = clock.ticks[1:]  # The first is the prompt.
+        speed = (len(ticks) - 1) / (ticks[-1] - ticks[0]) if len(ticks) > 1 else math.nan
+        return self.tokenizer.decode(out[0, self.prompt.shape[1] :], skip_special_tokens=True), speed
+
+
+@dataclass
+class _Clock:
+    """A transformers streamer that notes when each token arrives."""
+
+    ticks: list[float] = field(default_factory=list)
+
+    def put(self, tokens: Tensor) -> None:
+        self.ticks.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass

@@ -1,0 +1,78 @@
+"""One real MoE layer in a safetensors file: its int8 experts, with the inputs and routes that it saw."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep._core.files import FileError, check_format, replacing
+from tilestep.harness.cases.base import Arguments, Case, Random
+from tilestep.harness.cases.moe import MoeCase, copy_of
+from tilestep.harness.extras import import_extra
+from tilestep.moe.calls import check_experts, check_routes
+from tilestep.moe.weights import BANKS, ExpertWeights
+
+_FORMAT, _VERSION = "tilestep-layer", 1
+_BATCH = ("x", "topk_ids", "topk_weights")
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    weights: ExpertWeights
+    x: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+
+    def write(self, path: Path) -> None:
+        safetensors = import_extra("safetensors.torch")
+        found = {name: getattr(self.weights if name in BANKS else self, name) for name in (*BANKS, *_BATCH)}
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in found.items() if tensor is not None}
+        data = safetensors.save(tensors, {"format": _FORMAT, "version": str(_VERSION), "name": self.name})
+        with replacing(path) as temporary:
+            temporary.write_bytes(data)
+
+    @classmethod
+    def read(cls, path: Path) -> "Layer":
+        safetensors = import_extra("safetensors")
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                header, names = file.metadata(), file.keys()
+                check_format(path, header, _FORMAT, _VERSION)
+                tensors = {name: file.get_tensor(name) for name in names}
+        except (OSError, safetensors.SafetensorError) as error:
+            raise FileError(f"cannot read {path} as a safetensors file: {error}") from error
+        given: dict[str, Any] = {name: tensors.get(name) for name in (*BANKS, *_BATCH)}
+        try:
+            weights = ExpertWeights(*(given[name] for name in BANKS))
+            layer = cls(header.get("name", path.stem), weights, *(given[name] for name in _BATCH))
+            check_routes(layer.x, layer.topk_ids, layer.topk_weights, None)
+            check_experts("weights", weights, layer.x)
+            if not len(layer.x) or layer.topk_ids.min() < 0 or layer.topk_ids.max() >= weights.num_experts:
+                raise ValueError(f"expected at least one token, and expert ids from 0 to {weights.num_experts - 1}")
+        except (TypeError, ValueError) as error:
+            raise FileError(f"{path} is damaged: {error}") from error
+        return layer
+
+    def cases(self, quick: bool) -> list[Case]:
+        total, weights = len(self.x), self.weights
+        sizes = (weights.hidden_size, weights.intermediate_size, weights.num_experts, self.topk_ids.shape[1])
+        counts = sorted({min(count, total) for count in ((1, 16) if quick else (1, 16, 64, 256, total))})
+        return [
+            _LayerCase(f"{self.name}, {count} tokens", count, *sizes, self.x.dtype, weights.quantized, layer=self)
+            for count in counts
+        ]
+
+
+@dataclass(frozen=True)
+class _LayerCase(MoeCase):
+    layer: Layer = field(kw_only=True)
+
+    def weights(self, device: torch.device) -> ExpertWeights:
+        return copy_of(self.layer.weights, device)
+
+    def batch(self, random: Random) -> Arguments:
+        rows = random.permutation(len(self.layer.x))[: self.tokens]
+        return {name: getattr(self.layer, name)[rows].to(random.device) for name in _BATCH}
