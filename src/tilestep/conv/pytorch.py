@@ -26,28 +26,26 @@ class _Sequences(NamedTuple):
 
 
 class _Filter:
-    def __init__(self, call: Prefill | Update) -> None:
+    def __init__(self, call: Prefill | Update, state: Tensor | None) -> None:
         self.taps = call.weight.t().to(torch.float32).contiguous().unbind()
         self.bias = torch.zeros_like(self.taps[0]) if call.bias is None else call.bias.float().contiguous()
         self.silu = call.silu
         self.history = len(self.taps) - 1
-        self.block = _CPU_BLOCK if call.x.is_cpu else _DEVICE_BLOCK
+        self.exact_products = all(t is None or t.dtype == torch.bfloat16 for t in (call.x, call.weight, state))
 
-    def __call__(self, z: Tensor, exact_products: bool) -> Tensor:
-        """Convolve fp32 [..., history + tokens, dim].
+    def __call__(self, z: Tensor, y: Tensor, spare: Tensor) -> Tensor:
+        """Convolve fp32 z, [..., history + tokens, dim], into y, [..., tokens, dim]. `spare` is like y.
 
         PyTorch's fused operators (addcmul, silu) can round the tail of a vectorised loop differently, which would tie
         a token's bits to its place in the batch. So addcmul is used only where its products need no rounding.
         """
-        tokens = z.shape[-2] - self.history
-        y = self.bias
         for j, tap in enumerate(self.taps):
-            window = z[..., j : j + tokens, :]
-            if exact_products:
-                y = y.addcmul_(window, tap) if j else torch.addcmul(y, window, tap)
+            window, total = z.narrow(-2, j, y.shape[-2]), y if j else self.bias
+            if self.exact_products:
+                torch.addcmul(total, window, tap, out=y)
             else:
-                y = (window * tap).add_(y)
-        return y.div_(y.neg().exp_().add_(1)) if self.silu else y
+                torch.add(total, torch.mul(window, tap, out=spare), out=y)
+        return y.div_(torch.neg(y, out=spare).exp_().add_(1)) if self.silu else y
 
 
 @torch.no_grad()
@@ -97,24 +95,32 @@ def _convolve(call: Prefill | Update, x: Tensor, state: Tensor | None, found: _S
     if not found.start.numel() or not x.numel():
         out.zero_()
         return
-    conv = _Filter(call)
+    conv = _Filter(call, state)
     tokens, dim = x.shape
-    exact = all(t is None or t.dtype == torch.bfloat16 for t in (x, call.weight, state))
+    block = _CPU_BLOCK if x.is_cpu else _DEVICE_BLOCK
     if found.length.max() > conv.history:
-        step = max(conv.block // dim, 16)
-        for first in range(conv.history, tokens, step):
-            out[first : first + step] = conv(x[first - conv.history : first + step].float(), exact)
-    step = max(8 * conv.block // (dim * len(conv.taps)), 1)
+        _convolve_flat(conv, x, out, min(max(block // dim, 16), tokens))
+    step = max(8 * block // (dim * len(conv.taps)), 1)
     for first in range(0, len(found.start), step):
         some = _Sequences(*(None if field is None else field[first : first + step] for field in found))  # type: ignore[arg-type]
         history = _read_history(state, some, conv.history, x)
-        _redo_heads(conv, exact, x, history, some, out)
+        _redo_heads(conv, x, history, some, out)
         if state is not None:
             _write_state(state.transpose(1, 2), x, history, some)
     edges = torch.zeros(tokens + 1, dtype=torch.int64, device=x.device)
     edges.index_add_(0, found.start, torch.ones_like(found.start))
     edges.index_add_(0, found.start + found.length, -torch.ones_like(found.start))
     out.index_fill_(0, (edges.cumsum(0)[:-1] == 0).nonzero()[:, 0], 0)
+
+
+def _convolve_flat(conv: _Filter, x: Tensor, out: Tensor, step: int) -> None:
+    """`step` tokens at a time, in buffers that are made once: fresh ones cost a CPU more than the arithmetic."""
+    z = x.new_empty((conv.history + step, x.shape[1]), dtype=torch.float32)
+    y, spare = z.new_empty(2, step, x.shape[1])
+    for first in range(conv.history, len(x), step):
+        rows = x[first - conv.history : first + step]
+        count = len(rows) - conv.history
+        out[first : first + count] = conv(z[: len(rows)].copy_(rows), y[:count], spare[:count])
 
 
 def _read_history(state: Tensor | None, found: _Sequences, count: int, x: Tensor) -> Tensor:
@@ -128,10 +134,11 @@ def _read_history(state: Tensor | None, found: _Sequences, count: int, x: Tensor
     return history.index_fill_(0, (~found.resumes).nonzero()[:, 0], 0)
 
 
-def _redo_heads(conv: _Filter, exact: bool, x: Tensor, history: Tensor, found: _Sequences, out: Tensor) -> None:
+def _redo_heads(conv: _Filter, x: Tensor, history: Tensor, found: _Sequences, out: Tensor) -> None:
     offsets = torch.arange(min(conv.history, int(found.length.max())), device=x.device)
     tokens = (found.start[:, None] + offsets).clamp(max=x.shape[0] - 1)
-    heads = conv(torch.cat([history, x[tokens].float()], 1), exact).to(out.dtype)
+    z = torch.cat([history, x[tokens].float()], 1)
+    heads = conv(z, *z.new_empty(2, *tokens.shape, x.shape[1])).to(out.dtype)
     sequence, offset = (offsets < found.length[:, None]).nonzero(as_tuple=True)
     out[tokens[sequence, offset]] = heads[sequence, offset]
 

@@ -55,12 +55,12 @@ def _weight_rows(block: tl.tensor, FEATURES: tl.constexpr, ROWS: tl.constexpr, G
 
 
 @triton.jit
-def _load_weights(ptrs: tl.tensor, done: tl.tensor, DEPTH: tl.constexpr, POL: tl.constexpr) -> tl.tensor:
+def _load_weights(ptrs: tl.tensor, done: tl.tensor, DEPTH: tl.constexpr, STEP: tl.constexpr, POL: tl.constexpr) -> tl.tensor:
     policy: tl.constexpr = "evict_first" if POL & 1 else ""
-    if DEPTH % ptrs.shape[1] == 0:
+    if DEPTH % STEP == 0:
         weights = tl.load(ptrs, eviction_policy=policy)
     else:
-        weights = tl.load(ptrs, mask=tl.arange(0, ptrs.shape[1])[None, :] < DEPTH - done, other=0, eviction_policy=policy)
+        weights = tl.load(ptrs, mask=tl.arange(0, STEP)[None, :] < DEPTH - done, other=0, eviction_policy=policy)
     return weights
 
 
@@ -72,11 +72,12 @@ def _accumulate(
     live: tl.tensor,
     done: tl.tensor,
     DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> tl.tensor:
     mask = live[None, :]
-    if DEPTH % weights.shape[1] != 0:
-        mask &= tl.arange(0, weights.shape[1])[:, None] < DEPTH - done
+    if DEPTH % STEP != 0:
+        mask &= tl.arange(0, STEP)[:, None] < DEPTH - done
     inputs = tl.load(input_ptrs, mask=mask, other=0)
     if WIDEN:
         weights, inputs = weights.to(tl.float32), inputs.to(tl.float32)
@@ -105,14 +106,14 @@ def _multiply(
     total = tl.zeros([weight_ptrs.shape[0], input_ptrs.shape[1]], dtype)
     early: tl.tuple = ()
     for i in tl.static_range(EARLY):
-        early += (_load_weights(weight_ptrs, i * STEP, DEPTH, POL),)
+        early += (_load_weights(weight_ptrs, i * STEP, DEPTH, STEP, POL),)
         weight_ptrs += STEP * column_stride
     wait_for_previous(EARLY > 0)
     for i in tl.static_range(EARLY):
-        total = _accumulate(total, early[i], input_ptrs, live, i * STEP, DEPTH, WIDEN)
+        total = _accumulate(total, early[i], input_ptrs, live, i * STEP, DEPTH, STEP, WIDEN)
         input_ptrs += STEP
     for done in range(EARLY * STEP, DEPTH, STEP):
-        total = _accumulate(total, _load_weights(weight_ptrs, done, DEPTH, POL), input_ptrs, live, done, DEPTH, WIDEN)
+        total = _accumulate(total, _load_weights(weight_ptrs, done, DEPTH, STEP, POL), input_ptrs, live, done, DEPTH, STEP, WIDEN)
         weight_ptrs += STEP * column_stride
         input_ptrs += STEP
     return total.to(tl.float32)

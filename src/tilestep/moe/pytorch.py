@@ -101,11 +101,18 @@ class _Groups(NamedTuple):
 
 def _grouped_matmul(inputs: Inputs, groups: _Groups, bank: Bank, scales: Bank | None) -> Tensor:
     """fp32 [rows, the bank's rows]."""
-    parts = zip(groups.experts, inputs.values.split(groups.sizes), strict=True)
-    if scales is None or inputs.scales is None:
-        return torch.cat([_widened_matmul(rows.float(), bank[expert]) for expert, rows in parts])
-    scaled = [_int8_matmul(rows, bank[expert]) * scales[expert].flatten().float() for expert, rows in parts]
-    return torch.cat(scaled).mul_(inputs.scales)
+    features, depth = bank[0].shape
+    # Weights are widened a block at a time, into one buffer that stays in cache.
+    step = max((_CPU_BLOCK if inputs.values.is_cpu else _DEVICE_BLOCK) // depth, 1)
+    wide = inputs.values.new_empty((min(step, features), depth), dtype=torch.float32)
+    result = wide.new_empty(len(inputs.values), features)
+    parts = zip(groups.experts, inputs.values.split(groups.sizes), result.split(groups.sizes), strict=True)
+    for expert, rows, place in parts:
+        if scales is None:
+            _widened_matmul(rows, bank[expert], wide, place)
+        else:
+            torch.mul(_int8_matmul(rows, bank[expert], wide, place), scales[expert].flatten().float(), out=place)
+    return result if inputs.scales is None else result.mul_(inputs.scales)
 
 
 @cache
@@ -114,19 +121,24 @@ def _has_int8_dot() -> bool:
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_vnni_supported", bool)())
 
 
-def _int8_matmul(rows: Tensor, weight: Tensor) -> Tensor:
-    """Exact, as int32 or as fp32."""
+def _int8_matmul(rows: Tensor, weight: Tensor, wide: Tensor, spare: Tensor) -> Tensor:
+    """Exact, as int32 or in `spare`."""
     if rows.is_cpu and _has_int8_dot() and weight.is_contiguous() and min(weight.shape) > 1:
         return torch._int_mm(rows, weight.t())
     if weight.shape[1] <= _EXACT_TERMS:
-        return _widened_matmul(rows.float(), weight)
-    chunks = zip(rows.float().split(_EXACT_TERMS, 1), weight.split(_EXACT_TERMS, 1), strict=True)
-    return torch.stack([_widened_matmul(*chunk).int() for chunk in chunks]).sum(0, dtype=torch.int32)
+        return _widened_matmul(rows, weight, wide, spare)
+    total = torch.zeros_like(spare, dtype=torch.int32)
+    for some_rows, some_weight, room in zip(*(part.split(_EXACT_TERMS, 1) for part in (rows, weight, wide)), strict=True):
+        total += _widened_matmul(some_rows, some_weight, room, spare).int()
+    return total
 
 
-def _widened_matmul(rows: Tensor, weight: Tensor) -> Tensor:
-    step = max((_CPU_BLOCK if rows.is_cpu else _DEVICE_BLOCK) // weight.shape[1], 1)
-    return torch.cat([rows @ part.float().t() for part in weight.split(step)], 1)
+def _widened_matmul(rows: Tensor, weight: Tensor, wide: Tensor, out: Tensor) -> Tensor:
+    rows = rows.float()
+    for part, place in zip(weight.split(len(wide)), out.split(len(wide), 1), strict=True):
+        room = wide if len(part) == len(wide) else wide[: len(part)]
+        torch.mm(rows, room.copy_(part).t(), out=place)
+    return out
 
 
 def _swiglu(z: Tensor, limit: float) -> Tensor:

@@ -1,0 +1,101 @@
+"""Compiling for GPUs with no device. `test_compile.py` runs these in a process that is not interpreting."""
+
+import re
+import sys
+from dataclasses import replace
+from itertools import product
+
+import torch
+from helpers import CPU, Work
+from serving import compiled_while_serving
+
+from tilestep import ExpertWeights, fused_moe
+from tilestep._core.checks import FLOATS
+from tilestep._core.launch import watch_compiles
+from tilestep._core.target import Target, assume
+from tilestep.conv import launchers as conv_launchers
+from tilestep.harness.cases.benchmarks import MOE_SHAPES, prefill, update
+from tilestep.harness.cases.conv import PrefillCase, UpdateCase
+from tilestep.harness.cases.correctness import CASES
+
+TARGETS = {
+    "sm_80": Target("A100", "cuda", 80, 108, 166912),
+    "sm_89": Target("L4", "cuda", 89, 58, 101376),
+    "sm_90": Target("H100", "cuda", 90, 132, 232448),
+    "sm_100": Target("B200", "cuda", 100, 148, 232448),
+    "gfx942": Target("MI300X", "hip", "gfx942", 304, 65536, warp_size=64),
+}
+INT8_MMA = {"cuda": r"mma\S*\.s32\.s8\.s8|kind::i8", "hip": r"v_mfma_i32\w+_i8"}
+
+
+def run(case):
+    case.run(case.arguments(CPU, "triton"))
+
+
+def real_moe(shape, tokens, dtype):
+    """On tensors with no storage."""
+    hidden, intermediate, experts, top_k = shape
+
+    def empty(*sizes, dtype=torch.float32):
+        return torch.empty(sizes, dtype=dtype, device="meta")
+
+    scales = (empty(experts, 2 * intermediate), empty(experts, hidden)) if dtype == torch.int8 else ()
+    banks = empty(experts, 2 * intermediate, hidden, dtype=dtype), empty(experts, hidden, intermediate, dtype=dtype)
+    batch = empty(tokens, top_k, dtype=torch.int32), empty(tokens, top_k)
+    x = empty(tokens, hidden, dtype=torch.bfloat16)
+    with Work() as work:
+        fused_moe(x, ExpertWeights(*banks, *scales), *batch, backend="triton")
+    return work.total
+
+
+def every_case(target):
+    for case in CASES:
+        run(case)
+
+
+def every_kernel(target):
+    labels = ("ragged", "channel-first", "packed and speculative", "mixed groups", "shared expert and", "per expert")
+    for case in CASES:
+        if any(label in case.label for label in labels):
+            run(case)
+    with watch_compiles() as compiled:
+        for tokens in (1, 64, 4096):
+            real_moe(MOE_SHAPES["Qwen3-30B"], tokens, torch.int8)
+    matmuls = [binary.asm.get("ptx") or binary.asm["amdgcn"] for binary in compiled if binary.name == "moe_matmul"]
+    assert matmuls and all(re.search(INT8_MMA[target.vendor], text) for text in matmuls)
+    real_moe(MOE_SHAPES["DeepSeek-V3 shard"], 4096, torch.bfloat16)
+
+
+def every_dtype_triple(target):
+    conv_launchers.compile_launch = lambda launch, target: None  # Only the variant that each call runs.
+    for x, weight, state in product(FLOATS, repeat=3):
+        dtypes = {"dtype": x, "weight_dtype": weight, "state_dtype": state}
+        for case in (PrefillCase("", [3], 512, **dtypes), UpdateCase("", [1], 512, **dtypes)):
+            assert case.run(case.arguments(CPU, "triton")).dtype == x
+
+
+def wide_accesses(target):
+    for case in (prefill(8192, 1, 4), replace(update(8192, 2), margin=2048)):
+        with watch_compiles() as compiled:
+            run(case)
+        fast = compiled[0]
+        assert not re.search(r"(ld|st)\.global\.b16", fast.asm["ptx"]) and fast.metadata.shared == 0
+
+
+def linear_scratch(target):
+    small, longer, wider = (real_moe((2048, 512, experts, 8), tokens, torch.int8) for experts, tokens in ((64, 4096), (64, 40960), (512, 4096)))
+    assert longer <= 10 * small and wider <= 1.01 * small
+
+
+def nothing_while_serving(target):
+    for family in ("conv", "slots", "moe"):
+        assert compiled_while_serving(family, CPU) == [], family
+
+
+if __name__ == "__main__":
+    chosen = TARGETS[sys.argv[2]]
+    with assume(chosen), watch_compiles() as binaries:
+        globals()[sys.argv[1]](chosen)
+    assert binaries
+    for each in binaries:
+        assert each.metadata.shared <= chosen.shared_bytes, (each.name, each.metadata.shared)

@@ -1,0 +1,165 @@
+import json
+import os
+import time
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+from helpers import CPU, run_python
+from shell import tilestep
+
+from tilestep import FileError, load_tuned
+from tilestep._core import files, tuned
+from tilestep._core.target import INTERPRETER, kernel_target
+from tilestep._core.tuned import TunedKey, TunedTable, active_table
+from tilestep.conv.tiles import ConvShape, choose_tiles
+from tilestep.harness import searches, tune
+from tilestep.harness.cases.base import Mismatch
+from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.machine import Machine
+from tilestep.harness.worker import JobFailed, Worker
+
+SHAPE = ConvShape("prefill", 512, 4, 2, "large")
+
+
+@pytest.fixture(autouse=True)
+def built_in_tiles_afterwards():
+    yield
+    load_tuned(None)
+
+
+def small_searches(target):
+    layer = MoeCase("", 0, 64, 32, 4, 2, ranks=2)
+    return [
+        *searches.conv_searches(4096, 4, torch.bfloat16, replace(target, cores=1)),
+        *searches.slot_searches(target),
+        *searches.moe_searches(layer, [3, 40], target),
+    ]
+
+
+def test_a_table_changes_the_tiles_for_its_own_card_alone(tmp_path):
+    path, default = tmp_path / "tuned.json", choose_tiles(SHAPE, INTERPRETER)
+    tune.store(path, SHAPE.key(INTERPRETER), {"tokens": 32})
+    tune.store(path, TunedKey("another card", "slots", "size=small"), {"tokens": 64})
+    load_tuned(path)
+    assert choose_tiles(SHAPE, INTERPRETER) == replace(default, tokens=32)
+    assert choose_tiles(SHAPE, replace(INTERPRETER, name="another card")) == default
+    assert len(active_table().entries) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_saved_by_another_editor_reads_the_same(tmp_path, encoding):
+    path = tmp_path / "tuned.json"
+    tune.store(path, SHAPE.key(INTERPRETER), {"tokens": 32})
+    before = TunedTable.read(path)
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert TunedTable.read(path) == before
+
+
+def table_text(tiles, **changes):
+    entry = {**SHAPE.key(INTERPRETER)._asdict(), "tiles": tiles}
+    return json.dumps({"format": "tilestep-tuned", "version": 1, "entries": [entry], **changes})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not valid JSON"),
+        (table_text({})[:-5], "not valid JSON"),
+        ("[1]", "not a tilestep-tuned file"),
+        (table_text({}, version=2), "format version 2"),
+        (table_text({}, entries=None), 'no list of "entries"'),
+        (table_text({"tokens": "8"}), "entry 0"),
+        (table_text({"tokens": 24}), "tokens is 24; expected a power of two"),
+        (table_text({"colour": 1}), "colour"),
+    ],
+)
+def test_a_damaged_table_is_named(tmp_path, text, message):
+    (tmp_path / "mine.json").write_text(text)
+    with pytest.raises(FileError, match=f"mine.json.*{message}"):
+        load_tuned(tmp_path / "mine.json")
+        choose_tiles(SHAPE, INTERPRETER)
+
+
+def test_tune_does_not_overwrite_a_file_that_it_cannot_read(tmp_path):
+    (tmp_path / "notes.json").write_text("{")
+    code, text = tilestep("tune", "--output", tmp_path / "notes.json")
+    assert code == 2 and "notes.json is damaged" in text
+    assert (tmp_path / "notes.json").read_text() == "{"
+
+
+def test_a_failed_write_leaves_the_old_table(tmp_path, monkeypatch):
+    path = tmp_path / "tuned.json"
+    tune.store(path, SHAPE.key(INTERPRETER), {"tokens": 32})
+    before = path.read_bytes()
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(files.os, "fsync", full_disk)
+    with pytest.raises(FileError, match="No space left"):
+        tune.store(path, SHAPE.key(INTERPRETER), {"tokens": 4})
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_the_environment_names_a_table(tmp_path, monkeypatch):
+    tune.store(tmp_path / "tuned.json", SHAPE.key(INTERPRETER), {"tokens": 32})
+    monkeypatch.setenv("TILESTEP_TUNED", str(tmp_path / "tuned.json"))
+    monkeypatch.setattr(tuned, "_active", None)
+    assert choose_tiles(SHAPE, INTERPRETER).tokens == 32
+
+
+def test_a_worker_outlives_a_job_that_hangs_dies_or_raises():
+    for function, argument, message in ((time.sleep, 600, "no answer within 1 s"), (os._exit, 1, "died")):
+        with Worker(function, 1) as worker, pytest.raises(JobFailed, match=message):
+            worker(argument)
+    with Worker(int, 60) as worker:
+        with pytest.raises(JobFailed, match="ValueError"):
+            worker("seven")
+        assert worker("7") == 7
+
+
+def test_a_search_keeps_the_fastest_candidate_that_did_not_fail():
+    search = searches.slot_searches(INTERPRETER)[0]
+
+    def trial(case, machine, key, tiles):
+        if tiles["tokens"] == 2048:
+            raise JobFailed("hung")
+        return 1 / tiles["tokens"] + tiles["windowed"]
+
+    outcome = tune.run_search(search, Machine.find("cpu"), trial, lambda: None)
+    assert outcome.tiles == {**asdict(search.start), "tokens": 1024}
+    assert len(outcome.rejected) == 2
+
+
+def test_a_candidate_is_checked_before_it_is_timed(monkeypatch):
+    search = searches.slot_searches(INTERPRETER)[0]
+    monkeypatch.setattr(type(search.case), "run", lambda self, arguments: arguments["tables"].slot_mappings)
+    monkeypatch.setattr(tune, "time_calls", lambda *arguments: pytest.fail("timed a wrong candidate"))
+    with pytest.raises(Mismatch):
+        tune.time_candidate(search.case, Machine(CPU, "torch", ""), search.key, {})
+
+
+def test_every_search_tunes_the_entry_that_its_case_reads(kernels):
+    for search in small_searches(kernel_target("triton", kernels.device)):
+        tuned.use_table(TunedTable({search.key: {"no_such_field": 1}}))
+        with pytest.raises(FileError, match="no_such_field"):
+            search.case.run(search.case.arguments(kernels.device, "triton"))
+
+
+@pytest.mark.interpreter
+def test_every_candidate_of_a_moe_search_is_right():
+    search = small_searches(INTERPRETER)[-2]
+    for change in (change for changes in search.rounds for change in changes[::3]):
+        tuned.use_table(TunedTable({search.key: change}))
+        search.case.verify(CPU, "triton")
+
+
+def test_tune_writes_a_table_that_then_serves(kernels, tmp_path):
+    path, interpret = tmp_path / "tuned.json", kernels.device == CPU
+    sizes = ("--hidden", 32, "--intermediate", 16, "--experts", 2, "--top-k", 1, "--tokens", 1)
+    done = run_python("-m", "tilestep", "tune", "moe", *sizes, "--backend", "triton", "--output", path, interpret=interpret)
+    assert done.returncode == 0 and "rejected" not in done.stderr, done.stderr
+    load_tuned(path)
+    assert [key.kernel for key in active_table().entries] == ["moe"]
+    MoeCase("", 1, 32, 16, 2, 1).verify(kernels.device, "triton")

@@ -1,0 +1,101 @@
+"""What an engine relies on: torch.compile, threads and streams, no host sync, and no compilation while serving."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import assert_same, cloned, no_sync, run_python
+
+from tilestep import compute_slot_mapping
+from tilestep.harness.cases.conv import PrefillCase, UpdateCase
+from tilestep.harness.cases.correctness import CASES
+from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.cases.slots import StepCase
+
+MOE = MoeCase("moe", 5, 64, 32, 4, 2, ragged=True, shared=16, swiglu_limit=2.0)
+FUNCTIONS = [
+    PrefillCase("prefill", [3, 9], 16),
+    UpdateCase("update", [2, 1], 16, form="packed", accepted=[2, 1], spare_columns=1),
+    MOE,
+    replace(MOE, label="moe with lists", listed=True),
+]
+
+
+def resized(case):
+    return replace(case, tokens=7) if isinstance(case, MoeCase) else replace(case, lengths=[1, 2] if case.label == "update" else [8, 7])
+
+
+@pytest.fixture
+def compile_whole(where):
+    torch.compiler.reset()
+    # Inductor's CPU back end needs a C++ compiler, and adds nothing to what these tests show.
+    backend = "inductor" if where.device.type == "cuda" else "aot_eager"
+    return lambda function: torch.compile(function, fullgraph=True, backend=backend)
+
+
+@pytest.mark.parametrize("case", FUNCTIONS, ids=lambda case: case.label)
+def test_it_runs_under_torch_compile(where, compile_whole, case):
+    compiled = compile_whole(lambda arguments: case.run(arguments))
+    for variant in (case, resized(case)):
+        arguments = variant.arguments(where.device, where.backend)
+        expected = variant.expected(arguments)
+        variant.compare(arguments, compiled(arguments), expected)
+
+
+def test_an_update_in_place_runs_under_torch_compile(where, compile_whole):
+    case = UpdateCase("", [1, 1], 16)
+    arguments = case.arguments(where.device, where.backend)
+    expected = case.expected(arguments)
+    compile_whole(lambda given: case.run({**given, "out": given["x"]}))(arguments)
+    case.compare(arguments, arguments["x"], expected)
+
+
+def test_slots_run_under_torch_compile(where, compile_whole):
+    compiled = compile_whole(lambda *batch: compute_slot_mapping(batch[0], 16, *batch[1:], backend=where.backend))
+    for count in (2, 3):
+        got = compiled(where.ints([[5]]), where.ints([0, count]), where.ints(range(count)))
+        assert got.tolist() == [80, 81, 82][:count]
+
+
+@pytest.mark.parametrize("case", FUNCTIONS[:3], ids=lambda case: case.label)
+def test_threads_may_call_at_once_on_their_own_streams(where, case):
+    on_gpu = where.device.type == "cuda"
+    inputs = [case.arguments(where.device, where.backend, seed) for seed in range(4)]
+    wanted = [case.run(cloned(arguments)) for arguments in inputs]
+    if on_gpu:
+        torch.cuda.synchronize()
+
+    def serve(arguments):
+        with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else nullcontext():
+            return [case.run(cloned(arguments)).cpu() for _ in range(50 if on_gpu else 1)]
+
+    with ThreadPoolExecutor(4) as pool:
+        for results, want in zip(pool.map(serve, inputs), wanted, strict=True):
+            for result in results:
+                assert_same(result, want.cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [*CASES[::3], StepCase("step", [1] * 40, (16, 16))], ids=lambda case: case.label)
+def test_no_call_syncs(gpu, case):
+    arguments = case.arguments(gpu.device)
+    expected = case.expected(arguments)
+    with no_sync():
+        result = case.run(arguments)
+    case.compare(arguments, result, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["conv", "slots", "moe"])
+def test_nothing_compiles_after_warm_up(gpu, family):
+    from serving import compiled_while_serving
+
+    assert compiled_while_serving(family, gpu.device) == []
+
+
+def test_importing_touches_no_device_and_no_triton():
+    code = "import sys, torch, tilestep; assert 'triton' not in sys.modules and not torch.cuda.is_initialized()"
+    done = run_python("-c", code)
+    assert done.returncode == 0, done.stderr
