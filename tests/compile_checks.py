@@ -83,7 +83,10 @@ def wide_accesses(target):
 
 
 def linear_scratch(target):
-    small, longer, wider = (real_moe((2048, 512, experts, 8), tokens, torch.int8) for experts, tokens in ((64, 4096), (64, 40960), (512, 4096)))
+    small, longer, wider = (
+        real_moe((2048, 512, experts, 8), tokens, torch.int8)
+        for experts, tokens in ((64, 4096), (64, 40960), (512, 4096))
+    )
     assert longer <= 10 * small and wider <= 1.01 * small
 
 

@@ -44,7 +44,9 @@ def conv(device):
 def slots(device):
     def single(width, tokens):
         table = torch.zeros(2, width, dtype=torch.int32, device=device)
-        compute_slot_mapping(table, 16, torch.tensor([0, tokens], device=device), table.new_zeros(tokens), backend="triton")
+        compute_slot_mapping(
+            table, 16, torch.tensor([0, tokens], device=device), table.new_zeros(tokens), backend="triton"
+        )
 
     layer = StepCase("", [1], (16, 16))
     _run(layer, device)
@@ -63,7 +65,11 @@ def moe(device):
     yield
     for tokens in (0, 2, *BATCHES, 33, 100, 256, 257, 600):
         varied = {"ragged": tokens % 2 == 0, "swiglu_limit": 7.0 if tokens % 3 else None}
-        _run(replace(layer, tokens=tokens, index_dtype=torch.int64 if tokens > 16 else torch.int32, **varied), device, tokens % 4)
+        _run(
+            replace(layer, tokens=tokens, index_dtype=torch.int64 if tokens > 16 else torch.int32, **varied),
+            device,
+            tokens % 4,
+        )
 
 
 def compiled_while_serving(family, device):

@@ -81,7 +81,9 @@ WRONG = [
 ]
 
 
-@pytest.mark.parametrize(("case", "name", "wrong", "error"), WRONG, ids=[f"{i}-{row[1]}" for i, row in enumerate(WRONG)])
+@pytest.mark.parametrize(
+    ("case", "name", "wrong", "error"), WRONG, ids=[f"{i}-{row[1]}" for i, row in enumerate(WRONG)]
+)
 def test_a_wrong_argument_is_named_and_nothing_changes(case, name, wrong, error):
     arguments = case.arguments(CPU)
     case.run(arguments)  # A cached plan must not let the wrong call through.

@@ -24,7 +24,11 @@ FUNCTIONS = [
 
 
 def resized(case):
-    return replace(case, tokens=7) if isinstance(case, MoeCase) else replace(case, lengths=[1, 2] if case.label == "update" else [8, 7])
+    return (
+        replace(case, tokens=7)
+        if isinstance(case, MoeCase)
+        else replace(case, lengths=[1, 2] if case.label == "update" else [8, 7])
+    )
 
 
 @pytest.fixture

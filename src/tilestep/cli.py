@@ -196,7 +196,9 @@ def compare(
     table = Table("", *both, box=box.SIMPLE_HEAD)
     change = f" ({result.ours.perplexity / result.stock.perplexity - 1:+.1%})"
     tokens = len(result.stock.predictions)
-    table.add_row(f"perplexity on {tokens} tokens", f"{result.stock.perplexity:.3f}", f"{result.ours.perplexity:.3f}{change}")
+    table.add_row(
+        f"perplexity on {tokens} tokens", f"{result.stock.perplexity:.3f}", f"{result.ours.perplexity:.3f}{change}"
+    )
     table.add_row("top-1 agreement", "", f"{result.agreement:.1%}")
     table.add_row("weights, MB", *(f"{scores.weight_bytes / 1e6:.0f}" for scores in both.values()))
     table.add_row("prefill, tokens/s", *(f"{scores.scored_per_second:.1f}" for scores in both.values()))

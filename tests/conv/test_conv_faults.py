@@ -35,7 +35,14 @@ class Pool:
         options = {name: where.ints(value) if isinstance(value, list) else value for name, value in options.items()}
         with poisoned_allocations():
             y = causal_conv1d_update(
-                where.floats(x), self.state, self.weight, None, None, where.ints(lines), backend=where.backend, **options
+                where.floats(x),
+                self.state,
+                self.weight,
+                None,
+                None,
+                where.ints(lines),
+                backend=where.backend,
+                **options,
             )
         return y.flatten().tolist()
 

@@ -38,7 +38,9 @@ def test_any_split_into_prefills_and_updates_equals_one_pass(where, layer, piece
         x = split["x"][:, done : done + length]
         if by_update:
             layer_tensors = (split["conv_states"], split["weight"], split["bias"])
-            got = causal_conv1d_update(x[None], *layer_tensors, "silu", split["cache_indices"], backend=where.backend)[0]
+            got = causal_conv1d_update(x[None], *layer_tensors, "silu", split["cache_indices"], backend=where.backend)[
+                0
+            ]
         else:
             got = case.run({**split, "x": x, "query_start_loc": where.ints([0, length])})
         assert_same(got, y[:, done : done + length])

@@ -42,7 +42,9 @@ def test_quick_bench_covers_every_family_with_neither_triton_nor_a_gpu(tmp_path)
     assert done.returncode == 0, done.stderr
     results = report.read_results(path)
     assert {result.family for result in results} == {"conv", "slots", "moe"}
-    assert all({"tilestep", "PyTorch"} <= set(result.times) and result.limit and not result.failures for result in results)
+    assert all(
+        {"tilestep", "PyTorch"} <= set(result.times) and result.limit and not result.failures for result in results
+    )
     assert json.loads(path.read_text())["version"] == 1
 
 

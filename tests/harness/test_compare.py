@@ -34,7 +34,9 @@ def folder(tmp_path_factory):
     granite().save_pretrained(path)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.train_from_iterator([read_text(None)], tokenizers.trainers.WordLevelTrainer(vocab_size=64, special_tokens=["?"]))
+    words.train_from_iterator(
+        [read_text(None)], tokenizers.trainers.WordLevelTrainer(vocab_size=64, special_tokens=["?"])
+    )
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(path)
     return path
 
@@ -42,7 +44,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def compared(folder):
     layer = folder / "layer.safetensors.out"
-    code, text = tilestep("compare", folder, "--max-tokens", 100, "--new-tokens", 4, "--save-layer", layer, "--device", "cpu")
+    code, text = tilestep(
+        "compare", folder, "--max-tokens", 100, "--new-tokens", 4, "--save-layer", layer, "--device", "cpu"
+    )
     assert code == 0, text
     return text, layer
 
@@ -115,7 +119,8 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [("café".encode("latin-1"), "not UTF-8"), ("ab".encode("utf-16-le"), "NUL"), (b" \n", "no text")]
+    ("data", "message"),
+    [("café".encode("latin-1"), "not UTF-8"), ("ab".encode("utf-16-le"), "NUL"), (b" \n", "no text")],
 )
 def test_text_that_would_be_misread_is_refused(tmp_path, data, message):
     (tmp_path / "text").write_bytes(data)

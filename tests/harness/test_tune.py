@@ -158,7 +158,9 @@ def test_every_candidate_of_a_moe_search_is_right():
 def test_tune_writes_a_table_that_then_serves(kernels, tmp_path):
     path, interpret = tmp_path / "tuned.json", kernels.device == CPU
     sizes = ("--hidden", 32, "--intermediate", 16, "--experts", 2, "--top-k", 1, "--tokens", 1)
-    done = run_python("-m", "tilestep", "tune", "moe", *sizes, "--backend", "triton", "--output", path, interpret=interpret)
+    done = run_python(
+        "-m", "tilestep", "tune", "moe", *sizes, "--backend", "triton", "--output", path, interpret=interpret
+    )
     assert done.returncode == 0 and "rejected" not in done.stderr, done.stderr
     load_tuned(path)
     assert [key.kernel for key in active_table().entries] == ["moe"]

@@ -18,7 +18,9 @@ def test_appends_overwrites_and_gathers_follow_a_list_model(where):
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.tables = BlockTables(BLOCKS, REQUESTS, 64, CAPACITIES, where.device, KERNEL_BLOCKS, backend=where.backend)
+            self.tables = BlockTables(
+                BLOCKS, REQUESTS, 64, CAPACITIES, where.device, KERNEL_BLOCKS, backend=where.backend
+            )
             self.staged = [[[], []] for _ in range(REQUESTS)]
             self.applied = list(self.staged)
 
@@ -53,7 +55,9 @@ def test_appends_overwrites_and_gathers_follow_a_list_model(where):
             starts, positions = [21 * row for row in range(len(batch) + 1)], list(range(21)) * len(batch)
             got = self.tables.compute_slot_mappings(where.ints(batch), where.ints(starts), where.ints(positions), 64)
             for group, sizes in enumerate(zip(BLOCKS, KERNEL_BLOCKS, strict=True)):
-                assert got[group].tolist() == oracles.slots(self.rows(group), sizes[0], starts, positions, 64, batch, sizes[1])
+                assert got[group].tolist() == oracles.slots(
+                    self.rows(group), sizes[0], starts, positions, 64, batch, sizes[1]
+                )
 
         def teardown(self):
             self.apply()

@@ -103,4 +103,6 @@ def test_any_strides_and_index_dtypes(where, gather, dtype):
         spaced(where.ints(values, dtype)) for values in ([[1, 2], [3, 4]], [0, 2, 3], [0, 7, 5], [1, 0], [9] * 4)
     )
     options = {"idx_mapping": mapping, "kernel_block_size": 5, "gather": gather, "backend": where.backend}
-    assert_same(compute_slot_mapping(table, 10, starts, positions, out=out, **options), where.ints([15, 22, 10, -1], dtype))
+    assert_same(
+        compute_slot_mapping(table, 10, starts, positions, out=out, **options), where.ints([15, 22, 10, -1], dtype)
+    )

@@ -72,7 +72,9 @@ def test_a_graph_follows_the_index_tensors_and_the_tables(gpu, gather):
     case = SlotCase("", [3, 200, 1], (16, 8), padded=300, gather=gather)
     arguments = case.arguments(gpu.device)
     tables, other = arguments["tables"], case.arguments(gpu.device, seed=5)
-    graph, (slots, gathered) = captured(lambda: (case.run(arguments), tables.gather_block_tables(arguments["idx_mapping"], 3)))
+    graph, (slots, gathered) = captured(
+        lambda: (case.run(arguments), tables.gather_block_tables(arguments["idx_mapping"], 3))
+    )
     other["query_start_loc"].copy_(gpu.ints([0, 100, 100, 150]))
     for name in ("idx_mapping", "query_start_loc", "positions"):
         arguments[name].copy_(other[name])

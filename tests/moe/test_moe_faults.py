@@ -81,7 +81,10 @@ def test_a_balancer_can_copy_over_one_expert_of_a_list(where):
 @pytest.mark.gpu
 def test_graphs_of_different_sizes_follow_their_routes_and_their_map(gpu):
     ladder, expert_map = Ladder(gpu), gpu.ints([0, 1, 2, 3])
-    batches = [{**ladder.batch([[0]] * tokens), "weights": ladder.weights, "expert_map": expert_map} for tokens in (1, 8, 100, 600)]
+    batches = [
+        {**ladder.batch([[0]] * tokens), "weights": ladder.weights, "expert_map": expert_map}
+        for tokens in (1, 8, 100, 600)
+    ]
     graphs = [captured(lambda batch=batch: fused_moe(**batch)) for batch in batches]
     for turn in range(100):
         expert_map.copy_(gpu.ints([3, 2, 1, 0] if turn % 3 else [0, 1, 2, 3]))

@@ -36,7 +36,9 @@ def test_the_comparison_catches_a_wrong_result(where, quantized, fault):
 @settings(max_examples=4)
 @given(tokens=st.sampled_from([2, 9, 40, 130]), seed=st.integers(0, 99), odd=st.booleans())
 def test_an_int8_token_has_the_same_bits_alone_and_in_any_batch(where, tokens, seed, odd):
-    case = replace(CASE, tokens=tokens, shared=16, **({"hidden": 75, "intermediate": 21, "dtype": torch.float32} if odd else {}))
+    case = replace(
+        CASE, tokens=tokens, shared=16, **({"hidden": 75, "intermediate": 21, "dtype": torch.float32} if odd else {})
+    )
     arguments = case.arguments(where.device, where.backend, seed)
     together = case.run(arguments)
     for token in (0, seed % tokens, tokens - 1):
@@ -72,9 +74,14 @@ def test_long_int8_sums_are_exact(where, int8_dot, monkeypatch):
         monkeypatch.setattr(pytorch, "_has_int8_dot", lambda: False)
     # The up row climbs past 2**24 in odd steps and comes back to 127, which a running fp32 sum would miss.
     up = [127] * 4100 + [-127] * 4100 + [1]
-    w13, w2 = where.ints([[[0] * 8200 + [1], up]], torch.int8), torch.ones(1, 8201, 1, dtype=torch.int8, device=where.device)
+    w13, w2 = (
+        where.ints([[[0] * 8200 + [1], up]], torch.int8),
+        torch.ones(1, 8201, 1, dtype=torch.int8, device=where.device),
+    )
     weights = ExpertWeights(w13, w2, where.floats([[1, 1]]), where.floats([[1] * 8201]))
-    out = fused_moe(where.floats([[127] * 8201]), weights, where.ints([[0]]), where.floats([[1]]), backend=where.backend)
+    out = fused_moe(
+        where.floats([[127] * 8201]), weights, where.ints([[0]]), where.floats([[1]]), backend=where.backend
+    )
     torch.testing.assert_close(out, torch.full_like(out, 127 * 127))
 
 

@@ -101,4 +101,6 @@ def tuned_or(default: T, key: TunedKey) -> T:
     try:
         return dataclasses.replace(default, **entry)
     except (TypeError, ValueError) as error:
-        raise FileError(f"{table.source} is damaged: its tiles for {key.kernel} at {key.shape} are wrong ({error})") from error
+        raise FileError(
+            f"{table.source} is damaged: its tiles for {key.kernel} at {key.shape} are wrong ({error})"
+        ) from error

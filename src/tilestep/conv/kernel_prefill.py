@@ -40,7 +40,13 @@ def _convolve_chunk(
     if line_ptrs is not None and WIDTH > 1:
         if live & (offset == 0):
             history = load_history(line_ptrs, column_stride, mask & resumes, WIDTH - 1)
-            store_state(line_ptrs, column_stride, _last_inputs(x_ptrs, x_stride, mask, history, length, WIDTH - 1), mask, WIDTH - 1)
+            store_state(
+                line_ptrs,
+                column_stride,
+                _last_inputs(x_ptrs, x_stride, mask, history, length, WIDTH - 1),
+                mask,
+                WIDTH - 1,
+            )
     out_ptrs += first * out_stride
     taps, bias = sort_taps(taps, WIDTH, LANES), bias.to(tl.float32)
     if live:
@@ -74,13 +80,17 @@ def _convolve_tile(
     window: tl.tuple = ()
     columns: tl.tuple = ()
     for j in tl.static_range(WIDTH):
-        window += (tl.load(x_tile - (WIDTH - 1 - j), mask=inside & (tokens >= WIDTH - 1 - j), other=0.0).to(tl.float32),)
+        window += (
+            tl.load(x_tile - (WIDTH - 1 - j), mask=inside & (tokens >= WIDTH - 1 - j), other=0.0).to(tl.float32),
+        )
         columns += (tl.broadcast_to(taps[j].to(tl.float32)[:, None], x_tile.shape),)
     if line_ptrs is not None and WIDTH > 1:
         if live & (offset == 0):
             history = load_history(line_ptrs, column_stride, mask & resumes, WIDTH - 1)
             window = _splice_history(window, history, tokens, WIDTH)
-            store_state(line_ptrs, column_stride, _last_inputs(x_ptrs, 1, mask, history, length, WIDTH - 1), mask, WIDTH - 1)
+            store_state(
+                line_ptrs, column_stride, _last_inputs(x_ptrs, 1, mask, history, length, WIDTH - 1), mask, WIDTH - 1
+            )
     y = apply_filter(window, columns, tl.broadcast_to(bias.to(tl.float32)[:, None], x_tile.shape), WIDTH, SILU, PTX)
     tl.store(out_ptrs[:, None] + tokens, tl.where(live, y, 0.0), mask=inside)
 
@@ -98,11 +108,15 @@ def _splice_history(window: tl.tuple, history: tl.tuple, tokens: tl.tensor, WIDT
 
 
 @triton.jit
-def _last_inputs(x_ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, history: tl.tuple, length: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def _last_inputs(
+    x_ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, history: tl.tuple, length: tl.tensor, COUNT: tl.constexpr
+) -> tl.tuple:
     """The last COUNT columns of concat(history, x)."""
     last: tl.tuple = ()
     for j in tl.static_range(COUNT):
-        column = tl.load(x_ptrs + (length - COUNT + j).to(tl.int64) * stride, mask=mask & (length + j >= COUNT)).to(tl.float32)
+        column = tl.load(x_ptrs + (length - COUNT + j).to(tl.int64) * stride, mask=mask & (length + j >= COUNT)).to(
+            tl.float32
+        )
         for older in tl.static_range(j + 1, COUNT):
             column = tl.where(length + j == older, history[older], column)
         last += (column,)

@@ -28,7 +28,13 @@ def load_history(ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, ROWS: tl.c
 
 @triton.jit
 def store_rows(
-    ptrs: tl.tensor, stride: tl.tensor, rows: tl.tuple, mask: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
+    ptrs: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tuple,
+    mask: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> None:
     """Store rows `first` to `count`. `ptrs` is where row 0 would go."""
     for i in tl.static_range(ROWS):

@@ -13,7 +13,9 @@ FAN = tl.constexpr(32)  # Segments that one step of the search looks at: a warp'
 
 
 @triton.jit
-def _boundary(starts_ptr: tl.tensor, stride: tl.tensor, segment: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+def _boundary(
+    starts_ptr: tl.tensor, stride: tl.tensor, segment: tl.tensor, sequences: tl.tensor, tokens: tl.tensor
+) -> tl.tuple:
     """Where `segment` starts, clamped to the tokens, and whether it needed no clamping."""
     listed = (segment > 0) & (segment <= sequences + 1)
     given = load_index(starts_ptr, segment - 1, stride, listed, tl.where(segment == 0, 0, tokens))

@@ -7,7 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div
-from tilestep._core.launch import Fixed, Launch, Multiple, Operands, build_program, compile_launch, is_aligned, stride_of
+from tilestep._core.launch import (
+    Fixed,
+    Launch,
+    Multiple,
+    Operands,
+    build_program,
+    compile_launch,
+    is_aligned,
+    stride_of,
+)
 from tilestep._core.target import Target
 from tilestep.conv.calls import Prefill, Update, padding_id
 from tilestep.conv.kernel_prefill import conv_prefill
@@ -62,7 +71,9 @@ def _strides(call: Prefill | Update, out: Tensor, wide: bool, **axes: int | None
     return args
 
 
-def _shared_args(call: Prefill | Update, operands: Operands, tiles: ConvTiles, target: Target, wide: bool) -> dict[str, Any]:
+def _shared_args(
+    call: Prefill | Update, operands: Operands, tiles: ConvTiles, target: Target, wide: bool
+) -> dict[str, Any]:
     state = _state(call)
     state_name, lines_name = (
         ("conv_states", "cache_indices") if isinstance(call, Prefill) else ("conv_state", "conv_state_indices")

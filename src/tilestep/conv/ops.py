@@ -1,7 +1,5 @@
 """The public conv functions."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -118,9 +116,10 @@ def _prepare(call: Prefill | Update, out: Tensor) -> Run:
     return run_program(launchers.plan(call, out, target))
 
 
-_operator = partial(Operator, allocate=_like_x, prepare=_prepare)
-_prefill = _operator(calls.check_prefill, calls.check_prefill_values, written=("out", "conv_states"))
-_update = _operator(calls.check_update, calls.check_update_values, written=("out", "conv_state"), in_place=("out", "x"))
+_prefill = Operator(calls.check_prefill, calls.check_prefill_values, _like_x, _prepare, ("out", "conv_states"))
+_update = Operator(
+    calls.check_update, calls.check_update_values, _like_x, _prepare, ("out", "conv_state"), ("out", "x")
+)
 
 _prefill_op = register(
     "causal_conv1d_fn",

@@ -45,7 +45,7 @@ class ConvShape:
 
 
 def most_small_rows(kernel: str, dim: int, target: Target) -> int:
-    """Up to this many tokens (or sequences, for the update), a call is bound by one program's latency, not by memory."""
+    """Up to this many tokens (sequences, for the update), a call is bound by latency rather than by memory."""
     return target.cores * (2048 if kernel == "update" else 8192) // dim
 
 

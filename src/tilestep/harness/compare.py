@@ -85,7 +85,9 @@ def compare(
     step("running with tilestep")
     layer_name, middle = list(patch.replaced.items())[len(patch.replaced) // 2]
     seen: list[list[Any]] = []
-    with middle.register_forward_pre_hook(lambda _, args, kwargs: seen.append([*args, *kwargs.values()]), with_kwargs=True):
+    with middle.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.append([*args, *kwargs.values()]), with_kwargs=True
+    ):
         ours = trial.run()
     x, ids, factors = max(seen, key=lambda inputs: len(inputs[0]))
     layer = Layer(f"{Path(name).name} {layer_name}", middle.weights, x, ids, factors)
@@ -120,7 +122,9 @@ def _encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
     if tokenizer.chat_template is None:
         return tokenizer(prompt, return_tensors="pt").input_ids
     chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True).input_ids
+    return tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    ).input_ids
 
 
 @dataclass
@@ -158,7 +162,9 @@ class _Trial:
         """Greedy text, and its tokens a second after the first."""
         clock = _Clock()
         mask = torch.ones_like(self.prompt)
-        out = self.model.generate(self.prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, streamer=clock)
+        out = self.model.generate(
+            self.prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, streamer=clock
+        )
         ticks = clock.ticks[1:]  # The first is the prompt.
         speed = (len(ticks) - 1) / (ticks[-1] - ticks[0]) if len(ticks) > 1 else math.nan
         return self.tokenizer.decode(out[0, self.prompt.shape[1] :], skip_special_tokens=True), speed

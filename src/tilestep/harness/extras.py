@@ -13,4 +13,6 @@ def import_extra(module: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
-        raise MissingExtra(f"this needs {package}, which does not import ({error}); run: pip install {package}") from error
+        raise MissingExtra(
+            f"this needs {package}, which does not import ({error}); run: pip install {package}"
+        ) from error

@@ -1,6 +1,7 @@
 """Slow, literal definitions of the operators. They share no code with them, and change no argument."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def conv_update(
         pairs = [(a, b) if x.dim() == 3 else (a[:, None], b[:, None]) for a, b in zip(x, y, strict=True)]
     else:
         starts = query_start_loc.tolist()
-        spans = zip(starts, starts[1:], strict=False)
+        spans = pairwise(starts)
         rows = [slice(a, b) if 0 <= a <= b <= min(len(x), a + max_query_len) else slice(0) for a, b in spans]
         pairs = [(x[some].t(), y[some].t()) for some in rows]
     lines, resumes = _listed(conv_state_indices, range(len(pairs))), _listed(has_initial_state, [True] * len(pairs))

@@ -53,7 +53,9 @@ def tables(results: Sequence[Result], on_gpu: bool) -> list[Table]:
 
 
 def _table(title: str, rows: Sequence[tuple[str, float | None, dict[str, float]]]) -> Table:
-    names = sorted({name for _, _, times in rows for name in times}, key=lambda name: (name != OURS, name != PLAIN, name))
+    names = sorted(
+        {name for _, _, times in rows for name in times}, key=lambda name: (name != OURS, name != PLAIN, name)
+    )
     limited = any(limit for _, limit, _ in rows)
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("case", overflow="fold")

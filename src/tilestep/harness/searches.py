@@ -32,7 +32,9 @@ def _grid(**choices: Sequence[int]) -> list[Change]:
 
 
 def conv_searches(dim: int, width: int, dtype: torch.dtype, target: Target) -> list[Search]:
-    threads = [{"channels": lanes * warps * target.warp_size, "warps": warps} for lanes in (2, 4, 8) for warps in (2, 4, 8)]
+    threads = [
+        {"channels": lanes * warps * target.warp_size, "warps": warps} for lanes in (2, 4, 8) for warps in (2, 4, 8)
+    ]
     searches = []
     for kernel in ("prefill", "update"):
         most = max(conv_tiles.most_small_rows(kernel, dim, target), 1)
@@ -49,7 +51,11 @@ def conv_searches(dim: int, width: int, dtype: torch.dtype, target: Target) -> l
 
 
 def slot_searches(target: Target) -> list[Search]:
-    rounds = [_grid(tokens=(128, 256, 512, 1024, 2048), warps=(4, 8)), _grid(samples=(32, 128, 512)), _grid(windowed=(0, 1))]
+    rounds = [
+        _grid(tokens=(128, 256, 512, 1024, 2048), warps=(4, 8)),
+        _grid(samples=(32, 128, 512)),
+        _grid(windowed=(0, 1)),
+    ]
     small = SlotCase("slots, small", [1] * 128 + [2048], padded=4096)
     large = replace(small, label="slots, large", lengths=[4096] * target.cores)
     return [

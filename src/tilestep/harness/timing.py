@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 
 import torch
 
@@ -52,7 +52,7 @@ def _replay_time(calls: Calls) -> float:
             graph.replay()
             event.record()
     torch.cuda.synchronize()
-    spans = [start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)]
+    spans = [start.elapsed_time(end) for start, end in pairwise(events)]
     return statistics.median(spans) * 1e3 / len(calls)
 
 

@@ -14,7 +14,16 @@ from tilestep._core.operator import Operator
 from tilestep._core.plans import PlanCache
 from tilestep._core.target import kernel_target
 from tilestep.kv import pytorch
-from tilestep.kv.calls import PAD_SLOT, AllGroups, Group, Sharding, check_batch, check_blocks, check_gather, check_sharding
+from tilestep.kv.calls import (
+    PAD_SLOT,
+    AllGroups,
+    Group,
+    Sharding,
+    check_batch,
+    check_blocks,
+    check_gather,
+    check_sharding,
+)
 from tilestep.kv.ops import prepare_slots
 from tilestep.kv.staging import UNSET, Records
 
@@ -63,7 +72,9 @@ class BlockTables:
             self.max_num_reqs,
             check_sharding(cp_size, cp_rank, cp_interleave),
             self.block_sizes,
-            _per_group("kernel_block_sizes", self.block_sizes if kernel_block_sizes is None else kernel_block_sizes, count),
+            _per_group(
+                "kernel_block_sizes", self.block_sizes if kernel_block_sizes is None else kernel_block_sizes, count
+            ),
             capacities,
             _flags("slot_mapping_enabled", slot_mapping_enabled, count),
             _flags("dcp_sharded", dcp_sharded, count),
@@ -118,9 +129,13 @@ class BlockTables:
 
     def gather_block_tables(self, idx_mapping: Tensor, num_reqs_padded: int) -> tuple[Tensor, ...]:
         """Each group's table in batch order, [num_reqs_padded, blocks]. Padding rows and the tails of rows are 0."""
-        (gather, views), _ = self._gathers.find((idx_mapping, num_reqs_padded), self._plan_gather, idx_mapping, num_reqs_padded)
+        (gather, views), _ = self._gathers.find(
+            (idx_mapping, num_reqs_padded), self._plan_gather, idx_mapping, num_reqs_padded
+        )
         if checking_values():
-            refuse_values("idx_mapping", idx_mapping, idx_mapping >= self.max_num_reqs, f"a row below {self.max_num_reqs}")
+            refuse_values(
+                "idx_mapping", idx_mapping, idx_mapping >= self.max_num_reqs, f"a row below {self.max_num_reqs}"
+            )
         gather(idx_mapping)
         return views
 

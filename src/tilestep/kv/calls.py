@@ -20,7 +20,7 @@ class Sharding(NamedTuple):
 
 
 class Group(NamedTuple):
-    """One KV group: where its table lies, in elements from the start of the call's `block_table`, and how to read it."""
+    """One KV group: where its table lies, in elements from the start of `block_table`, and how to read it."""
 
     offset: int
     rows: int
@@ -101,7 +101,9 @@ def check_batch(call: SlotCall, *leading: int) -> None:
     starts, tokens = call.query_start_loc.shape[0], call.positions.shape[0]
     check_int("the length of query_start_loc", starts, 1, MAX_COUNT)
     if starts <= batch_rows(call):
-        raise ValueError(f"query_start_loc has {starts} entries; idx_mapping's {batch_rows(call)} rows need {batch_rows(call) + 1}")
+        raise ValueError(
+            f"query_start_loc has {starts} entries; idx_mapping's {batch_rows(call)} rows need {batch_rows(call) + 1}"
+        )
     room = check_int("the number of slots", tokens if call.out is None else call.out.shape[-1], 0, MAX_COUNT)
     if tokens > room:
         raise ValueError(f"positions has {tokens} tokens, but the destination (out, or the buffer) holds {room}")

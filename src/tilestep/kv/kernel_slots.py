@@ -97,7 +97,14 @@ def _group_slots(
     entry_ptrs = table_ptr + request * row_stride + column * column_stride
     if WINDOW > 0:
         near, served = _gather_windowed(
-            table_ptr, row_stride, column_stride, columns.to(tl.int32), request.to(tl.int32), column.to(tl.int32), live, WINDOW
+            table_ptr,
+            row_stride,
+            column_stride,
+            columns.to(tl.int32),
+            request.to(tl.int32),
+            column.to(tl.int32),
+            live,
+            WINDOW,
         )
         entry = tl.where(served, near, tl.load(entry_ptrs, mask=live & ~served, other=-1))
     else:

@@ -20,7 +20,9 @@ _MAX_ROW_SHARES = 64
 _TABLE_ARGS = {"table_ptr": Pointer(0, torch.int32), "layout_ptr": Pointer(1, torch.int64), "BLOCK": _TABLE_BLOCK}
 
 
-def plan_slots(groups: Sequence[Group], call: SlotCall, out: Tensor, gather: str | None, target: Target) -> Callable[..., None]:
+def plan_slots(
+    groups: Sequence[Group], call: SlotCall, out: Tensor, gather: str | None, target: Target
+) -> Callable[..., None]:
     """A program over `(*call, out)`. The kernel for the other size of call is compiled with it."""
     launches = {size: _slots_launch(groups, call, out, gather, choose_tiles(size, target), target) for size in SIZES}
     for launch in launches.values():
@@ -91,7 +93,9 @@ class TableKernels:
             program(storage, self._layout, self._mailbox.fill(records.message()))
             self._mailbox.sent()
 
-    def plan_gather(self, storage: Tensor, gathered: Tensor, idx_mapping: Tensor, rows: int) -> Callable[[Tensor], None]:
+    def plan_gather(
+        self, storage: Tensor, gathered: Tensor, idx_mapping: Tensor, rows: int
+    ) -> Callable[[Tensor], None]:
         """A function of `idx_mapping` that fills the first `rows` rows of `gathered`."""
         args = {
             **_TABLE_ARGS,

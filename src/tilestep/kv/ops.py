@@ -57,7 +57,9 @@ def compute_slot_mapping(
     return _slots(call)
 
 
-def prepare_slots(groups: Sequence[Group], gather: str | None, target: Target | None, call: SlotCall, out: Tensor) -> Run:
+def prepare_slots(
+    groups: Sequence[Group], gather: str | None, target: Target | None, call: SlotCall, out: Tensor
+) -> Run:
     if target is None:
         return partial(pytorch.slot_mappings, groups)
     from tilestep.kv import launchers

@@ -98,7 +98,9 @@ def check_moe(call: Moe) -> None:
 def check_moe_values(call: Moe) -> None:
     experts = call.weights.num_experts
     if call.expert_map is not None:
-        refuse_values("expert_map", call.expert_map, call.expert_map >= experts, f"a local expert below {experts}, or -1")
+        refuse_values(
+            "expert_map", call.expert_map, call.expert_map >= experts, f"a local expert below {experts}, or -1"
+        )
         experts = call.expert_map.shape[0]
     wrong = call.topk_ids >= experts
     if call.active_mask is not None:

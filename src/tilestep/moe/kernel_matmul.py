@@ -55,7 +55,9 @@ def _weight_rows(block: tl.tensor, FEATURES: tl.constexpr, ROWS: tl.constexpr, G
 
 
 @triton.jit
-def _load_weights(ptrs: tl.tensor, done: tl.tensor, DEPTH: tl.constexpr, STEP: tl.constexpr, POL: tl.constexpr) -> tl.tensor:
+def _load_weights(
+    ptrs: tl.tensor, done: tl.tensor, DEPTH: tl.constexpr, STEP: tl.constexpr, POL: tl.constexpr
+) -> tl.tensor:
     policy: tl.constexpr = "evict_first" if POL & 1 else ""
     if DEPTH % STEP == 0:
         weights = tl.load(ptrs, eviction_policy=policy)
@@ -113,7 +115,9 @@ def _multiply(
         total = _accumulate(total, early[i], input_ptrs, live, i * STEP, DEPTH, STEP, WIDEN)
         input_ptrs += STEP
     for done in range(EARLY * STEP, DEPTH, STEP):
-        total = _accumulate(total, _load_weights(weight_ptrs, done, DEPTH, STEP, POL), input_ptrs, live, done, DEPTH, STEP, WIDEN)
+        total = _accumulate(
+            total, _load_weights(weight_ptrs, done, DEPTH, STEP, POL), input_ptrs, live, done, DEPTH, STEP, WIDEN
+        )
         weight_ptrs += STEP * column_stride
         input_ptrs += STEP
     return total.to(tl.float32)
@@ -159,7 +163,9 @@ def _run_tile(
     scales_first: tl.constexpr = routes.shape[0] <= 32 and EARLY == 0
     if row_scales is not None and scales_first:
         input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
-    result = _multiply(weight_ptrs, column_stride, input_ptr + inputs * input_stride, live, DEPTH, STEP, EARLY, WIDEN, POL)
+    result = _multiply(
+        weight_ptrs, column_stride, input_ptr + inputs * input_stride, live, DEPTH, STEP, EARLY, WIDEN, POL
+    )
     if row_scales is not None:
         if not scales_first:
             input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
@@ -167,7 +173,12 @@ def _run_tile(
     if GATED:
         result = _swiglu(result, limit, PTX)
     policy: tl.constexpr = "evict_last" if POL & 2 else "evict_first" if POL & 8 else ""
-    tl.store(out_ptrs[:, None] + routes.to(tl.int64)[None, :] * FEATURES, result, mask=inside[:, None] & live[None, :], eviction_policy=policy)
+    tl.store(
+        out_ptrs[:, None] + routes.to(tl.int64)[None, :] * FEATURES,
+        result,
+        mask=inside[:, None] & live[None, :],
+        eviction_policy=policy,
+    )
 
 
 @triton.jit

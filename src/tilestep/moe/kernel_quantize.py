@@ -10,9 +10,21 @@ _ROUNDER = tl.constexpr(12582912.0)
 
 
 @triton.jit
-def _load_block(ptrs: tl.tensor, live: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, POL: tl.constexpr = 0) -> tl.tensor:
+def _load_block(
+    ptrs: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    POL: tl.constexpr = 0,
+) -> tl.tensor:
     columns = first + tl.arange(0, BLOCK)[None, :]
-    return tl.load(ptrs[:, None] + columns, mask=live[:, None] & (columns < COLUMNS), other=0.0, eviction_policy="evict_first" if POL & 4 else "").to(tl.float32)
+    return tl.load(
+        ptrs[:, None] + columns,
+        mask=live[:, None] & (columns < COLUMNS),
+        other=0.0,
+        eviction_policy="evict_first" if POL & 4 else "",
+    ).to(tl.float32)
 
 
 @triton.jit
@@ -34,7 +46,13 @@ def _store_block(
 
 @triton.jit
 def quantize_rows(
-    row_ptrs: tl.tensor, out_ptrs: tl.tensor, scale_ptrs: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, POL: tl.constexpr = 0
+    row_ptrs: tl.tensor,
+    out_ptrs: tl.tensor,
+    scale_ptrs: tl.tensor,
+    live: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    POL: tl.constexpr = 0,
 ) -> None:
     """The arguments are vectors, with an entry for each row."""
     head = _load_block(row_ptrs, live, 0, COLUMNS, BLOCK, POL)

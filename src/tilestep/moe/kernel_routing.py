@@ -113,7 +113,9 @@ def _place_ranked(
 ) -> None:
     """Once every route is ranked, list the tiles by expert. Each program works out the offsets for itself."""
     everyone = tl.arange(0, EXPERTS_BLOCK)
-    all_loads = tl.load(counters_ptr + everyone * COUNTER_STRIDE, mask=everyone < EXPERTS, other=0, cache_modifier=".cg")
+    all_loads = tl.load(
+        counters_ptr + everyone * COUNTER_STRIDE, mask=everyone < EXPERTS, other=0, cache_modifier=".cg"
+    )
     loads = tl.load(counters_ptr + experts * COUNTER_STRIDE, mask=experts >= 0, other=0, cache_modifier=".cg")
     needed = (all_loads + TILE - 1) // TILE
     first_tiles = tl.gather(tl.cumsum(needed, 0) - needed, tl.maximum(experts, 0), 0)
@@ -186,7 +188,12 @@ def moe_prepare(
     elif x_ptr is not None:
         token = (tl.program_id(0) - 1 + tl.arange(0, 1)).to(tl.int64)
         quantize_rows(
-            x_ptr + token * x_stride, quantized_ptr + token * HIDDEN, scales_ptr + token, token >= 0, HIDDEN, HIDDEN_BLOCK
+            x_ptr + token * x_stride,
+            quantized_ptr + token * HIDDEN,
+            scales_ptr + token,
+            token >= 0,
+            HIDDEN,
+            HIDDEN_BLOCK,
         )
 
 

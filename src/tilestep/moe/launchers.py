@@ -67,5 +67,7 @@ def build_chain(call: Moe, x: Tensor, out: Tensor, target: Target) -> Chain:
         shared = Experts.plan(call.shared, operands, "shared_", tokens, 1, 1, target)
         shared_y = chain.run_shared(inputs(shared), tokens, shared, call.limit, x.dtype)
     result = Rows(operands.required("result", aligned=True), stride_of(out), hidden)
-    chain.combine(y, grouping.experts, routes, Strided.of(operands, "topk_weights", call.topk_weights), shared_y, result)
+    chain.combine(
+        y, grouping.experts, routes, Strided.of(operands, "topk_weights", call.topk_weights), shared_y, result
+    )
     return chain

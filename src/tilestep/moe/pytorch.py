@@ -128,7 +128,9 @@ def _int8_matmul(rows: Tensor, weight: Tensor, wide: Tensor, spare: Tensor) -> T
     if weight.shape[1] <= _EXACT_TERMS:
         return _widened_matmul(rows, weight, wide, spare)
     total = torch.zeros_like(spare, dtype=torch.int32)
-    for some_rows, some_weight, room in zip(*(part.split(_EXACT_TERMS, 1) for part in (rows, weight, wide)), strict=True):
+    for some_rows, some_weight, room in zip(
+        *(part.split(_EXACT_TERMS, 1) for part in (rows, weight, wide)), strict=True
+    ):
         total += _widened_matmul(some_rows, some_weight, room, spare).int()
     return total
 

@@ -14,7 +14,16 @@ from tilestep.moe.kernel_combine import moe_combine
 from tilestep.moe.kernel_matmul import moe_matmul
 from tilestep.moe.kernel_quantize import moe_requantize
 from tilestep.moe.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
-from tilestep.moe.tiles import ONE_PROGRAM_ROUTES, PAIRWISE_ROUTES, MatmulTiles, MoeShape, MoeTiles, choose_tiles, max_token_tiles, size_class
+from tilestep.moe.tiles import (
+    ONE_PROGRAM_ROUTES,
+    PAIRWISE_ROUTES,
+    MatmulTiles,
+    MoeShape,
+    MoeTiles,
+    choose_tiles,
+    max_token_tiles,
+    size_class,
+)
 from tilestep.moe.weights import BANKS, ExpertWeights
 
 _ROW_BLOCK = 8192  # A row up to this long is quantised in one pass.
@@ -77,7 +86,14 @@ class Experts:
 
     @classmethod
     def plan(
-        cls, weights: ExpertWeights, operands: Operands, prefix: str, tokens: int, top_k: int, spread: int, target: Target
+        cls,
+        weights: ExpertWeights,
+        operands: Operands,
+        prefix: str,
+        tokens: int,
+        top_k: int,
+        spread: int,
+        target: Target,
     ) -> "Experts":
         """`spread` is the number of experts, on all ranks, that the tokens choose among."""
         sizes = (weights.hidden_size, weights.intermediate_size, max(spread, 1), top_k, weights.dtype.itemsize)
@@ -191,7 +207,9 @@ class Chain:
         return y
 
     def run_shared(self, inputs: Rows, tokens: int, experts: Experts, limit: float, dtype: torch.dtype) -> Rows:
-        return self.run_experts(inputs, Grouping(tokens, 1, ceil_div(tokens, experts.tiles.tokens)), experts, limit, dtype)
+        return self.run_experts(
+            inputs, Grouping(tokens, 1, ceil_div(tokens, experts.tiles.tokens)), experts, limit, dtype
+        )
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: Experts, bank: str, limit: float, out: Rows) -> None:
         gated, tiles, dtype = bank == "w13", experts.tiles, experts.weights.dtype
@@ -244,7 +262,12 @@ class Chain:
             "ROWS": rows,
             "BLOCK": block,
         }
-        self.add(moe_requantize, ceil_div(grouping.routes, rows), args, warps=min(max(rows * block // (512 if many else 128), 1), 8))
+        self.add(
+            moe_requantize,
+            ceil_div(grouping.routes, rows),
+            args,
+            warps=min(max(rows * block // (512 if many else 128), 1), 8),
+        )
         return out
 
     def combine(

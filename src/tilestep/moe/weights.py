@@ -158,7 +158,7 @@ class ExpertWeights:
         return BankLayout(tensor.stride(1), tensor.stride(-1), aligned)
 
     def _pack(self) -> tuple[list[Tensor], list[int], Tensor | None]:
-        """As arguments of a torch op. The integers are each bank's length (-1 if it is one tensor), then the layouts."""
+        """As arguments of a torch op. The integers are each bank's length (-1 for one tensor), then the layouts."""
         lengths = [0 if bank is None else len(bank) if isinstance(bank, tuple) else -1 for bank in self._banks]
         return self._tensors(), [*lengths, *self._layouts], self._table
 

@@ -87,7 +87,9 @@ def require_close(name: str, got: Tensor, want: Tensor, rtol: float = 0, atol: f
     """Element by element, with NaN equal to NaN. With no tolerance, exactly."""
     if got.shape != want.shape:
         raise Mismatch(f"{name} has shape {list(got.shape)}, and the oracle's has {list(want.shape)}")
-    right = torch.isclose(got.to(want.dtype), want, rtol, atol, equal_nan=True) if want.is_floating_point() else got == want
+    right = (
+        torch.isclose(got.to(want.dtype), want, rtol, atol, equal_nan=True) if want.is_floating_point() else got == want
+    )
     if not right.all():
         where = (~right).nonzero()
         first = tuple(where[0].tolist())

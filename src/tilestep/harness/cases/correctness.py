@@ -9,7 +9,9 @@ from tilestep.harness.cases.conv import PrefillCase, UpdateCase
 from tilestep.harness.cases.moe import MoeCase
 from tilestep.harness.cases.slots import SlotCase
 
-_RAGGED = PrefillCase("prefill, ragged", [1, 0, 67, 3, 2, 18], 136, lines=[5, 2, -1, 0, 3, 1], fresh=[3, 5], spare_tokens=5)
+_RAGGED = PrefillCase(
+    "prefill, ragged", [1, 0, 67, 3, 2, 18], 136, lines=[5, 2, -1, 0, 3, 1], fresh=[3, 5], spare_tokens=5
+)
 _SPECULATIVE = UpdateCase(
     "update, packed and speculative", [3, 0, 1, 6, 2], 72, form="packed", lines=[4, 1, 0, 2, -1],
     accepted=[2, 1, 9, 0, 1], spare_columns=5, spare_tokens=2,
@@ -22,7 +24,13 @@ CONV: list[Case] = [
     replace(_RAGGED, label="prefill, unaligned slice", margin=3),
     replace(_RAGGED, label="prefill, channel-first", channel_first=True, channel_first_state=True),
     replace(_RAGGED, label="prefill, no state", stateless=True, bias=False, activation=None),
-    replace(_RAGGED, label="prefill, mixed dtypes", dtype=torch.float16, weight_dtype=torch.bfloat16, state_dtype=torch.float32),
+    replace(
+        _RAGGED,
+        label="prefill, mixed dtypes",
+        dtype=torch.float16,
+        weight_dtype=torch.bfloat16,
+        state_dtype=torch.float32,
+    ),
     *(replace(_RAGGED, label=f"prefill, width {width}", width=width, dim=40) for width in (1, 2, 3, 8)),
     PrefillCase("prefill, 40 short sequences", [1, 5, 0, 2] * 10, 16),
     PrefillCase("prefill, channel-first and long", [150, 2], 40, channel_first=True),
@@ -46,7 +54,9 @@ _SLOTS = [
     SlotCase("no requests", [], padded=9),
 ]
 SLOTS: list[Case] = [
-    replace(case, label=f"{case.label}, {gather}", gather=gather) for case in _SLOTS for gather in ("direct", "windowed")
+    replace(case, label=f"{case.label}, {gather}", gather=gather)
+    for case in _SLOTS
+    for gather in ("direct", "windowed")
 ]
 
 _SMALL = MoeCase("int8, a few tokens", 5, 128, 64, 8, 3)
@@ -55,14 +65,20 @@ MOE: list[Case] = [
     replace(_SMALL, label="int8, no tokens", tokens=0, ragged=True),
     replace(_SMALL, label="int8, one token", tokens=1),
     replace(_SMALL, label="int8, skewed batch", tokens=70, skew=2, ragged=True),
-    replace(_SMALL, label="int8, odd sizes in fp32", hidden=75, intermediate=21, experts=5, dtype=torch.float32, ragged=True),
+    replace(
+        _SMALL, label="int8, odd sizes in fp32", hidden=75, intermediate=21, experts=5, dtype=torch.float32, ragged=True
+    ),
     replace(_SMALL, label="int8, a share of the experts", ranks=3, tokens=24, index_dtype=torch.int64, ragged=True),
-    replace(_SMALL, label="int8, shared expert and limit", shared=48, swiglu_limit=0.75, ragged=True, dtype=torch.float16),
+    replace(
+        _SMALL, label="int8, shared expert and limit", shared=48, swiglu_limit=0.75, ragged=True, dtype=torch.float16
+    ),
     replace(_SMALL, label="int8, a tensor per expert", listed=True),
     replace(_SMALL, label="int8, long rows", hidden=1312, intermediate=272, experts=2, top_k=2, tokens=2),
     replace(_SMALL, label="int8, top 32", experts=33, top_k=32, tokens=2, hidden=32, intermediate=16),
     replace(_SMALL, label="bf16, shared expert", quantized=False, shared=32, ragged=True),
-    replace(_SMALL, label="fp16, odd sizes", quantized=False, dtype=torch.float16, hidden=70, intermediate=37, tokens=40),
+    replace(
+        _SMALL, label="fp16, odd sizes", quantized=False, dtype=torch.float16, hidden=70, intermediate=37, tokens=40
+    ),
     replace(_SMALL, label="fp32, a tensor per expert", quantized=False, dtype=torch.float32, listed=True),
 ]
 

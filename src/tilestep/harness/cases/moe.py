@@ -16,7 +16,9 @@ _INT8_SPREAD = 73.6  # The standard deviation of uniform int8 values.
 
 
 @lru_cache(maxsize=2)
-def random_experts(experts: int, hidden: int, intermediate: int, dtype: torch.dtype, device: torch.device) -> ExpertWeights:
+def random_experts(
+    experts: int, hidden: int, intermediate: int, dtype: torch.dtype, device: torch.device
+) -> ExpertWeights:
     """Zero-mean weights that bring unit inputs to gates near 1, where exchanging gate and up shows. Do not modify."""
     random = Random(device, experts + hidden + intermediate)
     shapes = ((experts, 2 * intermediate, hidden), (experts, hidden, intermediate))

@@ -81,9 +81,13 @@ class SlotCase(Case):
         return arguments["tables"].compute_slot_mappings(*batch, self.slots)
 
     def expected(self, arguments: Arguments) -> Any:
-        starts, positions, requests = (arguments[name].tolist() for name in ("query_start_loc", "positions", "idx_mapping"))
+        starts, positions, requests = (
+            arguments[name].tolist() for name in ("query_start_loc", "positions", "idx_mapping")
+        )
         rows = []
-        for group, (block, kernel) in enumerate(zip(self.block_sizes, self.kernel_block_sizes or self.block_sizes, strict=True)):
+        for group, (block, kernel) in enumerate(
+            zip(self.block_sizes, self.kernel_block_sizes or self.block_sizes, strict=True)
+        ):
             ratio = block // kernel
             table = [[b * ratio + j for b in ids[group] for j in range(ratio)] for ids in arguments["blocks"]]
             cp = (1, 0, 1) if group in self.replicated else self.cp

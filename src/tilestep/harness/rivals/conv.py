@@ -89,7 +89,9 @@ def _fla_prefill(arguments: Arguments) -> Callable[[Arguments], Callable[[], Ten
     starts = arguments["query_start_loc"].long()
     history = F.pad(arguments["conv_states"][arguments["cache_indices"]], (1, 0)).contiguous()
     options = {"weight": arguments["weight"], "bias": arguments["bias"], "activation": arguments["activation"]}
-    conv = partial(require(_FLA).causal_conv1d, **options, initial_state=history, cu_seqlens=starts, cu_seqlens_cpu=starts.cpu())
+    conv = partial(
+        require(_FLA).causal_conv1d, **options, initial_state=history, cu_seqlens=starts, cu_seqlens_cpu=starts.cpu()
+    )
 
     def bind(given: Arguments) -> Callable[[], Tensor]:
         x = given["x"].t()[None]

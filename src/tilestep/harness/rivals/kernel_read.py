@@ -12,7 +12,12 @@ from tilestep._core.intmath import ceil_div
 
 @triton.jit
 def _read_experts(
-    w13_ptr: tl.tensor, w2_ptr: tl.tensor, experts_ptr: tl.tensor, sink_ptr: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr
+    w13_ptr: tl.tensor,
+    w2_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    sink_ptr: tl.tensor,
+    WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """An expert has WORDS words of w2, and twice as many of w13."""
     expert = tl.load(experts_ptr + tl.program_id(1)).to(tl.int64)

@@ -21,7 +21,12 @@ _VLLM = "vllm.model_executor.layers.fused_moe"
 _TRANSFORMERS = "transformers.models.granitemoe.modeling_granitemoe"
 # Tilings to try beside vLLM's own choice: M, N, K in bytes, stages, warps and group.
 _DECODE_TILINGS = [(16, 64, 256, 3, 4, 1), (16, 128, 128, 4, 4, 1), (16, 32, 256, 4, 4, 1), (64, 128, 128, 4, 4, 1)]
-_PREFILL_TILINGS = [(64, 128, 128, 4, 4, 1), (64, 256, 128, 4, 8, 1), (128, 128, 128, 3, 8, 16), (128, 256, 128, 4, 8, 16)]
+_PREFILL_TILINGS = [
+    (64, 128, 128, 4, 4, 1),
+    (64, 256, 128, 4, 8, 1),
+    (128, 128, 128, 3, 8, 16),
+    (128, 256, 128, 4, 8, 16),
+]
 
 
 def race(case: MoeCase, arguments: Arguments) -> Race:
@@ -111,7 +116,11 @@ def _vllm(tiling: tuple[int, ...] | None, given: Arguments) -> Callable[[], Tens
         options = {"use_int8_w8a8": True, "per_channel_quant": True, "w1_scale": w1_scale, "w2_scale": w2_scale}
     if tiling:
         names = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_stages", "num_warps", "GROUP_SIZE_M")
-        config = {**dict(zip(names, tiling, strict=True)), "BLOCK_SIZE_K": tiling[2] // weights.dtype.itemsize, "SPLIT_K": 1}
+        config = {
+            **dict(zip(names, tiling, strict=True)),
+            "BLOCK_SIZE_K": tiling[2] // weights.dtype.itemsize,
+            "SPLIT_K": 1,
+        }
     operands = (given["x"], weights.w13, weights.w2, given["topk_weights"].float(), given["topk_ids"].int())
     experts, override = require(f"{_VLLM}.fused_moe").fused_experts_impl, require(_VLLM).override_config
 

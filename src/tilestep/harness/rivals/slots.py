@@ -52,5 +52,7 @@ def _windowed(case: SlotCase, given: Arguments) -> Callable[[], Tensor]:
 def _vllm(case: SlotCase, given: Arguments) -> Callable[[], Tensor]:
     capacities = case.room if isinstance(case, StepCase) else case.capacities
     sizes = (list(case.block_sizes), len(case.lengths), case.slots, capacities, given["positions"].device)
-    tables = require(_VLLM).BlockTables(*sizes, **dict(zip(("cp_size", "cp_rank", "cp_interleave"), case.cp, strict=True)))
+    tables = require(_VLLM).BlockTables(
+        *sizes, **dict(zip(("cp_size", "cp_rank", "cp_interleave"), case.cp, strict=True))
+    )
     return partial(case.run, {**given, "tables": filled(tables, given["blocks"])})
