@@ -31,7 +31,7 @@ def _run(case, device, offset=0):
 def conv(device):
     layers = [PrefillCase("", [2], 1024), PrefillCase("", [2], 1024, channel_first=True), UpdateCase("", [1], 1024)]
     layers += [UpdateCase("", [2], 1024, form="packed"), UpdateCase("", [2], 1024, form="batched")]
-    for layer in layers:
+    for layer in layers[1:]:  # One layout of the prefill compiles the other.
         _run(layer, device)
     yield
     for layer in layers:
@@ -45,7 +45,11 @@ def slots(device):
     def single(width, tokens):
         table = torch.zeros(2, width, dtype=torch.int32, device=device)
         compute_slot_mapping(
-            table, 16, torch.tensor([0, tokens], device=device), table.new_zeros(tokens), backend="triton"
+            table,
+            16,
+            torch.tensor([0, tokens], device=device),
+            table.new_zeros(tokens, width % 3 + 1)[:, 0],
+            backend="triton",
         )
 
     layer = StepCase("", [1], (16, 16))
@@ -59,11 +63,11 @@ def slots(device):
 
 
 def moe(device):
-    layer = MoeCase("", 1, 64, 32, 16, 2, shared=16)
+    layer = MoeCase("", 1, 64, 32, 16, 3, shared=16)
     arguments = layer.arguments(device)
-    warmup(arguments["weights"], 2, max_tokens=600, shared=arguments["shared"], backend="triton")
+    warmup(arguments["weights"], 3, max_tokens=600, shared=arguments["shared"], backend="triton")
     yield
-    for tokens in (0, 2, *BATCHES, 33, 100, 256, 257, 600):
+    for tokens in (0, 2, *BATCHES, 33, 100, 130, 256, 257, 600):
         varied = {"ragged": tokens % 2 == 0, "swiglu_limit": 7.0 if tokens % 3 else None}
         _run(
             replace(layer, tokens=tokens, index_dtype=torch.int64 if tokens > 16 else torch.int32, **varied),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import assert_same, cloned, no_sync, run_python
 
-from tilestep import compute_slot_mapping
+from tilestep import ExpertWeights, compute_slot_mapping
 from tilestep.harness.cases.conv import PrefillCase, UpdateCase
 from tilestep.harness.cases.correctness import CASES
 from tilestep.harness.cases.moe import MoeCase
@@ -54,6 +54,17 @@ def test_an_update_in_place_runs_under_torch_compile(where, compile_whole):
     expected = case.expected(arguments)
     compile_whole(lambda given: case.run({**given, "out": given["x"]}))(arguments)
     case.compare(arguments, arguments["x"], expected)
+
+
+def test_stacked_weights_may_be_wrapped_inside_a_compiled_function():
+    case = replace(MOE, quantized=False)
+    arguments = case.arguments(torch.device("cpu"))
+
+    def wrap_and_run(w13, w2):
+        return case.run({**arguments, "weights": ExpertWeights(w13, w2)})
+
+    compiled = torch.compile(wrap_and_run, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same(compiled(arguments["weights"].w13, arguments["weights"].w2), case.run(arguments))
 
 
 def test_slots_run_under_torch_compile(where, compile_whole):

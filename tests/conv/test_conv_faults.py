@@ -120,6 +120,26 @@ def test_a_sequence_outside_the_tokens_or_over_its_limit_is_padding(where):
     assert pool.lines == [[3, 4, 5], [5, 6, 7]]
 
 
+def test_starts_padded_with_minus_one_spare_the_real_sequences(where):
+    pool = Pool(where, [[0, 0, 0], [0, 0, 0], [9, 9, 9]])
+    starts, lines = [0, 2, 4, -1, -1], [0, 1, 2, -1]
+    assert pool.update([[1], [2], [3], [4], [NAN]], lines, query_start_loc=starts, max_query_len=2) == [1, 12, 3, 34, 0]
+    y = pool.prefill([1] * 40 + [NAN], [0, 20, 40, -1, -1], lines, [False] * 4)
+    assert y == [1, 11, 111, *[1111] * 17] * 2 + [0]
+    assert pool.lines == [[1, 1, 1], [1, 1, 1], [9, 9, 9]]
+
+
+def test_a_batch_may_be_all_padding(where):
+    assert Pool(where, [[1, 2, 3]]).update([[NAN], [NAN]], [0], query_start_loc=[0, 0], max_query_len=0) == [0, 0]
+
+
+def test_a_column_stride_between_31_and_32_bits(where):
+    state = where.far_apart(where.floats([[[1, 2]]]).half(), axis=2, stride=2**31 + 64)
+    weight, accepted = where.floats([[100, 10, 1]]), where.ints([1])
+    y = causal_conv1d_update(where.floats([[3]]), state, weight, num_accepted_tokens=accepted, backend=where.backend)
+    assert (y.tolist(), state.tolist()) == ([[123]], [[[2, 3]]])
+
+
 def test_column_zero_of_two_dimensional_indices_is_used(where):
     assert Pool(where, [[5, 6, 7], [1, 2, 3]]).update([[4]], [[1, 0]]) == [1234]
 

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -85,6 +87,7 @@ def test_an_append_after_an_overwrite_in_one_step_keeps_both(where):
         (0, ([1], [1.5]), TypeError, "not an int"),
         (0, ([1],), ValueError, "has 1 lists"),
         (0, [1, 2], TypeError, "one list of int32 block ids"),
+        (0, torch.tensor([1, 2]), TypeError, "new_block_ids is"),
         (0, None, TypeError, "new_block_ids is None"),
         (3, ([1], [1]), ValueError, "req_index is 3"),
         (-1, ([1], [1]), ValueError, "req_index is -1"),
@@ -121,6 +124,14 @@ def test_out_is_filled_to_its_end_and_the_buffer_is_spared(where):
     view = tables.compute_slot_mappings(where.ints([0]), where.ints([0, 2]), where.ints([0, 1]), 3, out)
     assert (view.tolist(), out.tolist()) == ([[32, 33, -1]], [[32, 33, -1, -1, -1, -1]])
     assert (tables.slot_mappings == -1).all()
+
+
+def test_tables_made_in_inference_mode_work_outside_it_and_refuse_to_be_copied():
+    with torch.inference_mode():
+        tables = BlockTables([16], 1, 4, [1], CPU)
+    assert tables.get_dummy_slot_mappings(2).tolist() == [[-1, -1]]
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(tables)
 
 
 def test_a_model_may_have_no_kv_groups(where):

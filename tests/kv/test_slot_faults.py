@@ -93,6 +93,10 @@ def test_starts_may_be_longer_than_the_batch(slots):
     assert slots([[3], [7]], 16, [0, 1, 2], [0, 1, 2, 0, 0], idx_mapping=[1]) == [112, -1, -1]
 
 
+def test_starts_padded_with_minus_one_spare_the_real_requests(slots):
+    assert slots([[3], [7], [9], [11]], 16, [0, 1, 0, 1, 0], [0, 2, 4, -1, -1]) == [48, 49, 112, 113, -1]
+
+
 def test_table_offsets_do_not_wrap(where, slots):
     assert slots(where.far_apart(where.ints([[1], [2], [3]]), axis=0), 16, [5], idx_mapping=[2]) == [53]
 

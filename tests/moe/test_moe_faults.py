@@ -78,6 +78,14 @@ def test_a_balancer_can_copy_over_one_expert_of_a_list(where):
     ladder.check(ladder.run([[1]], weights=listed), [4])
 
 
+def test_rebinding_a_listed_parameter_leaves_no_dangling_address(where):
+    ladder = Ladder(where)
+    w2 = [torch.nn.Parameter(expert.clone(), requires_grad=False) for expert in ladder.weights.w2]
+    listed = ExpertWeights(ladder.weights.w13, w2, ladder.weights.w13_scale, ladder.weights.w2_scale)
+    w2[1].data = torch.zeros_like(w2[1])
+    ladder.check(ladder.run([[1]], weights=listed, swiglu_limit=1e39), [2])
+
+
 @pytest.mark.gpu
 def test_graphs_of_different_sizes_follow_their_routes_and_their_map(gpu):
     ladder, expert_map = Ladder(gpu), gpu.ints([0, 1, 2, 3])

@@ -67,7 +67,7 @@ def check_int(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
 
 def checking_values() -> bool:
     """Whether wrong values in device tensors should raise, at the cost of a sync."""
-    return os.environ.get("TILESTEP_CHECK_VALUES", "0") not in ("", "0")
+    return os.environ.get("TILESTEP_CHECK_VALUES", "0").lower() not in ("0", "", "false", "no", "off")
 
 
 def refuse_values(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:

@@ -97,7 +97,7 @@ def check_update(call: Update) -> None:
     check_int("max_query_len", call.max_query_len, -1)
     if call.query_start_loc is not None:
         _check_starts(call.query_start_loc, device)
-        if call.max_query_len < min(call.x.shape[0], 1):
+        if call.max_query_len < 0:
             raise ValueError(
                 f"max_query_len is {call.max_query_len}; with query_start_loc, expected the longest sequence's length"
             )

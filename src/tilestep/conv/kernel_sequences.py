@@ -19,7 +19,8 @@ def _boundary(
     """Where `segment` starts, clamped to the tokens, and whether it needed no clamping."""
     listed = (segment > 0) & (segment <= sequences + 1)
     given = load_index(starts_ptr, segment - 1, stride, listed, tl.where(segment == 0, 0, tokens))
-    clamped = tl.minimum(tl.maximum(given, 0), tokens)
+    # Engines pad the list with -1. Taking that for the end keeps the segments in order.
+    clamped = tl.where(given < 0, tl.where(segment > 1, tokens, 0), tl.minimum(given, tokens))
     return clamped.to(tl.int32), clamped == given
 
 

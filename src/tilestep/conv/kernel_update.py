@@ -88,7 +88,9 @@ def conv_update(
     taps, bias = sort_taps(taps, WIDTH, LANES), bias.to(tl.float32)
     if accepted_ptr is not None:
         # The line keeps concat(history, x) without its first column.
-        store_rows(line_ptrs - COLUMN_STRIDE, COLUMN_STRIDE, history, mask, 1, WIDTH - 1, WIDTH - 1)
+        store_rows(
+            line_ptrs - tl.full([], COLUMN_STRIDE, tl.int64), COLUMN_STRIDE, history, mask, 1, WIDTH - 1, WIDTH - 1
+        )
     for done in range(0, length, CHUNK):
         count = length - done
         if accepted_ptr is not None:

@@ -31,20 +31,25 @@ _ANY_LINE = 2**63 - 1
 def plan(call: Prefill | Update, out: Tensor, target: Target) -> Callable[..., None]:
     """A program over `(*call, out)`.
 
-    The layer's other variants are compiled with it, so that no later size or slice compiles while serving.
+    The layer's other variants are compiled with it, so that no later size, slice or layout compiles while serving.
     A "wide" variant moves 16 bytes a thread, and needs aligned channel-last tensors; the others take any strides.
     """
-    if not out.numel():
-        return build_program(target, [])
     shape = shape_of(call, out, target)
+    if not shape.dim:
+        return build_program(target, [])
     make: Callable[..., Launch] = _prefill_launch if isinstance(call, Prefill) else _update_launch
-    may_be_wide = shape.kernel != CHANNEL_FIRST and shape.dim % _VECTOR == 0
-    variants = [(size, may_be_wide) for size in SIZES] + [("small", False)]
-    launches = {(size, wide): make(call, out, target, replace(shape, size=size), wide) for size, wide in variants}
+    rows, may_be_wide = "prefill" if isinstance(call, Prefill) else "update", shape.dim % _VECTOR == 0
+    variants = [(rows, "small", False), *((rows, size, may_be_wide) for size in SIZES)]
+    if isinstance(call, Prefill):
+        variants += [(CHANNEL_FIRST, size, False) for size in SIZES]
+    launches = {
+        (kernel, size, wide): make(call, out, target, replace(shape, kernel=kernel, size=size), wide)
+        for kernel, size, wide in variants
+    }
     for launch in launches.values():
         compile_launch(launch, target)
-    wide = may_be_wide and _is_wide(call, out)
-    return build_program(target, [launches.get((shape.size, wide), launches["small", False])])
+    wide = may_be_wide and shape.kernel == rows and _is_wide(call, out)
+    return build_program(target, [launches.get((shape.kernel, shape.size, wide), launches[variants[0]])])
 
 
 def _state(call: Prefill | Update) -> Tensor | None:

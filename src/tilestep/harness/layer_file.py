@@ -37,6 +37,8 @@ class Layer:
     @classmethod
     def read(cls, path: Path) -> "Layer":
         safetensors = import_extra("safetensors")
+        if path.is_dir():
+            raise FileError(f"cannot read {path} as a safetensors file: it is a folder")
         try:
             with safetensors.safe_open(path, "pt") as file:
                 header, names = file.metadata(), file.keys()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ class BlockTables:
     Buffers are allocated once and never move, so a captured graph may keep them. Use one object from one thread.
     """
 
+    @torch.inference_mode(False)  # Buffers made in that mode could not be written outside it.
     def __init__(
         self,
         block_sizes: Sequence[int],
@@ -107,6 +108,9 @@ class BlockTables:
             partial(prepare_slots, self._groups, gather, target if count else None),
             written=("out",),
         )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a BlockTables cannot be copied or pickled: its launches are bound to its buffers")
 
     def append_block_ids(self, req_index: int, new_block_ids: Sequence[Sequence[int]], overwrite: bool) -> None:
         """Stage more blocks for a request, one list per group; with `overwrite` they replace those that it has.

@@ -9,6 +9,13 @@ _INT32_MAX = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
+def _load_starts(starts_ptr: tl.tensor, places: tl.tensor, stride: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Engines pad the list with -1. Taking that for a start past every token keeps the list in order."""
+    starts = tl.load(starts_ptr + places.to(tl.int64) * stride, mask=places <= rows, other=_INT32_MAX)
+    return tl.where((starts < 0) & (places > 0), _INT32_MAX, starts)
+
+
+@triton.jit
 def _find_requests(
     starts_ptr: tl.tensor,
     starts_stride: tl.tensor,
@@ -26,7 +33,7 @@ def _find_requests(
     the whole tile, which settles it inside a long request. Bisection does the rest, on lines that are now cached.
     """
     samples = tl.arange(0, SAMPLES) * sample_step
-    sampled = load_index(starts_ptr, samples, starts_stride, samples <= rows, _INT32_MAX)
+    sampled = _load_starts(starts_ptr, samples, starts_stride, rows)
     # Both counts in one reduction.
     counts = tl.sum((sampled <= first).to(tl.int32) + ((sampled < first + TOKENS).to(tl.int32) << 16))
     fewest = tl.maximum(((counts & 0xFFFF) - 1) * sample_step + 1, 0)
@@ -37,7 +44,7 @@ def _find_requests(
     span = most - fewest
     while span > 0:
         step = (span + 1) // 2
-        start = tl.load(starts_ptr + (passed + step - 1).to(tl.int64) * starts_stride)
+        start = _load_starts(starts_ptr, passed + step - 1, starts_stride, rows)
         passed += tl.where(start <= tokens, step, 0)
         span -= step
     listed = (passed > 0) & (passed <= rows)
@@ -45,7 +52,8 @@ def _find_requests(
         requests = tl.where(listed, passed - 1, -1).to(tl.int64)
     else:
         requests = load_index(mapping_ptr, passed - 1, mapping_stride, listed, -1)
-    return requests
+    ends = tl.load(starts_ptr + passed.to(tl.int64) * starts_stride, mask=listed, other=-1)
+    return tl.where(ends < 0, -1, requests)
 
 
 @triton.jit

@@ -23,15 +23,33 @@ _TABLE_ARGS = {"table_ptr": Pointer(0, torch.int32), "layout_ptr": Pointer(1, to
 def plan_slots(
     groups: Sequence[Group], call: SlotCall, out: Tensor, gather: str | None, target: Target
 ) -> Callable[..., None]:
-    """A program over `(*call, out)`. The kernel for the other size of call is compiled with it."""
-    launches = {size: _slots_launch(groups, call, out, gather, choose_tiles(size, target), target) for size in SIZES}
+    """A program over `(*call, out)`. The variants for other sizes and strides are compiled with it."""
+    variants = [(size, True) for size in SIZES] + [("small", False)]
+    launches = {
+        (size, unit): _slots_launch(groups, call, out, gather, choose_tiles(size, target), unit, target)
+        for size, unit in variants
+    }
     for launch in launches.values():
         compile_launch(launch, target)
-    return build_program(target, [launches[size_of(out.numel(), target)]])
+    unit = all(stride == 1 or length <= 1 for stride, length in _inner_strides(groups, call, out).values())
+    return build_program(target, [launches[size_of(out.numel(), target) if unit else "small", unit]])
+
+
+def _inner_strides(groups: Sequence[Group], call: SlotCall, out: Tensor) -> dict[str, tuple[int, int]]:
+    """Each stride that is usually 1, with the length of its axis."""
+    vectors = {"starts": call.query_start_loc, "positions": call.positions, "mapping": call.idx_mapping, "out": out}
+    strides = {f"{name}_stride": (1, 0) if t is None else (t.stride(-1), t.shape[-1]) for name, t in vectors.items()}
+    return {**strides, "column_stride": (groups[0].column_stride, max(group.columns for group in groups))}
 
 
 def _slots_launch(
-    groups: Sequence[Group], call: SlotCall, out: Tensor, gather: str | None, tiles: SlotTiles, target: Target
+    groups: Sequence[Group],
+    call: SlotCall,
+    out: Tensor,
+    gather: str | None,
+    tiles: SlotTiles,
+    unit: bool,
+    target: Target,
 ) -> Launch:
     operands, rows = Operands.of(call, out), batch_rows(call)
     windowed = tiles.windowed if gather is None else gather == "windowed"
@@ -48,12 +66,9 @@ def _slots_launch(
         "sample_step": ceil_div(rows + 1, tiles.samples),
         "cp_rank": sharding.rank,
         "table_rows": groups[0].rows,
-        "starts_stride": _unit_or(call.query_start_loc.stride(0)),
-        "positions_stride": _unit_or(call.positions.stride(0)),
-        "mapping_stride": 0 if call.idx_mapping is None else _unit_or(call.idx_mapping.stride(0)),
         "out_group_stride": stride_of(out) if out.dim() == 2 else 0,
-        "out_stride": _unit_or(out.stride(-1)),
-        "column_stride": _unit_or(groups[0].column_stride),
+        # Address arithmetic is most of this kernel's work, so the usual strides are compiled in.
+        **{name: Fixed(1) if unit else stride for name, (stride, _) in _inner_strides(groups, call, out).items()},
         "offsets": tuple(group.offset for group in groups),
         "columns": tuple(group.columns for group in groups),
         "row_strides": tuple(group.row_stride for group in groups),
@@ -68,11 +83,6 @@ def _slots_launch(
         "CHAINED": target.chains,
     }
     return Launch(slot_mappings, (ceil_div(out.shape[-1], tiles.tokens), len(groups)), args, tiles.warps, chained=True)
-
-
-def _unit_or(stride: int) -> int | Fixed:
-    """Address arithmetic is most of this kernel's work, so the usual stride is compiled in."""
-    return Fixed(1) if stride == 1 else stride
 
 
 class TableKernels:

@@ -21,10 +21,15 @@ class _Lookup(NamedTuple):
 def _requests(call: SlotCall) -> Tensor:
     """Each token's table row, or -1."""
     rows = batch_rows(call)
-    starts = call.query_start_loc[: rows + 1].long().contiguous()
+    given = call.query_start_loc[: rows + 1].long()
+    # Engines pad the list with -1. A row that ends there is padding.
+    padded = given[1:] < 0
+    starts = torch.cat([given[:1], given[1:].masked_fill(padded, INT32_MAX)])
     tokens = torch.arange(call.positions.shape[0], device=starts.device)
     owners = torch.arange(rows, device=starts.device) if call.idx_mapping is None else call.idx_mapping.long()
-    return torch.nn.functional.pad(owners, (1, 1), value=-1)[torch.searchsorted(starts, tokens, right=True)]
+    return torch.nn.functional.pad(owners.masked_fill(padded, -1), (1, 1), value=-1)[
+        torch.searchsorted(starts, tokens, right=True)
+    ]
 
 
 def _look_up(storage: Tensor, group: Group, request: Tensor, position: Tensor) -> _Lookup:

@@ -85,7 +85,9 @@ class Records:
 
     def _refuse(self, request: int, starts: Sequence[int], new_ids: Any) -> NoReturn:
         expected = f"one list of int32 block ids for each of the {len(starts)} groups"
-        if not hasattr(new_ids, "__len__") or not all(hasattr(ids, "__len__") for ids in new_ids):
+        try:
+            len(new_ids), [len(ids) for ids in new_ids]
+        except TypeError:
             raise TypeError(f"new_block_ids is {new_ids!r:.60}; expected {expected}") from None
         if len(new_ids) != len(starts):
             raise ValueError(f"new_block_ids has {len(new_ids)} lists; expected {expected}") from None

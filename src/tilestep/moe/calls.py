@@ -29,7 +29,7 @@ class Moe(NamedTuple):
 
     @property
     def limit(self) -> float:
-        return math.inf if self.swiglu_limit is None else float(self.swiglu_limit)
+        return limit_value(self.swiglu_limit)
 
 
 _WEIGHT_FIELDS = (*BANKS, "table", "layouts")
@@ -49,6 +49,11 @@ def check_weight_types(weights: object, shared: object) -> None:
         raise TypeError(f"weights must be an ExpertWeights, got {type(weights).__name__}")
     if shared is not None and not isinstance(shared, ExpertWeights):
         raise TypeError(f"shared must be an ExpertWeights or None, got {type(shared).__name__}")
+
+
+def limit_value(limit: float | None) -> float:
+    """As the stages take it: infinity where no fp32 value can reach it."""
+    return math.inf if limit is None or limit > torch.finfo(torch.float32).max else float(limit)
 
 
 def check_limit(limit: object) -> None:

@@ -21,12 +21,14 @@ from tilestep.moe.tiles import (
     MoeShape,
     MoeTiles,
     choose_tiles,
+    combine_block,
     max_token_tiles,
+    requantize_tiles,
+    row_block,
     size_class,
 )
 from tilestep.moe.weights import BANKS, ExpertWeights
 
-_ROW_BLOCK = 8192  # A row up to this long is quantised in one pass.
 _ROUTE_BLOCK = 128
 
 
@@ -185,7 +187,7 @@ class Chain:
             "quantized_ptr": quantized and quantized.pointer,
             "scales_ptr": quantized and quantized.scales,
             "HIDDEN": hidden,
-            "HIDDEN_BLOCK": min(next_pow2(hidden), _ROW_BLOCK),
+            "HIDDEN_BLOCK": row_block(hidden),
             "ROUTES": at_once,
             "TILE": tile if at_once else 0,
         }
@@ -249,9 +251,7 @@ class Chain:
 
     def _requantize(self, h: Rows, grouping: Grouping) -> Rows:
         out = self.take_rows(torch.int8, grouping.routes, h.columns)
-        block = min(next_pow2(h.columns), _ROW_BLOCK)
-        many = grouping.routes > 512
-        rows = max(4096 // block, 1) if many else 1
+        rows, block, warps = requantize_tiles(size_class(grouping.routes // grouping.top_k) * grouping.top_k, h.columns)
         args = {
             "h_ptr": h.pointer,
             "experts_ptr": grouping.experts,
@@ -262,12 +262,7 @@ class Chain:
             "ROWS": rows,
             "BLOCK": block,
         }
-        self.add(
-            moe_requantize,
-            ceil_div(grouping.routes, rows),
-            args,
-            warps=min(max(rows * block // (512 if many else 128), 1), 8),
-        )
+        self.add(moe_requantize, ceil_div(grouping.routes, rows), args, warps)
         return out
 
     def combine(
@@ -275,7 +270,7 @@ class Chain:
     ) -> None:
         """Sum y's rows into `out`. `live` has an int32 per route, which is negative for one that does not count."""
         mask, mask_stride = self._optional(routes.mask, torch.bool)
-        block = 256 if size_class(routes.tokens) * out.columns <= 2**16 else 1024
+        block = combine_block(size_class(routes.tokens), out.columns)
         args = {
             "y_ptr": y.pointer,
             "shared_ptr": shared and shared.pointer,

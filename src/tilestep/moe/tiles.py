@@ -111,3 +111,19 @@ def max_token_tiles(routes: int, experts: int, tile: int) -> int:
     """The most (expert, token tile) pairs that any routing can need."""
     touched = min(routes, experts)
     return touched + (routes - touched) // tile
+
+
+def row_block(columns: int) -> int:
+    """A row up to this long is quantised in one pass."""
+    return min(next_pow2(columns), 8192)
+
+
+def requantize_tiles(routes: int, columns: int) -> tuple[int, int, int]:
+    """Rows, columns and warps. Few routes want little work a thread; many want few programs, at 1.2 ns a launch."""
+    block = row_block(columns)
+    rows, elements_a_warp = (max(4096 // block, 1), 512) if routes > 512 else (1, 128)
+    return rows, block, min(max(rows * block // elements_a_warp, 1), 8)
+
+
+def combine_block(tokens: int, hidden: int) -> int:
+    return 256 if tokens * hidden <= 2**16 else 1024

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from tilestep._core.checks import FLOATS, Shape, check_int, check_tensor
 from tilestep._core.plans import ALIGNMENT
@@ -38,10 +39,15 @@ class ExpertWeights:
         self._banks: tuple[Any, ...] = tuple(
             tuple(bank) if isinstance(bank, list | tuple) else bank for bank in (w13, w2, w13_scale, w2_scale)
         )
-        self.check()
         self._table: Tensor | None = None
         self._layouts: tuple[int, ...] = ()
-        if any(isinstance(bank, tuple) for bank in self._banks):
+        listed = any(isinstance(bank, tuple) for bank in self._banks)
+        if torch.compiler.is_compiling():  # The operator checks again when it runs.
+            if listed:
+                raise ValueError("an ExpertWeights of lists records addresses; build it outside the compiled function")
+            return
+        self.check()
+        if listed:
             self._index_experts()
 
     @classmethod
@@ -133,6 +139,8 @@ class ExpertWeights:
 
     def _index_experts(self) -> None:
         """Build the device table, [banks, experts, (address, row stride, column stride)]."""
+        # Aliases of our own keep each address alive, even if the caller rebinds a parameter's data.
+        self._banks = tree_map_only(Tensor, Tensor.detach, self._banks)
         table = [[(t.data_ptr(), t.stride(0), t.stride(-1)) for t in bank] for bank in self._banks if bank is not None]
         self._table = torch.tensor(table, dtype=torch.int64, device=self.device)
         layouts = [self.num_experts]
