@@ -31,7 +31,7 @@ def built_in_tiles_afterwards():
 def small_searches(target):
     layer = MoeCase("", 0, 64, 32, 4, 2, ranks=2)
     return [
-        *searches.conv_searches(4096, 4, torch.bfloat16, replace(target, cores=1)),
+        *searches.conv_searches(1024, 4, torch.bfloat16, replace(target, cores=1)),
         *searches.slot_searches(target),
         *searches.moe_searches(layer, [3, 40], target),
     ]

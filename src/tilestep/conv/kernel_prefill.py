@@ -1,4 +1,4 @@
-"""The prefill kernel: a program takes one chunk of one sequence, on one block of channels.
+"""The prefill kernel: a program takes one chunk of one sequence, on a few blocks of channels.
 
 A sequence's first program is the only one to read or write its state line, so programs never race.
 """
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tilestep._core.kernel_steps import take_turn
 from tilestep.conv.kernel_filter import apply_filter, fetch_bias, fetch_taps, sort_taps
-from tilestep.conv.kernel_rows import convolve_rows, load_history, load_rows, store_state, zero_rows
+from tilestep.conv.kernel_rows import advance_state, convolve_rows, load_history, load_rows, zero_rows
 from tilestep.conv.kernel_sequences import find_segment, read_line, segment_bounds
 
 
@@ -40,13 +40,7 @@ def _convolve_chunk(
     if line_ptrs is not None and WIDTH > 1:
         if live & (offset == 0):
             history = load_history(line_ptrs, column_stride, mask & resumes, WIDTH - 1)
-            store_state(
-                line_ptrs,
-                column_stride,
-                _last_inputs(x_ptrs, x_stride, mask, history, length, WIDTH - 1),
-                mask,
-                WIDTH - 1,
-            )
+            advance_state(line_ptrs, column_stride, x_ptrs, x_stride, mask, length, resumes, WIDTH - 1)
     out_ptrs += first * out_stride
     taps, bias = sort_taps(taps, WIDTH, LANES), bias.to(tl.float32)
     if live:
@@ -88,9 +82,7 @@ def _convolve_tile(
         if live & (offset == 0):
             history = load_history(line_ptrs, column_stride, mask & resumes, WIDTH - 1)
             window = _splice_history(window, history, tokens, WIDTH)
-            store_state(
-                line_ptrs, column_stride, _last_inputs(x_ptrs, 1, mask, history, length, WIDTH - 1), mask, WIDTH - 1
-            )
+            advance_state(line_ptrs, column_stride, x_ptrs, 1, mask, length, resumes, WIDTH - 1)
     y = apply_filter(window, columns, tl.broadcast_to(bias.to(tl.float32)[:, None], x_tile.shape), WIDTH, SILU, PTX)
     tl.store(out_ptrs[:, None] + tokens, tl.where(live, y, 0.0), mask=inside)
 
@@ -105,22 +97,6 @@ def _splice_history(window: tl.tuple, history: tl.tuple, tokens: tl.tensor, WIDT
             tile = tl.where(tokens == column - j, history[column][:, None], tile)
         spliced += (tile,)
     return spliced
-
-
-@triton.jit
-def _last_inputs(
-    x_ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, history: tl.tuple, length: tl.tensor, COUNT: tl.constexpr
-) -> tl.tuple:
-    """The last COUNT columns of concat(history, x)."""
-    last: tl.tuple = ()
-    for j in tl.static_range(COUNT):
-        column = tl.load(x_ptrs + (length - COUNT + j).to(tl.int64) * stride, mask=mask & (length + j >= COUNT)).to(
-            tl.float32
-        )
-        for older in tl.static_range(j + 1, COUNT):
-            column = tl.where(length + j == older, history[older], column)
-        last += (column,)
-    return last
 
 
 @triton.jit
@@ -159,12 +135,12 @@ def conv_prefill(
     LANES: tl.constexpr,
     CHANNEL_FIRST: tl.constexpr,
     PTX: tl.constexpr,
-    LOOP: tl.constexpr,
+    BLOCKS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """`spread` programs share the channels of a chunk. With fewer of them, each search serves more channels."""
+    """A program takes BLOCKS blocks of channels in turn, so that one search serves them all."""
     take_turn(CHAINED)
-    spread = (DIM + BLOCK_DIM * LOOP - 1) // (BLOCK_DIM * LOOP)
+    spread = (DIM + BLOCK_DIM * BLOCKS - 1) // (BLOCK_DIM * BLOCKS)
     chunk = tl.program_id(0) // spread
     segment = find_segment(starts_ptr, starts_stride, chunk, sequences, tokens, search_step, CHUNK)
     start, length, valid = segment_bounds(starts_ptr, starts_stride, segment, sequences, tokens)
@@ -177,8 +153,8 @@ def conv_prefill(
     )
     x_ptr += start.to(tl.int64) * x_token_stride
     out_ptr += start.to(tl.int64) * out_token_stride
-    for turn in tl.range(LOOP, disable_licm=True, loop_unroll_factor=1):
-        block = tl.program_id(0) % spread * LOOP + turn
+    for turn in tl.range(BLOCKS, disable_licm=True):
+        block = tl.program_id(0) % spread * BLOCKS + turn
         channels = block * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
         mask = channels < DIM
         channels = channels.to(tl.int64)

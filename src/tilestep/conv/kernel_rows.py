@@ -76,8 +76,23 @@ def convolve_rows(
 
 
 @triton.jit
-def store_state(line_ptrs: tl.tensor, stride: tl.tensor, rows: tl.tuple, mask: tl.tensor, ROWS: tl.constexpr) -> None:
-    """Overwrite a line that this program has read."""
+def advance_state(
+    line_ptrs: tl.tensor,
+    column_stride: tl.tensor,
+    x_ptrs: tl.tensor,
+    x_stride: tl.tensor,
+    mask: tl.tensor,
+    length: tl.tensor,
+    resumes: tl.tensor,
+    HISTORY: tl.constexpr,
+) -> None:
+    """Leave the last HISTORY inputs of a whole sequence in its line, once the caller has read its history."""
+    rows: tl.tuple = ()
+    for j in tl.static_range(HISTORY):
+        token = (length - HISTORY + j).to(tl.int64)
+        new = tl.load(x_ptrs + token * x_stride, mask=mask & (token >= 0)).to(tl.float32)
+        old = tl.load(line_ptrs + (token + HISTORY) * column_stride, mask=mask & (token < 0) & resumes, other=0.0)
+        rows += (tl.where(token >= 0, new, old.to(tl.float32)),)
     # The thread that writes an element need not be the one that read it.
     tl.debug_barrier()
-    store_rows(line_ptrs, stride, rows, mask, 0, ROWS, ROWS)
+    store_rows(line_ptrs, column_stride, rows, mask, 0, HISTORY, HISTORY)

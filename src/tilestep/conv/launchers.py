@@ -128,7 +128,7 @@ def _prefill_launch(call: Prefill, out: Tensor, target: Target, shape: ConvShape
         "pad_id": padding_id(call.pad_slot_id),
         "CHUNK": chunk,
         "CHANNEL_FIRST": shape.kernel == CHANNEL_FIRST,
-        "LOOP": tiles.blocks,
+        "BLOCKS": tiles.blocks,
     }
     programs = (tokens // chunk + segments) * ceil_div(shape.dim, tiles.channels * tiles.blocks)
     return Launch(conv_prefill, (programs,), args, tiles.warps, chained=True)

@@ -1,6 +1,6 @@
 """Tiles for the conv kernels: a pure function of the layer, the size of the call and the target."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -18,7 +18,7 @@ class ConvTiles(Tiles):
     channels: int = tile_field(1, 4096)
     tokens: int = tile_field(1, 1024)
     warps: int = tile_field(1, 16)
-    blocks: int = field(default=1, metadata={"limits": (0, 999, False)})
+    blocks: int = tile_field(1, 16)  # Of channels, that one prefill program takes in turn.
 
     def chunk(self, width: int) -> int:
         """Tokens in a prefill program. Only a sequence's first program may need its history."""
@@ -46,7 +46,7 @@ class ConvShape:
 
 def most_small_rows(kernel: str, dim: int, target: Target) -> int:
     """Up to this many tokens (sequences, for the update), a call is bound by latency rather than by memory."""
-    return target.cores * (2048 if kernel == "update" else 8192) // dim
+    return target.cores * (2048 if kernel == "update" else 24576) // dim
 
 
 def shape_of(call: Prefill | Update, out: Tensor, target: Target) -> ConvShape:
@@ -56,24 +56,24 @@ def shape_of(call: Prefill | Update, out: Tensor, target: Target) -> ConvShape:
     elif call.x.stride(1) == out.stride(1) == 1:
         kernel, small = CHANNEL_FIRST, call.x.shape[1] < 32 * call.sequences
     else:
-        kernel, small = "prefill", call.x.shape[1] <= most_small_rows("prefill", dim, target)
+        # A sequence's state costs about as much as four tokens.
+        kernel, small = "prefill", call.x.shape[1] + 4 * call.sequences <= most_small_rows("prefill", dim, target)
     return ConvShape(kernel, dim, width, call.x.element_size(), "small" if small else "large")
 
 
 _DEFAULTS = {
-    ("prefill", "small"): ConvTiles(512, 4, 4),
-    ("prefill", "large"): ConvTiles(512, 8, 4),
-    (CHANNEL_FIRST, "small"): ConvTiles(128, 4, 4),
-    (CHANNEL_FIRST, "large"): ConvTiles(8, 64, 1),
-    ("update", "small"): ConvTiles(512, 4, 4),
-    ("update", "large"): ConvTiles(512, 4, 4),
+    ("prefill", "small"): ConvTiles(512, 4, 4, 1),
+    ("prefill", "large"): ConvTiles(512, 8, 2, 2),
+    (CHANNEL_FIRST, "small"): ConvTiles(128, 4, 4, 1),
+    (CHANNEL_FIRST, "large"): ConvTiles(8, 64, 1, 1),
+    ("update", "small"): ConvTiles(512, 4, 4, 1),
+    ("update", "large"): ConvTiles(512, 4, 4, 1),
 }
 
 
 def choose_tiles(shape: ConvShape, target: Target) -> ConvTiles:
     tiles = _DEFAULTS[shape.kernel, shape.size]
-    channels = tiles.channels
-    if shape.itemsize == 4 or shape.width > 4:
-        channels //= 2  # The same registers hold half as many.
-    default = ConvTiles(min(channels, next_pow2(shape.dim)), tiles.tokens, tiles.warps)
+    # With wider elements or more taps, the same registers hold half as many channels.
+    channels = min(tiles.channels // (2 if shape.itemsize == 4 or shape.width > 4 else 1), next_pow2(shape.dim))
+    default = replace(tiles, channels=channels, blocks=tiles.blocks if shape.dim > channels else 1)
     return tuned_or(default, shape.key(target))

@@ -21,7 +21,6 @@ def moe_combine(
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
-    POL: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A route counts if its entry in `experts` is not negative; the rows of y for the others may hold anything."""
@@ -34,9 +33,7 @@ def moe_combine(
     for slot in tl.static_range(TOP_K):
         route = token * TOP_K + slot
         # No load waits for another, so the kernel takes one trip to memory.
-        y = tl.load(y_ptr + route * HIDDEN + columns, mask=inside, eviction_policy="evict_first" if POL & 4 else "").to(
-            tl.float32
-        )
+        y = tl.load(y_ptr + route * HIDDEN + columns, mask=inside, eviction_policy="evict_first").to(tl.float32)
         weight = tl.load(weights_ptr + token * token_stride + tl.cast(slot, tl.int64) * slot_stride).to(tl.float32)
         total += tl.where(tl.load(experts_ptr + route) >= 0, y * weight, 0.0)
     if shared_ptr is not None:

@@ -14,10 +14,15 @@ from tilestep.moe.kernel_weights import locate
 @triton.jit
 def _pick_tile(max_tiles: tl.tensor, BLOCKS: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
     """This program's token tile and block of rows. GROUP tiles go through the blocks side by side."""
-    first = tl.program_id(0) // (GROUP * BLOCKS) * GROUP
-    within = tl.program_id(0) % (GROUP * BLOCKS)
-    size = 1 if GROUP == 1 else tl.minimum(max_tiles - first, GROUP)
-    return first + within % size, within // size
+    group, within = tl.program_id(0) // (GROUP * BLOCKS), tl.program_id(0) % (GROUP * BLOCKS)
+    if GROUP == 1:
+        # From both ends of the list at once. Its unused tiles are last, and each still costs a launch; among the
+        # used ones, that time is hidden.
+        tile, block = tl.where(group % 2 == 0, group // 2, max_tiles - 1 - group // 2), within
+    else:
+        size = tl.minimum(max_tiles - group * GROUP, GROUP)
+        tile, block = group * GROUP + within % size, within // size
+    return tile, block
 
 
 @triton.jit
@@ -56,13 +61,12 @@ def _weight_rows(block: tl.tensor, FEATURES: tl.constexpr, ROWS: tl.constexpr, G
 
 @triton.jit
 def _load_weights(
-    ptrs: tl.tensor, done: tl.tensor, DEPTH: tl.constexpr, STEP: tl.constexpr, POL: tl.constexpr
+    ptrs: tl.tensor, done: tl.tensor, DEPTH: tl.constexpr, STEP: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tensor:
-    policy: tl.constexpr = "evict_first" if POL & 1 else ""
     if DEPTH % STEP == 0:
-        weights = tl.load(ptrs, eviction_policy=policy)
+        weights = tl.load(ptrs, eviction_policy=POLICY)
     else:
-        weights = tl.load(ptrs, mask=tl.arange(0, STEP)[None, :] < DEPTH - done, other=0, eviction_policy=policy)
+        weights = tl.load(ptrs, mask=tl.arange(0, STEP)[None, :] < DEPTH - done, other=0, eviction_policy=POLICY)
     return weights
 
 
@@ -96,7 +100,6 @@ def _multiply(
     STEP: tl.constexpr,
     EARLY: tl.constexpr,
     WIDEN: tl.constexpr,
-    POL: tl.constexpr,
 ) -> tl.tensor:
     """[rows, routes] in fp32, from the addresses of the rows and of the routes' inputs.
 
@@ -108,7 +111,7 @@ def _multiply(
     total = tl.zeros([weight_ptrs.shape[0], input_ptrs.shape[1]], dtype)
     early: tl.tuple = ()
     for i in tl.static_range(EARLY):
-        early += (_load_weights(weight_ptrs, i * STEP, DEPTH, STEP, POL),)
+        early += (_load_weights(weight_ptrs, i * STEP, DEPTH, STEP, "evict_first"),)
         weight_ptrs += STEP * column_stride
     wait_for_previous(EARLY > 0)
     for i in tl.static_range(EARLY):
@@ -116,7 +119,7 @@ def _multiply(
         input_ptrs += STEP
     for done in range(EARLY * STEP, DEPTH, STEP):
         total = _accumulate(
-            total, _load_weights(weight_ptrs, done, DEPTH, STEP, POL), input_ptrs, live, done, DEPTH, STEP, WIDEN
+            total, _load_weights(weight_ptrs, done, DEPTH, STEP, ""), input_ptrs, live, done, DEPTH, STEP, WIDEN
         )
         weight_ptrs += STEP * column_stride
         input_ptrs += STEP
@@ -154,7 +157,7 @@ def _run_tile(
     EARLY: tl.constexpr,
     PTX: tl.constexpr,
     WIDEN: tl.constexpr,
-    POL: tl.constexpr,
+    KEEP: tl.constexpr,
 ) -> None:
     """Multiply, scale and store, for the first `count` of `routes`."""
     live = tl.arange(0, routes.shape[0]) < count
@@ -163,21 +166,18 @@ def _run_tile(
     scales_first: tl.constexpr = routes.shape[0] <= 32 and EARLY == 0
     if row_scales is not None and scales_first:
         input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
-    result = _multiply(
-        weight_ptrs, column_stride, input_ptr + inputs * input_stride, live, DEPTH, STEP, EARLY, WIDEN, POL
-    )
+    result = _multiply(weight_ptrs, column_stride, input_ptr + inputs * input_stride, live, DEPTH, STEP, EARLY, WIDEN)
     if row_scales is not None:
         if not scales_first:
             input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
         result = result * row_scales.to(tl.float32)[:, None] * input_scales[None, :]
     if GATED:
         result = _swiglu(result, limit, PTX)
-    policy: tl.constexpr = "evict_last" if POL & 2 else "evict_first" if POL & 8 else ""
     tl.store(
         out_ptrs[:, None] + routes.to(tl.int64)[None, :] * FEATURES,
         result,
         mask=inside[:, None] & live[None, :],
-        eviction_policy=policy,
+        eviction_policy="evict_last" if KEEP else "",
     )
 
 
@@ -205,7 +205,7 @@ def moe_matmul(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     GROUP: tl.constexpr,
-    POL: tl.constexpr,
+    KEEP: tl.constexpr,
     EARLY: tl.constexpr,
     NARROW: tl.constexpr,
     PTX: tl.constexpr,
@@ -244,5 +244,5 @@ def moe_matmul(
             _run_tile(
                 input_ptr, input_scales_ptr, input_stride, weights + rows * row_stride, column_stride, row_scales,
                 out_ptr + features, features < FEATURES, few if narrow else routes, count, limit,
-                FEATURES, DEPTH, ROUTES_PER_INPUT, GATED, STEP, EARLY, PTX, WIDEN, POL,
+                FEATURES, DEPTH, ROUTES_PER_INPUT, GATED, STEP, EARLY, PTX, WIDEN, KEEP,
             )  # fmt: skip

@@ -16,14 +16,14 @@ def _load_block(
     first: tl.tensor,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    POL: tl.constexpr = 0,
 ) -> tl.tensor:
     columns = first + tl.arange(0, BLOCK)[None, :]
+    # A last use, which also undoes the hint that kept h in the cache.
     return tl.load(
         ptrs[:, None] + columns,
         mask=live[:, None] & (columns < COLUMNS),
         other=0.0,
-        eviction_policy="evict_first" if POL & 4 else "",
+        eviction_policy="evict_first",
     ).to(tl.float32)
 
 
@@ -52,10 +52,9 @@ def quantize_rows(
     live: tl.tensor,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    POL: tl.constexpr = 0,
 ) -> None:
     """The arguments are vectors, with an entry for each row."""
-    head = _load_block(row_ptrs, live, 0, COLUMNS, BLOCK, POL)
+    head = _load_block(row_ptrs, live, 0, COLUMNS, BLOCK)
     bits = _peak_bits(head)
     for first in range(BLOCK, COLUMNS, BLOCK):
         bits = tl.maximum(bits, _peak_bits(_load_block(row_ptrs, live, first, COLUMNS, BLOCK)))
@@ -78,7 +77,6 @@ def moe_requantize(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    POL: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Quantise the SwiGLU outputs of ROWS routes."""
@@ -89,4 +87,4 @@ def moe_requantize(
     if experts_ptr is not None:
         live = tl.load(experts_ptr + routes, mask=live, other=-1, cache_modifier=".cg") >= 0
     wait_for_previous(CHAINED)
-    quantize_rows(h_ptr + routes * COLUMNS, out_ptr + routes * COLUMNS, scales_ptr + routes, live, COLUMNS, BLOCK, POL)
+    quantize_rows(h_ptr + routes * COLUMNS, out_ptr + routes * COLUMNS, scales_ptr + routes, live, COLUMNS, BLOCK)

@@ -124,7 +124,7 @@ class Chain:
         self.launches: list[Launch] = []
 
     def add(self, kernel: Any, programs: int, args: dict[str, Any], warps: int = 4, stages: int = 1) -> None:
-        args = {**args, "CHAINED": self.target.chains, "POL": getattr(self, "pol", 0)}
+        args = {**args, "CHAINED": self.target.chains}
         self.launches.append(Launch(kernel, (programs,), args, warps, stages, chained=True))
 
     def take_rows(self, dtype: torch.dtype, rows: int, columns: int) -> Rows:
@@ -161,7 +161,6 @@ class Chain:
         total, count, tile = routes.tokens * routes.top_k, experts.weights.num_experts, experts.tiles.tokens
         max_tiles = max_token_tiles(total, count, tile)
         take = self.scratch.take
-        self.pol = experts.tiles.pol
         lists = [take(torch.int32, size) for size in (total, 2 * max_tiles, tile * max_tiles)]
         # By size class, so that a class has one set of kernels.
         most = size_class(routes.tokens) * routes.top_k
@@ -241,6 +240,8 @@ class Chain:
             "TILE": tiles.tokens,
             "STEP": fitted.depth,
             "GROUP": tiles.group,
+            # Only where the reader, a requantise or a combine, takes the hint back.
+            "KEEP": bool(tiles.keep) and (experts.weights.quantized or not gated),
             "EARLY": fitted.early,
             "NARROW": bool(tiles.narrow) and tiles.tokens >= 32,
             "PTX": self.target.has_ptx,

@@ -1,6 +1,6 @@
 """Tiles for the MoE kernels: a pure function of the layer, the batch's size class and the target."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._core.target import Target
@@ -33,7 +33,8 @@ class MoeTiles(Tiles):
     early: int = tile_field(0, 8, power_of_two=False)
     # Whether a half-empty token tile takes a product of half the width.
     narrow: int = tile_field(0, 1)
-    pol: int = field(default=0, metadata={"limits": (0, 99, False)})
+    # Whether to ask L2 to hold the results. Streaming weights otherwise evict them, which cost up to 8 us on an H100.
+    keep: int = tile_field(0, 1)
 
 
 @dataclass(frozen=True)
@@ -55,23 +56,36 @@ def size_class(tokens: int) -> int:
     return min(next_pow2(tokens), LARGEST_CLASS)
 
 
+# A batch of a few routes is bound by latency, a larger one by memory, and a prefill by arithmetic.
+_LATENCY = MoeTiles(16, 64, 256, 4, 4, 64, 256, 4, 3, group=1, early=3, narrow=0, keep=1)
+_MEMORY = MoeTiles(16, 64, 256, 4, 4, 128, 128, 4, 3, group=1, early=0, narrow=1, keep=1)
+_WIDE = MoeTiles(128, 128, 128, 4, 3, 128, 128, 4, 3, group=8, early=0, narrow=1, keep=0)
+_ARITHMETIC = MoeTiles(128, 256, 128, 8, 4, 256, 128, 8, 4, group=8, early=0, narrow=1, keep=0)
+_NO_MATRIX_UNITS = MoeTiles(16, 64, 128, 4, 2, 64, 128, 4, 2, group=8, early=0, narrow=0, keep=0)
+
+
 def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
     routes = shape.tokens * shape.top_k
     load = routes / shape.experts  # Routes that an expert gets on average.
-    # Half as many again, so that few experts spill into a second tile and are read twice.
-    tokens = min(max(next_pow2(int(1.5 * load)), 16), next_pow2(max(shape.tokens, 16)), 128)
-    if shape.itemsize == 4:  # fp32 does not use the matrix units.
-        return MoeTiles(min(tokens, 32), 64, 128, 4, 2, 64, 128, 4, 2, group=8, early=0, narrow=0)
-    if tokens > 32:
-        if shape.itemsize == 2 and load >= 256 and target.chains:  # Bound by arithmetic.
-            return MoeTiles(128, 256, 128, 8, 4, 256, 128, 8, 4, group=8, early=0, narrow=1)
-        stages = 4 if tokens == 64 else 3
-        return MoeTiles(tokens, 128, 128, 4, stages, 128, 128, 4, stages, group=8, early=0, narrow=int(load <= 512))
-    if target.chains and (shape.tokens <= 8 or (shape.tokens <= 16 and load <= 2)):
-        tokens = 8
-    if routes <= PAIRWISE_ROUTES:  # Bound by latency.
-        return MoeTiles(tokens, 64, 256, 4, 3, 64, 256, 4, 3, group=1, early=3, narrow=0)
-    return MoeTiles(tokens, 64, 256, 4, 4, 128, 128, 4, 3, group=1, early=0, narrow=1)
+    # Half as many again, so that few experts spill into a second tile and are read twice. Real routing is skewed, so a
+    # large batch has busy experts whatever the average.
+    tokens = min(
+        max(next_pow2(int(1.5 * load)), 16 if shape.tokens < 256 else 32), next_pow2(max(shape.tokens, 16)), 128
+    )
+    if shape.itemsize == 4:
+        return replace(_NO_MATRIX_UNITS, tokens=min(tokens, 32))
+    if routes <= PAIRWISE_ROUTES and tokens == 16:
+        if shape.tokens == 1 and target.chains:
+            return replace(_LATENCY, tokens=8)
+        return replace(_LATENCY, up_stages=3)
+    if tokens <= 32:
+        return replace(_MEMORY, tokens=tokens, keep=int(shape.tokens <= 256))
+    if shape.itemsize == 2 and load >= 256 and target.chains:
+        if load >= 1024:
+            return replace(_ARITHMETIC, tokens=256, up_rows=128, down_rows=128, group=4)
+        return _ARITHMETIC
+    group = _WIDE.group if load > tokens / 2 else 1
+    return replace(_WIDE, tokens=tokens, group=group, narrow=int(load <= 512), keep=int(shape.tokens <= 256))
 
 
 def choose_tiles(shape: MoeShape, target: Target) -> MoeTiles:

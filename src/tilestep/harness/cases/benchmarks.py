@@ -42,9 +42,16 @@ def moe(name: str, shape: tuple[int, int, int, int], tokens: int, quantized: boo
     return MoeCase(label, tokens, *shape, quantized=quantized, skew=skew)
 
 
+# Ten times the tokens, and ten times the sequences, should take ten times as long.
+_SCALING: list[Case] = [
+    prefill(2048, 1, 8192),
+    prefill(2048, 1, 81920),
+    prefill(2048, 100, 64),
+    prefill(2048, 1000, 64),
+]
 _CONV: list[Case] = [
     prefill(2048, 1, 64),
-    prefill(2048, 1, 8192),
+    *_SCALING,
     prefill(8192, 1, 256),
     prefill(8192, 40, 64),
     prefill(8192, 1, 8192),
@@ -91,5 +98,5 @@ def benchmark_cases(on_gpu: bool, quick: bool) -> list[Case]:
         return [prefill(2048, 8, 64), update(2048, 40), slots(1, 8192), _CPU_MOE[0], _CPU_MOE[1]]
     if on_gpu:
         return [*_CONV, *_SLOTS, *_MOE]
-    conv = [prefill(2048, 1, 64), prefill(2048, 40, 64), prefill(8192, 40, 64), update(8192, 1), update(8192, 40)]
+    conv = [prefill(2048, 1, 64), prefill(8192, 40, 64), *_SCALING, update(8192, 1), update(8192, 40)]
     return [*conv, *_SLOTS[:2], slots(1, 8192), slots(64, 1024), _SLOTS[-1], *_CPU_MOE]

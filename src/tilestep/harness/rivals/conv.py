@@ -35,7 +35,7 @@ def race(case: ConvCase, arguments: Arguments) -> Race:
         if case.form == "single":
             rivals.append(Rival(PLAIN, lambda given: partial(_plain_update, given)))
         if x.is_cuda and peer(_VLLM_CONV):
-            rivals.append(Rival("vLLM", _vllm_update))
+            rivals += [Rival("vLLM", _vllm_update), Rival("vLLM", _vllm_update_transposed, "channel-first state")]
         if x.is_cuda and case.form == "single" and peer(_FLA):
             rivals.append(Rival("fla", _fla_update))
     return Race(rotation, [[source.clone for source in sources]], rivals)
@@ -82,6 +82,10 @@ def _vllm_prefill(arguments: Arguments) -> Callable[[Arguments], Callable[[], Te
 
 def _vllm_update(given: Arguments) -> Callable[[], Tensor]:
     return partial(require(_VLLM_CONV).causal_conv1d_update, **_without_backend(given))
+
+
+def _vllm_update_transposed(given: Arguments) -> Callable[[], Tensor]:
+    return _vllm_update({**given, "conv_state": given["conv_state"].contiguous()})
 
 
 def _fla_prefill(arguments: Arguments) -> Callable[[Arguments], Callable[[], Tensor]]:
