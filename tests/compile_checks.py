@@ -9,14 +9,16 @@ import torch
 from helpers import CPU, Work
 from serving import compiled_while_serving
 
-from tilestep import ExpertWeights, fused_moe
+from tilestep import CommMethod, ExpertWeights, fused_moe
 from tilestep._core.checks import FLOATS
 from tilestep._core.launch import watch_compiles
 from tilestep._core.target import Target, assume
 from tilestep.conv import launchers as conv_launchers
+from tilestep.harness.cases.base import Random
 from tilestep.harness.cases.benchmarks import MOE_SHAPES, prefill, update
 from tilestep.harness.cases.conv import PrefillCase, UpdateCase
 from tilestep.harness.cases.correctness import CASES
+from tilestep.harness.cases.parallel import PARALLEL
 
 TARGETS = {
     "sm_80": Target("A100", "cuda", 80, 108, 166912),
@@ -88,6 +90,27 @@ def linear_scratch(target):
         for experts, tokens in ((64, 4096), (64, 40960), (512, 4096))
     )
     assert longer <= 10 * small and wider <= 1.01 * small
+
+
+def system_scope(target):
+    case = next(case for case in PARALLEL if case.layer.shared)
+    with watch_compiles() as compiled:
+        whole, _, layer = case.build(CPU, "triton", method=CommMethod.FUSED_MC2)
+        layer(**replace(whole, tokens=3).batch(Random(CPU, 0)))
+    (ptx,) = (binary.asm["ptx"] for binary in compiled if binary.name == "ep_handshake")
+    assert re.search(r"atom\.global\.sys\.release\.exch", ptx) and re.search(r"\.sys\.acquire|\.acquire\.sys", ptx)
+
+
+def warm_layers(target):
+    case = replace(next(case for case in PARALLEL if case.layer.shared), capacity=40)
+    for method in (CommMethod.FUSED_MC2, CommMethod.MC2):
+        whole, _, layer = case.build(CPU, "triton", method=method)
+        layer.warmup(**whole.batch(Random(CPU, 0)))
+        with watch_compiles() as compiled:
+            for tokens, rows in ((0, 0), (0, 5), (1, 1), (3, 17), (16, 16), (33, 40)):
+                batch = replace(whole, tokens=tokens).batch(Random(CPU, 0))
+                layer(**batch, active_mask=torch.ones(tokens, dtype=torch.bool), max_rank_tokens=rows)
+        assert not compiled, [binary.name for binary in compiled]
 
 
 def nothing_while_serving(target):

@@ -9,7 +9,15 @@ CHECKS = [
     *(("every_kernel", target) for target in ("sm_80", "sm_89", "sm_90", "sm_100", "gfx942")),
     *(
         (check, "sm_90")
-        for check in ("every_case", "every_dtype_triple", "wide_accesses", "linear_scratch", "nothing_while_serving")
+        for check in (
+            "every_case",
+            "every_dtype_triple",
+            "wide_accesses",
+            "linear_scratch",
+            "system_scope",
+            "warm_layers",
+            "nothing_while_serving",
+        )
     ),
 ]
 

@@ -8,19 +8,29 @@ from tilestep.conv.ops import causal_conv1d_fn, causal_conv1d_update
 from tilestep.kv.block_tables import BlockTables
 from tilestep.kv.ops import compute_slot_mapping
 from tilestep.moe.ops import fused_moe
+from tilestep.moe.parallel.layer import ExpertParallelMoE
+from tilestep.moe.parallel.operator import dispatch_gmm_combine_decode
+from tilestep.moe.parallel.selector import CommChoice, CommMethod, select_comm_method
+from tilestep.moe.parallel.windows import RankTimeout
 from tilestep.moe.warmup import warmup
 from tilestep.moe.weights import ExpertWeights
 
 __all__ = [
     "BackendError",
     "BlockTables",
+    "CommChoice",
+    "CommMethod",
+    "ExpertParallelMoE",
     "ExpertWeights",
     "FileError",
+    "RankTimeout",
     "__version__",
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "compute_slot_mapping",
+    "dispatch_gmm_combine_decode",
     "fused_moe",
     "load_tuned",
+    "select_comm_method",
     "warmup",
 ]

@@ -1,11 +1,12 @@
 """The command line: parse, call the harness, print."""
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -20,12 +21,13 @@ from tilestep._core.tuned import active_table
 from tilestep._core.version import __version__
 from tilestep.harness import bench as benchmarking
 from tilestep.harness import compare as comparing
-from tilestep.harness import report, searches
+from tilestep.harness import parallel, report, searches
 from tilestep.harness import tune as tuning
-from tilestep.harness.cases.base import Mismatch
+from tilestep.harness.cases.base import Case, Mismatch
 from tilestep.harness.cases.benchmarks import MOE_SHAPES, benchmark_cases
 from tilestep.harness.cases.correctness import CASES
 from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.cases.parallel import parallel_cases
 from tilestep.harness.extras import import_extra
 from tilestep.harness.layer_file import Layer
 from tilestep.harness.machine import Machine
@@ -33,7 +35,9 @@ from tilestep.harness.rivals.base import import_failures
 from tilestep.harness.worker import Worker
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-out = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 140)
+# Under torchrun every rank runs the command, and the first speaks for all.
+_SPEAKS = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+out = Console(markup=False, highlight=False, quiet=not _SPEAKS, width=None if sys.stdout.isatty() else 140)
 err = Console(markup=False, highlight=False, stderr=True, soft_wrap=True)
 
 
@@ -52,6 +56,9 @@ class Dtype(str, Enum):
 OneFamily = Annotated[Family | None, typer.Argument(help="One operator family. The default is all three.")]
 Device = Annotated[str | None, typer.Option(help="A torch device, such as cuda:1. The default is the best present.")]
 Backend = Annotated[str | None, typer.Option(help="torch or triton. The default follows the device.")]
+RankCount = Annotated[
+    int | None, typer.Option(min=1, help="Expert parallelism over this many ranks: our own, or torchrun's.")
+]
 _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = MOE_SHAPES["Qwen3-Next"]
 
 
@@ -79,7 +86,7 @@ def _options(
 @contextmanager
 def _progress(total: int) -> Iterator[Progress]:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+    with Progress(*columns, console=err, transient=True, disable=not (err.is_terminal and _SPEAKS)) as progress:
         progress.add_task("", total=total)
         yield progress
 
@@ -109,23 +116,49 @@ def info(device: Device = None, backend: Backend = None) -> None:
         out.print(f"{'tiles:':10}" + (f"{tuned} for this card from {table.source}" if table.entries else "built in"))
 
 
+@contextmanager
+def _runner(ranks: int | None, family: Family | None, machine: Machine) -> Iterator[Callable[..., list[Any]]]:
+    """Runs a job here, or on every rank, and lists the results."""
+    if ranks is None:
+        yield lambda job, *arguments: [job(*arguments)]
+        return
+    if family not in (None, Family.moe):
+        raise ValueError("--ranks is for the MoE; use it with `moe` or with no family")
+    with parallel.on_ranks(ranks, machine) as run:
+        yield run
+
+
+def _mismatch(case: Case, machine: Machine) -> str:
+    try:
+        case.verify(machine.device, machine.backend)
+    except Mismatch as error:
+        return str(error)
+    return ""
+
+
 @app.command()
-def check(family: OneFamily = None, device: Device = None, backend: Backend = None) -> None:
+def check(family: OneFamily = None, ranks: RankCount = None, device: Device = None, backend: Backend = None) -> None:
     """Run the correctness cases against the oracle. Exits 1 on a mismatch."""
     machine = _ready(device, backend)
-    cases = [case for case in CASES if family in (None, case.family)]
-    failures = 0
-    with _progress(len(cases)) as progress:
-        for case in cases:
-            _step(progress, f"{case.family}: {case.label}")
-            try:
-                case.verify(machine.device, machine.backend)
-            except Mismatch as error:
-                failures += 1
-                err.print(f"MISMATCH {case.family}: {case.label}: {error}", style="red")
+    jobs: dict[str, tuple[Any, ...]]
+    if ranks is None:
+        jobs = {f"{case.family}: {case.label}": (_mismatch, case) for case in CASES if family in (None, case.family)}
+    else:
+        jobs = {f"{how.name}: {case.label}": (parallel.check_job, case, how) for case, how in parallel_cases(ranks)}
+    outcomes = []
+    with _runner(ranks, family, machine) as run, _progress(len(jobs)) as progress:
+        for name, job in jobs.items():
+            _step(progress, name)
+            problems = run(*job, machine)
+            if None in problems:
+                err.print(f"skipped {name}: these ranks have no peer memory")
+            else:
+                outcomes.append(not any(problems))
+            for problem in filter(None, problems):
+                err.print(f"MISMATCH {name}: {problem}", style="red")
             _step(progress, advance=1)
-    out.print(f"{len(cases) - failures} of {len(cases)} cases match the oracle")
-    raise typer.Exit(1 if failures else 0)
+    out.print(f"{sum(outcomes)} of {len(outcomes)} cases match the oracle")
+    raise typer.Exit(0 if all(outcomes) else 1)
 
 
 @app.command()
@@ -135,26 +168,35 @@ def bench(
     json: Annotated[Path | None, typer.Option(help="Also store the results in this file.")] = None,
     layer: Annotated[Path | None, typer.Option(help="Time a layer from `compare --save-layer`.")] = None,
     match: Annotated[str, typer.Option(help="Only the cases whose name contains this.")] = "",
+    ranks: RankCount = None,
     device: Device = None,
     backend: Backend = None,
 ) -> None:
     """Check each case, then time it beside its limit, plain PyTorch and the installed peers. Exits 1 on a mismatch."""
-    if layer is not None and family not in (None, Family.moe):
-        raise ValueError("--layer holds a MoE layer; use it with `tilestep bench moe`")
+    if layer is not None and (ranks or family not in (None, Family.moe)):
+        raise ValueError("--layer holds a MoE layer; use it with `tilestep bench moe`, without --ranks")
     if json is not None:
         check_writable(json)
     machine = _ready(device, backend)
     on_gpu = machine.device.type == "cuda"
-    cases = benchmark_cases(on_gpu, quick) if layer is None else Layer.read(layer).cases(quick)
-    cases = [case for case in cases if family in (None, case.family) and match.lower() in case.label.lower()]
+    cases: list[Any] = benchmark_cases(on_gpu, quick) if layer is None else Layer.read(layer).cases(quick)
+    cases = [case for case in cases if family in (None, case.family)]
+    if ranks is not None:
+        cases = parallel.bench_cases(ranks, on_gpu, quick)
+    cases = [case for case in cases if match.lower() in case.label.lower()]
     if not cases:
         raise ValueError(f"no case's name contains {match!r}")
     results = []
-    with _progress(len(cases)) as progress:
+    with _runner(ranks, family, machine) as run, _progress(len(cases)) as progress:
         for case in cases:
-            _step(progress, f"{case.family}: {case.label}")
-            results.append(benchmarking.measure(case, machine.device, machine.backend))
-            if json is not None:
+            _step(progress, case.label)
+            job = (
+                (parallel.bench_job, case, machine)
+                if ranks
+                else (benchmarking.measure, case, machine.device, machine.backend)
+            )
+            results.append(run(*job)[0])
+            if json is not None and _SPEAKS:
                 report.write_results(json, machine, results)  # An interrupted run keeps what it has measured.
             _step(progress, advance=1)
     for table in report.tables(results, on_gpu):

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice, pairwise
 
 import torch
@@ -30,13 +30,14 @@ def device_time(calls: Calls) -> float:
     """GPU time: the calls are captured in one graph, which is replayed."""
     for call in calls:
         call()
-    once = _replay_time(calls)
+    once = replay_time(calls)
     if len(calls) >= _GRAPH_CALLS or once > _LONG_CALL_US:
         return once
-    return _replay_time(list(calls) * ceil_div(_GRAPH_CALLS, len(calls)))
+    return replay_time(list(calls) * ceil_div(_GRAPH_CALLS, len(calls)))
 
 
-def _replay_time(calls: Calls) -> float:
+def replay_time(calls: Calls) -> float:
+    """One graph of exactly these calls, each of which has run before."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -59,15 +60,20 @@ def _replay_time(calls: Calls) -> float:
 def wall_time(calls: Calls, device: torch.device, budget: float = 0.1) -> float:
     """Wall time over loops of plain calls, for about `budget` seconds."""
     upcoming = cycle(calls)
+    _loop(upcoming, 1, device)
+    count = min(max(int(budget / _REPEATS / _loop(upcoming, 2, device)), 1), 200)
+    return statistics.median(_loop(upcoming, count, device) for _ in range(_REPEATS)) * 1e6
 
-    def loop(count: int) -> float:
-        start = time.perf_counter()
-        for call in islice(upcoming, count):
-            call()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return (time.perf_counter() - start) / count
 
-    loop(1)
-    count = min(max(int(budget / _REPEATS / loop(2)), 1), 200)
-    return statistics.median(loop(count) for _ in range(_REPEATS)) * 1e6
+def loop_time(calls: Calls, device: torch.device) -> float:
+    """The same over a fixed number of calls, as collective ones need."""
+    return statistics.median([_loop(iter(calls), len(calls), device) for _ in range(4)][1:]) * 1e6
+
+
+def _loop(calls: Iterator[Callable[[], object]], count: int, device: torch.device) -> float:
+    start = time.perf_counter()
+    for call in islice(calls, count):
+        call()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return (time.perf_counter() - start) / count

@@ -32,9 +32,9 @@ class Moe(NamedTuple):
         return limit_value(self.swiglu_limit)
 
 
-_WEIGHT_FIELDS = (*BANKS, "table", "layouts")
-_NO_WEIGHTS = (None,) * len(_WEIGHT_FIELDS)
-FLAT_FIELDS = (*Moe._fields[:-2], *_WEIGHT_FIELDS, *(f"shared_{name}" for name in _WEIGHT_FIELDS))
+WEIGHT_FIELDS = (*BANKS, "table", "layouts")
+_NO_WEIGHTS = (None,) * len(WEIGHT_FIELDS)
+FLAT_FIELDS = (*Moe._fields[:-2], *WEIGHT_FIELDS, *(f"shared_{name}" for name in WEIGHT_FIELDS))
 _Flat = namedtuple("_Flat", FLAT_FIELDS)  # type: ignore[misc]
 
 
@@ -66,8 +66,12 @@ def check_limit(limit: object) -> None:
 
 
 def check_experts(name: str, weights: ExpertWeights, x: Tensor) -> None:
-    """Require `weights` to be able to serve x."""
     weights.check()
+    check_serves(name, weights, x)
+
+
+def check_serves(name: str, weights: ExpertWeights, x: Tensor) -> None:
+    """Require `weights` to be able to serve x."""
     if weights.device != x.device:
         raise ValueError(f"{name} is on {weights.device}; expected {x.device}, where x is")
     if weights.hidden_size != x.shape[1]:
@@ -101,13 +105,12 @@ def check_moe(call: Moe) -> None:
 
 
 def check_moe_values(call: Moe) -> None:
-    experts = call.weights.num_experts
-    if call.expert_map is not None:
-        refuse_values(
-            "expert_map", call.expert_map, call.expert_map >= experts, f"a local expert below {experts}, or -1"
-        )
-        experts = call.expert_map.shape[0]
-    wrong = call.topk_ids >= experts
-    if call.active_mask is not None:
-        wrong &= call.active_mask[:, None]
-    refuse_values("topk_ids", call.topk_ids, wrong, f"an expert below {experts}, or a negative id for no route")
+    check_id_values(call.topk_ids, call.weights.num_experts, "expert_map", call.expert_map, call.active_mask)
+
+
+def check_id_values(ids: Tensor, experts: int, map_name: str, mapping: Tensor | None, mask: Tensor | None) -> None:
+    if mapping is not None:
+        refuse_values(map_name, mapping, mapping >= experts, f"an expert below {experts}, or -1")
+        experts = mapping.shape[0]
+    wrong = ids >= experts if mask is None else (ids >= experts) & mask[:, None]
+    refuse_values("topk_ids", ids, wrong, f"an expert below {experts}, or a negative id for no route")

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import release_next, silu, take_turn, wait_for_previous
-from tilestep.moe.kernel_weights import locate
+from tilestep.moe.kernel_weights import locate, peer_offset
 
 
 @triton.jit
@@ -146,6 +146,8 @@ def _run_tile(
     row_scales: tl.tensor,
     out_ptrs: tl.tensor,
     inside: tl.tensor,
+    shifts_ptr: tl.tensor,
+    per_rank: tl.tensor,
     routes: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
@@ -173,8 +175,13 @@ def _run_tile(
         result = result * row_scales.to(tl.float32)[:, None] * input_scales[None, :]
     if GATED:
         result = _swiglu(result, limit, PTX)
+    if shifts_ptr is None:
+        places = routes.to(tl.int64)[None, :] * FEATURES
+    else:
+        home = peer_offset(out_ptrs, shifts_ptr, routes // per_rank, live)
+        places = (home + (routes % per_rank).to(tl.int64) * FEATURES)[None, :]
     tl.store(
-        out_ptrs[:, None] + routes.to(tl.int64)[None, :] * FEATURES,
+        out_ptrs[:, None] + places,
         result,
         mask=inside[:, None] & live[None, :],
         eviction_policy="evict_last" if KEEP else "",
@@ -191,6 +198,8 @@ def moe_matmul(
     tiles_ptr: tl.tensor,
     members_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    shifts_ptr: tl.tensor,
+    per_rank: tl.int32,
     total: tl.int32,
     max_tiles: tl.int32,
     limit: tl.float32,
@@ -243,6 +252,6 @@ def moe_matmul(
         if not NARROW or (count <= TILE // 2) == narrow:
             _run_tile(
                 input_ptr, input_scales_ptr, input_stride, weights + rows * row_stride, column_stride, row_scales,
-                out_ptr + features, features < FEATURES, few if narrow else routes, count, limit,
+                out_ptr + features, features < FEATURES, shifts_ptr, per_rank, few if narrow else routes, count, limit,
                 FEATURES, DEPTH, ROUTES_PER_INPUT, GATED, STEP, EARLY, PTX, WIDEN, KEEP,
             )  # fmt: skip

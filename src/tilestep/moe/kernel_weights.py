@@ -1,4 +1,4 @@
-"""Finding an expert's weights."""
+"""Finding an expert's weights, and another rank's window."""
 
 import triton
 import triton.language as tl
@@ -27,3 +27,9 @@ def locate(bank_ptr: tl.tensor, table_ptr: tl.tensor, expert: tl.tensor, LAYOUT:
     else:
         row_stride, column_stride = tl.full([], LAYOUT[1], tl.int64), tl.full([], LAYOUT[2], tl.int64)
     return ptr, row_stride, column_stride
+
+
+@triton.jit
+def peer_offset(ptr: tl.tensor, shifts_ptr: tl.tensor, ranks: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Elements from a place in this rank's window to the same place in another's. Shifts count 16 bytes."""
+    return tl.load(shifts_ptr + ranks, mask=mask, other=0) * (128 // ptr.dtype.element_ty.primitive_bitwidth)

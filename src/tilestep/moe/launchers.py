@@ -67,7 +67,6 @@ def build_chain(call: Moe, x: Tensor, out: Tensor, target: Target) -> Chain:
         shared = Experts.plan(call.shared, operands, "shared_", tokens, 1, 1, target)
         shared_y = chain.run_shared(inputs(shared), tokens, shared, call.limit, x.dtype)
     result = Rows(operands.required("result", aligned=True), stride_of(out), hidden)
-    chain.combine(
-        y, grouping.experts, routes, Strided.of(operands, "topk_weights", call.topk_weights), shared_y, result
-    )
+    factors = Strided.of(operands, "topk_weights", call.topk_weights)
+    chain.combine(y, grouping.experts, factors, (tokens, top_k), result, shared_y, routes.mask)
     return chain

@@ -48,6 +48,9 @@ class Rows(NamedTuple):
     stride: int
     columns: int
     scales: Pointer | None = None
+    # For a destination in the ranks' windows: where those lie, and how many rows go to each in turn.
+    shifts: Pointer | None = None
+    per_rank: int | None = None
 
     @property
     def stride_argument(self) -> int | Multiple:
@@ -196,21 +199,27 @@ class Chain:
             self.add(moe_place, ceil_div(total, _ROUTE_BLOCK), args)
         return Grouping(total, routes.top_k, max_tiles, *lists), quantized
 
-    def run_experts(self, inputs: Rows, grouping: Grouping, experts: Experts, limit: float, dtype: torch.dtype) -> Rows:
+    def run_experts(
+        self,
+        inputs: Rows,
+        grouping: Grouping,
+        experts: Experts,
+        limit: float,
+        dtype: torch.dtype,
+        out: Rows | None = None,
+    ) -> Rows:
         """Each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
         weights = experts.weights
         h = self.take_rows(torch.float32 if weights.quantized else dtype, grouping.routes, weights.intermediate_size)
         self._matmul(inputs, grouping, experts, "w13", limit, h)
         if weights.quantized:
-            h = self._requantize(h, grouping)
-        y = self.take_rows(dtype, grouping.routes, weights.hidden_size)
+            h = self.quantize(h, grouping)
+        y = out or self.take_rows(dtype, grouping.routes, weights.hidden_size)
         self._matmul(h, grouping, experts, "w2", limit, y)
         return y
 
     def run_shared(self, inputs: Rows, tokens: int, experts: Experts, limit: float, dtype: torch.dtype) -> Rows:
-        return self.run_experts(
-            inputs, Grouping(tokens, 1, ceil_div(tokens, experts.tiles.tokens)), experts, limit, dtype
-        )
+        return self.run_experts(inputs, self.one_group(tokens, experts.tiles.tokens), experts, limit, dtype)
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: Experts, bank: str, limit: float, out: Rows) -> None:
         gated, tiles, dtype = bank == "w13", experts.tiles, experts.weights.dtype
@@ -227,6 +236,8 @@ class Chain:
             "tiles_ptr": grouping.tiles,
             "members_ptr": grouping.members,
             "out_ptr": out.pointer,
+            "shifts_ptr": out.shifts,
+            "per_rank": out.per_rank,
             "total": grouping.routes,
             "max_tiles": grouping.max_tiles,
             "limit": limit,
@@ -250,8 +261,13 @@ class Chain:
         }
         self.add(moe_matmul, grouping.max_tiles * ceil_div(rows, fitted.rows), args, fitted.warps, fitted.stages)
 
-    def _requantize(self, h: Rows, grouping: Grouping) -> Rows:
-        out = self.take_rows(torch.int8, grouping.routes, h.columns)
+    @staticmethod
+    def one_group(rows: int, tile: int = 1) -> Grouping:
+        return Grouping(rows, 1, ceil_div(rows, tile))
+
+    def quantize(self, h: Rows, grouping: Grouping, out: Rows | None = None) -> Rows:
+        """Quantise the dense rows of the routes that have an expert."""
+        out = out or self.take_rows(torch.int8, grouping.routes, h.columns)
         rows, block, warps = requantize_tiles(size_class(grouping.routes // grouping.top_k) * grouping.top_k, h.columns)
         args = {
             "h_ptr": h.pointer,
@@ -267,11 +283,18 @@ class Chain:
         return out
 
     def combine(
-        self, y: Rows, live: Pointer | None, routes: Routes, factors: Strided, shared: Rows | None, out: Rows
+        self,
+        y: Rows,
+        live: Pointer | None,
+        factors: Strided,
+        shape: tuple[int, int],
+        out: Rows,
+        shared: Rows | None = None,
+        active: Strided | None = None,
     ) -> None:
-        """Sum y's rows into `out`. `live` has an int32 per route, which is negative for one that does not count."""
-        mask, mask_stride = self._optional(routes.mask, torch.bool)
-        block = combine_block(size_class(routes.tokens), out.columns)
+        """Sum the rows of y, whose `shape` is (tokens, top_k). `live` is negative for a route that does not count."""
+        (tokens, top_k), (mask, mask_stride) = shape, self._optional(active, torch.bool)
+        block = combine_block(size_class(tokens), out.columns)
         args = {
             "y_ptr": y.pointer,
             "shared_ptr": shared and shared.pointer,
@@ -284,7 +307,7 @@ class Chain:
             "out_ptr": out.pointer,
             "out_stride": out.stride_argument,
             "HIDDEN": out.columns,
-            "TOP_K": routes.top_k,
+            "TOP_K": top_k,
             "BLOCK": block,
         }
-        self.add(moe_combine, routes.tokens * ceil_div(out.columns, block), args)
+        self.add(moe_combine, tokens * ceil_div(out.columns, block), args)

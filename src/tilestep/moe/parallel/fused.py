@@ -1,0 +1,79 @@
+"""FUSED_MC2: ranks write tokens and results straight into each other's windows.
+
+    write tokens > handshake > run the experts, writing results home > handshake > combine
+
+A handshake tells every rank that we have arrived, and waits for them all. So one window is enough: we write new tokens
+only after the second handshake has shown that the old ones were used, and a peer writes new results only after the
+first has shown that we have combined the old ones.
+"""
+
+import time
+
+import torch
+from torch import Tensor
+
+from tilestep.moe.parallel import compute
+from tilestep.moe.parallel.step import Addresses, Shard, Step
+from tilestep.moe.parallel.windows import Windows
+from tilestep.moe.pytorch import Inputs
+
+_POLL_SECONDS = 5e-5
+
+
+def run(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
+    """`rows` is the same on every rank. More than the windows hold run in rounds."""
+    capacity = windows.shape.capacity
+    if rows <= capacity:
+        return _round(shard, step, rows, windows, timeout)
+    rounds = [
+        _round(shard, step.rows(slice(first, first + capacity)), min(capacity, rows - first), windows, timeout)
+        for first in range(0, rows, capacity)
+    ]
+    outs, counts = zip(*rounds, strict=True)
+    return torch.cat(outs), torch.stack(counts).sum(0)
+
+
+def _round(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
+    if shard.backend == "torch":
+        return _round_on_host(shard, step, rows, windows, timeout)
+    from tilestep.moe.parallel import fused_launcher
+
+    result = fused_launcher.run(shard, step, rows, windows, timeout)
+    if step.x.is_cpu:  # The interpreter has finished already.
+        windows.check()
+    return result
+
+
+def _round_on_host(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
+    ranks, addresses, (tokens, hidden), dtype = shard.ranks, Addresses.of(shard, step), step.x.shape, step.x.dtype
+    (values, scales), experts = Inputs.of(step.x, True), addresses.by_rank(ranks.size, rows)
+    first = ranks.rank * rows
+    for peer, wanted in zip(windows.peers, experts, strict=True):
+        sent = (wanted >= 0).any(1).nonzero()[:, 0]
+        peer["tokens"].view(-1, hidden)[first + sent] = values[sent]
+        peer["scales"].view(-1, 1)[first + sent] = scales[sent]  # type: ignore[index]
+        peer["experts"].view(-1, shard.slots)[first : first + rows] = wanted
+    _handshake(windows, ranks.rank, timeout)
+
+    own, total = windows.own, ranks.size * rows
+    received = Inputs(own["tokens"].view(-1, hidden)[:total], own["scales"].view(-1, 1)[:total])
+    wanted = own["experts"].view(-1, shard.slots)[:total]
+    y, counts = compute.run_experts(shard, received, wanted, shard.weights, dtype)
+    results = [peer["results"].view(dtype).view(-1, shard.slots, hidden) for peer in windows.peers]
+    for rank, home in enumerate(results):
+        token, slot = (wanted[rank * rows : (rank + 1) * rows] >= 0).nonzero(as_tuple=True)
+        home[token, slot] = y[rank * rows + token, slot]
+    _handshake(windows, ranks.rank, timeout)
+    return compute.finish(shard, step, addresses, results[ranks.rank][:tokens]), counts
+
+
+def _handshake(windows: Windows, rank: int, timeout: float) -> None:
+    windows.own["state"][0] += 1
+    turn, deadline = int(windows.own["state"][0]), time.monotonic() + timeout
+    for peer in windows.peers:
+        peer["arrivals"][rank] = turn
+    while (late := windows.own["arrivals"] < turn).any():
+        if time.monotonic() > deadline:
+            windows.missing.copy_(late)
+            windows.check()
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,126 @@
+"""vLLM Ascend's fused decode operator, by its own argument names."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import check_int
+from tilestep._core.target import choose_backend
+from tilestep.moe import calls
+from tilestep.moe.parallel import fused, mc2
+from tilestep.moe.parallel.layer import check_step, open_windows
+from tilestep.moe.parallel.ranks import Ranks
+from tilestep.moe.parallel.step import Shard, Step
+from tilestep.moe.parallel.windows import NoPeerMemory
+from tilestep.moe.weights import Bank, ExpertWeights
+
+_CAPACITY, _TIMEOUT = 256, 60.0
+_NAMES = ("gmm1_permuted_weight", "gmm2_weight", "gmm1_permuted_weight_scale", "gmm2_weight_scale")
+
+
+def dispatch_gmm_combine_decode(
+    x: Tensor,
+    expert_ids: Tensor,
+    gmm1_permuted_weight: Bank,
+    gmm1_permuted_weight_scale: Bank,
+    gmm2_weight: Bank,
+    gmm2_weight_scale: Bank,
+    expert_scales: Tensor,
+    expert_smooth_scales: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    group_ep: Any = None,
+    ep_rank_size: int = 0,
+    ep_rank_id: int = 0,
+    moe_expert_num: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    quant_mode: int = 0,
+    global_bs: int = 0,
+    *,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Dispatch, grouped matmul, SwiGLU, grouped matmul and combine, on FUSED_MC2. Returns (out, expert_token_nums).
+
+    The int8 weights are input-major, [experts, hidden, 2 * intermediate] with gate columns first and
+    [experts, intermediate, hidden]: a tensor, a list of that one tensor, or a list with a tensor per expert. They run
+    at full speed as transposed views of `ExpertWeights`' layout. `global_bs` is the number of ranks times the largest
+    batch, or 0 when all are equal. The first call allocates windows, so make it outside graph capture.
+    """
+    if expert_smooth_scales is not None:
+        raise ValueError("expert_smooth_scales is given; smooth scales are not implemented, so expected None")
+    check_int("shared_expert_num", shared_expert_num, 1, 1)
+    check_int("quant_mode", quant_mode, 0, 0)
+    ranks = Ranks.of(group_ep, "group_ep")
+    if ep_rank_size and (ep_rank_size, ep_rank_id) != (ranks.size, ranks.rank):
+        raise ValueError(
+            f"ep_rank_id and ep_rank_size say rank {ep_rank_id} of {ep_rank_size}; "
+            f"expected rank {ranks.rank} of {ranks.size}, as group_ep says"
+        )
+    calls.check_routes(x, expert_ids, expert_scales, x_active_mask)
+    weights = _wrap((gmm1_permuted_weight, gmm2_weight, gmm1_permuted_weight_scale, gmm2_weight_scale))
+    shared_ranks = check_int("shared_expert_rank_num", shared_expert_rank_num, 0, ranks.size - 1)
+    experts = _count_experts(moe_expert_num, weights, ranks, shared_ranks)
+    if check_int("global_bs", global_bs, 0) % ranks.size or 0 < global_bs < len(x) * ranks.size:
+        raise ValueError(f"global_bs is {global_bs}; expected 0, or {ranks.size} times the largest batch of any rank")
+    rows = global_bs // ranks.size or len(x)
+    chosen = choose_backend(backend, x.device)
+    shard = Shard(ranks, weights, None, experts, shared_ranks, expert_ids.shape[1], math.inf, chosen)
+    step = Step(x, expert_ids, expert_scales, x_active_mask, None)
+    check_step(shard, step)
+    with torch.no_grad():
+        try:
+            windows = open_windows(shard, _CAPACITY)
+        except NoPeerMemory as error:
+            warnings.warn(f"dispatch_gmm_combine_decode runs on MC2, unfused, since {error}", stacklevel=2)
+            return mc2.run(shard, step, rows)
+        windows.check()
+        return fused.run(shard, step, rows, windows, _TIMEOUT)
+
+
+def _count_experts(given: int, weights: ExpertWeights, ranks: Ranks, shared_ranks: int) -> int:
+    holders = ranks.size - shared_ranks
+    if not given and not shared_ranks:
+        return weights.num_experts * holders
+    expected = 1 if ranks.rank < shared_ranks else given / holders
+    if check_int("moe_expert_num", given, 1) % holders or weights.num_experts != expected:
+        raise ValueError(
+            f"moe_expert_num is {given} over {holders} ranks, so rank {ranks.rank} should hold {expected:g} experts, "
+            f"but gmm1_permuted_weight has {weights.num_experts}"
+        )
+    return given
+
+
+def _wrap(given: Sequence[Any]) -> ExpertWeights:
+    banks = []
+    for name, bank in zip(_NAMES, given, strict=True):
+        tensors = list(bank) if isinstance(bank, list | tuple) else [bank]
+        matrix = "scale" not in name
+        if not tensors or not all(isinstance(t, Tensor) and t.dim() > matrix for t in tensors):
+            raise TypeError(f"{name} must be a tensor or a list of tensors, got {bank!r:.60}")
+        if matrix and tensors[0].dtype != torch.int8:
+            raise TypeError(f"{name} has dtype {tensors[0].dtype}; expected torch.int8")
+        tensors = [t.mT for t in tensors] if matrix else tensors
+        one_expert = tensors[0].dim() == 1 + matrix
+        banks.append(tensors if len(tensors) > 1 else tensors[0][None] if one_expert else tensors[0])
+    try:
+        return ExpertWeights(*banks) if all(isinstance(bank, Tensor) for bank in banks) else _listed(banks)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"with w13 = gmm1_permuted_weight and w2 = gmm2_weight, both transposed: {error}") from error
+
+
+_tables: dict[object, tuple[Tensor | None, tuple[int, ...]]] = {}
+
+
+def _listed(banks: Sequence[Any]) -> ExpertWeights:
+    """Uploading a table of addresses cannot be captured in a graph, so each is kept. It holds none of the weights."""
+    tensors = [tensor for bank in banks for tensor in (bank if isinstance(bank, list) else [bank])]
+    key = tuple((t.data_ptr(), t.shape, t.stride(), t.dtype, t.device) for t in tensors)
+    if key not in _tables:
+        _, numbers, table = ExpertWeights(*banks)._pack()
+        _tables[key] = table, tuple(numbers)
+    table, layouts = _tables[key]
+    return ExpertWeights._unpack(tensors, layouts, table)

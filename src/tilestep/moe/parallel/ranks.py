@@ -1,0 +1,94 @@
+"""A process group as the layers use it. With no group there is one rank, and every exchange is the identity."""
+
+import socket
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Ranks:
+    """One object for each group, so that its layers can share things."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = None if group is None else weakref.ref(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self._side_group = None
+        if self.size > 1 and "gloo" not in dist.get_backend(group):
+            # Agreeing on a number through the device's own collectives would drain its stream.
+            members = dist.get_process_group_ranks(group)
+            self._side_group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+        self.on_one_host = len(set(self.share(_host_identity()))) == 1
+        self.windows: dict[object, Any] = {}
+
+    @staticmethod
+    def of(group: Any, name: str = "group") -> "Ranks":
+        """Collective, the first time for each group."""
+        if group is None and dist.is_available() and dist.is_initialized():
+            group = dist.group.WORLD
+        if group is None:
+            return _ALONE
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"{name} must be a process group that this rank belongs to, got {group!r}")
+        if group not in _known:
+            _known[group] = Ranks(group)
+        return _known[group]
+
+    @property
+    def group(self) -> Any:
+        if self._group is None:
+            return None
+        if (group := self._group()) is None:
+            raise RuntimeError("this layer's process group has been destroyed")
+        return group
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on the host."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._side_group or self.group)
+        return values
+
+    def largest(self, count: int) -> int:
+        if self.size == 1:
+            return count
+        value = torch.tensor([count], device="cpu")
+        dist.all_reduce(value, dist.ReduceOp.MAX, self._side_group or self.group)
+        return int(value)
+
+    def exchange(self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
+        """All-to-all on the first axis, in equal parts unless their lengths are given."""
+        if self._group is None:
+            return rows
+        result = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, self.group)
+        return result
+
+    def gather(self, rows: Tensor) -> Tensor:
+        if self._group is None:
+            return rows
+        result = rows.new_empty(self.size, *rows.shape)
+        dist.all_gather(list(result), rows.contiguous(), self.group)
+        return result.flatten(0, 1)
+
+    def reduce_scatter(self, rows: Tensor) -> Tensor:
+        if self._group is None:
+            return rows
+        parts = list(rows.contiguous().chunk(self.size))
+        result = torch.empty_like(parts[0])
+        dist.reduce_scatter(result, parts, group=self.group)
+        return result
+
+
+def _host_identity() -> tuple[object, ...]:
+    """Containers can share a host name, or a kernel, without sharing memory."""
+    boot, memory = Path("/proc/sys/kernel/random/boot_id"), Path("/dev/shm")
+    return socket.gethostname(), boot.exists() and boot.read_text(), memory.exists() and memory.stat().st_dev
+
+
+_known: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
+_ALONE = Ranks(None)

@@ -1,0 +1,131 @@
+"""Memory that every rank of a group can write: torch's symmetric memory on GPUs, and shared memory on a CPU."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep._core.intmath import round_up
+from tilestep._core.plans import ALIGNMENT
+from tilestep.moe.parallel.ranks import Ranks
+
+
+class RankTimeout(RuntimeError):
+    """A rank did not arrive. The group's windows cannot be used again."""
+
+
+class NoPeerMemory(RuntimeError):
+    """The ranks cannot map each other's memory. Every rank raises it, or none does."""
+
+
+@dataclass(frozen=True)
+class WindowShape:
+    ranks: int
+    capacity: int
+    slots: int
+    hidden: int
+
+    @property
+    def regions(self) -> dict[str, tuple[torch.dtype, int]]:
+        rows = self.ranks * self.capacity
+        return {
+            "state": (torch.int64, 2),  # This rank's own: the number of handshakes so far, and whether one failed.
+            "arrivals": (torch.int64, self.ranks),  # The last handshake that each rank has reached.
+            "tokens": (torch.int8, rows * self.hidden),
+            "scales": (torch.float32, rows),
+            "experts": (torch.int32, rows * self.slots),
+            "results": (torch.uint8, 4 * self.capacity * self.slots * self.hidden),  # Room for any dtype of x.
+        }
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where each region starts, and then the size of the window."""
+        offsets = [0]
+        for dtype, count in self.regions.values():
+            offsets.append(offsets[-1] + round_up(count * dtype.itemsize, 128))
+        return offsets
+
+
+class Windows:
+    """Every rank's window, mapped into this process. Layers of one shape on one group share them."""
+
+    def __init__(self, ranks: Ranks, shape: WindowShape, device: torch.device) -> None:
+        self.shape, size = shape, shape.offsets[-1]
+        if ranks.size == 1:
+            buffers, self._handle = [torch.zeros(size, dtype=torch.uint8, device=device)], None
+        else:
+            buffers, self._handle = (_share_on_host if device.type == "cpu" else _share_on_gpus)(ranks, size, device)
+        self.peers = [
+            {
+                name: buffer[offset : offset + count * dtype.itemsize].view(dtype)
+                for (name, (dtype, count)), offset in zip(shape.regions.items(), shape.offsets, strict=False)
+            }
+            for buffer in buffers
+        ]
+        self.own = self.peers[ranks.rank]
+        # All that the kernels know of the transport: how far each rank's window is from ours, in units of 16 bytes.
+        distances = [(buffer.data_ptr() - buffers[ranks.rank].data_ptr()) // ALIGNMENT for buffer in buffers]
+        self.shifts = torch.tensor(distances, dtype=torch.int64, device=device)
+        # Marks the ranks that did not arrive. It is pinned, so a kernel can write it and the host read it with no sync.
+        self.missing = torch.zeros(ranks.size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self._missing = self.missing.numpy()
+
+    @classmethod
+    def of(cls, ranks: Ranks, shape: WindowShape, device: torch.device) -> "Windows":
+        """Collective, the first time for each shape."""
+        if (shape, device) not in ranks.windows:
+            with torch.inference_mode(False):
+                ranks.windows[shape, device] = cls(ranks, shape, device)
+        return ranks.windows[shape, device]
+
+    def check(self) -> None:
+        if self._missing.any():
+            late = ", ".join(f"rank {rank}" for rank in self._missing.nonzero()[0])
+            raise RankTimeout(f"{late} did not reach the fused exchange in time; this group cannot fuse again")
+
+
+def _agree(ranks: Ranks, step: Any) -> tuple[Any, list[Any]]:
+    """Run a step that may fail on some ranks, so that all go on or all raise. It returns what to keep and to share."""
+    try:
+        (kept, shared), failure = step(), None
+    except (OSError, RuntimeError, ImportError) as error:
+        kept, shared, failure = None, None, f"rank {ranks.rank}: {error}"
+    outcomes = ranks.share((shared, failure))
+    for _, failure in outcomes:
+        if failure:
+            raise NoPeerMemory(f"the windows could not be set up on {failure}")
+    return kept, [shared for shared, _ in outcomes]
+
+
+def _share_on_host(ranks: Ranks, size: int, device: torch.device) -> tuple[list[Tensor], None]:
+    with tempfile.TemporaryDirectory(
+        prefix="tilestep-", dir="/dev/shm" if Path("/dev/shm").is_dir() else None
+    ) as folder:
+
+        def create() -> tuple[None, str]:
+            path = Path(folder, "window")
+            with path.open("wb") as file:
+                # Reserved now: writing to a mapping that the file system cannot back would kill the process.
+                getattr(os, "posix_fallocate", lambda *_: file.truncate(size))(file.fileno(), 0, size)
+            return None, str(path)
+
+        _, paths = _agree(ranks, create)
+        buffers, _ = _agree(ranks, lambda: ([torch.from_file(p, True, size, dtype=torch.uint8) for p in paths], None))
+    return buffers, None  # The mappings outlive the files, so a crash leaves nothing behind.
+
+
+def _share_on_gpus(ranks: Ranks, size: int, device: torch.device) -> tuple[list[Tensor], Any]:
+    def create() -> tuple[Any, None]:
+        import torch.distributed._symmetric_memory as symmetric
+
+        buffer = symmetric.empty(size, dtype=torch.uint8, device=device).zero_()
+        torch.cuda.synchronize(device)  # Before any peer can write to it.
+        return (symmetric, buffer), None
+
+    (symmetric, buffer), _ = _agree(ranks, create)
+    handle, _ = _agree(ranks, lambda: (symmetric.rendezvous(buffer, ranks.group), None))
+    return [handle.get_buffer(rank, (size,), torch.uint8) for rank in range(ranks.size)], (handle, buffer)

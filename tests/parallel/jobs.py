@@ -1,0 +1,192 @@
+"""What each rank runs. The experts are the ladder's: expert e returns (e + 1) v."""
+
+import os
+import time
+import warnings
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import assert_same, captured, no_sync
+from ladder import Ladder
+
+from tilestep import CommMethod, ExpertParallelMoE, RankTimeout, dispatch_gmm_combine_decode, fused_moe
+from tilestep.harness.cases.base import Random
+from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.cases.parallel import PARALLEL, ParallelCase, share_of
+from tilestep.moe.parallel.ranks import Ranks
+
+ALLGATHER, MC2, FUSED, ALLTOALL = CommMethod
+
+
+def build(where, **options):
+    ladder = Ladder(where)
+    share = share_of(ladder.weights, dist.get_rank(), dist.get_world_size())
+    options = {"num_experts": 4, "top_k": 1, "max_decode_tokens": 8, "backend": where.backend, "timeout": 30, **options}
+    return ladder, ExpertParallelMoE(share, **options)
+
+
+def verify(where, case, method):
+    return case.verify(where.device, where.backend, method=method)
+
+
+def shared_expert_once(where, method):
+    ladder, layer = build(where, method=method, shared=Ladder(where).one)
+    ladder.check(layer(**ladder.batch([[0]], [[2.5]]))[0], [3.5])
+
+
+def follows_the_map(where, method):
+    ladder, layer = build(where, method=method)
+    log2phy = where.ints([0, 1, 2, 3, 1])
+    for physical, multiples in (([0, 1, 2, 3, 1], [1, 2, 0]), ([3, 2, 1, 0, 2], [4, 3, 0])):
+        log2phy.copy_(where.ints(physical))
+        ladder.check(layer(**ladder.batch([[0], [4], [-1]]), log2phy=log2phy)[0], multiples)
+
+
+def many_rows_on_one_expert(where, method):
+    ladder, layer = build(where, method=method, max_decode_tokens=200)
+    out, counts = layer(**ladder.batch([[0]] * 200))
+    ladder.check(out, [1] * 200)
+    return counts[0].item()
+
+
+def selected(where, mode):
+    """The methods of an int8 and a bf16 layer that alternate, at a decode and at a prefill size."""
+    steps = [[2, 8], [19, 0]]
+    cases = [replace(case, steps=steps) for case in (PARALLEL[0], PARALLEL[-1])] * 2
+    with mock.patch.dict(os.environ, {} if mode is None else {"VLLM_ASCEND_ENABLE_FUSED_MC2": mode}):
+        return [case.verify(where.device, where.backend) for case in cases]
+
+
+def windows_are_shared(where):
+    first, second, other = (build(where, method=FUSED, max_decode_tokens=size)[1] for size in (8, 8, 4))
+    return first._windows is second._windows and first._windows is not other._windows
+
+
+def on_different_hosts(where):
+    with mock.patch.object(Ranks.of(None), "on_one_host", False):
+        ladder, layer = build(where, fused_mode=2)
+        ladder.check(layer(**ladder.batch([[3]]))[0], [4])
+        with pytest.raises(ValueError, match="different hosts"):
+            build(where, method=FUSED)
+        with pytest.warns(UserWarning, match="runs on MC2"):
+            ladder.check(_operator(where, ladder, [[3]])[0], [4])
+    return layer.last_choice
+
+
+def one_rank_late(where, method):
+    ladder, layer = build(where, method=method)
+    time.sleep(5 if dist.get_rank() == 1 and method is FUSED else 0.5 * dist.get_rank())
+    ladder.check(layer(**ladder.batch([[3], [0]]))[0], [4, 1])
+
+
+def mismatched(where, option, values):
+    with pytest.raises((TypeError, ValueError)) as refused:
+        build(where, **{option: values[dist.get_rank() % 2]})
+    return str(refused.value)
+
+
+def too_many_tokens(where, method):
+    ladder, layer = build(where, method=method)
+    with pytest.raises(ValueError, match="9 tokens exceed max_decode_tokens = 8"):
+        layer(**ladder.batch([[0]] * 9))
+    ladder.check(layer(**ladder.batch([[0]]))[0], [1])
+
+
+def one_rank_gone(where, method):
+    """The first call shows that the layer works; before the second, rank 1 dies."""
+    ladder, layer = build(where, method=method, timeout=30)
+    layer(**ladder.batch([[0]]))
+    layer.timeout = 1.0
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os._exit(1)
+    if where.device.type == "cuda":
+        assert layer(**ladder.batch([[0]]))[0].isnan().all()
+    with pytest.raises(RuntimeError) as failure:
+        layer(**ladder.batch([[0]]))
+    if method is FUSED:
+        with pytest.raises(RankTimeout):
+            layer.check()
+    return str(failure.value)
+
+
+def _operator(where, ladder, ids, form=lambda bank: bank, **options):
+    share, batch = share_of(ladder.weights, dist.get_rank(), dist.get_world_size()), ladder.batch(ids)
+    return dispatch_gmm_combine_decode(
+        x=batch["x"],
+        expert_ids=batch["topk_ids"],
+        gmm1_permuted_weight=form(share.w13.mT),
+        gmm1_permuted_weight_scale=form(share.w13_scale),
+        gmm2_weight=form(share.w2.mT.contiguous()),
+        gmm2_weight_scale=form(share.w2_scale),
+        expert_scales=batch["topk_weights"],
+        ep_rank_size=dist.get_world_size(),
+        ep_rank_id=dist.get_rank(),
+        moe_expert_num=4,
+        backend=where.backend,
+        **options,
+    )
+
+
+def operator_forms(where):
+    ladder, size = Ladder(where), dist.get_world_size()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "dispatch_gmm_combine_decode")
+        for form in (lambda bank: bank, lambda bank: [bank], list):
+            out, counts = _operator(
+                where, ladder, [[3], [0], [1]], form, x_active_mask=where.flags([True, True, False])
+            )
+            ladder.check(out, [4, 1, 0])
+        if where.backend == "torch":
+            tokens = 300 if dist.get_rank() == 0 else 1  # Two rounds.
+            ladder.check(_operator(where, ladder, [[2]] * tokens, global_bs=300 * size)[0], [3] * tokens)
+    for name, value in (
+        ("expert_smooth_scales", ladder.token),
+        ("shared_expert_num", 2),
+        ("global_bs", 1),
+        ("quant_mode", 1),
+    ):
+        with pytest.raises(ValueError, match=name):
+            _operator(where, ladder, [[0], [0]], **{name: value})
+    return counts.tolist()
+
+
+def replays(where, method, count):
+    """Graphs of two sizes on one window, alternated, with new routes each time and the payloads poisoned between."""
+    case = ParallelCase("", MoeCase("", 0, 256, 128, 4, 3), [], capacity=8)
+    whole, arguments, layer = case.build(where.device, where.backend, method=method, timeout=30)
+    random, log2phy = Random(where.device, dist.get_rank()), torch.arange(whole.experts, device=where.device)
+    graphs = []
+    for rows in (1, 8):
+        sized = replace(whole, tokens=max(rows - dist.get_rank(), 0))
+        batch = sized.batch(random)
+
+        def call(batch=batch, rows=rows):
+            return layer(**batch, log2phy=log2phy, max_rank_tokens=rows)[0]
+
+        graphs.append((sized, batch, *captured(call)))
+        with no_sync():
+            call()
+    wrong = torch.zeros((), dtype=torch.int64, device=where.device)
+    for turn in range(count):
+        sized, batch, graph, out = graphs[turn % 2]
+        for name, value in sized.batch(random).items():
+            batch[name].copy_(value)
+        log2phy.copy_(log2phy.roll(1))
+        if method is FUSED:
+            _poison(layer._windows, dist.get_rank(), (1, 8)[turn % 2])
+        graph.replay()
+        wrong += (out != fused_moe(weights=arguments["weights"], expert_map=log2phy, **batch)).sum()
+    assert_same(wrong.cpu(), torch.tensor(0))
+    layer.check()
+
+
+def _poison(windows, rank, rows):
+    """Only what is ours to write between calls: our results, and our rows in every window."""
+    windows.own["results"].fill_(0xFF)
+    for peer in windows.peers:
+        peer["tokens"].view(-1, windows.shape.hidden)[rank * rows : (rank + 1) * rows] = 77
+        peer["scales"][rank * rows : (rank + 1) * rows] = torch.nan

@@ -1,0 +1,151 @@
+"""Several processes on loopback. Every wait is bounded, by the team or by the layer."""
+
+import socket
+
+import jobs
+import pytest
+from conftest import PLACES
+from helpers import run_python
+
+from tilestep import CommMethod
+from tilestep.harness.cases.parallel import parallel_cases
+from tilestep.harness.team import RankFailed, Team
+
+ALLGATHER, MC2, FUSED, ALLTOALL = CommMethod
+TORCH, GPU = PLACES["torch"], PLACES["gpu"]
+_teams = {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def end_teams():
+    yield
+    while _teams:
+        _teams.popitem()[1].__exit__()
+
+
+def run(size, where, job, *arguments):
+    """On a team that is kept for the next test, unless this one fails."""
+    key = size, where.device.type
+    team = _teams.pop(key, None) or Team(*key, timeout=60)
+    results = team.run(job, where, *arguments)
+    _teams[key] = team
+    return results
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_every_method_matches_one_rank(size):
+    for case, method in parallel_cases(size):
+        assert run(size, TORCH, jobs.verify, case, method) == [[method] * len(case.steps)] * size
+
+
+@pytest.mark.parametrize("method", CommMethod)
+def test_the_kernels_match_one_rank_across_processes(kernels, method):
+    for case in (case for case, how in parallel_cases(2) if how is method):
+        assert run(2, kernels, jobs.verify, case, method) == [[method] * len(case.steps)] * 2
+
+
+@pytest.mark.parametrize("method", CommMethod)
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_the_shared_expert_is_counted_once_and_the_map_is_read_on_every_call(size, method):
+    run(size, TORCH, jobs.shared_expert_once, method)
+    run(size, TORCH, jobs.follows_the_map, method)
+
+
+@pytest.mark.parametrize("method", CommMethod)
+def test_no_route_is_dropped_when_all_go_to_one_expert(method):
+    assert run(2, TORCH, jobs.many_rows_on_one_expert, method) == [400, 0]
+
+
+@pytest.mark.parametrize(("mode", "int8"), [(None, [MC2, ALLTOALL]), ("1", [FUSED, FUSED]), ("2", [FUSED, ALLTOALL])])
+def test_a_bf16_draft_layer_never_enters_the_int8_path(mode, int8):
+    assert run(2, TORCH, jobs.selected, mode) == [[int8, [MC2, ALLTOALL]] * 2] * 2
+
+
+def test_layers_of_one_shape_share_their_windows():
+    assert run(2, TORCH, jobs.windows_are_shared) == [True, True]
+
+
+def test_ranks_on_different_hosts_get_mc2_and_are_told_why():
+    for method, reason in run(2, TORCH, jobs.on_different_hosts):
+        assert method is MC2 and "different hosts" in reason
+
+
+@pytest.mark.parametrize("method", CommMethod)
+def test_a_late_rank_is_waited_for(method):
+    run(2, TORCH, jobs.one_rank_late, method)
+
+
+@pytest.mark.parametrize(
+    ("option", "values", "message"),
+    [
+        ("max_decode_tokens", (4, 8), "disagree on max_decode_tokens: rank 0 has 4, and rank 1 has 8"),
+        ("fused_mode", (0, 2), "disagree on fused_mode"),
+        ("top_k", (1, 2), "disagree on top_k"),
+        ("num_experts", (4, 8), "weights has 2 experts"),
+        ("timeout", (30, 0), "timeout is 0"),
+    ],
+)
+def test_a_mismatched_rank_is_refused_on_every_rank(option, values, message):
+    assert all(message in refusal for refusal in run(2, TORCH, jobs.mismatched, option, values))
+
+
+@pytest.mark.parametrize("method", [MC2, FUSED])
+def test_a_forced_decode_method_refuses_too_many_tokens(method):
+    run(2, TORCH, jobs.too_many_tokens, method)
+
+
+def killed(where, method):
+    with Team(2, where.device.type, timeout=60) as team:
+        survivor, victim = team.attempt(jobs.one_rank_gone, where, method)
+    assert isinstance(victim, RankFailed) and isinstance(survivor, str), survivor
+    return survivor
+
+
+@pytest.mark.parametrize("method", [MC2, FUSED])
+def test_a_killed_rank_gives_the_others_an_error(method):
+    assert ("rank 1 did not reach" in killed(TORCH, method)) == (method is FUSED)
+
+
+def test_the_kernels_name_a_killed_rank(kernels):
+    assert "rank 1 did not reach" in killed(kernels, FUSED)
+
+
+def test_vllm_ascends_operator_takes_each_form_of_weights():
+    assert run(2, TORCH, jobs.operator_forms) == [[2, 0], [0, 2]]
+
+
+def test_vllm_ascends_operator_runs_on_the_kernels(kernels):
+    assert run(2, kernels, jobs.operator_forms) == [[2, 0], [0, 2]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2, 4])
+def test_fused_graphs_replay_with_the_bits_of_one_rank(size):
+    run(size, GPU, jobs.replays, FUSED, 1000)
+
+
+@pytest.mark.gpu
+def test_mc2_is_captured_in_a_graph_under_nccl():
+    run(1, GPU, jobs.replays, MC2, 20)
+
+
+@pytest.mark.parametrize(
+    "launcher", [(), ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")]
+)
+def test_check_starts_its_own_ranks_or_joins_torchrun(launcher):
+    port = [f"--master-port={_free_port()}"] if launcher else []
+    done = run_python(
+        *launcher, *port, "-m", "tilestep", "check", "--ranks", 2, "--device", "cpu", GLOO_SOCKET_IFNAME="lo"
+    )
+    assert done.returncode == 0 and done.stdout.count("23 of 23 cases match") == 1, done.stderr
+
+
+def test_bench_times_every_method():
+    done = run_python("-m", "tilestep", "bench", "moe", "--ranks", 2, "--match", ", 1 token", "--device", "cpu")
+    assert done.returncode == 0 and all(method.name in done.stdout for method in CommMethod), done.stderr
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
