@@ -1,0 +1,36 @@
+"""The command line: parse, call the harness, print. Each command has a file."""
+
+import sys
+from typing import Annotated
+
+import torch
+import typer
+
+from tilestep._core.version import __version__
+from tilestep.cli import bench, check, compare, info, tune
+from tilestep.cli.console import err, out
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for _command in (info.info, check.check, bench.bench, compare.compare, tune.tune):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tilestep")
+    except (ValueError, torch.OutOfMemoryError) as error:
+        err.print(f"error: {error}", style="red")
+        sys.exit(2)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        out.print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Triton kernels for the serving step of hybrid mixture-of-experts LLMs."""

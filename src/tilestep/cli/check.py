@@ -1,0 +1,46 @@
+"""`tilestep check`."""
+
+from typing import Any
+
+import typer
+
+from tilestep.cli.console import err, out, progress_bar, ready, step
+from tilestep.cli.options import Backend, Device, OneFamily, RankCount
+from tilestep.cli.runner import runner
+from tilestep.harness import parallel
+from tilestep.harness.cases.base import Case, Mismatch
+from tilestep.harness.cases.correctness import CASES
+from tilestep.harness.cases.parallel import parallel_cases
+from tilestep.harness.machine import Machine
+
+
+def _mismatch(case: Case, machine: Machine) -> str:
+    try:
+        case.verify(machine.device, machine.backend)
+    except Mismatch as error:
+        return str(error)
+    return ""
+
+
+def check(family: OneFamily = None, ranks: RankCount = None, device: Device = None, backend: Backend = None) -> None:
+    """Run the correctness cases against the oracle. Exits 1 on a mismatch."""
+    machine = ready(device, backend)
+    jobs: dict[str, tuple[Any, ...]]
+    if ranks is None:
+        jobs = {f"{case.family}: {case.label}": (_mismatch, case) for case in CASES if family in (None, case.family)}
+    else:
+        jobs = {f"{how.name}: {case.label}": (parallel.check_job, case, how) for case, how in parallel_cases(ranks)}
+    outcomes = []
+    with runner(ranks, family, machine) as run, progress_bar(len(jobs)) as progress:
+        for name, job in jobs.items():
+            step(progress, name)
+            problems = run(*job, machine)
+            if None in problems:
+                err.print(f"skipped {name}: these ranks have no peer memory")
+            else:
+                outcomes.append(not any(problems))
+            for problem in filter(None, problems):
+                err.print(f"MISMATCH {name}: {problem}", style="red")
+            step(progress, advance=1)
+    out.print(f"{sum(outcomes)} of {len(outcomes)} cases match the oracle")
+    raise typer.Exit(0 if all(outcomes) else 1)

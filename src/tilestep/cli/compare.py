@@ -1,0 +1,59 @@
+"""`tilestep compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+
+from tilestep._core.checks import dtype_name
+from tilestep._core.files import check_writable
+from tilestep.cli.console import out, progress_bar, ready, step
+from tilestep.cli.options import Backend, Device
+from tilestep.harness import compare as comparing
+from tilestep.harness.extras import import_extra
+
+
+def compare(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model's name, or its folder.")],
+    text: Annotated[Path | None, typer.Option(help="The text to score. The default is a built-in sample.")] = None,
+    prompt: Annotated[str, typer.Option(help="What to generate from.")] = "Why does the sea have tides?",
+    new_tokens: Annotated[int, typer.Option(min=2, help="How many tokens to generate.")] = 48,
+    max_tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score.")] = 4096,
+    save_layer: Annotated[Path | None, typer.Option(help="Store the middle layer, for `bench moe --layer`.")] = None,
+    device: Device = None,
+    backend: Backend = None,
+) -> None:
+    """Run a model with its own experts and with our W8A8 ones: text, perplexity, memory and speed."""
+    content = comparing.read_text(text)
+    if save_layer is not None:
+        check_writable(save_layer)
+        import_extra("safetensors")
+    machine = ready(device, backend)
+    with progress_bar(4) as progress:
+        step(progress, advance=-1)
+        result = comparing.compare(
+            model, content, prompt, new_tokens, max_tokens, machine, lambda stage: step(progress, stage, 1)
+        )
+    both = {f"stock ({dtype_name(result.dtype)})": result.stock, "tilestep (W8A8)": result.ours}
+    for name, scores in both.items():
+        out.print(f"\n{name}:", style="bold")
+        out.print(scores.generated.strip())
+    table = Table("", *both, box=box.SIMPLE_HEAD)
+    change = f" ({result.ours.perplexity / result.stock.perplexity - 1:+.1%})"
+    tokens = len(result.stock.predictions)
+    table.add_row(
+        f"perplexity on {tokens} tokens", f"{result.stock.perplexity:.3f}", f"{result.ours.perplexity:.3f}{change}"
+    )
+    table.add_row("top-1 agreement", "", f"{result.agreement:.1%}")
+    table.add_row("weights, MB", *(f"{scores.weight_bytes / 1e6:.0f}" for scores in both.values()))
+    table.add_row("prefill, tokens/s", *(f"{scores.scored_per_second:.1f}" for scores in both.values()))
+    table.add_row("decode, tokens/s", *(f"{scores.generated_per_second:.1f}" for scores in both.values()))
+    out.print(table)
+    out.print(f"{len(result.patch.replaced)} layers replaced; they served {result.patch.calls['moe']} calls")
+    for name, reason in result.patch.declined.items():
+        out.print(f"left as it was: {name}, since {reason}")
+    if save_layer is not None:
+        result.layer.write(save_layer)
+        out.print(f"saved {result.layer.name} to {save_layer}")

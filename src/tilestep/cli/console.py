@@ -1,0 +1,38 @@
+"""What the commands print on, and how they show progress."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tilestep._core.tuned import active_table
+from tilestep.harness.machine import Machine
+
+# Under torchrun every rank runs the command, and the first speaks for all.
+SPEAKS = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+out = Console(markup=False, highlight=False, quiet=not SPEAKS, width=None if sys.stdout.isatty() else 140)
+err = Console(markup=False, highlight=False, stderr=True, soft_wrap=True)
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Progress]:
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=err, transient=True, disable=not (err.is_terminal and SPEAKS)) as progress:
+        progress.add_task("", total=total)
+        yield progress
+
+
+def step(progress: Progress, description: str | None = None, advance: int = 0) -> None:
+    progress.update(progress.task_ids[0], description=description, advance=advance)
+
+
+def ready(device: str | None, backend: str | None) -> Machine:
+    """The machine, once its back end and any tuned table are known to be usable."""
+    machine = Machine.find(device, backend)
+    if machine.target is not None:
+        active_table()
+    out.print(f'{machine.name}, "{machine.backend}" back end')
+    return machine

@@ -1,0 +1,17 @@
+"""`tilestep info`."""
+
+from tilestep._core.tuned import active_table
+from tilestep.cli.console import out
+from tilestep.cli.options import Backend, Device
+from tilestep.harness.machine import Machine
+
+
+def info(device: Device = None, backend: Backend = None) -> None:
+    """Say which device and back end are in use, and why."""
+    machine = Machine.find(device, backend)
+    for name, value in {**machine.describe(), "why": machine.reason}.items():
+        out.print(f"{name + ':':10}{value}")
+    if target := machine.target:
+        table = active_table()
+        tuned = sum(key.card == target.name for key in table.entries)
+        out.print(f"{'tiles:':10}" + (f"{tuned} for this card from {table.source}" if table.entries else "built in"))

@@ -1,0 +1,72 @@
+"""`tilestep tune`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from tilestep._core.checks import check_int
+from tilestep._core.files import check_writable
+from tilestep.cli.console import err, out, progress_bar, ready, step
+from tilestep.cli.options import Backend, Device, OneFamily
+from tilestep.harness import report, searches
+from tilestep.harness import tune as tuning
+from tilestep.harness.cases.benchmarks import MOE_SHAPES
+from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.worker import Worker
+
+_HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = MOE_SHAPES["Qwen3-Next"]
+
+
+class Dtype(str, Enum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+
+def tune(
+    family: OneFamily = None,
+    output: Annotated[Path, typer.Option(help="The table to write, or to add to.")] = Path("tilestep-tuned.json"),
+    dtype: Annotated[Dtype, typer.Option(help="The activations' dtype.")] = Dtype.bfloat16,
+    dim: Annotated[int, typer.Option(min=1, help="Conv channels.")] = 8192,
+    width: Annotated[int, typer.Option(min=1, max=8, help="Conv width.")] = 4,
+    hidden: Annotated[int, typer.Option(min=1, help="MoE hidden size.")] = _HIDDEN,
+    intermediate: Annotated[int, typer.Option(min=1, help="An expert's intermediate size.")] = _INTERMEDIATE,
+    experts: Annotated[int, typer.Option(min=1, help="Experts in the layer, on all ranks.")] = _EXPERTS,
+    ep: Annotated[int, typer.Option(min=1, help="Ranks that the experts are divided among.")] = 1,
+    top_k: Annotated[int, typer.Option(min=1, max=32, help="Routes per token.")] = _TOP_K,
+    int8: Annotated[bool, typer.Option("--int8/--float", help="The experts' weights.")] = True,
+    tokens: Annotated[list[int] | None, typer.Option(min=1, help="A MoE batch size. Repeat it for more.")] = None,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds that a candidate may take.")] = 60,
+    device: Device = None,
+    backend: Backend = None,
+) -> None:
+    """Search for the fastest tiles on this card. The shapes default to Qwen3-Next's."""
+    check_writable(output)
+    tuning.existing(output)
+    check_int("--top-k", top_k, 1, experts)
+    if experts % ep:
+        raise ValueError(f"--ep is {ep}; expected a divisor of --experts, which is {experts}")
+    machine = ready(device, backend)
+    if (target := machine.target) is None:
+        raise ValueError(f'there is nothing to tune: the "torch" back end has no tiles ({machine.reason})')
+    layer = MoeCase("", 0, hidden, intermediate, experts // ep, top_k, getattr(torch, dtype.value), int8, ranks=ep)
+    everything = [
+        *searches.conv_searches(dim, width, layer.dtype, target),
+        *searches.slot_searches(target),
+        *searches.moe_searches(layer, tokens or [1, 4, 16, 64, 256, 4096], target),
+    ]
+    wanted = [search for search in everything if family in (None, search.case.family)]
+    total = sum(1 + sum(map(len, search.rounds)) for search in wanted)
+    with Worker(tuning.time_candidate, timeout) as worker, progress_bar(total) as progress:
+        for search in wanted:
+            step(progress, search.case.label)
+            outcome = tuning.run_search(search, machine, worker, lambda: step(progress, advance=1))
+            tuning.store(output, search.key, outcome.tiles)
+            before, after = map(report.format_time, (outcome.before, outcome.after))
+            out.print(f"{search.case.label}: {before} -> {after} us")
+            for reason in outcome.rejected:
+                err.print(f"  rejected {reason.splitlines()[0]}")
+    out.print(f"wrote {output}; use it with TILESTEP_TUNED={output} or tilestep.load_tuned")
