@@ -1,0 +1,215 @@
+"""vLLM's conv functions: one pair for its GPU kernels, and one for its CPU code, whose conventions differ."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tilestep.conv import ops
+from tilestep.integrations.vllm.ledger import REFUSALS, tally
+from tilestep.integrations.vllm.seams import find, find_like, rebind
+from tilestep.integrations.vllm.settings import Settings
+
+Function = Callable[..., Tensor]
+
+_GPU_MODULE = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
+_CPU_MODULE = "vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d"
+_PAD_SLOT = -1
+_NULL_BLOCK = 0
+# The CPU functions take any keyword. These are the ones that need no more than the adapters do.
+_CPU_KEYWORDS = frozenset({"metadata", "validate_data", "null_block_id", "max_query_len"})
+
+
+def prepare(settings: Settings) -> Callable[[], None]:
+    """Check vLLM's functions, and return what replaces them."""
+    if find("vllm.platforms:current_platform").is_cpu():
+        seams = {
+            f"{_CPU_MODULE}:causal_conv1d_fn_cpu": cpu_prefill,
+            f"{_CPU_MODULE}:causal_conv1d_update_cpu": cpu_update,
+        }
+    else:
+        seams = {f"{_GPU_MODULE}:causal_conv1d_fn": gpu_prefill, f"{_GPU_MODULE}:causal_conv1d_update": gpu_update}
+    adapters = {path: adapt(find(path), settings.backend) for path, adapt in seams.items()}
+    pairs = [(find_like(path, adapter), adapter) for path, adapter in adapters.items()]
+
+    def install() -> None:
+        for stock, adapter in pairs:
+            rebind(stock, adapter)
+
+    return install
+
+
+def _head(tensor: Tensor | None, length: int) -> Any:
+    """vLLM passes whole persistent buffers, and reads only as many entries as the batch has."""
+    return tensor if tensor is None or tensor.shape[0] <= length else tensor[:length]
+
+
+def _per_sequence(tensor: Tensor | None, sequences: int) -> Any:
+    """Prefill reads a table of lines or flags by its first column."""
+    return _head(tensor[:, 0] if tensor is not None and tensor.dim() == 2 else tensor, sequences)
+
+
+def gpu_prefill(stock: Function, backend: str | None = None) -> Function:
+    calls = tally("causal_conv1d_fn")
+
+    def causal_conv1d_fn(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        conv_states: Tensor,
+        query_start_loc: Tensor,
+        cache_indices: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        activation: str | None = "silu",
+        pad_slot_id: int = _PAD_SLOT,
+        null_block_id: int = _NULL_BLOCK,
+        metadata: Any = None,
+        validate_data: bool = False,
+    ) -> Tensor:
+        """`metadata` is vLLM's launch plan, which these kernels do without. Arguments are always validated."""
+        sequences = query_start_loc.shape[0] - 1
+        lines, resumes = _per_sequence(cache_indices, sequences), _per_sequence(has_initial_state, sequences)
+        null = None if lines is None else null_block_id
+        try:
+            result = ops.causal_conv1d_fn(
+                x, weight, bias, conv_states, query_start_loc, lines, resumes, activation, pad_slot_id, null,
+                backend=backend,
+            )  # fmt: skip
+        except REFUSALS as error:
+            calls.refused(error)
+        else:
+            calls.serve()
+            return result
+        return stock(
+            x, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, activation, pad_slot_id,
+            null_block_id, metadata, validate_data,
+        )  # fmt: skip
+
+    return causal_conv1d_fn
+
+
+def gpu_update(stock: Function, backend: str | None = None) -> Function:
+    calls = tally("causal_conv1d_update")
+
+    def causal_conv1d_update(
+        x: Tensor,
+        conv_state: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: bool | str | None = None,
+        conv_state_indices: Tensor | None = None,
+        num_accepted_tokens: Tensor | None = None,
+        query_start_loc: Tensor | None = None,
+        max_query_len: int = -1,
+        null_block_id: int = _NULL_BLOCK,
+        validate_data: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Without `out`, the result overwrites x, unless x and the state have different dtypes."""
+        # In a packed batch it is the indices, not query_start_loc, that say how many sequences there are.
+        batch = (x if query_start_loc is None or conv_state_indices is None else conv_state_indices).shape[0]
+        try:
+            result = ops.causal_conv1d_update(
+                x,
+                conv_state,
+                weight,
+                bias,
+                activation,
+                _head(conv_state_indices, batch),
+                _head(num_accepted_tokens, batch),
+                _head(query_start_loc, batch + 1),
+                max_query_len,
+                None if conv_state_indices is None else null_block_id,
+                out=x if out is None and x.dtype == conv_state.dtype else out,
+                backend=backend,
+            )
+        except REFUSALS as error:
+            calls.refused(error)
+        else:
+            calls.serve()
+            return result
+        return stock(
+            x, conv_state, weight, bias, activation, conv_state_indices, num_accepted_tokens, query_start_loc,
+            max_query_len, null_block_id, validate_data, out,
+        )  # fmt: skip
+
+    return causal_conv1d_update
+
+
+def _refuse_keywords(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if value is not None and name not in _CPU_KEYWORDS:
+            raise ValueError(f"{name} is given, which tilestep does not take on vLLM's CPU path")
+
+
+def cpu_prefill(stock: Function, backend: str | None = None) -> Function:
+    calls = tally("causal_conv1d_fn")
+
+    def causal_conv1d_fn_cpu(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        conv_states: Tensor,
+        query_start_loc: Tensor,
+        cache_indices: Tensor | None = None,
+        has_initial_state: Tensor | None = None,
+        activation: str | None = "silu",
+        pad_slot_id: int = _PAD_SLOT,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Line 0 is a real line here, whatever `null_block_id` says."""
+        sequences = query_start_loc.shape[0] - 1
+        lines, resumes = _per_sequence(cache_indices, sequences), _per_sequence(has_initial_state, sequences)
+        try:
+            _refuse_keywords(kwargs)
+            result = ops.causal_conv1d_fn(
+                x, weight, bias, conv_states, query_start_loc, lines, resumes, activation, pad_slot_id, backend=backend
+            )
+        except REFUSALS as error:
+            calls.refused(error)
+        else:
+            calls.serve()
+            return result
+        return stock(
+            x, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, activation, pad_slot_id,
+            **kwargs,
+        )  # fmt: skip
+
+    return causal_conv1d_fn_cpu
+
+
+def cpu_update(stock: Function, backend: str | None = None) -> Function:
+    calls = tally("causal_conv1d_update")
+
+    def causal_conv1d_update_cpu(
+        x: Tensor,
+        conv_state: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: bool | str | None = None,
+        conv_state_indices: Tensor | None = None,
+        query_start_loc: Tensor | None = None,
+        pad_slot_id: int | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Returns a new tensor, and leaves x alone."""
+        null = kwargs.get("null_block_id") if pad_slot_id is None else pad_slot_id
+        try:
+            _refuse_keywords({**kwargs, "query_start_loc": query_start_loc})
+            if conv_state.shape[-1] >= weight.shape[-1]:
+                raise ValueError("conv_state has spare columns, and vLLM's CPU code keeps its history in other ones")
+            lines = _head(conv_state_indices, x.shape[0])
+            result = ops.causal_conv1d_update(
+                x, conv_state, weight, bias, activation, lines,
+                null_block_id=_NULL_BLOCK if null is None else null, backend=backend,
+            )  # fmt: skip
+        except REFUSALS as error:
+            calls.refused(error)
+        else:
+            calls.serve()
+            return result
+        return stock(
+            x, conv_state, weight, bias, activation, conv_state_indices, query_start_loc, pad_slot_id, **kwargs
+        )
+
+    return causal_conv1d_update_cpu

@@ -1,0 +1,51 @@
+"""The entry point that vLLM calls in each of its processes."""
+
+from tilestep._core.version import __version__
+from tilestep.integrations.vllm import conv, moe, slots
+from tilestep.integrations.vllm.ledger import counts, logger
+from tilestep.integrations.vllm.seams import UnsupportedVllm, find
+from tilestep.integrations.vllm.settings import read_settings
+
+TESTED_VLLM = "0.35"
+_PARTS = {
+    "conv": (conv.prepare, "conv"),
+    "slots": (slots.prepare, "slot mapping"),
+    "moe": (moe.prepare, "int8 MoE experts (float and FP8 ones stay with vLLM)"),
+}
+_installed: set[str] = set()
+
+
+def register() -> None:
+    """Put the parts that TILESTEP_VLLM names into vLLM. Calling it again changes nothing more.
+
+    Raises UnsupportedVllm, with nothing replaced, if any of them does not fit the installed vLLM.
+    """
+    settings = read_settings()
+    parts = [part for part in settings.parts if part not in _installed]
+    if not parts:
+        return
+    version, platform = find("vllm:__version__"), find("vllm.platforms:current_platform")
+    if not (platform.is_cuda_alike() or platform.is_cpu()):
+        logger.warning("tilestep leaves everything to vLLM: it has no adapters for %s devices", platform.device_type)
+        return
+    installers, misfits = [], []
+    for part in parts:
+        try:
+            installers.append(_PARTS[part][0](settings))
+        except UnsupportedVllm as error:
+            misfits.append(f"  {part}: {error}")
+    if misfits:
+        lines = (
+            f"tilestep's adapters are for vLLM {TESTED_VLLM}, and do not fit vLLM {version}:",
+            *misfits,
+            f"Install vLLM {TESTED_VLLM}, or take these parts out of TILESTEP_VLLM.",
+        )
+        raise UnsupportedVllm("\n".join(lines))
+    if version.split(".")[:2] != TESTED_VLLM.split("."):
+        logger.warning("tilestep is tested with vLLM %s, not %s, although the signatures match", TESTED_VLLM, version)
+    # A method that `collective_rpc` can call by name, which needs no pickling.
+    find("vllm.v1.worker.worker_base:WorkerBase").tilestep_counts = staticmethod(counts)
+    for install in installers:
+        install()
+    _installed.update(parts)
+    logger.info("tilestep %s is switched on for %s", __version__, ", ".join(_PARTS[part][1] for part in parts))

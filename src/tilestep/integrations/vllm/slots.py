@@ -1,0 +1,135 @@
+"""`BlockTables.compute_slot_mappings`, over vLLM's own tables."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+
+from tilestep._core.operator import Operator, Run
+from tilestep._core.target import kernel_target
+from tilestep.integrations.vllm.ledger import REFUSALS, tally
+from tilestep.integrations.vllm.seams import find, find_like, require_fields
+from tilestep.integrations.vllm.settings import Settings
+from tilestep.kv import pytorch
+from tilestep.kv.calls import AllGroups, Group, Sharding, check_batch, check_blocks, check_sharding
+from tilestep.kv.ops import prepare_slots
+
+_CLASS = "vllm.v1.worker.gpu.block_table:BlockTables"
+# A new argument here would be a new rule for slots, such as a kernel block size.
+_CONSTRUCTOR = (
+    "(self, block_sizes, max_num_reqs, max_num_batched_tokens, max_num_blocks_per_group, device, cp_size=1, "
+    "cp_rank=0, cp_interleave=1, slot_mapping_enabled=None, dcp_sharded=None, sliding_window_reach=None)"
+)
+
+
+def prepare(settings: Settings) -> Callable[[], None]:
+    """Check vLLM's class, and return what replaces its methods."""
+    find_like(f"{_CLASS}.__init__", _CONSTRUCTOR)
+    require_fields(_CLASS, ("init_block_table_layout_tensors", "compute_slot_mappings"))
+    stock = find(_CLASS)
+    methods = slot_methods(stock, settings.backend)
+    for name, method in methods.items():
+        find_like(f"{_CLASS}.{name}", method)
+
+    def install() -> None:
+        for name, method in methods.items():
+            setattr(stock, name, method)
+
+    return install
+
+
+def slot_methods(stock: Any, backend: str | None = None) -> dict[str, Callable[..., Any]]:
+    """The methods that stand in for those of the class `stock`."""
+    calls = tally("compute_slot_mappings")
+    stock_layout, stock_compute = stock.init_block_table_layout_tensors, stock.compute_slot_mappings
+
+    def init_block_table_layout_tensors(self: Any) -> None:
+        """vLLM records its tables' addresses here, so ours are good for as long as its own."""
+        stock_layout(self)
+        try:
+            self._tilestep_slots = _Slots(self, backend)
+        except REFUSALS as error:
+            self._tilestep_slots = str(error)
+
+    def compute_slot_mappings(
+        self: Any,
+        idx_mapping: Tensor,
+        query_start_loc: Tensor,
+        positions: Tensor,
+        num_tokens_padded: int,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        slots = getattr(self, "_tilestep_slots", "these tables were made before the plugin was loaded")
+        destination = self.slot_mappings if out is None else out
+        if isinstance(slots, str):
+            calls.decline(slots)
+        else:
+            try:
+                slots.fill(idx_mapping, query_start_loc, positions, destination)
+            except REFUSALS as error:
+                calls.refused(error)
+            else:
+                calls.serve()
+                return destination[:, :num_tokens_padded]
+        return stock_compute(self, idx_mapping, query_start_loc, positions, num_tokens_padded, out)
+
+    return {method.__name__: method for method in (init_block_table_layout_tensors, compute_slot_mappings)}
+
+
+class _Slots:
+    """One launch for all the KV groups of a vLLM `BlockTables`, although each group's table is its own tensor."""
+
+    def __init__(self, owner: Any, backend: str | None) -> None:
+        self._tables: list[Tensor] = [table.gpu for table in owner.block_tables]
+        if not self._tables:
+            raise ValueError("the model has no KV groups")
+        self._groups = _groups_of(owner, self._tables)
+        self._base = min(self._tables, key=Tensor.data_ptr)
+        self._target = kernel_target(backend, self._base.device)
+        check = partial(_check, len(self._tables))
+        self._operator = Operator(check, self._check_values, attrgetter("out"), self._prepare, written=("out",))
+
+    def fill(self, idx_mapping: Tensor, query_start_loc: Tensor, positions: Tensor, out: Tensor) -> None:
+        # vLLM may pass its whole positions buffer with a shorter destination.
+        if positions.shape[0] > out.shape[-1]:
+            positions = positions[: out.shape[-1]]
+        self._operator(AllGroups(self._base, query_start_loc, positions, idx_mapping, out))
+
+    def _prepare(self, call: AllGroups, out: Tensor) -> Run:
+        if self._target is None:
+            return self._fill_in_pytorch
+        # The kernel adds a 64-bit offset to one address, which reaches a table in any allocation.
+        groups = [
+            group._replace(offset=(table.data_ptr() - self._base.data_ptr()) // table.element_size())
+            for group, table in zip(self._groups, self._tables, strict=True)
+        ]
+        return prepare_slots(groups, None, self._target, call, out)
+
+    def _fill_in_pytorch(self, call: AllGroups, out: Tensor) -> None:
+        for group, table, slots in zip(self._groups, self._tables, out, strict=True):
+            pytorch.slot_mappings([group], call._replace(block_table=table), slots)
+
+    def _check_values(self, call: AllGroups) -> None:
+        for group, table in zip(self._groups, self._tables, strict=True):
+            pytorch.check_slot_values([group], call._replace(block_table=table))
+
+
+def _check(groups: int, call: AllGroups) -> None:
+    check_batch(call, groups)
+
+
+def _groups_of(owner: Any, tables: Sequence[Tensor]) -> list[Group]:
+    """Each group, with its offset counted from its own table."""
+    if len({(table.shape[0], table.stride(1), table.dtype, table.device) for table in tables}) > 1:
+        raise ValueError("the groups' tables differ in their rows, column stride, dtype or device")
+    shared = check_sharding(owner.cp_size, owner.cp_rank, owner.cp_interleave)
+    flags = zip(owner.dcp_sharded.tolist(), owner.slot_mapping_enabled.tolist(), strict=True)
+    groups = []
+    for table, block_size, (sharded, enabled) in zip(tables, owner.block_sizes, flags, strict=True):
+        sharding = shared if sharded and enabled else Sharding()
+        block = check_blocks(("the block size", "the block size"), block_size, None, sharding)
+        (rows, columns), (row_stride, column_stride) = table.shape, table.stride()
+        groups.append(Group(0, rows, columns, row_stride, column_stride, block, sharding, enabled))
+    return groups
