@@ -1,44 +1,21 @@
 import re
+import shutil
 
 import pytest
 import torch
-from helpers import assert_same
 from shell import tilestep
+from tiny_models import saved, tiny
 
-from tilestep import FileError
+from tilestep import ExpertWeights, FileError
 from tilestep.harness.compare import read_text
 from tilestep.harness.layer_file import Layer
-from tilestep.integrations.transformers import quantize_experts
 
-transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
-tokenizers = pytest.importorskip("tokenizers")
-
-SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
-SIZES.update(num_attention_heads=2, num_key_value_heads=2, bos_token_id=None, eos_token_id=None)
-
-
-def tiny(kind, **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, initializer_range=0.1, **options)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-def granite(**options):
-    return tiny("granitemoe", num_local_experts=4, num_experts_per_tok=2, **options)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("granite")
-    granite().save_pretrained(path)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.train_from_iterator(
-        [read_text(None)], tokenizers.trainers.WordLevelTrainer(vocab_size=64, special_tokens=["?"])
-    )
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(path)
-    return path
+    return saved(tiny("granitemoe"), tmp_path_factory.mktemp("granite"))
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +32,7 @@ def test_compare_reports_both_models(compared):
     text, _ = compared
     stock, ours = map(float, re.search(r"perplexity on 99 tokens\s+(\S+)\s+(\S+)", text).groups())
     assert ours == pytest.approx(stock, rel=0.01)
-    assert "2 layers replaced; they served 10 calls" in text
+    assert "moe: 2 layers replaced; they served 10 calls" in text
 
 
 def test_a_saved_layer_is_whole_and_can_be_timed(compared):
@@ -97,18 +74,25 @@ def test_a_model_without_experts_is_refused(tmp_path):
     assert code == 2 and "no mixture-of-experts layers" in text
 
 
-def test_experts_of_another_kind_are_declined_and_left_alone():
-    model, tokens = granite(hidden_act="gelu"), torch.arange(9)[None]
-    before, patch = model(tokens).logits, quantize_experts(model)
-    assert set(patch.declined.values()) == {"its activation is not SiLU"} and not patch.replaced
-    assert_same(model(tokens).logits, before)
+def test_a_model_with_experts_of_another_kind_is_refused(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tiny("granitemoe", hidden_act="gelu").save_pretrained(tmp_path)
+    code, text = tilestep("compare", tmp_path)
+    assert code == 2 and "its activation is not SwiGLU" in text
 
 
-def test_a_quantised_model_survives_a_cast():
-    model, tokens = granite(), torch.arange(9)[None]
-    before, patch = model(tokens).logits, quantize_experts(model)
-    torch.testing.assert_close(model.half()(tokens).logits.float(), before, rtol=0, atol=0.02)
-    assert all(experts.weights.w2_scale.dtype == torch.float32 for experts in patch.replaced.values())
+def test_a_device_without_room_for_both_copies_quantises_on_the_host(folder, monkeypatch):
+    quantize, attempts = ExpertWeights.quantize, []
+
+    def full_at_first(*banks):
+        attempts.append(banks)
+        if len(attempts) == 2:
+            raise torch.OutOfMemoryError
+        return quantize(*banks)
+
+    monkeypatch.setattr(ExpertWeights, "quantize", full_at_first)
+    code, text = tilestep("compare", folder, "--max-tokens", 9, "--new-tokens", 2, "--device", "cpu")
+    assert code == 0 and "moe: 2 layers replaced" in text and len(attempts) == 4
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

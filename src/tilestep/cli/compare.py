@@ -1,5 +1,6 @@
 """`tilestep compare`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +26,7 @@ def compare(
     device: Device = None,
     backend: Backend = None,
 ) -> None:
-    """Run a model with its own experts and with our W8A8 ones: text, perplexity, memory and speed."""
+    """Run a model as it is, and with our conv and W8A8 experts: text, perplexity, memory and speed."""
     content = comparing.read_text(text)
     if save_layer is not None:
         check_writable(save_layer)
@@ -51,7 +52,8 @@ def compare(
     table.add_row("prefill, tokens/s", *(f"{scores.scored_per_second:.1f}" for scores in both.values()))
     table.add_row("decode, tokens/s", *(f"{scores.generated_per_second:.1f}" for scores in both.values()))
     out.print(table)
-    out.print(f"{len(result.patch.replaced)} layers replaced; they served {result.patch.calls['moe']} calls")
+    for operator, layers in Counter(result.patch.replaced.values()).items():
+        out.print(f"{operator}: {layers} layers replaced; they served {result.patch.calls[operator]} calls")
     for name, reason in result.patch.declined.items():
         out.print(f"left as it was: {name}, since {reason}")
     if save_layer is not None:

@@ -1,9 +1,10 @@
-"""A real model with and without our W8A8 experts."""
+"""A real model as it is, and patched with our conv and W8A8 experts."""
 
 import codecs
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -13,10 +14,14 @@ import torch
 from torch import Tensor
 
 from tilestep._core.files import FileError, read_bytes
+from tilestep._core.target import choose_backend
 from tilestep.harness.extras import import_extra
 from tilestep.harness.layer_file import Layer
 from tilestep.harness.machine import Machine
-from tilestep.integrations.transformers import Patch, experts_layers, quantize_experts
+from tilestep.integrations.transformers import Patch, patch
+from tilestep.integrations.transformers.handle import Tally
+from tilestep.integrations.transformers.layout import is_experts_layer
+from tilestep.integrations.transformers.survey import Survey
 
 _WINDOW = 2048  # Tokens scored in one pass.
 _MARKS = [
@@ -81,17 +86,29 @@ def compare(
     step("running the stock model")
     stock = trial.run()
     step("quantising the experts")
-    patch = quantize_experts(model, backend=machine.backend)
+    handle = _quantize(model, machine)
     step("running with tilestep")
-    layer_name, middle = list(patch.replaced.items())[len(patch.replaced) // 2]
+    layers = [layer for layer, operator in handle.replaced.items() if operator == "moe"]
+    layer_name = layers[len(layers) // 2]
+    middle = model.get_submodule(layer_name)
     seen: list[list[Any]] = []
     with middle.register_forward_pre_hook(
         lambda _, args, kwargs: seen.append([*args, *kwargs.values()]), with_kwargs=True
     ):
         ours = trial.run()
     x, ids, factors = max(seen, key=lambda inputs: len(inputs[0]))
-    layer = Layer(f"{Path(name).name} {layer_name}", middle.weights, x, ids, factors)
-    return Comparison(model.dtype, stock, ours, patch, layer)
+    layer = Layer(f"{Path(name).name} {layer_name}", middle.tilestep.weights(middle), x, ids, factors)
+    return Comparison(model.dtype, stock, ours, handle, layer)
+
+
+def _quantize(model: Any, machine: Machine) -> Patch:
+    """A patch holds the int8 experts beside the float ones until it is done. The host may have room for that."""
+    backend = None if machine.backend == choose_backend(None, machine.device) else machine.backend
+    with suppress(torch.OutOfMemoryError):
+        return patch(model, "w8a8", backend=backend)
+    handle = patch(model.cpu(), "w8a8", backend=backend)
+    model.to(machine.device)
+    return handle
 
 
 def _load(name: str, device: torch.device) -> tuple[Any, Any]:
@@ -102,17 +119,21 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
         # The structure first: a model that we cannot serve should not cost a download.
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         with torch.device("meta"):
-            if not experts_layers(transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)):
-                raise ValueError("it has no mixture-of-experts layers")
+            outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        if not any(is_experts_layer(*named) for named in outline.named_modules()):
+            raise ValueError("it has no mixture-of-experts layers")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype="auto", use_safetensors=True, trust_remote_code=False
         )
     except Exception as error:  # The hub, the config, the tokenizer and the weights each have errors of their own.
         raise ValueError(f"cannot use the model {name}: {error}") from error
-    objections = list(experts_layers(model).values())
-    if all(objections):
-        raise ValueError(f"cannot use the model {name}: its experts are of another kind ({objections[0]})")
+    survey = Survey.of(model, Tally(), None)
+    if not survey.experts:
+        reason = next(
+            why for layer, why in survey.declined.items() if is_experts_layer(layer, model.get_submodule(layer))
+        )
+        raise ValueError(f"cannot use the model {name}: its experts are of another kind ({reason})")
     return model.to(device).eval(), tokenizer
 
 

@@ -1,0 +1,35 @@
+"""Finding the layers of a model that we can serve. Nothing is changed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from tilestep.integrations.transformers.conv import conv_forward, is_conv_layer
+from tilestep.integrations.transformers.handle import Tally
+from tilestep.integrations.transformers.layout import check_layout, is_experts_layer, swiglu_limit
+from tilestep.integrations.transformers.swap import Declined, is_swapped
+
+
+@dataclass
+class Survey:
+    convs: dict[str, Callable[..., Any]] = field(default_factory=dict)  # Each layer's new forward.
+    experts: dict[str, float | None] = field(default_factory=dict)  # Each layer's SwiGLU limit.
+    declined: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: nn.Module, tally: Tally, backend: str | None) -> "Survey":
+        found = cls()
+        for name, module in model.named_modules():
+            if is_swapped(module):
+                raise ValueError(f"model is already patched, at {name or 'its root'}; undo that patch first")
+            try:
+                if is_conv_layer(module):
+                    found.convs[name] = conv_forward(module, tally, backend)
+                elif is_experts_layer(name, module):
+                    check_layout(module)
+                    found.experts[name] = swiglu_limit(module)
+            except Declined as reason:
+                found.declined[name] = str(reason)
+        return found

@@ -1,0 +1,64 @@
+"""Random transformers models that take milliseconds to make and to run."""
+
+import pytest
+import torch
+
+from tilestep.harness.compare import read_text
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+VOCABULARY = 64
+_SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.1}
+_SIZES.update(pad_token_id=0, bos_token_id=None, eos_token_id=None)
+_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
+_LOCAL_EXPERTS = {**_ATTENTION, "num_local_experts": 4, "num_experts_per_tok": 2}
+_EXPERTS = {**_ATTENTION, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_LINEAR = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim")}
+_LINEAR.update(linear_num_key_heads=1, linear_num_value_heads=2, shared_expert_intermediate_size=8, head_dim=16)
+FAMILIES = {
+    "qwen3_next": {**_EXPERTS, **_LINEAR, "layer_types": ["linear_attention", "full_attention"]},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "lfm2": {**_ATTENTION, "full_attn_idxs": [1], "conv_bias": True},
+    "granitemoe": _LOCAL_EXPERTS,
+    "mixtral": _LOCAL_EXPERTS,
+    "qwen3_moe": _EXPERTS,
+    "gpt_oss": {**_LOCAL_EXPERTS, "head_dim": 16},
+    "llama4_text": {**_LOCAL_EXPERTS, "head_dim": 16, "intermediate_size_mlp": 16},
+    "llama": _ATTENTION,
+}
+
+
+def tiny(kind, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **{**_SIZES, **FAMILIES[kind], **options})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv1d):  # Fresh filters are faint, and their biases are zero.
+            for parameter in module.parameters():
+                torch.nn.init.normal_(parameter, std=0.5)
+    return model
+
+
+def saved(model, folder):
+    """A folder that `from_pretrained` reads, with a tokenizer."""
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    trainer = tokenizers.trainers.WordLevelTrainer(vocab_size=VOCABULARY, special_tokens=["?"])
+    words.train_from_iterator([read_text(None)], trainer)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+def prompts(*lengths, seed=0):
+    """Tokens padded on the left with 0, which no prompt holds."""
+    tokens = torch.randint(1, VOCABULARY, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(seed))
+    return tokens * (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None])
+
+
+def generated_logits(model, tokens, steps=4, **options):
+    """[steps, batch, vocabulary], from greedy generation with a cache."""
+    tokens = tokens.to(model.device)
+    options.update(max_new_tokens=steps, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    return torch.stack(model.generate(tokens, attention_mask=(tokens != 0).long(), **options).logits)
