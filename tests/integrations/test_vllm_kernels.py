@@ -1,0 +1,191 @@
+"""The adapters beside vLLM's own kernels, on vLLM's layouts. Skipped where `vllm` does not import."""
+
+import importlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import assert_same, captured, no_sync
+from vllm_stand_in import W8A8, LayerConfig, QuantConfig, TritonExperts, apply_experts
+
+from tilestep import ExpertWeights
+from tilestep.integrations.vllm import conv, experts, seams, slots
+from tilestep.integrations.vllm.settings import Settings
+
+pytest.importorskip("vllm")
+
+DIM, WIDTH, LINES, DRAFTS = 328, 4, 9, 2
+
+
+def never(*arguments):
+    pytest.fail("the call was handed back to vLLM")
+
+
+@pytest.fixture
+def stock_conv():
+    return importlib.import_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
+
+
+class Layer:
+    """A conv layer as vLLM holds it: x is a slice of a wider projection, and each state is the start of a page."""
+
+    def __init__(self, where):
+        torch.manual_seed(0)
+        # The interpreter cannot multiply in bf16, which vLLM's kernels do.
+        self.dtype = torch.bfloat16 if where.device.type == "cuda" else torch.float16
+        self.device = where.device
+        self.weight, self.bias = self.uniform(DIM, WIDTH) / 2, self.uniform(DIM)
+        self.pages = self.uniform(LINES, 8 * DIM)
+        self.stock_pages = self.pages.clone()
+
+    def uniform(self, *shape):
+        return (torch.rand(shape) * 2 - 1).to(self.device, self.dtype)
+
+    @staticmethod
+    def state(pages):
+        columns = WIDTH - 1 + DRAFTS
+        return pages[:, : columns * DIM].view(LINES, columns, DIM).transpose(1, 2)
+
+    def assert_close(self, got, want):
+        """vLLM rounds each product, which is at most 1/2 here, and both round the result. States are only moved."""
+        step = torch.finfo(self.dtype).eps
+        torch.testing.assert_close(got, want, rtol=step, atol=step)
+        assert_same(self.pages, self.stock_pages)
+
+
+def test_conv_prefill_matches_vllm(kernels, stock_conv, monkeypatch):
+    layer, starts = Layer(kernels), torch.tensor([0, 1, 68, 73, 73, 75, 94], dtype=torch.int32)
+    build = importlib.import_module("vllm.v1.attention.backends.utils").compute_causal_conv1d_metadata
+    nums, batches, offsets = build(starts, device=kernels.device)
+    if kernels.device.type == "cpu":
+        # The interpreter hands a grid function nothing that vLLM's can use.
+        launch = stock_conv._causal_conv1d_fwd_kernel[nums[8]["tot"], -(-DIM // 256)]
+        fixed_grid = type("FixedGrid", (), {"__getitem__": lambda self, grid: launch})
+        monkeypatch.setattr(stock_conv, "_causal_conv1d_fwd_kernel", fixed_grid())
+    x = layer.uniform(94, 2 * DIM)[:, DIM:].t()
+    options = {
+        "query_start_loc": starts.to(kernels.device),
+        "cache_indices": kernels.ints([[5, 1], [2, 1], [0, 1], [3, 1], [8, 1], [4, 1]])[:, 0],
+        "has_initial_state": kernels.flags([True, True, False, True, False, False]),
+        "metadata": SimpleNamespace(nums_dict=nums, batch_ptr=batches, token_chunk_offset_ptr=offsets),
+    }
+    ours = conv.gpu_prefill(never, kernels.backend)
+    assert seams.parameters(ours) == seams.parameters(stock_conv.causal_conv1d_fn)
+    want = stock_conv.causal_conv1d_fn(x, layer.weight, layer.bias, layer.state(layer.stock_pages), **options)
+    got = ours(x, layer.weight, layer.bias, layer.state(layer.pages), **options)
+    assert got.stride() == want.stride()
+    want[:, 68:73] = 0  # vLLM writes nothing for the sequence on line 0.
+    layer.assert_close(got, want)
+
+
+def update_arguments(where, speculating):
+    """The options of a step of 9 or 4 tokens, and which of them are padding."""
+    if not speculating:
+        return 4, [1], {"conv_state_indices": where.ints([7, 0, 2, 5])}
+    options = {
+        "conv_state_indices": where.ints([[7, 1, 1], [0, 0, 0], [2, 1, 1], [5, 1, 1]])[:, 0],
+        # These two are longer than the batch, as vLLM's buffers may be.
+        "num_accepted_tokens": where.ints([3, 1, 1, 2, 1]),
+        "query_start_loc": where.ints([0, 3, 4, 6, 9, 9]),
+        "max_query_len": 1 + DRAFTS,
+    }
+    return 9, [3], options
+
+
+@pytest.mark.parametrize("speculating", [False, True])
+def test_conv_update_matches_vllm(kernels, stock_conv, speculating):
+    layer, (tokens, padding, options) = Layer(kernels), update_arguments(kernels, speculating)
+    ours = conv.gpu_update(never, kernels.backend)
+    assert seams.parameters(ours) == seams.parameters(stock_conv.causal_conv1d_update)
+    for _ in range(2):
+        projection = layer.uniform(tokens, 2 * DIM)
+        twin, shared = projection.clone(), (layer.weight, layer.bias, "silu")
+        want = stock_conv.causal_conv1d_update(twin[:, DIM:], layer.state(layer.stock_pages), *shared, **options)
+        got = ours(projection[:, DIM:], layer.state(layer.pages), *shared, **options)
+        assert (got.data_ptr(), want.data_ptr()) == (projection[:, DIM:].data_ptr(), twin[:, DIM:].data_ptr())
+        want[padding] = 0  # vLLM leaves x there.
+        layer.assert_close(projection, twin)
+
+
+def block_tables(where, **cp):
+    """vLLM's class, and an instance of it with our methods whose tables lie in separate allocations."""
+    torch.manual_seed(0)
+    stock = importlib.import_module("vllm.v1.worker.gpu.block_table").BlockTables
+    methods = slots.slot_methods(stock, where.backend)
+    flags = {"slot_mapping_enabled": [True, False, True], "dcp_sharded": [True, True, False]}
+    # One large table, which an allocator places far from the small ones.
+    tables = type("Ours", (stock,), methods)([16, 64, 544], 5, 2000, [200, 1, 2**18], where.device, **cp, **flags)
+    for table in tables.block_tables:
+        table.gpu.random_(1, 100_000)
+    return stock, tables
+
+
+def slot_batch(where, rows):
+    positions = torch.cat([torch.arange(700, 2200), torch.tensor([0, 3100]), torch.arange(498)]).to(where.device)
+    return where.ints(rows), where.ints([0, 1500, 1501, 1502, 1509]), positions
+
+
+@pytest.mark.parametrize("cp", [{}, {"cp_size": 2, "cp_rank": 1, "cp_interleave": 4}], ids=["alone", "cp2"])
+def test_slots_match_vllm(kernels, cp):
+    slots.prepare(Settings())  # Checks the signatures, and replaces nothing.
+    (stock, tables), batch = block_tables(kernels, **cp), slot_batch(kernels, [4, -1, 0, 2])
+    want = torch.zeros_like(tables.slot_mappings)
+    stock.compute_slot_mappings(tables, *batch, 1536, out=want)
+    served = slots.tally("compute_slot_mappings").served
+    got = tables.compute_slot_mappings(*batch, 1536)
+    assert slots.tally("compute_slot_mappings").served == served + 1
+    assert_same((got, tables.slot_mappings), (want[:, :1536], want))
+
+
+@pytest.mark.gpu
+def test_a_captured_step_follows_new_indices(gpu, stock_conv):
+    layer, (tokens, _, options) = Layer(gpu), update_arguments(gpu, speculating=False)
+    (stock, tables), batch = block_tables(gpu), slot_batch(gpu, [4, -1, 0, 2])
+    x, twin = (layer.uniform(tokens, 2 * DIM)[:, DIM:] for _ in range(2))
+    update, shared = conv.gpu_update(never), (layer.weight, layer.bias, "silu")
+
+    def step():
+        update(x, layer.state(layer.pages), *shared, **options)
+        tables.compute_slot_mappings(*batch, 1536)
+
+    graph, _ = captured(step)
+    with no_sync():
+        step()
+    options["conv_state_indices"].copy_(gpu.ints([1, 8, 3, 6]))
+    batch[0].copy_(gpu.ints([1, 3, -1, 0]))
+    layer.pages.copy_(layer.stock_pages)
+    x.copy_(twin)
+    graph.replay()
+    layer.assert_close(x, stock_conv.causal_conv1d_update(twin, layer.state(layer.stock_pages), *shared, **options))
+    want = stock.compute_slot_mappings(tables, *batch, 2000, out=torch.zeros_like(tables.slot_mappings))
+    assert_same(tables.slot_mappings, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "first_local"), [(12, 0), (48, 8)], ids=["whole", "expert parallel"])
+def test_int8_experts_match_vllm(gpu, monkeypatch, tokens, first_local):
+    stock = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe").fused_experts_impl
+    monkeypatch.setattr(experts, "warmup", lambda *arguments, **options: None)  # It compiles for every batch size.
+    torch.manual_seed(0)
+    whole = ExpertWeights.quantize(torch.randn(16, 512, 512) / 512**0.5, torch.randn(16, 512, 256) / 256**0.5)
+    banks = (whole.w13, whole.w2, whole.w13_scale[..., None], whole.w2_scale[..., None])
+    w13, w2, w13_scale, w2_scale = banks = [bank.to(gpu.device) for bank in banks]
+    x = torch.randn(tokens, 512).to(gpu.device, torch.bfloat16)
+    factors, ids = torch.randn(tokens, 16).softmax(1).to(gpu.device).topk(4)
+    ids = ids.int()
+    # vLLM runs all the experts, with no weight on another rank's routes or on the last token, which is padding.
+    kept = factors * (ids >= first_local)
+    kept[-1] = 0
+    scales = {"w1_scale": w13_scale, "w2_scale": w2_scale}
+    want = stock(x, w13, w2, kept, ids, use_int8_w8a8=True, per_channel_quant=True, **scales).float()
+
+    ids[-1] = -1
+    local = ExpertWeights(*(bank[first_local:] for bank in banks))
+    expert_map = gpu.ints([max(expert - first_local, -1) for expert in range(16)]) if first_local else None
+    ours = experts.experts_class(TritonExperts, Settings(backend=gpu.backend), False, W8A8)
+    layer = ours(LayerConfig(), QuantConfig(local.w13_scale, local.w2_scale))
+    got, _ = apply_experts(layer, x, local, ids, factors, expert_map=expert_map)
+    # vLLM rounds to bf16 before it quantises again, which moves some values by one int8 step: about 1% of a row.
+    errors, sizes = (got.float() - want).norm(dim=1), want.norm(dim=1)
+    assert (errors <= 0.03 * sizes).all(), (errors / sizes).tolist()
+    assert (sizes > 0).sum() > tokens // 2
