@@ -1,7 +1,8 @@
 """`tilestep bench`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -9,55 +10,142 @@ from tilestep._core.files import check_writable
 from tilestep.cli.console import SPEAKS, err, out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device, Family, OneFamily, RankCount
 from tilestep.cli.runner import runner
-from tilestep.harness import bench as benchmarking
 from tilestep.harness import parallel, report
+from tilestep.harness.bench import OURS, Result, measure
 from tilestep.harness.cases.benchmarks import benchmark_cases
 from tilestep.harness.layer_file import Layer
+from tilestep.harness.machine import Machine
+from tilestep.harness.models.config import Config
+from tilestep.harness.models.steps import Share, totals
+from tilestep.harness.plot import check_destination, write_plot
 from tilestep.harness.rivals.base import import_failures
+from tilestep.harness.stored import Run
+
+Row = TypeVar("Row")
+# Requests, and tokens in each prompt.
+_FULL_STEP, _QUICK_STEP = (40, 64), (4, 16)
+
+
+def _for_model(*names: str, help: str, **limits: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="A whole model", show_default=False, **limits)
 
 
 def bench(
     family: OneFamily = None,
-    quick: Annotated[bool, typer.Option("--quick", help="A few cases from each family.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="A few cases from each family, or a small step.")] = False,
     json: Annotated[Path | None, typer.Option(help="Also store the results in this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw them in this .png, .svg or .pdf file.")] = None,
+    stored: Annotated[Path | None, typer.Option("--from", help="Show a --json file, and time nothing.")] = None,
     layer: Annotated[Path | None, typer.Option(help="Time a layer from `compare --save-layer`.")] = None,
     match: Annotated[str, typer.Option(help="Only the cases whose name contains this.")] = "",
     ranks: RankCount = None,
+    model: Annotated[str | None, _for_model(help="A config.json, its folder, a preset or a hub name.")] = None,
+    tp: Annotated[int | None, _for_model(help="The tensor-parallel size.", min=1)] = None,
+    ep: Annotated[int | None, _for_model(help="The expert-parallel size.", min=1)] = None,
+    requests: Annotated[int | None, _for_model(help="In a step: 40, or 4 on a CPU.", min=1, max=4096)] = None,
+    prompt_tokens: Annotated[int | None, _for_model(help="In each prompt: 64, or 16 on a CPU.", min=1)] = None,
+    floats: Annotated[bool, _for_model("--float", help="Time bf16 experts in place of int8 ones.")] = False,
     device: Device = None,
     backend: Backend = None,
 ) -> None:
     """Check each case, then time it beside its limit, plain PyTorch and the installed peers. Exits 1 on a mismatch."""
+    if model is None:
+        _refuse("needs --model", tp=tp, ep=ep, requests=requests, prompt_tokens=prompt_tokens, float=floats)
+    else:
+        _refuse("does not go with --model", layer=layer, ranks=ranks, match=match)
+        if family is not None:
+            raise ValueError(f"--model totals all three families; leave out `{family.value}`")
+    if stored is not None:
+        others = {"json": json, "model": model, "device": device, "backend": backend}
+        _refuse("does not go with --from, which times nothing", quick=quick, layer=layer, ranks=ranks, **others)
     if layer is not None and (ranks or family not in (None, Family.moe)):
         raise ValueError("--layer holds a MoE layer; use it with `tilestep bench moe`, without --ranks")
+    _check_outputs(json, plot)
+
+    if stored is not None:
+        run = Run.read(stored)
+        run = Run(run.device, _chosen([(row.family, row.case, row) for row in run.results], family, match))
+        out.print(run.card)
+    elif model is not None:
+        share = Share.of(Config.find(model), tp or 1, ep or 1)
+        machine = ready(device, backend)
+        usual = _FULL_STEP if machine.device.type == "cuda" and not quick else _QUICK_STEP
+        run = _time_model(share, requests or usual[0], prompt_tokens or usual[1], not floats, machine, json)
+    else:
+        machine = ready(device, backend)
+        cases = _cases(machine.device.type == "cuda", quick, layer, ranks)
+        # With --ranks every case is a MoE's, and the runner refuses another family.
+        cases = _chosen([(getattr(c, "family", ""), c.label, c) for c in cases], None if ranks else family, match)
+        run = _time(cases, family, ranks, machine, json)
+    _show(run)
+    wrong = any(OURS in result.failures for result in run.results)
+    if plot is not None and SPEAKS and not wrong:  # A picture has no place for the cases that failed.
+        write_plot(plot, run)
+        out.print(f"drew {plot}")
+    raise typer.Exit(1 if wrong else 0)
+
+
+def _refuse(why: str, **options: object) -> None:
+    for name, value in options.items():
+        if value:
+            raise ValueError(f"--{name.replace('_', '-')} {why}")
+
+
+def _check_outputs(json: Path | None, plot: Path | None) -> None:
     if json is not None:
         check_writable(json)
-    machine = ready(device, backend)
-    on_gpu = machine.device.type == "cuda"
-    cases: list[Any] = benchmark_cases(on_gpu, quick) if layer is None else Layer.read(layer).cases(quick)
-    cases = [case for case in cases if family in (None, case.family)]
+    if plot is not None:
+        check_destination(plot)
+    if json is not None and plot is not None and json.resolve() == plot.resolve():
+        raise ValueError(f"--json and --plot are both {json}; expected two files")
+
+
+def _cases(on_gpu: bool, quick: bool, layer: Path | None, ranks: int | None) -> list[Any]:
     if ranks is not None:
-        cases = parallel.bench_cases(ranks, on_gpu, quick)
-    cases = [case for case in cases if match.lower() in case.label.lower()]
-    if not cases:
+        return parallel.bench_cases(ranks, on_gpu, quick)
+    return benchmark_cases(on_gpu, quick) if layer is None else Layer.read(layer).cases(quick)
+
+
+def _chosen(rows: Sequence[tuple[str, str, Row]], family: Family | None, match: str) -> list[Row]:
+    """Each row comes after its family and its name."""
+    if not (rows := [row for row in rows if family in (None, row[0])]) and family is not None:
+        raise ValueError(f"there is no {family.value} case")
+    if not (chosen := [row for _, name, row in rows if match.lower() in name.lower()]):
         raise ValueError(f"no case's name contains {match!r}")
-    results = []
+    return chosen
+
+
+def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machine: Machine, json: Path | None) -> Run:
+    results: list[Result] = []
     with runner(ranks, family, machine) as run, progress_bar(len(cases)) as progress:
         for case in cases:
             step(progress, case.label)
-            job = (
-                (parallel.bench_job, case, machine)
-                if ranks
-                else (benchmarking.measure, case, machine.device, machine.backend)
-            )
+            job = (parallel.bench_job, case, machine) if ranks else (measure, case, machine.device, machine.backend)
             results.append(run(*job)[0])
             if json is not None and SPEAKS:
                 report.write_results(json, machine, results)  # An interrupted run keeps what it has measured.
             step(progress, advance=1)
-    for table in report.tables(results, on_gpu):
+    return Run(machine.describe()["device"], results)
+
+
+def _time_model(share: Share, requests: int, length: int, int8: bool, machine: Machine, json: Path | None) -> Run:
+    share.check_room(machine.device)
+    parts = share.parts(requests, length, int8)
+    out.print(f"One rank of {share.source}", *share.describe(), sep="\n  ")
+    run = _time([part.case for part in parts], None, None, machine, json)
+    if not any("vLLM" in result.times for result in run.results):
+        out.print("vLLM was not timed: that needs a GPU, and vLLM installed")
+    run.results.extend(totals(parts, run.results))
+    if json is not None and SPEAKS:
+        report.write_results(json, machine, run.results)
+    return run
+
+
+def _show(run: Run) -> None:
+    for table in report.tables(run.results, run.on_gpu):
         out.print(table)
     for package, reason in import_failures.items():
         err.print(f"{package} is installed but does not import: {reason}")
-    for result in results:
+    for result in run.results:
         for name, reason in result.failures.items():
             err.print(f"{name} failed on {result.case}: {reason}", style="red")
-    raise typer.Exit(1 if any(benchmarking.OURS in result.failures for result in results) else 0)

@@ -1,0 +1,105 @@
+"""A config's conv and attention layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilestep.conv.calls import MAX_WIDTH
+from tilestep.harness.models.config import Config
+
+_LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
+_CONV_KINDS = ("linear_attention", "mamba", "conv", "M")
+
+
+@dataclass(frozen=True)
+class Convs:
+    layers: int
+    dim: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Mixers:
+    convs: Convs | None
+    attends: bool  # Whether any layer has a KV cache, and so needs slots.
+    left_out: str = ""
+
+
+def layer_count(config: Config) -> int:
+    if not config.has("num_hidden_layers") and isinstance(kinds := config.values.get("layers_block_type"), list):
+        return len(kinds)
+    return config.number("num_hidden_layers", "num_layers", "n_layer", most=4096)
+
+
+def read_mixers(config: Config) -> Mixers:
+    family, count = config.family, layer_count(config)
+    sizes = next((sizes for prefixes, sizes in _FAMILIES if family.startswith(prefixes)), None)
+    if sizes is None:
+        known = not any("conv" in key and config.has(key) for key in config.values)
+        return Mixers(None, True, "" if known else f"the conv, since we cannot size that of {family}")
+    dim, width = sizes(config)
+    convs, attends = _placement(config, count)
+    if width > MAX_WIDTH:
+        return Mixers(None, attends, f"the conv, since it is {width} wide and ours go up to {MAX_WIDTH}")
+    return Mixers(Convs(convs, dim, width) if convs else None, attends)
+
+
+def _placement(config: Config, count: int) -> tuple[int, bool]:
+    """How many layers have a conv, and whether any has attention."""
+    family = config.family
+    if family in ("mamba", "mamba2", "falcon_mamba", "falcon_h1"):
+        return count, family == "falcon_h1"
+    if config.has(*_LISTS):
+        kinds = config.per_layer(count, *_LISTS)
+        others = [kind for kind in kinds if kind not in _CONV_KINDS]
+        return count - len(others), any(kind not in ("mlp", "moe", "-", "E") for kind in others)
+    if family.startswith("qwen"):
+        attention = count // config.number("full_attention_interval", default=4)
+    elif family == "jamba":
+        attention = len(range(config.number("attn_layer_offset", least=0), count, config.number("attn_layer_period")))
+    elif key := next((key for key in ("full_attn_idxs", "attn_layer_indices") if key in config.values), None):
+        listed = config.indices(key) if config.has(key) or family == "bamba" else set(range(count))
+        attention = len(listed & set(range(count)))
+    else:
+        config.missing("layer_types", "full_attn_idxs", "attn_layer_indices", "hybrid_override_pattern")
+    return count - attention, attention > 0
+
+
+# Each of these gives a conv's channels and width.
+
+
+def _gated_delta(config: Config) -> tuple[int, int]:
+    keys, values = (
+        config.number(f"linear_num_{part}_heads") * config.number(f"linear_{part}_head_dim")
+        for part in ("key", "value")
+    )
+    return 2 * keys + values, config.number("linear_conv_kernel_dim")
+
+
+def _short_conv(config: Config) -> tuple[int, int]:
+    return config.number("hidden_size"), config.number("conv_L_cache")
+
+
+def _mamba(config: Config) -> tuple[int, int]:
+    inner = config.number("expand", "mamba_expand") * config.number("hidden_size")
+    return inner, config.number("conv_kernel", "mamba_d_conv")
+
+
+def _mamba2(config: Config) -> tuple[int, int]:
+    """B and C pass through the conv too."""
+    if config.family == "nemotron_h":
+        inner = config.number("mamba_num_heads") * config.number("mamba_head_dim")
+    elif config.family == "falcon_h1":
+        inner = config.number("mamba_n_heads") * config.number("mamba_d_head")
+    else:
+        inner, _ = _mamba(config)
+    state = config.number("n_groups", "mamba_n_groups") * config.number("state_size", "mamba_d_state", "ssm_state_size")
+    return inner + 2 * state, config.number("conv_kernel", "mamba_d_conv")
+
+
+# By the start of `model_type`. The first match counts.
+_FAMILIES: list[tuple[tuple[str, ...], Callable[[Config], tuple[int, int]]]] = [
+    (("qwen3_next", "qwen3_5", "qwen4", "olmo_hybrid"), _gated_delta),
+    (("lfm",), _short_conv),
+    (("mamba2", "bamba", "granitemoehybrid", "falcon_h1", "nemotron_h"), _mamba2),
+    (("mamba", "falcon_mamba", "jamba"), _mamba),
+]

@@ -1,0 +1,131 @@
+"""The cases that make up one rank's prefill step and decode step, and their totals."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tilestep._core.intmath import ceil_div
+from tilestep.harness.bench import OURS, Result
+from tilestep.harness.cases import benchmarks
+from tilestep.harness.cases.base import Case
+from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.models.config import Config
+from tilestep.harness.models.experts import Experts, read_experts
+from tilestep.harness.models.mixers import Convs, read_mixers
+
+TOTALS = "step"  # The family of the results that `totals` makes.
+_MOST_TOKENS = 2**18
+
+
+@dataclass(frozen=True)
+class Part:
+    """One operator in one step."""
+
+    step: str
+    calls: int
+    case: Case
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a model that one rank runs."""
+
+    source: str
+    convs: Convs | None
+    attends: bool
+    experts: Experts | None
+    ep: int
+    left_out: list[str]
+
+    @classmethod
+    def of(cls, config: Config, tp: int = 1, ep: int = 1) -> "Share":
+        """`tp` divides the conv's channels, and `ep` the experts. What is left of `tp` divides each expert."""
+        mixers, (experts, experts_left_out) = read_mixers(config), read_experts(config)
+        if tp % ep and ep % tp:
+            raise ValueError(f"--tp is {tp} and --ep is {ep}; expected one to be a multiple of the other")
+        if convs := mixers.convs:
+            convs = replace(convs, dim=_divided(convs.dim, tp, f"--tp is {tp}", "conv channels"))
+        if experts:
+            count = _divided(experts.experts, ep, f"--ep is {ep}", "experts")
+            size = _divided(experts.intermediate, max(tp // ep, 1), f"--tp is {tp}", "rows of an expert")
+            experts = replace(experts, experts=count, intermediate=size)
+        elif ep > 1:
+            raise ValueError(f"--ep is {ep}, but {config.source} has no experts that we serve")
+        left_out = [what for what in (mixers.left_out, experts_left_out) if what]
+        if not (convs or experts or mixers.attends):
+            raise ValueError(f"{config.source} has nothing that we serve" + "".join(f"; not {w}" for w in left_out))
+        return cls(config.source, convs, mixers.attends, experts, ep, left_out)
+
+    def describe(self) -> list[str]:
+        lines = []
+        if convs := self.convs:
+            lines.append(f"conv: {convs.layers} layers of {convs.dim} channels, width {convs.width}")
+        if moe := self.experts:
+            shape = f"{moe.hidden} x {moe.intermediate}, top-{moe.top_k} of {moe.experts * self.ep}"
+            lines.append(f"moe: {moe.layers} layers of {moe.experts} experts, {shape}")
+        return [*lines, *(f"left out: {what}" for what in self.left_out)]
+
+    def check_room(self, device: torch.device) -> None:
+        """A GPU that runs out of memory says so, but a host kills the process."""
+        if device.type != "cpu" or self.experts is None or not hasattr(os, "sysconf"):
+            return
+        # The layer in int8, and in bf16 for the rivals, with room to make it.
+        needed = 4 * 3 * self.experts.experts * self.experts.hidden * self.experts.intermediate
+        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise ValueError(
+                f"timing one MoE layer needs about {needed / 1e9:.0f} GB, and this host has {memory / 1e9:.0f}; "
+                "raise --ep or --tp"
+            )
+
+    def parts(self, requests: int, length: int, int8: bool) -> list[Part]:
+        if requests * length > _MOST_TOKENS:
+            raise ValueError(f"--requests times --prompt-tokens is {requests * length}; expected up to {_MOST_TOKENS}")
+        parts = []
+        for name, each in (("prefill", length), ("decode", 1)):
+            step = f"{name} {requests} x {each}"
+            if convs := self.convs:
+                conv = benchmarks.prefill(convs.dim, requests, each)
+                case = conv if name == "prefill" else benchmarks.update(convs.dim, requests)
+                parts.append(Part(step, convs.layers, replace(case, width=convs.width)))
+            if self.attends:
+                parts.append(Part(step, 1, benchmarks.slots(requests, each)))
+            if self.experts:
+                parts.append(Part(step, self.experts.layers, self._moe(self.experts, requests * each, int8)))
+        return parts
+
+    def _moe(self, moe: Experts, tokens: int, int8: bool) -> MoeCase:
+        """The routes that reach this rank: each token that is sent here brings its share of them."""
+        top_k = max(moe.top_k // self.ep, 1)
+        received = ceil_div(tokens * moe.top_k, self.ep * top_k)
+        return benchmarks.moe(f"top-{top_k}", (moe.hidden, moe.intermediate, moe.experts, top_k), received, int8)
+
+
+def _divided(size: int, parts: int, given: str, what: str) -> int:
+    if size % parts:
+        raise ValueError(f"{given}, but the {size} {what} do not divide into {parts} parts")
+    return size // parts
+
+
+def totals(parts: Sequence[Part], results: Sequence[Result]) -> list[Result]:
+    """For each step, every operator's time over all its calls, and then their sum. A wrong result has no total."""
+    rows = []
+    for step in dict.fromkeys(part.step for part in parts):
+        own = [(part.calls, result) for part, result in zip(parts, results, strict=True) if part.step == step]
+        if all(OURS in result.times for _, result in own):
+            rows += [_summed(f"{step}: {result.family} x {calls}", [(calls, result)]) for calls, result in own]
+            rows.append(_summed(f"{step}: total", own))
+    return rows
+
+
+def _summed(label: str, terms: Sequence[tuple[int, Result]]) -> Result:
+    """Only a rival that ran every term has a sum. A tuned one runs as it comes where there is nothing to tune."""
+    total = Result(TOTALS, label)
+    for name in dict.fromkeys(name for _, result in terms for name in result.times):
+        times = [result.times.get(name, result.times.get(name.removesuffix(" tuned"))) for _, result in terms]
+        if None not in times:
+            total.times[name] = sum(calls * (time or 0) for (calls, _), time in zip(terms, times, strict=True))
+    if all(result.limit for _, result in terms):
+        total.limit = sum(calls * (result.limit or 0) for calls, result in terms)
+    return total

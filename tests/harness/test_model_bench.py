@@ -1,0 +1,216 @@
+import json
+
+import pytest
+import torch
+from shell import tilestep
+from tiny_models import transformers
+
+from tilestep import FileError
+from tilestep.harness.bench import Result
+from tilestep.harness.cases import moe as moe_cases
+from tilestep.harness.models.config import Config
+from tilestep.harness.models.experts import Experts
+from tilestep.harness.models.mixers import Convs
+from tilestep.harness.models.presets import PRESETS
+from tilestep.harness.models.steps import Share, totals
+from tilestep.harness.stored import Run
+
+SMALL = {
+    "_name_or_path": "café",
+    "model_type": "qwen3_next",
+    "num_hidden_layers": 8,
+    "hidden_size": 32,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 8,
+    "num_experts": 8,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 16,
+    "intermediate_size": 99,
+    "mlp_only_layers": [0],
+}
+LAYERS = Convs(6, 64, 4), Experts(7, 32, 16, 8, 4)
+
+
+def written(folder, values=SMALL, encoding="utf-8", ending="\n"):
+    text = json.dumps(values, indent=1, ensure_ascii=False).replace("\n", ending)
+    (folder / "config.json").write_bytes(text.encode(encoding))
+    return str(folder / "config.json")
+
+
+def layers_of(name, **sizes):
+    share = Share.of(Config.find(name), **sizes)
+    return share.convs, share.experts
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen3_next", {"decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+        ("qwen3_5_moe_text", {}),
+        ("mixtral", {}),
+        ("deepseek_v3", {}),
+        ("ernie4_5_moe", {"moe_layer_interval": 2, "moe_layer_end_index": 5}),
+        ("mamba2", {}),
+        ("jamba", {}),
+        ("bamba", {"attn_layer_indices": [2]}),
+        ("falcon_h1", {}),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 4}),
+        ("lfm2_moe", {"layer_types": ["conv", "conv", "conv", "full_attention"] * 2}),
+    ],
+)
+def test_a_config_gives_the_layers_that_transformers_builds(tmp_path, kind, options):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=8, **options)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        modules = list(transformers.AutoModelForCausalLM.from_config(config).modules())
+    filters = [(module.in_channels, *module.kernel_size) for module in modules if isinstance(module, torch.nn.Conv1d)]
+    banks = [tuple(module.down_proj.shape) for module in modules if hasattr(module, "is_concatenated")]
+    convs, moe = layers_of(str(tmp_path))
+    assert filters == ([(convs.dim, convs.width)] * convs.layers if convs else [])
+    assert banks == ([(moe.experts, moe.hidden, moe.intermediate)] * moe.layers if moe else [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
+    assert layers_of(written(tmp_path, SMALL, encoding, ending)) == layers_of(str(tmp_path)) == LAYERS
+
+
+def test_a_nested_text_config_is_read_and_its_code_is_not_run(tmp_path):
+    (tmp_path / "custom.py").write_text("raise SystemExit('it ran')")
+    outer = {"model_type": "other", "hidden_size": 7, "auto_map": {"AutoConfig": "custom.Config"}}
+    assert layers_of(written(tmp_path, {**outer, "text_config": SMALL})) == LAYERS
+    assert layers_of(written(tmp_path, {"thinker_config": {**outer, "text_config": SMALL}})) == LAYERS
+
+
+@pytest.mark.parametrize("key", sorted(set(SMALL) - {"_name_or_path", "intermediate_size", "mlp_only_layers"}))
+def test_a_missing_key_is_named_rather_than_guessed(tmp_path, key):
+    with pytest.raises(FileError, match=f'config.json has no .*"{key}"'):
+        layers_of(written(tmp_path, {name: value for name, value in SMALL.items() if name != key}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": "32"}, '"hidden_size": "32"; expected a whole number'),
+        ({"hidden_size": 32.5}, '"hidden_size": 32.5'),
+        ({"num_hidden_layers": True}, '"num_hidden_layers": true'),
+        ({"num_experts": float("nan")}, '"num_experts": NaN'),
+        ({"num_experts_per_tok": 9}, "from 1 to 8"),
+        ({"layer_types": ["linear_attention"]}, "an entry for each of the 8 layers"),
+        ({"mlp_only_layers": "0"}, "a list of layer numbers"),
+        ({"model_type": "deepseek_v3", "mlp_only_layers": None}, 'has no "first_k_dense_replace"'),
+    ],
+)
+def test_a_wrong_value_is_named(tmp_path, changes, message):
+    with pytest.raises(FileError, match=message):
+        layers_of(written(tmp_path, {**SMALL, **changes}))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"", "not valid JSON"), (b'{"a": 1,}', "line 1"), (b"[]", "no JSON object"), (b'{"a": "\xe9"}', "as UTF-8")],
+)
+def test_a_file_that_is_no_config_is_named(tmp_path, data, message):
+    (tmp_path / "config.json").write_bytes(data)
+    with pytest.raises(FileError, match=f"config.json.*{message}"):
+        Config.find(str(tmp_path))
+
+
+def test_what_we_cannot_serve_is_left_out_by_name(tmp_path):
+    share = Share.of(Config.find(written(tmp_path, {**SMALL, "model_type": "gpt_oss"})))
+    assert (share.convs, share.experts) == (None, None)
+    assert [line.split(",")[0] for line in share.describe()] == ["left out: the conv", "left out: the experts"]
+
+
+def test_presets_need_no_hub_and_other_names_fetch_only_the_config(tmp_path, monkeypatch):
+    asked = []
+
+    def download(*arguments):
+        asked.append(arguments)
+        if arguments[0] == "owner/gone":
+            raise OSError("404")
+        return written(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert all(layers_of(name) == layers_of(preset.hub_name) for name, preset in PRESETS.items()) and not asked
+    assert layers_of("Qwen3-Next") == (Convs(36, 8192, 4), Experts(48, 2048, 512, 512, 10))
+    assert layers_of("owner/model") == LAYERS and asked == [("owner/model", "config.json")]
+    with pytest.raises(FileError, match=r"owner/gone is no folder here.*404"):
+        Config.find("owner/gone")
+
+
+@pytest.mark.parametrize(
+    ("tp", "ep", "dim", "experts", "intermediate"),
+    [(2, 1, 32, 8, 8), (1, 2, 64, 4, 16), (2, 8, 32, 1, 16), (4, 2, 16, 4, 8)],
+)
+def test_a_rank_gets_its_share_of_the_weights_and_of_the_routes(tmp_path, tp, ep, dim, experts, intermediate):
+    conv, _, moe = (part.case for part in Share.of(Config.find(written(tmp_path)), tp, ep).parts(4, 6, True)[:3])
+    assert (conv.dim, moe.experts, moe.intermediate) == (dim, experts, intermediate)
+    assert moe.tokens * moe.top_k * ep == 4 * 6 * 4 and moe.top_k <= moe.experts
+
+
+def test_a_rival_has_a_total_only_if_it_ran_every_operator(tmp_path):
+    parts = Share.of(Config.find(written(tmp_path))).parts(1, 1, True)[:3]
+    results = [
+        Result("conv", "", 1, {"tilestep": 2, "vLLM": 3, "fla": 4}),
+        Result("slots", "", 10, {"tilestep": 20, "vLLM": 30}),
+        Result("moe", "", 100, {"tilestep": 200, "vLLM": 400, "vLLM tuned": 300}),
+    ]
+    total = totals(parts, results)[-1]
+    assert total.times == {"tilestep": 12 + 20 + 1400, "vLLM": 18 + 30 + 2800, "vLLM tuned": 18 + 30 + 2100}
+    assert total.limit == 6 + 10 + 700
+
+
+@pytest.fixture
+def one_call_each(monkeypatch):
+    """Run each timed call once. These tests are not about the times."""
+    monkeypatch.setattr("tilestep.harness.bench.wall_time", lambda calls, device: [calls[0](), 5.0][1])
+
+
+def test_bench_totals_a_prefill_and_a_decode_step(tmp_path, one_call_each):
+    options = ("--tp", 2, "--ep", 2, "--json", tmp_path / "out.json", "--device", "cpu")
+    code, text = tilestep("bench", "--model", written(tmp_path), *options)
+    assert code == 0 and "conv: 6 layers of 32 channels" in text and "vLLM was not timed" in text
+    results = {result.case: result for result in Run.read(tmp_path / "out.json").results}
+    assert not any(result.failures for result in results.values())
+    for step in ("prefill 4 x 16", "decode 4 x 1"):
+        assert results[f"{step}: total"].times == dict.fromkeys(("tilestep", "PyTorch"), 5 * (6 + 1 + 7))
+        assert f"{step}: total" in text
+
+
+def test_a_wrong_result_gets_no_total(tmp_path, monkeypatch, one_call_each):
+    right = moe_cases.fused_moe
+    monkeypatch.setattr(moe_cases, "fused_moe", lambda **arguments: right(**arguments) * 1.1)
+    code, text = tilestep("bench", "--model", written(tmp_path), "--float", "--device", "cpu")
+    assert code == 1 and "differs from the oracle" in text and ": total" not in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--tp 2", "--tp needs --model"),
+        ("--model granite --ranks 2", "--ranks does not go with --model"),
+        ("conv --model granite", "leave out `conv`"),
+        ("--model granite --ep 5", "--ep is 5, but the 32 experts do not divide"),
+        ("--model qwen3-next --tp 3", "--tp is 3, but the 8192 conv channels"),
+        ("--model qwen3-next --tp 4 --ep 6", "a multiple of the other"),
+        ("--model granite --prompt-tokens 99999999 --device cpu", "expected up to"),
+        ("--model granit", "or one of qwen3-next"),
+        ("--model some/config.json", "no such file or folder"),
+        ("--model .", "cannot read config.json"),
+    ],
+)
+def test_a_mistake_gets_a_message(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, text = tilestep("bench", *arguments.split())
+    assert code == 2 and message in text
+
+
+def test_a_layer_that_outsizes_the_host_is_refused_before_it_is_made(tmp_path):
+    sizes = {"num_experts": 8192, "hidden_size": 100_000, "moe_intermediate_size": 100_000}
+    code, text = tilestep("bench", "--model", written(tmp_path, {**SMALL, **sizes}), "--device", "cpu")
+    assert code == 2 and "raise --ep or --tp" in text
