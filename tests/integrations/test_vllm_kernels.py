@@ -21,6 +21,22 @@ def never(*arguments):
     pytest.fail("the call was handed back to vLLM")
 
 
+@pytest.fixture(autouse=True)
+def unpinned_without_a_gpu(monkeypatch):
+    """vLLM stages its metadata in pinned memory, which needs a GPU."""
+    if torch.cuda.is_available():
+        return
+
+    def plain_buffer(size, dtype):
+        tensor = torch.zeros(size, dtype=dtype)
+        return SimpleNamespace(cpu=tensor, np=tensor.numpy(), uva=lambda count=None: tensor[:count])
+
+    metadata = importlib.import_module("vllm.v1.attention.backends.utils")
+    monkeypatch.setattr(metadata, "PIN_MEMORY", False)
+    monkeypatch.setattr(metadata, "np_to_pinned_tensor", torch.from_numpy)
+    monkeypatch.setattr(importlib.import_module("vllm.v1.worker.gpu.buffer_utils"), "UvaBuffer", plain_buffer)
+
+
 @pytest.fixture
 def stock_conv():
     return importlib.import_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")

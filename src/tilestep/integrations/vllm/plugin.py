@@ -1,5 +1,7 @@
 """The entry point that vLLM calls in each of its processes."""
 
+import logging
+
 from tilestep._core.version import __version__
 from tilestep.integrations.vllm import conv, moe, slots
 from tilestep.integrations.vllm.ledger import counts, logger
@@ -48,4 +50,6 @@ def register() -> None:
     for install in installers:
         install()
     _installed.update(parts)
-    logger.info("tilestep %s is switched on for %s", __version__, ", ".join(_PARTS[part][1] for part in parts))
+    # vLLM's first process loads plugins before it sets logging up, and until then Python shows only warnings.
+    level = logging.INFO if logger.hasHandlers() else logging.WARNING
+    logger.log(level, "tilestep %s is switched on for %s", __version__, ", ".join(_PARTS[part][1] for part in parts))

@@ -3,9 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from tilestep._core.target import BACKENDS
-
 PARTS = ("conv", "slots", "moe")
+BACKENDS = ("torch", "triton")
 _OFF = ("", "0", "none")
 
 
@@ -25,7 +24,7 @@ def read_settings() -> Settings:
         raise ValueError(f'TILESTEP_VLLM is {given!r}; expected "all", or some of {", ".join(PARTS)} joined by commas')
     backend = os.environ.get("TILESTEP_VLLM_BACKEND") or None
     if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"TILESTEP_VLLM_BACKEND is {backend!r}; expected one of {', '.join(BACKENDS)}")
+        raise ValueError(f"TILESTEP_VLLM_BACKEND is {backend!r}; expected {' or '.join(BACKENDS)}")
     force = os.environ.get("TILESTEP_VLLM_FORCE_W8A8") or "0"
     if force not in ("0", "1"):
         raise ValueError(f"TILESTEP_VLLM_FORCE_W8A8 is {force!r}; expected 0 or 1")

@@ -1,0 +1,184 @@
+"""A real vLLM engine on the CPU, with and without the plugin. `make test-vllm` runs this file; `make test` does not."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tilestep.moe.quantize import quantize_rows
+
+pytestmark = pytest.mark.timeout(1800)
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+VOCABULARY = 128
+ATTENTION = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+# Every token takes every expert, so that no rounding can flip a route.
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "intermediate_size": 64}
+# Four steps of bf16 at these logits' size. A conv that loses its history is off by more than 1.
+BF16_NOISE = 0.125
+CONV_AND_SLOTS = ("causal_conv1d_fn", "causal_conv1d_update", "compute_slot_mappings")
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    # vLLM's model runner is written in Triton, so without a GPU it runs in the interpreter.
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+}
+ENGINE = {"distributed_executor_backend": "uni", "enforce_eager": True, "max_model_len": 512, "max_num_seqs": 4}
+
+
+def run_engine(folder, job, **environment):
+    """What the engine generated and counted, with its log."""
+    (folder / "job.json").write_text(json.dumps(job))
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TILESTEP_")}
+    command = [sys.executable, Path(__file__).with_name("vllm_driver.py"), folder / "job.json", folder / "result.json"]
+    env = {**inherited, **ENVIRONMENT, "VLLM_CACHE_ROOT": str(folder / "cache"), **environment}
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-8000:]
+    return {**json.loads((folder / "result.json").read_text()), "log": done.stdout}
+
+
+def saved(config, folder, dtype):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    return folder
+
+
+def logprob_job(model):
+    """Prompts that are cut into chunks, cross blocks and wait for a free row, so prefill and decode share steps.
+
+    The next token is dictated, since a near tie would otherwise send two engines down different texts.
+    """
+    random = torch.Generator().manual_seed(1)
+    engine = {"model": str(model), "skip_tokenizer_init": True, "max_logprobs": VOCABULARY}
+    return {
+        "engine": {**ENGINE, **engine, "max_num_batched_tokens": 160},
+        "sampling": {"max_tokens": 6, "allowed_token_ids": [7], "logprobs": VOCABULARY, "detokenize": False},
+        "prompts": [torch.randint(VOCABULARY, (n,), generator=random).tolist() for n in (5, 1, 400, 2, 37, 382)],
+    }
+
+
+def assert_agree(ours, stock, tolerance):
+    got, want = torch.tensor(ours["logprobs"]), torch.tensor(stock["logprobs"])
+    print(f"log probabilities: spread {want.std():.3f}, largest difference {(got - want).abs().max():.2g}")
+    assert want.shape == (6, 6, VOCABULARY) and want.std() > 0.5
+    torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
+
+
+def assert_served(result, names):
+    print({name: (result["counts"][name]["served"], result["counts"][name]["declined"]) for name in names})
+    assert "is switched on for" in result["log"]
+    for name in names:
+        assert result["counts"][name]["served"] > 0 and result["counts"][name]["declined"] == 0, result["counts"]
+        assert result["log"].count(f"tilestep is serving {name}\n") == 1
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """A job for a tiny Qwen3-Next, and what stock vLLM makes of it. vLLM's CPU delta rule takes bf16 alone."""
+    config = transformers.Qwen3NextConfig(
+        **ATTENTION,
+        **EXPERTS,
+        num_hidden_layers=4,
+        head_dim=64,
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        shared_expert_intermediate_size=64,
+        initializer_range=0.07,
+    )
+    folder = tmp_path_factory.mktemp("qwen3-next")
+    job = logprob_job(saved(config, folder / "model", torch.bfloat16))
+    return job, run_engine(folder, job)
+
+
+def test_installing_changes_nothing(qwen):
+    _, stock = qwen
+    assert stock["counts"] is None and "tilestep is" not in stock["log"]
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [{"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, {"TILESTEP_VLLM_BACKEND": "triton"}],
+    ids=["in a worker process", "with interpreted kernels"],
+)
+def test_qwen3_next_keeps_its_log_probabilities(qwen, tmp_path, environment):
+    job, stock = qwen
+    ours = run_engine(tmp_path, job, TILESTEP_VLLM="conv,slots", **environment)
+    assert_served(ours, CONV_AND_SLOTS)
+    assert set(ours["counts"]) == set(CONV_AND_SLOTS)
+    assert_agree(ours, stock, BF16_NOISE)
+
+
+def test_lfm2_keeps_its_log_probabilities_in_fp32(tmp_path):
+    layers = ["conv", "full_attention", "conv"]
+    config = transformers.Lfm2Config(
+        **ATTENTION, intermediate_size=128, num_hidden_layers=3, layer_types=layers, initializer_range=0.1
+    )
+    config.conv_dim = config.block_dim = config.hidden_size  # vLLM reads these, and transformers does not.
+    job = logprob_job(saved(config, tmp_path / "model", torch.float32))
+    job["engine"]["dtype"] = "float32"
+    stock, ours = run_engine(tmp_path, job), run_engine(tmp_path, job, TILESTEP_VLLM="all")
+    assert_served(ours, CONV_AND_SLOTS)
+    assert_agree(ours, stock, 1e-4)
+
+
+def quantize_checkpoint(source, folder):
+    """Write `source` with W8A8 experts in the compressed-tensors format, and round its own experts alike."""
+    floats, packed = load_file(source / "model.safetensors"), {}
+    for name, weight in floats.items():
+        packed[name] = weight
+        if ".experts." in name:
+            packed[name], packed[f"{name}_scale"] = quantize_rows(weight)
+            floats[name] = (packed[name] * packed[f"{name}_scale"]).to(weight.dtype)
+    int8 = {"type": "int", "num_bits": 8, "symmetric": True}
+    group = {
+        "targets": ["re:.*experts.*"],
+        "weights": {**int8, "strategy": "channel", "dynamic": False},
+        "input_activations": {**int8, "strategy": "token", "dynamic": True},
+    }
+    scheme = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"experts": group}}
+    config = {**json.loads((source / "config.json").read_text()), "quantization_config": scheme}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(packed, folder / "model.safetensors")
+    save_file(floats, source / "model.safetensors")
+    return folder
+
+
+def test_a_w8a8_checkpoint_follows_its_float_twin(tmp_path):
+    config = transformers.Qwen3MoeConfig(**ATTENTION, **EXPERTS, num_hidden_layers=2, initializer_range=0.07)
+    floats = saved(config, tmp_path / "float", torch.bfloat16)
+    int8 = quantize_checkpoint(floats, tmp_path / "int8")
+    stock = run_engine(tmp_path, logprob_job(floats))
+    ours = run_engine(tmp_path, logprob_job(int8), TILESTEP_VLLM="moe")
+    assert_served(ours, ["moe_layers", "fused_moe"])
+    assert_agree(ours, stock, BF16_NOISE)
+
+
+def test_granite_with_int8_experts_answers_questions(tmp_path):
+    answers = {
+        "What is the capital of France?": "Paris",
+        "What is 12 times 12?": "144",
+        "Which planet is the largest in our solar system?": "Jupiter",
+    }
+    job = {
+        "engine": {**ENGINE, "model": GRANITE, "quantization": "experts_int8", "max_num_batched_tokens": 256},
+        "sampling": {"max_tokens": 20},
+        "questions": list(answers),
+    }
+    ours = run_engine(tmp_path, job, TILESTEP_VLLM="all")
+    print(*map(repr, ours["texts"]), sep="\n")
+    assert_served(ours, ["moe_layers", "fused_moe", "compute_slot_mappings"])
+    assert ours["counts"]["moe_layers"]["served"] == 24
+    for text, answer in zip(ours["texts"], answers.values(), strict=True):
+        assert answer in text
