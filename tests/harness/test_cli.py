@@ -6,8 +6,8 @@ from helpers import run_python
 from shell import tilestep
 
 from tilestep.conv import pytorch as conv_pytorch
-from tilestep.harness import report
 from tilestep.harness.cases import conv as conv_cases
+from tilestep.harness.stored import Run
 
 WITHOUT_TRITON = "import sys; sys.modules['triton'] = None; from tilestep.cli import main; main()"
 
@@ -40,7 +40,7 @@ def test_quick_bench_covers_every_family_with_neither_triton_nor_a_gpu(tmp_path)
     path = tmp_path / "results.json"
     done = run_python("-c", WITHOUT_TRITON, "bench", "--quick", "--json", path, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
-    results = report.read_results(path)
+    results = Run.read(path).results
     assert {result.family for result in results} == {"conv", "slots", "moe"}
     assert all(
         {"tilestep", "PyTorch"} <= set(result.times) and result.limit and not result.failures for result in results

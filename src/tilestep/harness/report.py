@@ -9,12 +9,12 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from tilestep._core.files import read_json, write_json
+from tilestep._core.files import write_json
 from tilestep.harness.bench import OURS, Result
 from tilestep.harness.machine import Machine
 from tilestep.harness.rivals.base import PLAIN
 
-_FORMAT, _VERSION = "tilestep-bench", 1
+FORMAT, VERSION = "tilestep-bench", 1
 _PEER_MODULES = ("vllm", "fla", "transformers")
 
 
@@ -27,11 +27,7 @@ def write_results(path: Path, machine: Machine, results: Sequence[Result]) -> No
         "unit": "microseconds",
         "results": [asdict(result) for result in results],
     }
-    write_json(path, _FORMAT, _VERSION, content)
-
-
-def read_results(path: Path) -> list[Result]:
-    return [Result(**row) for row in read_json(path, _FORMAT, _VERSION)["results"]]
+    write_json(path, FORMAT, VERSION, content)
 
 
 def format_time(microseconds: float | None) -> str:

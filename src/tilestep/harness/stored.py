@@ -6,7 +6,7 @@ from typing import Any
 
 from tilestep._core.files import FileError, read_json
 from tilestep.harness.bench import OURS, Result
-from tilestep.harness.report import _FORMAT, _VERSION
+from tilestep.harness.report import FORMAT, VERSION
 
 _SHORTEST, _LONGEST = 1e-6, 1e12  # Microseconds.
 
@@ -26,7 +26,7 @@ class Run:
 
     @classmethod
     def read(cls, path: Path) -> "Run":
-        content = read_json(path, _FORMAT, _VERSION)
+        content = read_json(path, FORMAT, VERSION)
         machine, rows = content.get("machine"), content.get("results")
         if not isinstance(machine, dict) or not isinstance(machine.get("device"), str):
             raise FileError(f'{path} is damaged: it has no "machine" with a "device"')

@@ -61,8 +61,9 @@ def wall_time(calls: Calls, device: torch.device, budget: float = 0.1) -> float:
     """Wall time over loops of plain calls, for about `budget` seconds."""
     upcoming = cycle(calls)
     _loop(upcoming, 1, device)
-    count = min(max(int(budget / _REPEATS / _loop(upcoming, 2, device)), 1), 200)
-    return statistics.median(_loop(upcoming, count, device) for _ in range(_REPEATS)) * 1e6
+    once = _loop(upcoming, 1, device)
+    count, repeats = min(max(int(budget / _REPEATS / once), 1), 200), _REPEATS if once < budget else 3
+    return statistics.median(_loop(upcoming, count, device) for _ in range(repeats)) * 1e6
 
 
 def loop_time(calls: Calls, device: torch.device) -> float:

@@ -15,6 +15,8 @@ from tilestep.moe.weights import Bank, ExpertWeights
 _EXACT_TERMS = 1024
 # Elements in one block of work: on a CPU the fp32 temporaries then stay in cache.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**18, 2**26
+_CPU_WEIGHT_BLOCK = 2**20  # At one token, smaller ones cost a fifth more in calls.
+_FEW_ROWS = 32
 
 
 class Inputs(NamedTuple):
@@ -103,7 +105,7 @@ def _grouped_matmul(inputs: Inputs, groups: _Groups, bank: Bank, scales: Bank | 
     """fp32 [rows, the bank's rows]."""
     features, depth = bank[0].shape
     # Weights are widened a block at a time, into one buffer that stays in cache.
-    step = max((_CPU_BLOCK if inputs.values.is_cpu else _DEVICE_BLOCK) // depth, 1)
+    step = max((_CPU_WEIGHT_BLOCK if inputs.values.is_cpu else _DEVICE_BLOCK) // depth, 1)
     wide = inputs.values.new_empty((min(step, features), depth), dtype=torch.float32)
     result = wide.new_empty(len(inputs.values), features)
     parts = zip(groups.experts, inputs.values.split(groups.sizes), result.split(groups.sizes), strict=True)
@@ -137,9 +139,13 @@ def _int8_matmul(rows: Tensor, weight: Tensor, wide: Tensor, spare: Tensor) -> T
 
 def _widened_matmul(rows: Tensor, weight: Tensor, wide: Tensor, out: Tensor) -> Tensor:
     rows = rows.float()
-    for part, place in zip(weight.split(len(wide)), out.split(len(wide), 1), strict=True):
-        room = wide if len(part) == len(wide) else wide[: len(part)]
-        torch.mm(rows, room.copy_(part).t(), out=place)
+    whole = len(weight) == len(wide)
+    for part, place in [(weight, out)] if whole else zip(weight.split(len(wide)), out.split(len(wide), 1), strict=True):
+        widened = (wide if len(part) == len(wide) else wide[: len(part)]).copy_(part)
+        if 1 < len(rows) <= _FEW_ROWS:  # With the weights on the left this took 0.6 of the time, on AVX2.
+            place.copy_(torch.mm(widened, rows.t()).t())
+        else:
+            torch.mm(rows, widened.t(), out=place)
     return out
 
 

@@ -46,15 +46,17 @@ def _same_layout(x: Tensor) -> Tensor:
 
 
 def _loop_prefill(given: Arguments) -> Callable[[], Tensor]:
-    """`F.conv1d` on one sequence after another."""
-    x, state, weight = given["x"], given["conv_states"], given["weight"][:, None]
+    """`F.conv1d` on one sequence after another. On a CPU it is in fp32, which without AVX-512 is many times faster."""
+    x, state = given["x"], given["conv_states"]
+    dtype = torch.float32 if x.is_cpu else x.dtype
+    weight, bias = given["weight"][:, None].to(dtype), None if given["bias"] is None else given["bias"].to(dtype)
     starts, lines = given["query_start_loc"].tolist(), given["cache_indices"].tolist()
 
     def call() -> Tensor:
         out = torch.empty_like(x)
         for start, end, line in zip(starts, starts[1:], lines, strict=False):
             z = torch.cat([state[line], x[:, start:end]], 1)
-            out[:, start:end] = F.silu(F.conv1d(z[None], weight, given["bias"], groups=len(x)))[0]
+            out[:, start:end] = F.silu(F.conv1d(z[None].to(dtype), weight, bias, groups=len(x)))[0]
             state[line] = z[:, end - start :]
         return out
 
