@@ -6,7 +6,10 @@ TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1; sys_platform == "linux"
 BIN := $(VENV)/bin
 
-.PHONY: bench test lint
+ASCEND_VENV ?= .venv-ascend
+ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
+
+.PHONY: bench test lint ascend ascend-execute test-vllm
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
@@ -19,6 +22,23 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+ascend: $(ASCEND_VENV)/.ready
+	$(ASCEND) -m 'not executed' $(ARGS)
+
+ascend-execute: $(ASCEND_VENV)/.ready
+	$(ASCEND) -m executed $(ARGS)
+
+test-vllm:
+	.ci/test-vllm $(ARGS)
+
+# triton-ascend installs under the name `triton`. It gets an environment of its own, which finds the rest in the other.
+$(ASCEND_VENV)/.ready: $(VENV)/.dev
+	test -x $(ASCEND_VENV)/bin/python || $(BIN)/python -m venv $(ASCEND_VENV)
+	$(ASCEND_VENV)/bin/python -m pip install -q --no-deps triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(ASCEND_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/development.pth"
+	touch $@
 
 $(VENV)/.runtime: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ from serving import compiled_while_serving
 from tilestep import CommMethod, ExpertWeights, fused_moe
 from tilestep._core.checks import FLOATS
 from tilestep._core.launch import watch_compiles
-from tilestep._core.target import Target, assume
+from tilestep._core.target import UNIFIED_BUFFER, Target, assume
 from tilestep.conv import launchers as conv_launchers
 from tilestep.harness.cases.base import Random
 from tilestep.harness.cases.benchmarks import MOE_SHAPES, prefill, update
@@ -53,6 +53,14 @@ def real_moe(shape, tokens, dtype):
 def every_case(target):
     for case in CASES:
         run(case)
+
+
+def ascend_kernels(target):
+    """A GPU runs them too, to show that their programs do not race."""
+    with assume(replace(target, ascend=True, cores=48, shared_bytes=UNIFIED_BUFFER)):
+        for case in CASES:
+            if any(label in case.label for label in ("ragged", "and speculative", "groups, windowed", "and limit")):
+                case.run(case.arguments(CPU, "ascend"))
 
 
 def every_kernel(target):

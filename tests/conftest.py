@@ -1,4 +1,4 @@
-"""Without a GPU the "triton" back end runs in Triton's interpreter; with one, it runs there."""
+"""Without a GPU the kernel back ends run in Triton's interpreter; with one, they run there."""
 
 import importlib.util
 import os
@@ -7,6 +7,8 @@ import pytest
 import torch
 from helpers import Where
 from hypothesis import HealthCheck, Phase, settings
+
+collect_ignore = ["ascend"]  # `make ascend` runs those, under another Triton.
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Triton reads this when a kernel is defined, so it holds for the whole process.
@@ -33,10 +35,19 @@ PLACES = {
     "torch": Where(torch.device("cpu"), "torch"),
     "interpreter": Where(torch.device("cpu"), "triton"),
     "gpu": Where(torch.device("cuda", 0), "triton"),
+    "ascend-interpreted": Where(torch.device("cpu"), "ascend"),
+    "ascend-on-gpu": Where(torch.device("cuda", 0), "ascend"),
     "torch-on-gpu": Where(torch.device("cuda", 0), "torch"),
 }
-_INTERPRETER = pytest.param("interpreter", marks=pytest.mark.interpreter)
-_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def _places(*names):
+    def marks(place):
+        return (
+            [pytest.mark.gpu] if place.device.type == "cuda" else [pytest.mark.interpreter] * (place.backend != "torch")
+        )
+
+    return [pytest.param(name, marks=marks(PLACES[name])) for name in names]
 
 
 def pytest_runtest_setup(item):
@@ -46,15 +57,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Triton's interpreter")
 
 
-@pytest.fixture(params=["torch", _INTERPRETER, _GPU, pytest.param("torch-on-gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=_places(*PLACES))
 def where(request):
     """Every back end, on every device that it can use here."""
     return PLACES[request.param]
 
 
-@pytest.fixture(params=[_INTERPRETER, _GPU])
+@pytest.fixture(params=_places("interpreter", "gpu", "ascend-interpreted", "ascend-on-gpu"))
 def kernels(request):
-    """The kernel back end alone."""
+    """The kernel back ends alone."""
+    return PLACES[request.param]
+
+
+@pytest.fixture(params=_places("interpreter", "gpu"))
+def gpu_kernels(request):
+    """The "triton" back end alone."""
     return PLACES[request.param]
 
 

@@ -11,6 +11,7 @@ CHECKS = [
         (check, "sm_90")
         for check in (
             "every_case",
+            "ascend_kernels",
             "every_dtype_triple",
             "wide_accesses",
             "linear_scratch",

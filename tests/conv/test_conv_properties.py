@@ -97,8 +97,8 @@ def test_large_calls_give_the_bits_of_small_ones(gpu, dim):
 
 
 def test_the_search_finds_every_sequence_among_many(kernels):
-    lengths = [0] * 1100
-    lengths[0], lengths[31], lengths[32], lengths[1023], lengths[1099] = 3, 9, 1, 17, 2
+    lengths = [0] * (1100 if kernels.backend == "triton" else 130)  # Three steps of its wide search.
+    lengths[0], lengths[31], lengths[32], lengths[-77], lengths[-1] = 3, 9, 1, 17, 2
     PrefillCase("", lengths, 3, dtype=torch.float32, width=2).verify(kernels.device, kernels.backend)
 
 

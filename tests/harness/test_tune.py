@@ -140,11 +140,11 @@ def test_a_candidate_is_checked_before_it_is_timed(monkeypatch):
         tune.time_candidate(search.case, Machine(CPU, "torch", ""), search.key, {})
 
 
-def test_every_search_tunes_the_entry_that_its_case_reads(kernels):
-    for search in small_searches(kernel_target("triton", kernels.device)):
+def test_every_search_tunes_the_entry_that_its_case_reads(gpu_kernels):
+    for search in small_searches(kernel_target("triton", gpu_kernels.device)):
         tuned.use_table(TunedTable({search.key: {"no_such_field": 1}}))
         with pytest.raises(FileError, match="no_such_field"):
-            search.case.run(search.case.arguments(kernels.device, "triton"))
+            search.case.run(search.case.arguments(gpu_kernels.device, "triton"))
 
 
 @pytest.mark.interpreter
@@ -155,8 +155,8 @@ def test_every_candidate_of_a_moe_search_is_right():
         search.case.verify(CPU, "triton")
 
 
-def test_tune_writes_a_table_that_then_serves(kernels, tmp_path):
-    path, interpret = tmp_path / "tuned.json", kernels.device == CPU
+def test_tune_writes_a_table_that_then_serves(gpu_kernels, tmp_path):
+    path, interpret = tmp_path / "tuned.json", gpu_kernels.device == CPU
     sizes = ("--hidden", 32, "--intermediate", 16, "--experts", 2, "--top-k", 1, "--tokens", 1)
     done = run_python(
         "-m", "tilestep", "tune", "moe", *sizes, "--backend", "triton", "--output", path, interpret=interpret
@@ -164,4 +164,4 @@ def test_tune_writes_a_table_that_then_serves(kernels, tmp_path):
     assert done.returncode == 0 and "rejected" not in done.stderr, done.stderr
     load_tuned(path)
     assert [key.kernel for key in active_table().entries] == ["moe"]
-    MoeCase("", 1, 32, 16, 2, 1).verify(kernels.device, "triton")
+    MoeCase("", 1, 32, 16, 2, 1).verify(gpu_kernels.device, "triton")

@@ -133,8 +133,9 @@ def _operator(where, ladder, ids, form=lambda bank: bank, **options):
 
 def operator_forms(where):
     ladder, size = Ladder(where), dist.get_world_size()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "dispatch_gmm_combine_decode")
+    with pytest.warns(match="runs on MC2") if where.backend == "ascend" else warnings.catch_warnings():
+        if where.backend != "ascend":
+            warnings.filterwarnings("error", "dispatch_gmm_combine_decode")
         for form in (lambda bank: bank, lambda bank: [bank], list):
             out, counts = _operator(
                 where, ladder, [[3], [0], [1]], form, x_active_mask=where.flags([True, True, False])

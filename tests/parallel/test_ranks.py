@@ -40,6 +40,10 @@ def test_every_method_matches_one_rank(size):
 
 @pytest.mark.parametrize("method", CommMethod)
 def test_the_kernels_match_one_rank_across_processes(kernels, method):
+    if method is FUSED and kernels.backend == "ascend":
+        with pytest.raises(RankFailed, match="cannot wait inside a kernel; use MC2"):
+            run(2, kernels, jobs.verify, parallel_cases(2)[0][0], method)
+        return
     for case in (case for case, how in parallel_cases(2) if how is method):
         assert run(2, kernels, jobs.verify, case, method) == [[method] * len(case.steps)] * 2
 
@@ -106,8 +110,8 @@ def test_a_killed_rank_gives_the_others_an_error(method):
     assert ("rank 1 did not reach" in killed(TORCH, method)) == (method is FUSED)
 
 
-def test_the_kernels_name_a_killed_rank(kernels):
-    assert "rank 1 did not reach" in killed(kernels, FUSED)
+def test_the_kernels_name_a_killed_rank(gpu_kernels):
+    assert "rank 1 did not reach" in killed(gpu_kernels, FUSED)
 
 
 def test_vllm_ascends_operator_takes_each_form_of_weights():

@@ -31,7 +31,7 @@ _ELEMENT_TYPES = {
     torch.uint8: "i8",
     torch.bool: "i8",
 }
-_MAX_PROGRAMS = 2**31 - 1
+_MAX_PROGRAMS = 2**31 - 2**16  # With room for a looping program to step past the last.
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Pointer:
     dtype: torch.dtype
     aligned: bool = False
     region: slice | None = None  # Bytes of a scratch operand.
+
+    @property
+    def offset(self) -> int:
+        return self.region.start if self.region else 0
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,22 @@ class Launch:
     chained: bool = False  # The kernel calls `wait_for_previous` before it touches what earlier kernels wrote.
 
 
+def shared_out(kernel: Any, jobs: int, args: Mapping[str, Any], target: Target, matrix: bool = False) -> Launch:
+    """A launch of a kernel that loops over `jobs_of`.
+
+    A GPU gets a program for each job. Ascend, whose grids end at 65,535, gets one for each vector or `matrix` core.
+    """
+    _check_programs(jobs)
+    if not target.ascend:
+        return Launch(kernel, (jobs,), {**args, "jobs": None})
+    return Launch(kernel, (min(jobs, target.cores // (2 if matrix else 1)),), {**args, "jobs": jobs})
+
+
+def _check_programs(count: int) -> None:
+    if count > _MAX_PROGRAMS:
+        raise ValueError(f"this call needs {count} programs, and a device runs {_MAX_PROGRAMS}; split it")
+
+
 _compiled: dict[tuple[object, ...], Any] = {}
 _compiling = threading.Lock()
 _watchers: list[list[Any]] = []
@@ -141,7 +161,7 @@ def compile_launch(launch: Launch, target: Target) -> Any:
     divisors: dict[int, int] = {}
     for position, parameter in enumerate(launch.kernel.params):
         name, value = parameter.name, launch.args[parameter.name]
-        if parameter.is_constexpr or value is None or isinstance(value, Fixed):
+        if _is_constant(parameter, value):
             signature[name], constants[name] = "constexpr", _plain(value)
         elif isinstance(value, Pointer):
             signature[name] = "*" + _ELEMENT_TYPES[value.dtype]
@@ -149,29 +169,42 @@ def compile_launch(launch: Launch, target: Target) -> Any:
         elif isinstance(value, tuple):
             signature[name] = ("i64",) * len(value)
         else:
-            signature[name] = parameter.annotation_type
+            signature[name] = parameter.annotation_type or "fp32"  # Triton 3.2 reads only integer annotations.
             if isinstance(value, Multiple):
                 divisors[position] = value.of
     # Unfused, a result does not depend on how a tile happened to be scheduled. Kernels ask for an fma by name.
-    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
+    options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
     if launch.chained and target.chains:
         options["launch_pdl"] = True
     key = (id(launch.kernel), target, *signature.values(), *constants.values(), *divisors.items(), *options.items())
     with _compiling:
         if key not in _compiled:
-            attributes = {(position,): [["tt.divisibility", divisor]] for position, divisor in divisors.items()}
-            _compiled[key] = _build(ASTSource(launch.kernel, signature, constants, attributes), target, options)
+            if target.vendor == "npu":
+                # Triton 3.2 lists only the run-time arguments, and Ascend's compiler has no use for alignments.
+                source = ASTSource(launch.kernel, {k: v for k, v in signature.items() if k not in constants}, constants)
+            else:
+                attributes = {(position,): [["tt.divisibility", divisor]] for position, divisor in divisors.items()}
+                source = ASTSource(launch.kernel, signature, constants, attributes)
+            _compiled[key] = _build(source, target, options)
         return _compiled[key]
 
 
 def _build(source: Any, target: Target, options: dict[str, Any]) -> Any:
     binary = triton.compile(source, target=GPUTarget(target.vendor, target.arch, target.warp_size), options=options)
     if target.index is not None:
-        with torch.cuda.device(target.index):
+        with _on_device(target):
             binary[1, 1, 1]  # Indexing loads the binary.
     for seen in _watchers:
         seen.append(binary)
     return binary
+
+
+def _on_device(target: Target) -> Any:
+    return torch.get_device_module("npu" if target.vendor == "npu" else "cuda").device(target.index)
+
+
+def _is_constant(parameter: Any, value: Any) -> bool:
+    return parameter.is_constexpr or value is None or isinstance(value, Fixed)
 
 
 def _plain(value: Any) -> Any:
@@ -181,18 +214,32 @@ def _plain(value: Any) -> Any:
 def build_program(target: Target, launches: Sequence[Launch]) -> Callable[..., None]:
     """A function of the operands that makes `launches` in order, on the current stream. Empty grids are skipped."""
     for launch in launches:
-        if launch.grid[0] > _MAX_PROGRAMS:
-            raise ValueError(f"this call needs {launch.grid[0]} programs, and a GPU runs {_MAX_PROGRAMS}; split it")
+        _check_programs(launch.grid[0])
     binaries = [compile_launch(launch, target) for launch in launches]
     live = [(launch, binary) for launch, binary in zip(launches, binaries, strict=True) if all(launch.grid)]
     if target.vendor == "interpreter":
         return lambda *operands: _interpret([launch for launch, _ in live], operands)
     if target.index is None:
         return lambda *operands: None
-    return _device_program(target.index, live)
+    return _npu_program(target, live) if target.vendor == "npu" else _gpu_program(target.index, live)
 
 
-def _device_program(index: int, launches: Sequence[tuple[Launch, Any]]) -> Callable[..., None]:
+def _npu_program(target: Target, launches: Sequence[tuple[Launch, Any]]) -> Callable[..., None]:
+    steps = []
+    for launch, binary in launches:
+        given = [(parameter, launch.args[parameter.name]) for parameter in launch.kernel.params]
+        values = [_plain(value) for parameter, value in given if not _is_constant(parameter, value)]
+        steps.append((binary[(*launch.grid, 1, 1)[:3]], values))
+
+    def program(*operands: Any) -> None:
+        with _on_device(target):
+            for run, values in steps:
+                run(*(operands[v.operand].data_ptr() + v.offset if isinstance(v, Pointer) else v for v in values))
+
+    return program
+
+
+def _gpu_program(index: int, launches: Sequence[tuple[Launch, Any]]) -> Callable[..., None]:
     current_device = torch.cuda.current_device
     current_stream = triton.runtime.driver.active.get_current_stream
     steps = []
@@ -201,7 +248,7 @@ def _device_program(index: int, launches: Sequence[tuple[Launch, Any]]) -> Calla
         # The launcher takes the grid, the stream, the function, its metadata and three profiler hooks first.
         head = [*(*launch.grid, 1, 1)[:3], None, binary.function, binary.packed_metadata, None, None, None]
         pointers = [
-            (position, value.operand, value.region.start if value.region else 0)
+            (position, value.operand, value.offset)
             for position, value in enumerate(values, len(head))
             if isinstance(value, Pointer)
         ]

@@ -1,9 +1,10 @@
 """Which back end serves a device, and what the kernels may assume of it."""
 
 import importlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
 
@@ -12,7 +13,8 @@ import torch
 from tilestep._core.plans import forget_plans
 
 BACKENDS = ("torch", "triton", "ascend")
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON = {"triton": (3, 6), "ascend": (3, 2)}
+UNIFIED_BUFFER = 192 * 1024  # The on-chip memory of an Ascend vector core, on A2 and A3.
 
 
 class BackendError(ValueError):
@@ -24,16 +26,22 @@ class Target:
     """What tiles are chosen for, and kernels compiled for."""
 
     name: str
-    vendor: str  # Triton's "cuda" or "hip", or "interpreter".
+    vendor: str  # Triton's "cuda", "hip" or "npu", or "interpreter".
     arch: int | str
-    cores: int
+    cores: int  # On Ascend the vector cores, of which there are two to a matrix core.
     shared_bytes: int
     warp_size: int = 32
     index: int | None = None  # The device that launches go to, if there is one.
+    ascend: bool = False  # Ascend's kernels and tiles, which a GPU and the interpreter can run too.
 
     @property
     def has_ptx(self) -> bool:
-        return self.vendor == "cuda"
+        return self.vendor == "cuda" and not self.ascend
+
+    @property
+    def chip(self) -> str | None:
+        """The Ascend generation, as `select_comm_method` takes it."""
+        return None if self.vendor != "npu" else "a2" if str(self.arch).startswith("Ascend910B") else "a3"
 
     @property
     def chains(self) -> bool:
@@ -48,7 +56,7 @@ _assumed: list[Target] = []
 
 @contextmanager
 def assume(target: Target) -> Iterator[None]:
-    """Make the "triton" back end compile for `target` and run nothing, whatever device the tensors are on."""
+    """Make the kernel back ends compile for `target` and run nothing, whatever device the tensors are on."""
     forget_plans()
     _assumed.append(target)
     try:
@@ -71,39 +79,77 @@ def kernel_target(backend: object, device: torch.device) -> Target | None:
     chosen = choose_backend(backend, device)
     if chosen == "torch":
         return None
-    if chosen == "ascend":
-        raise BackendError('this version of tilestep has no "ascend" kernels; pass backend="torch"')
-    triton = _import_triton()
+    triton = _import_triton(chosen, _OLDEST_TRITON[chosen if device.type != "cuda" else "triton"])
     if _assumed:
         return _assumed[-1]
-    if triton.knobs.runtime.interpret:
+    if _is_interpreting(triton):
         if device.type != "cpu":
             raise BackendError(f"TRITON_INTERPRET=1 runs kernels on CPU tensors, but these are on {device}")
-        return INTERPRETER
-    if device.type != "cuda":
-        raise BackendError(
-            f'backend "triton" needs tensors on a GPU, but these are on {device}; '
-            'pass backend="torch", or set TRITON_INTERPRET=1 before starting Python'
-        )
-    return _gpu_target(device.index)
+        # Few cores, so that small tests make programs loop.
+        return _with_ascend_tiles(INTERPRETER, 4) if chosen == "ascend" else INTERPRETER
+    if device.type == "cuda":
+        return _with_ascend_tiles(_gpu_target(device.index), 48) if chosen == "ascend" else _gpu_target(device.index)
+    if device.type == "npu" and chosen == "ascend":
+        return _npu_target(device.index)
+    needed = "an NPU" if chosen == "ascend" else "a GPU"
+    raise BackendError(
+        f'backend "{chosen}" needs tensors on {needed}, but these are on {device}; '
+        'pass backend="torch", or set TRITON_INTERPRET=1 before starting Python'
+    )
 
 
-def _import_triton() -> ModuleType:
-    needed = f'backend "triton" needs Triton {".".join(map(str, _OLDEST_TRITON))} or later (torch 2.10 brings it)'
+def _import_triton(backend: str, oldest: tuple[int, int]) -> ModuleType:
+    release = ".".join(map(str, oldest))
+    package = f"triton-ascend {release} or later"
+    if oldest == _OLDEST_TRITON["triton"]:
+        package = f"Triton {release} or later (torch 2.10 brings it)"
     try:
         triton = importlib.import_module("triton")
     except ImportError as error:
-        raise BackendError(f'{needed}, and none is installed; install it or pass backend="torch"') from error
-    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < _OLDEST_TRITON:
-        raise BackendError(f'{needed}, but {triton.__version__} is installed; upgrade or pass backend="torch"')
+        raise BackendError(
+            f'backend "{backend}" needs {package}, and none is installed; install it or pass backend="torch"'
+        ) from error
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < oldest:
+        raise BackendError(
+            f'backend "{backend}" needs {package}, but {triton.__version__} is installed; '
+            'upgrade or pass backend="torch"'
+        )
     return triton
+
+
+def _is_interpreting(triton: ModuleType) -> bool:
+    return triton.knobs.runtime.interpret if hasattr(triton, "knobs") else os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@cache
+def _with_ascend_tiles(host: Target, cores: int) -> Target:
+    return replace(host, cores=cores, shared_bytes=UNIFIED_BUFFER, ascend=True)
 
 
 @cache
 def _gpu_target(index: int) -> Target:
-    driver = _import_triton().runtime.driver.active
+    driver = importlib.import_module("triton").runtime.driver.active
     with torch.cuda.device(index):
         gpu = driver.get_current_target()
         shared_bytes = driver.utils.get_device_properties(index)["max_shared_mem"]
     card = torch.cuda.get_device_properties(index)
     return Target(card.name, gpu.backend, gpu.arch, card.multi_processor_count, shared_bytes, gpu.warp_size, index)
+
+
+@cache
+def _npu_target(index: int) -> Target:
+    triton = importlib.import_module("triton")
+    if "ascend" not in triton.backends.backends:
+        raise BackendError(
+            f"NPU tensors need triton-ascend, but plain Triton {triton.__version__} is installed; "
+            'replace it or pass backend="torch"'
+        )
+    importlib.import_module("torch_npu")  # Without CANN this import breaks torch, so nothing else may make it.
+    driver = triton.runtime.driver.active
+    with torch.get_device_module("npu").device(index):
+        chip, cores = driver.get_current_target().arch, driver.utils.get_device_properties(index)["num_vectorcore"]
+    return ascend_target(chip, cores, index)
+
+
+def ascend_target(chip: str, cores: int, index: int | None = None) -> Target:
+    return Target(chip, "npu", chip, cores, UNIFIED_BUFFER, 0, index, ascend=True)

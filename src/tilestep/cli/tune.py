@@ -52,6 +52,8 @@ def tune(
     machine = ready(device, backend)
     if (target := machine.target) is None:
         raise ValueError(f'there is nothing to tune: the "torch" back end has no tiles ({machine.reason})')
+    if target.ascend:
+        raise ValueError('there is nothing to tune: the "ascend" back end derives its tiles from on-chip memory')
     layer = MoeCase("", 0, hidden, intermediate, experts // ep, top_k, getattr(torch, dtype.value), int8, ranks=ep)
     everything = [
         *searches.conv_searches(dim, width, layer.dtype, target),

@@ -35,7 +35,8 @@ def _zip(columns: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.c
 def fetch_taps(
     weight_ptr: tl.tensor,
     first: tl.tensor,
-    STRIDES: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
+    TAP_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -51,10 +52,10 @@ def fetch_taps(
         ptrs = weight_ptr + channels.to(tl.int64) * WIDTH + tl.arange(0, LANES)[None, :]
     else:
         channels = first + tl.arange(0, BLOCK_DIM)
-        ptrs = weight_ptr + channels.to(tl.int64) * STRIDES[0]
+        ptrs = weight_ptr + channels.to(tl.int64) * WEIGHT_STRIDE
     parts: tl.tuple = ()
     for j in tl.static_range(WIDTH):
-        parts += (tl.load(ptrs + j * (LANES if LANES > 1 else STRIDES[1]), mask=channels < DIM),)
+        parts += (tl.load(ptrs + j * (LANES if LANES > 1 else TAP_STRIDE), mask=channels < DIM),)
     return parts
 
 

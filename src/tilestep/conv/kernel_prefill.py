@@ -125,7 +125,8 @@ def conv_prefill(
     LINE_STRIDE: tl.constexpr,
     STATE_CHANNEL_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
-    WEIGHT_STRIDES: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
+    TAP_STRIDE: tl.constexpr,
     BIAS_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -158,7 +159,7 @@ def conv_prefill(
         channels = block * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
         mask = channels < DIM
         channels = channels.to(tl.int64)
-        taps = fetch_taps(weight_ptr, block * BLOCK_DIM, WEIGHT_STRIDES, DIM, WIDTH, BLOCK_DIM, LANES)
+        taps = fetch_taps(weight_ptr, block * BLOCK_DIM, WEIGHT_STRIDE, TAP_STRIDE, DIM, WIDTH, BLOCK_DIM, LANES)
         bias = fetch_bias(bias_ptr, channels, mask, BIAS_STRIDE)
         x_ptrs, out_ptrs = x_ptr + channels * x_channel_stride, out_ptr + channels * out_channel_stride
         line_ptrs = None if state_ptr is None else state_ptr + line * LINE_STRIDE + channels * STATE_CHANNEL_STRIDE

@@ -13,9 +13,9 @@ FAN = tl.constexpr(32)  # Segments that one step of the search looks at: a warp'
 
 
 @triton.jit
-def _boundary(
+def boundary(
     starts_ptr: tl.tensor, stride: tl.tensor, segment: tl.tensor, sequences: tl.tensor, tokens: tl.tensor
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """Where `segment` starts, clamped to the tokens, and whether it needed no clamping."""
     listed = (segment > 0) & (segment <= sequences + 1)
     given = load_index(starts_ptr, segment - 1, stride, listed, tl.where(segment == 0, 0, tokens))
@@ -27,10 +27,10 @@ def _boundary(
 @triton.jit
 def segment_bounds(
     starts_ptr: tl.tensor, stride: tl.tensor, segment: tl.tensor, sequences: tl.tensor, tokens: tl.tensor
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The segment's first token, its length, and whether it lies within the tokens."""
-    start, start_valid = _boundary(starts_ptr, stride, segment, sequences, tokens)
-    end, end_valid = _boundary(starts_ptr, stride, segment + 1, sequences, tokens)
+    start, start_valid = boundary(starts_ptr, stride, segment, sequences, tokens)
+    end, end_valid = boundary(starts_ptr, stride, segment + 1, sequences, tokens)
     return start, end - start, start_valid & end_valid
 
 
@@ -52,7 +52,7 @@ def find_segment(
     segment = chunk * 0
     while step > 0:
         probes = segment + tl.arange(0, FAN) * step
-        start, _ = _boundary(starts_ptr, stride, probes, sequences, tokens)
+        start, _ = boundary(starts_ptr, stride, probes, sequences, tokens)
         segment = tl.max(tl.where((probes <= sequences + 1) & (start // CHUNK + probes <= chunk), probes, segment))
         step //= FAN
     return segment
@@ -70,7 +70,7 @@ def read_line(
     pad_id: tl.tensor,
     null_id: tl.tensor,
     RESUME_BY_DEFAULT: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The sequence's state line, whether the sequence is live, and whether it starts from that line."""
     listed = (sequence >= 0) & (sequence < sequences)
     if lines_ptr is None:
@@ -82,3 +82,33 @@ def read_line(
     else:
         resumes = load_index(resumes_ptr, sequence, resumes_stride, listed, 0) != 0
     return line, listed & (line >= 0) & (line < pool_lines) & (line != pad_id) & (line != null_id), resumes
+
+
+@triton.jit
+def update_bounds(
+    starts_ptr: tl.tensor,
+    stride: tl.tensor,
+    number: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    longest: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """The sequence, its first row of x, its length and whether it is valid. With starts, `number` is a segment."""
+    if starts_ptr is None:
+        sequence, row, length, valid = number, number, tl.cast(longest, tl.int32), longest > 0
+    else:
+        row, length, valid = segment_bounds(starts_ptr, stride, number, sequences, tokens)
+        sequence, valid = number - 1, valid & (length > 0) & (length <= longest)
+    return sequence, row, length, valid
+
+
+@triton.jit
+def history_column(
+    accepted_ptr: tl.tensor, stride: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, max_accepted: tl.tensor
+) -> tl.tensor:
+    """Where in its line a sequence's history starts."""
+    column = tl.full([], 0, tl.int64)
+    if accepted_ptr is not None:
+        accepted = load_index(accepted_ptr, sequence, stride, (sequence >= 0) & (sequence < sequences), 1)
+        column = tl.minimum(tl.maximum(accepted, 1), max_accepted) - 1
+    return column

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tilestep._core.kernel_steps import load_index, take_turn
+from tilestep._core.kernel_steps import take_turn
 from tilestep.conv.kernel_filter import fetch_bias, fetch_taps, sort_taps
 from tilestep.conv.kernel_rows import convolve_rows, load_history, load_rows, store_rows, zero_rows
-from tilestep.conv.kernel_sequences import read_line, segment_bounds
+from tilestep.conv.kernel_sequences import history_column, read_line, update_bounds
 
 
 @triton.jit
@@ -39,7 +39,8 @@ def conv_update(
     LINE_STRIDE: tl.constexpr,
     STATE_CHANNEL_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
-    WEIGHT_STRIDES: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
+    TAP_STRIDE: tl.constexpr,
     BIAS_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -52,13 +53,8 @@ def conv_update(
 ) -> None:
     take_turn(CHAINED)
     blocks = (DIM + BLOCK_DIM - 1) // BLOCK_DIM
-    sequence = tl.program_id(0) // blocks
-    if starts_ptr is None:
-        row, length, valid = sequence, tl.cast(longest, tl.int32), longest > 0
-    else:
-        row, length, valid = segment_bounds(starts_ptr, starts_stride, sequence, sequences, tokens)
-        valid &= (length > 0) & (length <= longest)
-        sequence -= 1
+    number = tl.program_id(0) // blocks
+    sequence, row, length, valid = update_bounds(starts_ptr, starts_stride, number, sequences, tokens, longest)
     line, live, resumes = read_line(
         lines_ptr, lines_stride, resumes_ptr, resumes_stride, sequence, sequences, pool_lines, -1, null_id, True
     )
@@ -69,16 +65,13 @@ def conv_update(
     x_ptrs = x_ptr + row.to(tl.int64) * x_row_stride + channels * x_channel_stride
     out_ptrs = out_ptr + row.to(tl.int64) * out_row_stride + channels * out_channel_stride
     rows = load_rows(x_ptrs, x_token_stride, mask, length, CHUNK)
-    taps = fetch_taps(weight_ptr, first_channel, WEIGHT_STRIDES, DIM, WIDTH, BLOCK_DIM, LANES)
+    taps = fetch_taps(weight_ptr, first_channel, WEIGHT_STRIDE, TAP_STRIDE, DIM, WIDTH, BLOCK_DIM, LANES)
     bias = fetch_bias(bias_ptr, channels, mask, BIAS_STRIDE)
 
     live &= valid
     line_ptrs = state_ptr + line * LINE_STRIDE + channels * STATE_CHANNEL_STRIDE
-    history_ptrs = line_ptrs
-    if accepted_ptr is not None:
-        accepted = load_index(accepted_ptr, sequence, accepted_stride, (sequence >= 0) & (sequence < sequences), 1)
-        history_ptrs += (tl.minimum(tl.maximum(accepted, 1), max_accepted) - 1) * COLUMN_STRIDE
-    history = load_history(history_ptrs, COLUMN_STRIDE, mask & resumes & live, WIDTH - 1)
+    oldest = history_column(accepted_ptr, accepted_stride, sequence, sequences, max_accepted)
+    history = load_history(line_ptrs + oldest * COLUMN_STRIDE, COLUMN_STRIDE, mask & resumes & live, WIDTH - 1)
     # The thread that writes an element need not be the one that read it.
     tl.debug_barrier()
     if not live:

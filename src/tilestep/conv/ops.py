@@ -111,9 +111,11 @@ def _prepare(call: Prefill | Update, out: Tensor) -> Run:
     target = kernel_target(call.backend, call.x.device)
     if target is None:
         return pytorch.prefill if isinstance(call, Prefill) else pytorch.update
-    from tilestep.conv import launchers
-
-    return run_program(launchers.plan(call, out, target))
+    if target.ascend:
+        from tilestep.conv.launchers_ascend import plan
+    else:
+        from tilestep.conv.launchers import plan
+    return run_program(plan(call, out, target))
 
 
 _prefill = Operator(calls.check_prefill, calls.check_prefill_values, _like_x, _prepare, ("out", "conv_states"))

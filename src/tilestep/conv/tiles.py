@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from tilestep._core.intmath import next_pow2
+from tilestep._core.intmath import floor_pow2, next_pow2
 from tilestep._core.target import Target
 from tilestep._core.tuned import Tiles, TunedKey, tile_field, tuned_or
 from tilestep.conv.calls import Prefill, Update
@@ -77,3 +77,14 @@ def choose_tiles(shape: ConvShape, target: Target) -> ConvTiles:
     channels = min(tiles.channels // (2 if shape.itemsize == 4 or shape.width > 4 else 1), next_pow2(shape.dim))
     default = replace(tiles, channels=channels, blocks=tiles.blocks if shape.dim > channels else 1)
     return tuned_or(default, shape.key(target))
+
+
+def ascend_tile(prefill: bool, dim: int, width: int, strided: bool, target: Target) -> tuple[int, int]:
+    """Tokens, and as many channels as fit on chip beside them, the taps and the history.
+
+    An element costs its fp32 temporaries and its double-buffered transfers. Where channels are not adjacent, each
+    transfer pads it to 32 bytes.
+    """
+    tokens = 1 if not prefill else 8 if strided else 32  # Tiles of 128 tokens are known to hang.
+    channel_bytes = (tokens + 2 * next_pow2(width) + 4) * (160 if strided else 16)
+    return tokens, min(floor_pow2(target.shared_bytes // channel_bytes), max(next_pow2(dim), 16))

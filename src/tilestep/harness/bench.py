@@ -70,6 +70,7 @@ def measure(case: Case, device: torch.device, backend: str | None = None) -> Res
 
 
 def _check_rival(got: Tensor, want: Tensor) -> None:
+    got = got.to(want.device)
     if want.is_floating_point():
         agrees = bool((got.double() - want).norm() <= _RIVAL_TOLERANCE * want.norm())
     else:

@@ -24,16 +24,18 @@ class Machine:
         """The best device present and its back end, unless they are named."""
         if device is not None:
             place, why = _usable(device), "the device was named"
-        elif backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+        elif backend in ("triton", "ascend") and os.environ.get("TRITON_INTERPRET") == "1":
             place, why = torch.device("cpu"), "TRITON_INTERPRET=1 runs the kernels on the CPU"
         elif torch.cuda.is_available():
             place, why = _usable("cuda"), "torch sees a GPU"
+        elif _has_npu():
+            place, why = _usable("npu"), "torch sees an NPU"
         elif torch.version.cuda or torch.version.hip:
             place, why = torch.device("cpu"), "torch finds no GPU"
         else:
             place, why = torch.device("cpu"), "this build of torch has no GPU support"
-        if place.type == "cuda":
-            torch.cuda.set_device(place)
+        if place.type in ("cuda", "npu"):
+            torch.get_device_module(place).set_device(place)
         chosen = choose_backend(backend, place)
         how = "the back end was named" if backend else f'{place.type} tensors take the "{chosen}" back end'
         return cls(place, chosen, f"{why}, and {how}")
@@ -45,8 +47,8 @@ class Machine:
 
     @property
     def name(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
+        if self.device.type in ("cuda", "npu"):
+            return torch.get_device_module(self.device).get_device_name(self.device)
         if self.device.type != "cpu":
             return str(self.device)
         listing = Path("/proc/cpuinfo")
@@ -62,6 +64,11 @@ class Machine:
             "triton": _installed("triton"),
             "python": platform.python_version(),
         }
+
+
+def _has_npu() -> bool:
+    """Where torch-npu is installed, torch has loaded it by itself."""
+    return hasattr(torch, "npu") and torch.npu.is_available()
 
 
 def _usable(device: str) -> torch.device:

@@ -39,12 +39,14 @@ def on_ranks(count: int, machine: Machine) -> Iterator[Callable[..., list[Any]]]
 
 
 def _own_device(machine: Machine) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if machine.device.type == "cuda" else machine.device
+    kind = machine.device.type
+    return machine.device if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
 
 
 def can_serve(method: CommMethod, machine: Machine) -> bool:
     """Whether the ranks could run `method` at all."""
-    fusable = machine.device.type == "cpu" or (machine.backend == "triton" and not torch.version.hip)
+    target = machine.target
+    fusable = machine.backend != "ascend" and (machine.device.type == "cpu" or bool(target and target.has_ptx))
     return method is not CommMethod.FUSED_MC2 or (fusable and Ranks.of(None).on_one_host)
 
 

@@ -22,7 +22,7 @@ class RankFailed(ValueError):
 
 
 def join_group(rank: int, size: int, device_type: str, timeout: float, init_method: str | None = None) -> None:
-    """Join the default group, and take this rank's GPU. Ranks that outnumber the GPUs share them."""
+    """Join the default group, and take this rank's device. Ranks that outnumber the GPUs share them."""
     backend = "gloo"
     if device_type == "cuda":
         gpus, here = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", size))
@@ -31,6 +31,9 @@ def join_group(rank: int, size: int, device_type: str, timeout: float, init_meth
             os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         else:
             backend = "nccl"
+    elif device_type == "npu":
+        torch.get_device_module("npu").set_device(int(os.environ.get("LOCAL_RANK", rank)))
+        backend = "hccl"
     dist.init_process_group(backend, init_method, datetime.timedelta(seconds=timeout), size, rank)
 
 

@@ -28,7 +28,7 @@ from tilestep.kv.ops import prepare_slots
 from tilestep.kv.staging import UNSET, Records
 
 if TYPE_CHECKING:
-    from tilestep.kv.launchers import TableKernels
+    from tilestep.kv.table_launchers import TableKernels
 
 _MAX_GROUPS = 256
 # Tables and rows of slots start on 128 bytes, which some attention kernels assume.
@@ -97,9 +97,11 @@ class BlockTables:
         self._records = Records(self.max_num_reqs, capacities, self._ratios)
         self._kernels: TableKernels | None = None
         if target is not None and count:
-            from tilestep.kv import launchers
+            from tilestep.kv import table_launchers
 
-            self._kernels = launchers.TableKernels(self._groups, self._ratios, self.device, target)
+            self._kernels = table_launchers.TableKernels(self._groups, self._ratios, self.device, target)
+        # The GPU's slot kernel has the groups compiled in, and a tensor more would cost every eager call.
+        self._layout = self._kernels.layout if self._kernels and target and target.ascend else None
         self._gathers: PlanCache[tuple[Callable[[Tensor], None], tuple[Tensor, ...]]] = PlanCache()
         self._slots: Operator[AllGroups] = Operator(
             lambda call: check_batch(call, count),
@@ -170,7 +172,7 @@ class BlockTables:
             check_tensor("out", out, INDICES, (self.num_kv_cache_groups, "tokens"))
         if type(num_tokens_padded) is not int or not 0 <= num_tokens_padded <= out.shape[1]:
             num_tokens_padded = check_int("num_tokens_padded", num_tokens_padded, 0, out.shape[1])
-        self._slots(AllGroups(self._storage, query_start_loc, positions, idx_mapping, out))
+        self._slots(AllGroups(self._storage, query_start_loc, positions, idx_mapping, out, self._layout))
         return self._slot_view(num_tokens_padded) if out is self.slot_mappings else out[:, :num_tokens_padded]
 
     def get_dummy_block_tables(self, num_reqs: int) -> tuple[Tensor, ...]:

@@ -61,6 +61,7 @@ class AllGroups(NamedTuple):
     positions: Tensor
     idx_mapping: Tensor | None
     out: Tensor
+    layout: Tensor | None = None  # The groups, for a kernel that reads them on the device.
 
 
 SlotCall = OneGroup | AllGroups

@@ -66,7 +66,7 @@ def _gather_windowed(
     column: tl.tensor,
     live: tl.tensor,
     WINDOW: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """Entries from one contiguous window of one row, and which tokens that window served."""
     row = tl.min(tl.where(live, request, _INT32_MAX))
     in_row = live & (request == row)
@@ -139,9 +139,9 @@ def slot_mappings(
     out_group_stride: tl.int64,
     out_stride: tl.int64,
     column_stride: tl.int64,
-    offsets: tl.tuple,
-    columns: tl.tuple,
-    row_strides: tl.tuple,
+    offsets: "tl.tuple",  # Quoted, since Triton for Ascend imports this file and has no tuples.
+    columns: "tl.tuple",
+    row_strides: "tl.tuple",
     GROUPS: tl.constexpr,
     KERNEL_BLOCKS: tl.constexpr,
     CP_SIZES: tl.constexpr,

@@ -1,17 +1,19 @@
-"""Kernels that write and gather block tables. A layout row gives a group's offset, columns and split ratio."""
+"""Kernels that write and gather block tables, on GPUs and on Ascend."""
 
 import triton
 import triton.language as tl
 
-from tilestep._core.kernel_steps import load_index
+from tilestep._core.kernel_steps import divide, gather_int32, jobs_of, load_index
 from tilestep.kv import staging
 
 _UNSET = tl.constexpr(staging.UNSET)
+# A layout row is a group's offset, columns, split ratio, kernel block size, CP size, and whether it maps slots.
+LAYOUT_FIELDS = tl.constexpr(6)
 
 
 @triton.jit
-def _group_layout(layout_ptr: tl.tensor) -> tl.tuple:
-    row_ptr = layout_ptr + tl.program_id(1) * 3
+def _group_layout(layout_ptr: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, ...]:
+    row_ptr = layout_ptr + group * LAYOUT_FIELDS
     return tl.load(row_ptr), tl.load(row_ptr + 1).to(tl.int32), tl.load(row_ptr + 2).to(tl.int32)
 
 
@@ -20,29 +22,32 @@ def write_tables(
     table_ptr: tl.tensor,
     layout_ptr: tl.tensor,
     message_ptr: tl.tensor,
+    jobs: tl.int32,
+    records: tl.int32,
     GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Apply one record of a `Records` message to one group."""
+    """A job applies one record of a `Records` message to one group."""
     header_size = 3 + 2 * GROUPS
-    header_ptr = message_ptr + tl.program_id(0) * header_size
-    request, clears, source = tl.load(header_ptr), tl.load(header_ptr + 1), tl.load(header_ptr + 2)
-    group, groups = tl.program_id(1), tl.arange(0, GROUPS_BLOCK)
-    starts = tl.load(header_ptr + 3 + groups, mask=groups < GROUPS, other=0)
-    counts = tl.load(header_ptr + 3 + GROUPS + groups, mask=groups < GROUPS, other=0) - starts
-    if request < 0:
-        return
-    ids_ptr = message_ptr + tl.num_programs(0) * header_size + source + tl.sum(tl.where(groups < group, counts, 0))
-    offset, columns, ratio = _group_layout(layout_ptr)
-    start = tl.sum(tl.where(groups == group, starts, 0)) * ratio
-    count = tl.sum(tl.where(groups == group, counts, 0)) * ratio
-    row_ptr = table_ptr + offset + request.to(tl.int64) * columns + start
-    total = tl.where(clears != 0, columns - start, count)
-    for done in range(0, total, BLOCK):
-        steps = done + tl.arange(0, BLOCK)
-        ids = tl.load(ids_ptr + steps // ratio, mask=steps < count, other=0) * ratio + steps % ratio
-        tl.store(row_ptr + steps, tl.where(steps < count, ids, _UNSET), mask=steps < total)
+    groups, lanes = tl.arange(0, GROUPS_BLOCK), tl.arange(0, BLOCK)
+    first_job, end, step = jobs_of(jobs)
+    for job in range(first_job, end, step):
+        header_ptr, group = message_ptr + job // GROUPS * header_size, job % GROUPS
+        request, clears, source = tl.load(header_ptr), tl.load(header_ptr + 1), tl.load(header_ptr + 2)
+        starts = tl.load(header_ptr + 3 + groups, mask=groups < GROUPS, other=0)
+        counts = tl.load(header_ptr + 3 + GROUPS + groups, mask=groups < GROUPS, other=0) - starts
+        ids_ptr = message_ptr + records * header_size + source + tl.sum(tl.where(groups < group, counts, 0))
+        offset, columns, ratio = _group_layout(layout_ptr, group)
+        start = tl.sum(tl.where(groups == group, starts, 0)) * ratio
+        blocks = tl.sum(tl.where(groups == group, counts, 0))
+        row_ptr = table_ptr + offset + request.to(tl.int64) * columns + start
+        total = tl.where(request < 0, 0, tl.where(clears != 0, columns - start, blocks * ratio))
+        for done in range(0, total, BLOCK):
+            window = tl.load(ids_ptr + done // ratio + lanes, mask=lanes < blocks - done // ratio, other=0)
+            places, parts = divide(done % ratio + lanes, ratio)
+            ids = tl.where(lanes < blocks * ratio - done, gather_int32(window, places) * ratio + parts, _UNSET)
+            tl.store(row_ptr + done + lanes, ids, mask=lanes < total - done)
 
 
 @triton.jit
@@ -52,17 +57,24 @@ def gather_tables(
     out_ptr: tl.tensor,
     mapping_ptr: tl.tensor,
     mapping_stride: tl.int64,
+    jobs: tl.int32,
+    groups: tl.int32,
+    shares: tl.int32,
     requests: tl.int32,
     table_rows: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Fill one batch row of one group. Programs along the third axis share the row."""
-    row = tl.program_id(0)
-    request = load_index(mapping_ptr, row, mapping_stride, row < requests, -1)
-    offset, columns, _ = _group_layout(layout_ptr)
-    real = (request >= 0) & (request < table_rows)
-    for first in range(tl.program_id(2) * BLOCK, columns, tl.num_programs(2) * BLOCK):
-        steps = first + tl.arange(0, BLOCK)
-        entries = tl.load(table_ptr + offset + request * columns + steps, mask=real & (steps < columns), other=0)
-        out_ptrs = out_ptr + offset + row.to(tl.int64) * columns + steps
-        tl.store(out_ptrs, tl.where(entries == _UNSET, 0, entries), mask=steps < columns)
+    """`shares` jobs fill one batch row of one group."""
+    lanes = tl.arange(0, BLOCK)
+    first_job, end, step = jobs_of(jobs)
+    for job in range(first_job, end, step):
+        row = job // shares // groups
+        request = load_index(mapping_ptr, row, mapping_stride, row < requests, -1)
+        offset, columns, _ = _group_layout(layout_ptr, job // shares % groups)
+        filled = tl.where((request >= 0) & (request < table_rows), columns, 0)
+        for first in range(job % shares * BLOCK, columns, shares * BLOCK):
+            entries = tl.load(
+                table_ptr + offset + request * columns + first + lanes, mask=lanes < filled - first, other=0
+            )
+            out_ptrs = out_ptr + offset + row.to(tl.int64) * columns + first + lanes
+            tl.store(out_ptrs, tl.where(entries == _UNSET, 0, entries), mask=lanes < columns - first)

@@ -1,8 +1,8 @@
 """Tiles for the slot kernel: a pure function of the size of the call and the target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
 from tilestep._core.target import Target
 from tilestep._core.tuned import Tiles, TunedKey, tile_field, tuned_or
 
@@ -34,4 +34,8 @@ def tuned_key(size: str, target: Target) -> TunedKey:
 
 
 def choose_tiles(size: str, target: Target) -> SlotTiles:
+    if target.ascend:
+        # A token's int64 and int32 temporaries, and its share of the widest window, take up to 192 bytes on chip.
+        tokens = floor_pow2(target.shared_bytes // 192)
+        return replace(_DEFAULTS[size], tokens=tokens if size == "large" else tokens // 8, windowed=1)
     return tuned_or(_DEFAULTS[size], tuned_key(size, target))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilestep._core.kernel_steps import load_index, take_turn
+from tilestep._core.kernel_steps import jobs_of, load_index, take_turn
 
 
 @triton.jit
@@ -14,6 +14,7 @@ def moe_combine(
     weights_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    jobs: tl.int32,
     token_stride: tl.int64,
     slot_stride: tl.int64,
     mask_stride: tl.int64,
@@ -21,22 +22,30 @@ def moe_combine(
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
+    SORTED: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A route counts if its entry in `experts` is not negative; the rows of y for the others may hold anything."""
+    """A route counts if its entry in `experts` is not negative; the rows of y for the others may hold anything.
+
+    If y is SORTED, that entry is the route's row. With no weights, every route has weight 1.
+    """
     blocks = (HIDDEN + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < HIDDEN
     take_turn(CHAINED)
-    total = tl.zeros([BLOCK], tl.float32)
-    for slot in tl.static_range(TOP_K):
-        route = token * TOP_K + slot
-        # No load waits for another, so the kernel takes one trip to memory.
-        y = tl.load(y_ptr + route * HIDDEN + columns, mask=inside, eviction_policy="evict_first").to(tl.float32)
-        weight = tl.load(weights_ptr + token * token_stride + tl.cast(slot, tl.int64) * slot_stride).to(tl.float32)
-        total += tl.where(tl.load(experts_ptr + route) >= 0, y * weight, 0.0)
-    if shared_ptr is not None:
-        active = load_index(mask_ptr, token, mask_stride, mask_stride >= 0, 1) != 0
-        total += tl.where(active, tl.load(shared_ptr + token * HIDDEN + columns, mask=inside).to(tl.float32), 0.0)
-    tl.store(out_ptr + token * out_stride + columns, total, mask=inside)
+    first_job, end, step = jobs_of(jobs)
+    for job in range(first_job, end, step):
+        token = tl.cast(job // blocks, tl.int64)
+        columns = job % blocks * BLOCK + tl.arange(0, BLOCK)
+        inside = columns < HIDDEN
+        total = tl.zeros([BLOCK], tl.float32)
+        for slot in tl.static_range(TOP_K):
+            route = token * TOP_K + slot
+            # Unless y is sorted, no load waits for another, so the kernel takes one trip to memory.
+            row = tl.maximum(tl.load(experts_ptr + route), 0).to(tl.int64) if SORTED else route
+            y = tl.load(y_ptr + row * HIDDEN + columns, mask=inside, eviction_policy="evict_first").to(tl.float32)
+            if weights_ptr is not None:
+                y *= tl.load(weights_ptr + token * token_stride + tl.cast(slot, tl.int64) * slot_stride).to(tl.float32)
+            total += tl.where(tl.load(experts_ptr + route) >= 0, y, 0.0)
+        if shared_ptr is not None:
+            active = load_index(mask_ptr, token, mask_stride, mask_stride >= 0, 1) != 0
+            total += tl.where(active, tl.load(shared_ptr + token * HIDDEN + columns, mask=inside).to(tl.float32), 0.0)
+        tl.store(out_ptr + token * out_stride + columns, total, mask=inside)

@@ -12,7 +12,7 @@ from tilestep.moe.kernel_weights import locate, peer_offset
 
 
 @triton.jit
-def _pick_tile(max_tiles: tl.tensor, BLOCKS: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
+def _pick_tile(max_tiles: tl.tensor, BLOCKS: tl.constexpr, GROUP: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's token tile and block of rows. GROUP tiles go through the blocks side by side."""
     group, within = tl.program_id(0) // (GROUP * BLOCKS), tl.program_id(0) % (GROUP * BLOCKS)
     if GROUP == 1:
@@ -26,7 +26,7 @@ def _pick_tile(max_tiles: tl.tensor, BLOCKS: tl.constexpr, GROUP: tl.constexpr) 
 
 
 @triton.jit
-def _read_tile(tiles_ptr: tl.tensor, tile: tl.tensor, total: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+def _read_tile(tiles_ptr: tl.tensor, tile: tl.tensor, total: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The tile's expert and its number of routes. With no list, expert 0 takes every route."""
     if tiles_ptr is None:
         expert, count = tile * 0, total - tile * TILE
@@ -127,13 +127,18 @@ def _multiply(
 
 
 @triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
+    up = tl.maximum(tl.minimum(up, limit, propagate_nan=tl.PropagateNan.ALL), -limit, propagate_nan=tl.PropagateNan.ALL)
+    return silu(gate, PTX) * up
+
+
+@triton.jit
 def _swiglu(z: tl.tensor, limit: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     rows: tl.constexpr = z.shape[0]
     routes: tl.constexpr = z.shape[1]
     gate, up = tl.split(tl.permute(tl.reshape(z, [rows // 16, 2, 8, routes]), (0, 2, 3, 1)))
-    gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
-    up = tl.maximum(tl.minimum(up, limit, propagate_nan=tl.PropagateNan.ALL), -limit, propagate_nan=tl.PropagateNan.ALL)
-    return tl.reshape(silu(gate, PTX) * up, [rows // 2, routes])
+    return tl.reshape(activate(gate, up, limit, PTX), [rows // 2, routes])
 
 
 @triton.jit
@@ -204,8 +209,13 @@ def moe_matmul(
     max_tiles: tl.int32,
     limit: tl.float32,
     input_stride: tl.int64,
-    WEIGHT_LAYOUT: tl.constexpr,
-    SCALE_LAYOUT: tl.constexpr,
+    WEIGHT_FIRST: tl.constexpr,
+    WEIGHT_ROW_STRIDE: tl.constexpr,
+    WEIGHT_COLUMN_STRIDE: tl.constexpr,
+    WEIGHT_ALIGNED: tl.constexpr,
+    SCALE_FIRST: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
+    SCALE_ALIGNED: tl.constexpr,
     FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
     ROUTES_PER_INPUT: tl.constexpr,
@@ -240,11 +250,13 @@ def moe_matmul(
         return
 
     rows = _weight_rows(block, FEATURES, ROWS, GATED)
-    weights, row_stride, column_stride = locate(weight_ptr, table_ptr, expert, WEIGHT_LAYOUT)
+    weights, row_stride, column_stride = locate(
+        weight_ptr, table_ptr, expert, WEIGHT_FIRST, WEIGHT_ROW_STRIDE, WEIGHT_COLUMN_STRIDE, WEIGHT_ALIGNED
+    )
     if scales_ptr is None:
         row_scales = None
     else:
-        scales, scale_stride, _ = locate(scales_ptr, table_ptr, expert, SCALE_LAYOUT)
+        scales, scale_stride, _ = locate(scales_ptr, table_ptr, expert, SCALE_FIRST, SCALE_STRIDE, 0, SCALE_ALIGNED)
         row_scales = tl.load(scales + rows * scale_stride)
     features = block * width + tl.arange(0, width)
     # A tile that is at most half full takes the narrower product.

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilestep._core.kernel_steps import release_next, wait_for_previous
+from tilestep._core.kernel_steps import jobs_of, release_next, wait_for_previous
 
 # Adding 1.5 * 2**23 rounds half to even, on every back end.
 _ROUNDER = tl.constexpr(12582912.0)
@@ -73,18 +73,22 @@ def moe_requantize(
     experts_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    jobs: tl.int32,
     total: tl.int32,
+    h_stride: tl.int64,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Quantise the SwiGLU outputs of ROWS routes."""
+    """A job quantises ROWS rows. With `experts`, it skips those whose entry is negative."""
     # Released first, so that the second matmul can load weights while the first is still running.
     release_next(CHAINED)
-    routes = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    live = routes < total
-    if experts_ptr is not None:
-        live = tl.load(experts_ptr + routes, mask=live, other=-1, cache_modifier=".cg") >= 0
-    wait_for_previous(CHAINED)
-    quantize_rows(h_ptr + routes * COLUMNS, out_ptr + routes * COLUMNS, scales_ptr + routes, live, COLUMNS, BLOCK)
+    first_job, end, step = jobs_of(jobs)
+    for job in range(first_job, end, step):
+        routes = (job * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+        live = routes < total
+        if experts_ptr is not None:
+            live = tl.load(experts_ptr + routes, mask=live, other=-1, cache_modifier=".cg") >= 0
+        wait_for_previous(CHAINED)
+        quantize_rows(h_ptr + routes * h_stride, out_ptr + routes * COLUMNS, scales_ptr + routes, live, COLUMNS, BLOCK)

@@ -9,23 +9,30 @@ _VARIES = tl.constexpr(weights.VARIES)
 
 
 @triton.jit
-def locate(bank_ptr: tl.tensor, table_ptr: tl.tensor, expert: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+def locate(
+    bank_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    expert: tl.tensor,
+    FIRST: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """An expert's address, row stride and column stride.
 
-    LAYOUT is (expert stride, row stride, column stride, aligned). With a table, its first entry is instead where this
-    bank's part of the table starts.
+    FIRST is the stride between experts or, with a table, where this bank's part of it starts.
     """
     if table_ptr is None:
-        ptr = bank_ptr + expert.to(tl.int64) * LAYOUT[0]
+        ptr = bank_ptr + expert.to(tl.int64) * FIRST
     else:
-        entry_ptr = table_ptr + LAYOUT[0] + expert * 3
+        entry_ptr = table_ptr + FIRST + expert * 3
         ptr = tl.load(entry_ptr).to(bank_ptr.dtype)
-        if LAYOUT[3]:
+        if ALIGNED:
             ptr = tl.multiple_of(ptr, 16)
-    if LAYOUT[1] == _VARIES or LAYOUT[2] == _VARIES:
+    if ROW_STRIDE == _VARIES or COLUMN_STRIDE == _VARIES:
         row_stride, column_stride = tl.load(entry_ptr + 1), tl.load(entry_ptr + 2)
     else:
-        row_stride, column_stride = tl.full([], LAYOUT[1], tl.int64), tl.full([], LAYOUT[2], tl.int64)
+        row_stride, column_stride = tl.full([], ROW_STRIDE, tl.int64), tl.full([], COLUMN_STRIDE, tl.int64)
     return ptr, row_stride, column_stride
 
 

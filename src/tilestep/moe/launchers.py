@@ -8,7 +8,10 @@ from tilestep._core.operator import Run
 from tilestep._core.plans import ALIGNMENT
 from tilestep._core.target import Target
 from tilestep.moe.calls import FLAT_FIELDS, Moe, flatten
-from tilestep.moe.stages import Chain, Experts, Routes, Rows, Strided
+from tilestep.moe.operands import Experts, Routes, Rows, Strided
+from tilestep.moe.stages import Chain
+from tilestep.moe.stages_ascend import AscendChain
+from tilestep.moe.stages_gpu import GpuChain
 
 _NAMES = (*FLAT_FIELDS, "rows", "result")
 
@@ -40,10 +43,15 @@ def packed(like: Tensor) -> Tensor:
     return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
+def new_chain(target: Target, operands: int) -> Chain:
+    """For a program whose scratch follows that many operands."""
+    return (AscendChain if target.ascend else GpuChain)(target, Scratch(operands))
+
+
 def build_chain(call: Moe, x: Tensor, out: Tensor, target: Target) -> Chain:
     """The launches of a program over `(*flatten(call), x, out, scratch)`."""
     operands = Operands(_NAMES, (*flatten(call), x, out))
-    chain = Chain(target, Scratch(len(_NAMES)))
+    chain = new_chain(target, len(_NAMES))
     (tokens, top_k), hidden = call.topk_ids.shape, x.shape[1]
 
     def vector(name: str) -> Strided | None:
@@ -68,5 +76,5 @@ def build_chain(call: Moe, x: Tensor, out: Tensor, target: Target) -> Chain:
         shared_y = chain.run_shared(inputs(shared), tokens, shared, call.limit, x.dtype)
     result = Rows(operands.required("result", aligned=True), stride_of(out), hidden)
     factors = Strided.of(operands, "topk_weights", call.topk_weights)
-    chain.combine(y, grouping.experts, factors, (tokens, top_k), result, shared_y, routes.mask)
+    chain.combine(y, grouping.live, factors, (tokens, top_k), result, shared_y, routes.mask)
     return chain

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
 from tilestep._core.target import Target
 from tilestep._core.tuned import Tiles, TunedKey, tile_field, tuned_or
 
@@ -89,7 +89,10 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
 
 
 def choose_tiles(shape: MoeShape, target: Target) -> MoeTiles:
-    return tuned_or(default_tiles(shape, target), shape.key(target))
+    tiles = default_tiles(shape, target)
+    if target.ascend:  # Only `tokens` applies there. Its matrix core takes 16 rows, and large tiles are known to hang.
+        return replace(tiles, tokens=16 if tiles.tokens <= 16 else 64)
+    return tuned_or(tiles, shape.key(target))
 
 
 @dataclass(frozen=True)
@@ -132,12 +135,33 @@ def row_block(columns: int) -> int:
     return min(next_pow2(columns), 8192)
 
 
-def requantize_tiles(routes: int, columns: int) -> tuple[int, int, int]:
+def requantize_tiles(routes: int, columns: int, target: Target) -> tuple[int, int, int]:
     """Rows, columns and warps. Few routes want little work a thread; many want few programs, at 1.2 ns a launch."""
+    if target.ascend:
+        rows = 32  # Narrowing to int8 pads a tile to this many, and takes up to 48 bytes on chip for each element.
+        return rows, min(floor_pow2(target.shared_bytes // (48 * rows)), max(next_pow2(columns), 32)), 4
     block = row_block(columns)
     rows, elements_a_warp = (max(4096 // block, 1), 512) if routes > 512 else (1, 128)
     return rows, block, min(max(rows * block // elements_a_warp, 1), 8)
 
 
-def combine_block(tokens: int, hidden: int) -> int:
+def combine_block(tokens: int, hidden: int, top_k: int, target: Target) -> int:
+    if target.ascend:  # Each route's row is double-buffered on chip.
+        return min(floor_pow2(target.shared_bytes // (8 * top_k + 32)), max(next_pow2(hidden), 16))
     return 256 if tokens * hidden <= 2**16 else 1024
+
+
+def ascend_routing_tile(experts: int, target: Target) -> tuple[int, int]:
+    """Tokens and experts that are compared at once. A pair takes up to 24 bytes on chip."""
+    tokens = 32
+    return tokens, min(floor_pow2(target.shared_bytes // (24 * tokens)), max(next_pow2(experts), 32))
+
+
+def ascend_matmul_tile(
+    tiles: MoeTiles, features: int, depth: int, itemsize: int, strided: bool, target: Target
+) -> tuple[int, int]:
+    """Features, and elements of depth. The epilogue takes up to 24 bytes on chip for each result."""
+    if strided:  # Weights with no adjacent elements pass through the vector core, at 32 bytes each.
+        return 32, 32
+    rows = min(floor_pow2(target.shared_bytes // (24 * tiles.tokens)), 256, max(next_pow2(features), 32))
+    return rows, min(256 // itemsize, max(next_pow2(depth), 32))

@@ -8,6 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from tilestep.moe.weights import ExpertWeights
 
 Arguments = dict[str, Any]
 
@@ -56,7 +59,14 @@ class poisoned_allocations(TorchFunctionMode):
 
 
 def for_oracle(arguments: Arguments) -> Arguments:
-    return {name: value for name, value in arguments.items() if name not in ("backend", "out", "counts")}
+    return {name: _with_float64(value) for name, value in arguments.items() if name not in ("backend", "out", "counts")}
+
+
+def _with_float64(value: Any) -> Any:
+    """On a device that has float64, which an NPU does not."""
+    if not isinstance(value, Tensor | ExpertWeights) or value.device.type in ("cpu", "cuda"):
+        return value
+    return value.cpu() if isinstance(value, Tensor) else ExpertWeights(*tree_map_only(Tensor, Tensor.cpu, value._banks))
 
 
 class Random:
@@ -87,6 +97,7 @@ def require_close(name: str, got: Tensor, want: Tensor, rtol: float = 0, atol: f
     """Element by element, with NaN equal to NaN. With no tolerance, exactly."""
     if got.shape != want.shape:
         raise Mismatch(f"{name} has shape {list(got.shape)}, and the oracle's has {list(want.shape)}")
+    got = got.to(want.device)
     right = (
         torch.isclose(got.to(want.dtype), want, rtol, atol, equal_nan=True) if want.is_floating_point() else got == want
     )

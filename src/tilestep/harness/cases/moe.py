@@ -39,7 +39,9 @@ def require_close_tokens(got: Tensor, want: Tensor, quantized: bool) -> None:
         raise Mismatch(f"out has shape {list(got.shape)}, and the oracle's has {list(want.shape)}")
     if not len(got):
         return
-    errors = ((got.double() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-300)).nan_to_num(torch.inf, torch.inf)
+    errors = ((got.to(want.device).double() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-300)).nan_to_num(
+        torch.inf, torch.inf
+    )
     rounding = max(2 * torch.finfo(got.dtype).eps, 1e-5)
     if errors.max() > rounding + quantized / 127:
         raise Mismatch(f"token {errors.argmax().item()} differs from the oracle by {errors.max().item():.2%}")

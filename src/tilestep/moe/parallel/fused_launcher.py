@@ -5,11 +5,12 @@ from torch import Tensor
 
 from tilestep._core.intmath import next_pow2
 from tilestep._core.launch import Operands
+from tilestep.moe.operands import Experts, Routes, Rows, Strided
 from tilestep.moe.parallel.kernel_exchange import ep_handshake, ep_send
 from tilestep.moe.parallel.launchers import dense, dense_rows, run_chain, weight_operands
 from tilestep.moe.parallel.step import Shard, Step
 from tilestep.moe.parallel.windows import Windows
-from tilestep.moe.stages import Chain, Experts, Routes, Rows, Strided
+from tilestep.moe.stages import Chain
 from tilestep.moe.tiles import row_block
 
 

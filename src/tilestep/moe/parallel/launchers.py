@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._core.launch import Operands, Scratch, build_program, is_aligned
+from tilestep._core.launch import Operands, build_program, is_aligned
 from tilestep._core.plans import PlanCache
 from tilestep._core.target import kernel_target
 from tilestep.moe.calls import WEIGHT_FIELDS
+from tilestep.moe.launchers import new_chain
+from tilestep.moe.operands import Experts, Routes, Rows, Strided
 from tilestep.moe.pytorch import Inputs
-from tilestep.moe.stages import Chain, Experts, Routes, Rows, Strided
+from tilestep.moe.stages import Chain
 from tilestep.moe.weights import ExpertWeights
 
 _plans: PlanCache[tuple[Callable[..., None], int]] = PlanCache()
@@ -27,7 +29,7 @@ def run_chain(
         target = kernel_target(backend, device)
         if target is None:
             raise ValueError(f"backend {backend!r} has no kernels")
-        chain = Chain(target, Scratch(len(values)))
+        chain = new_chain(target, len(values))
         build(chain, Operands(tuple(named), values))
         return build_program(target, chain.launches), max(chain.scratch.size, 128)
 

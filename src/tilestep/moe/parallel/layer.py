@@ -56,6 +56,8 @@ class ExpertParallelMoE:
             ranks.share(str(error))  # So that the others do not wait for us.
             raise
         _require_agreement(ranks.share(self._settings()))
+        target = kernel_target(backend, self._shard.weights.device)
+        self._chip = target.chip if target else None
         self.last_choice: CommChoice | None = None
         self._windows: Windows | None = None
         self._no_peer_memory = ""
@@ -163,6 +165,7 @@ class ExpertParallelMoE:
             quantized=self._shard.weights.quantized,
             fused_mode=self.fused_mode,
             peer_memory=self._windows is not None,
+            chip=self._chip,
         )
         if method is CommMethod.MC2 and self._no_peer_memory:
             reason = f"there is no peer memory: {self._no_peer_memory}"
@@ -175,6 +178,8 @@ def open_windows(shard: Shard, capacity: int) -> Windows:
     target = kernel_target(shard.backend, device)
     if not shard.ranks.on_one_host:
         raise NoPeerMemory("the ranks are on different hosts")
+    if target and target.ascend:
+        raise NoPeerMemory("Triton for Ascend cannot wait inside a kernel")
     if device.type != "cpu" and not (target and target.has_ptx):
         raise NoPeerMemory('only a CPU, and the "triton" back end on NVIDIA GPUs, can wait on it')
     shape = WindowShape(shard.ranks.size, capacity, shard.slots, shard.weights.hidden_size)

@@ -1,0 +1,167 @@
+"""Every launch that the launchers make for real models compiles, and is free of what the compiler gets wrong."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from findings import findings
+
+from tilestep import BackendError, CommMethod, ExpertParallelMoE, ExpertWeights, compute_slot_mapping, fused_moe, warmup
+from tilestep._core import launch
+from tilestep._core.target import kernel_target
+from tilestep.harness.cases.benchmarks import GRANITE, MOE_SHAPES
+from tilestep.harness.cases.conv import PrefillCase, UpdateCase
+from tilestep.harness.cases.correctness import CASES
+from tilestep.harness.cases.slots import SlotCase, StepCase
+
+CPU = torch.device("cpu")
+BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
+CONV_LAYERS = {
+    "Qwen3-Next": {"dim": 8192, "bias": False, "margin": 2048},
+    "Qwen3-Next on 8 ranks, fp32 state": {"dim": 1024, "bias": False, "state_dtype": FP32},
+    "Mamba2 2.7B": {"dim": 5376, "dtype": FP16, "channel_first_state": True},
+    "LFM2": {"dim": 2048, "width": 3, "activation": None, "index_dtype": torch.int64},
+    "the widest filter": {"dim": 1536, "width": 8, "dtype": FP32},
+}
+TABLES = [
+    StepCase("one group of 128, int32 slots", [1] * 8, (128,), slot_dtype=torch.int32),
+    StepCase("hybrid groups", [1] * 8, (1024, 16, 544), (128, 16, 32)),
+    SlotCase("context parallel, with blocks of 1", [40], (1, 128), cp=(4, 1, 1), disabled=[0]),
+]
+MOE_LAYERS = {**MOE_SHAPES, "Granite": GRANITE}
+
+
+def require_sound(kernels):
+    assert kernels
+    for kernel in kernels:
+        assert not findings(kernel), f"{kernel.name}: {findings(kernel)} with {kernel.constants}"
+
+
+def run(case):
+    case.run(case.arguments(CPU, "ascend"))
+
+
+def empty(*shape, dtype=FP32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def experts_of(hidden, intermediate, count, dtype):
+    banks = empty(count, 2 * intermediate, hidden, dtype=dtype), empty(count, hidden, intermediate, dtype=dtype)
+    return ExpertWeights(*banks, *((empty(count, 2 * intermediate), empty(count, hidden)) if dtype == INT8 else ()))
+
+
+def batch_of(tokens, hidden, top_k):
+    return empty(tokens, hidden, dtype=BF16), empty(tokens, top_k, dtype=torch.int32), empty(tokens, top_k)
+
+
+@pytest.mark.parametrize("layer", CONV_LAYERS)
+def test_conv(compiled, layer):
+    options = CONV_LAYERS[layer]
+    run(PrefillCase("", [3], **options))
+    run(UpdateCase("", [1], **options))
+    run(UpdateCase("", [3], form="packed", accepted=[1], spare_columns=2, **options))
+    require_sound(compiled)
+
+
+@pytest.mark.parametrize("case", TABLES, ids=lambda case: case.label)
+def test_block_tables(compiled, case):
+    run(case)
+    require_sound(compiled)
+
+
+def slots_of_row(entries, gather=None, dtype=torch.int32):
+    batch = empty(2, dtype=dtype), empty(64, dtype=dtype)
+    compute_slot_mapping(empty(4, entries, dtype=dtype), 16, *batch, gather=gather, backend="ascend")
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_slots_take_the_same_on_chip_bytes_for_any_row(compiled, dtype):
+    plans = []
+    for entries in (2**10, 2**20):
+        launch._compiled.clear()
+        before = len(compiled)
+        slots_of_row(entries, dtype=dtype)
+        plans.append([kernel.on_chip["ub"] for kernel in compiled[before:]])
+    assert plans[0] == plans[1] and len(plans[0]) == 3
+    require_sound(compiled)
+
+
+@pytest.mark.parametrize("dtype", [INT8, BF16])
+@pytest.mark.parametrize("layer", MOE_LAYERS)
+def test_moe(compiled, layer, dtype):
+    hidden, intermediate, count, top_k = MOE_LAYERS[layer]
+    for tokens in (1, 4096):
+        x, *routes = batch_of(tokens, hidden, top_k)
+        fused_moe(x, experts_of(hidden, intermediate, count, dtype), *routes, backend="ascend")
+    require_sound(compiled)
+
+
+def test_moe_with_a_shared_expert_a_map_and_every_size(compiled):
+    weights, shared = experts_of(7168, 2048, 16, INT8), experts_of(7168, 2048, 1, INT8)
+    warmup(weights, 8, shared=shared, expert_map=empty(256, dtype=torch.int32), backend="ascend")
+    require_sound(compiled)
+
+
+LAYOUTS = {
+    "input-major": lambda rows, columns, expert: torch.empty(columns, rows, dtype=INT8).t(),
+    "every other column": lambda rows, columns, expert: torch.empty(rows, 2 * columns, dtype=INT8)[:, ::2],
+    "a row stride for each": lambda rows, columns, expert: torch.empty(rows, columns + expert, dtype=INT8)[:, :columns],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_moe_with_a_tensor_per_expert(compiled, layout):
+    shapes = ((1536, 2048), (2048, 768))
+    banks = [[LAYOUTS[layout](*shape, expert) for expert in range(2)] for shape in shapes]
+    weights = ExpertWeights(*banks, *([torch.empty(shape[0]) for _ in range(2)] for shape in shapes))
+    x, *routes = (torch.zeros_like(tensor, device=CPU) for tensor in batch_of(400, 2048, 2))
+    fused_moe(x, weights, *routes, backend="ascend")
+    require_sound(compiled)
+
+
+def test_moe_at_the_size_limits(compiled):
+    x, *routes = batch_of(2, 131071, 32)
+    fused_moe(x.float(), experts_of(131071, 33, 8192, INT8), *routes, backend="ascend")
+    require_sound(compiled)
+
+
+@pytest.mark.parametrize("dtype", [INT8, BF16])
+def test_the_stages_of_expert_parallelism(compiled, dtype):
+    """MC2 and ALLTOALL run the same stages, and ALLGATHER runs `fused_moe`."""
+    weights, shared = experts_of(7168, 2048, 16, dtype), experts_of(7168, 2048, 1, dtype)
+    layer = ExpertParallelMoE(weights, num_experts=16, top_k=8, shared=shared, method=CommMethod.MC2, backend="ascend")
+    layer(*batch_of(16, 7168, 8))
+    require_sound(compiled)
+
+
+@pytest.mark.parametrize("compiled", ["A3"], indirect=True)
+def test_the_cases_of_tilestep_check(compiled):
+    for case in CASES:
+        run(replace(case, gather=None) if isinstance(case, SlotCase) else case)
+    require_sound(compiled)
+
+
+def test_grids_stay_within_the_cores_at_any_size(compiled, monkeypatch):
+    grids, compile_launch = [], launch.compile_launch
+    monkeypatch.setattr(launch, "compile_launch", lambda one, on: grids.append(one.grid) or compile_launch(one, on))
+    x, *routes = batch_of(2**20, 2048, 10)
+    fused_moe(x, experts_of(2048, 512, 512, INT8), *routes, backend="ascend")
+    compute_slot_mapping(
+        empty(4, 8, dtype=torch.int32), 16, *(empty(n, dtype=torch.int32) for n in (2, 2**28)), backend="ascend"
+    )
+    assert len(grids) == 8 and all(len(grid) == 1 and 0 < grid[0] <= 48 for grid in grids)
+
+
+@pytest.mark.parametrize(("name", "cores", "chip"), [("Ascend910B3", 40, "a2"), ("Ascend910_9382", 48, "a3")])
+def test_npu_tensors_select_the_back_end(monkeypatch, name, cores, chip):
+    driver = SimpleNamespace(
+        get_current_target=lambda: SimpleNamespace(arch=name),
+        utils=SimpleNamespace(get_device_properties=lambda index: {"num_vectorcore": cores}),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "active", driver)
+    target = kernel_target(None, torch.device("npu", cores))
+    assert (target.ascend, target.cores, target.chip, target.index) == (True, cores, chip, cores)
+    with pytest.raises(BackendError, match=r"needs Triton 3\.6"):
+        kernel_target("triton", torch.device("npu", 0))
