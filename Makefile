@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 ASCEND_VENV ?= .venv-ascend
 ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
 
-.PHONY: bench test lint ascend ascend-execute test-vllm
+.PHONY: bench test lint ascend ascend-execute test-versions test-vllm
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
@@ -29,15 +29,15 @@ ascend: $(ASCEND_VENV)/.ready
 ascend-execute: $(ASCEND_VENV)/.ready
 	$(ASCEND) -m executed $(ARGS)
 
+test-versions: $(VENV)/.dev
+	VENV=$(VENV) .ci/test-versions $(ARGS)
+
 test-vllm:
 	.ci/test-vllm $(ARGS)
 
-# triton-ascend installs under the name `triton`. It gets an environment of its own, which finds the rest in the other.
+# triton-ascend installs under the name `triton`, so it gets an environment of its own.
 $(ASCEND_VENV)/.ready: $(VENV)/.dev
-	test -x $(ASCEND_VENV)/bin/python || $(BIN)/python -m venv $(ASCEND_VENV)
-	$(ASCEND_VENV)/bin/python -m pip install -q --no-deps triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$($(ASCEND_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/development.pth"
+	.ci/layered-venv $(VENV) $(ASCEND_VENV) triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11
 	touch $@
 
 $(VENV)/.runtime: pyproject.toml Makefile

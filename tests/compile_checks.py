@@ -11,7 +11,7 @@ from serving import compiled_while_serving
 
 from tilestep import CommMethod, ExpertWeights, fused_moe
 from tilestep._core.checks import FLOATS
-from tilestep._core.launch import watch_compiles
+from tilestep._core.compiler import watch_compiles
 from tilestep._core.target import UNIFIED_BUFFER, Target, assume
 from tilestep.conv import launchers as conv_launchers
 from tilestep.harness.cases.base import Random
@@ -85,10 +85,11 @@ def every_dtype_triple(target):
 
 
 def wide_accesses(target):
-    for case in (prefill(8192, 1, 4), replace(update(8192, 2), margin=2048)):
+    conv_launchers.compile_launch = lambda launch, target: None  # Only the variant that each call runs.
+    for case in (prefill(8192, 1, 4), prefill(8192, 1, 512), replace(update(8192, 2), margin=2048)):
         with watch_compiles() as compiled:
             run(case)
-        fast = compiled[0]
+        (fast,) = compiled
         assert not re.search(r"(ld|st)\.global\.b16", fast.asm["ptx"]) and fast.metadata.shared == 0
 
 

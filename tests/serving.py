@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from tilestep import compute_slot_mapping, warmup
-from tilestep._core.launch import watch_compiles
+from tilestep._core.compiler import watch_compiles
 from tilestep.harness.cases.conv import PrefillCase, UpdateCase
 from tilestep.harness.cases.moe import MoeCase
 from tilestep.harness.cases.slots import SlotCase, StepCase

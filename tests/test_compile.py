@@ -4,6 +4,7 @@ import pytest
 from helpers import ROOT, run_python
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.compiles
 
 CHECKS = [
     *(("every_kernel", target) for target in ("sm_80", "sm_89", "sm_90", "sm_100", "gfx942")),

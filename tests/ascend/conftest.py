@@ -10,7 +10,7 @@ import torch
 import triton
 from toolchain import to_hivm, to_linalg
 
-from tilestep._core import launch
+from tilestep._core import compiler
 from tilestep._core.target import ascend_target, assume
 
 CHIPS = {"A2": ascend_target("Ascend910B3", 40), "A3": ascend_target("Ascend910_9382", 48)}
@@ -27,8 +27,8 @@ torch.set_num_threads(1)
 def compiled(request, monkeypatch, record_property):
     """The kernels that the launchers compile for each chip during the test."""
     monkeypatch.setattr(triton, "compile", lambda *given, **named: to_hivm(to_linalg(*given, **named)))
-    monkeypatch.setattr(launch, "_compiled", {})
-    with assume(CHIPS[request.param]), launch.watch_compiles() as kernels:
+    monkeypatch.setattr(compiler, "_compiled", {})
+    with assume(CHIPS[request.param]), compiler.watch_compiles() as kernels:
         yield kernels
     if request.node.path.name == "test_launches.py":
         record_property("on_chip", [(kernel.name, request.param, kernel.on_chip) for kernel in kernels])

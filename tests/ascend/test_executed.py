@@ -11,7 +11,7 @@ from test_findings import program_with
 from toolchain import to_linalg
 
 from tilestep import compute_slot_mapping
-from tilestep._core import launch
+from tilestep._core import programs
 from tilestep._core.target import assume
 from tilestep.harness import oracles
 from tilestep.harness.cases.conv import PrefillCase, UpdateCase
@@ -33,7 +33,7 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def executing(monkeypatch):
-    npu_program = launch._npu_program
+    npu_program = programs._npu_program
 
     def guarded(target, launches):
         for _, executable in launches:
@@ -42,7 +42,7 @@ def executing(monkeypatch):
         return lambda *operands: between_guards(program, operands)
 
     monkeypatch.setattr(triton, "compile", lambda *given, **named: Executable(to_linalg(*given, **named)))
-    monkeypatch.setattr(launch, "_npu_program", guarded)
+    monkeypatch.setattr(programs, "_npu_program", guarded)
     with assume(NPU):
         yield
 

@@ -7,7 +7,8 @@ import triton.language as tl
 from findings import findings
 from test_launches import slots_of_row
 
-from tilestep._core.launch import Launch, Pointer, build_program
+from tilestep._core.launch import Launch, Pointer
+from tilestep._core.programs import build_program
 from tilestep._core.target import kernel_target
 
 

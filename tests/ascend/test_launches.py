@@ -1,5 +1,6 @@
 """Every launch that the launchers make for real models compiles, and is free of what the compiler gets wrong."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import triton
 from findings import findings
 
 from tilestep import BackendError, CommMethod, ExpertParallelMoE, ExpertWeights, compute_slot_mapping, fused_moe, warmup
-from tilestep._core import launch
+from tilestep._core import compiler, programs
 from tilestep._core.target import kernel_target
 from tilestep.harness.cases.benchmarks import GRANITE, MOE_SHAPES
 from tilestep.harness.cases.conv import PrefillCase, UpdateCase
@@ -80,7 +81,7 @@ def slots_of_row(entries, gather=None, dtype=torch.int32):
 def test_slots_take_the_same_on_chip_bytes_for_any_row(compiled, dtype):
     plans = []
     for entries in (2**10, 2**20):
-        launch._compiled.clear()
+        compiler._compiled.clear()
         before = len(compiled)
         slots_of_row(entries, dtype=dtype)
         plans.append([kernel.on_chip["ub"] for kernel in compiled[before:]])
@@ -144,8 +145,8 @@ def test_the_cases_of_tilestep_check(compiled):
 
 
 def test_grids_stay_within_the_cores_at_any_size(compiled, monkeypatch):
-    grids, compile_launch = [], launch.compile_launch
-    monkeypatch.setattr(launch, "compile_launch", lambda one, on: grids.append(one.grid) or compile_launch(one, on))
+    grids, compile_launch = [], programs.compile_launch
+    monkeypatch.setattr(programs, "compile_launch", lambda one, on: grids.append(one.grid) or compile_launch(one, on))
     x, *routes = batch_of(2**20, 2048, 10)
     fused_moe(x, experts_of(2048, 512, 512, INT8), *routes, backend="ascend")
     compute_slot_mapping(
@@ -165,3 +166,13 @@ def test_npu_tensors_select_the_back_end(monkeypatch, name, cores, chip):
     assert (target.ascend, target.cores, target.chip, target.index) == (True, cores, chip, cores)
     with pytest.raises(BackendError, match=r"needs Triton 3\.6"):
         kernel_target("triton", torch.device("npu", 0))
+
+
+@pytest.mark.parametrize(("npu_format", "refused"), [(2, False), (29, True)])
+def test_weights_in_the_npus_own_format_are_refused(monkeypatch, npu_format, refused):
+    class OnNpu(torch.Tensor):
+        device = torch.device("npu", 0)
+
+    monkeypatch.setattr("torch_npu.get_npu_format", lambda tensor: npu_format, raising=False)
+    with pytest.raises(ValueError, match="FRACTAL_NZ") if refused else nullcontext():
+        ExpertWeights(empty(2, 8, 16).as_subclass(OnNpu), empty(2, 16, 4).as_subclass(OnNpu))

@@ -1,5 +1,6 @@
 """What each rank runs. The experts are the ladder's: expert e returns (e + 1) v."""
 
+import datetime
 import os
 import time
 import warnings
@@ -13,10 +14,12 @@ from helpers import assert_same, captured, no_sync
 from ladder import Ladder
 
 from tilestep import CommMethod, ExpertParallelMoE, RankTimeout, dispatch_gmm_combine_decode, fused_moe
+from tilestep._core import programs
 from tilestep.harness.cases.base import Random
 from tilestep.harness.cases.moe import MoeCase
 from tilestep.harness.cases.parallel import PARALLEL, ParallelCase, share_of
 from tilestep.moe.parallel.ranks import Ranks
+from tilestep.moe.parallel.windows import Windows
 
 ALLGATHER, MC2, FUSED, ALLTOALL = CommMethod
 
@@ -65,6 +68,11 @@ def windows_are_shared(where):
     return first._windows is second._windows and first._windows is not other._windows
 
 
+def in_rounds(where):
+    case = replace(PARALLEL[0], steps=[[5, 1]], capacity=2)
+    return case.verify(where.device, where.backend, fused_mode=1)
+
+
 def on_different_hosts(where):
     with mock.patch.object(Ranks.of(None), "on_one_host", False):
         ladder, layer = build(where, fused_mode=2)
@@ -93,6 +101,63 @@ def too_many_tokens(where, method):
     with pytest.raises(ValueError, match="9 tokens exceed max_decode_tokens = 8"):
         layer(**ladder.batch([[0]] * 9))
     ladder.check(layer(**ladder.batch([[0]]))[0], [1])
+
+
+def disagreeing(where, what):
+    """On a group of its own, since its windows are of no use afterwards."""
+    group, rank = dist.new_group(), dist.get_rank()
+    ladder, layer = build(where, method=FUSED, group=group)
+    batch = ladder.batch([[0], [3]])
+    if what == "dtype":
+        batch["x"] = batch["x"].to([torch.float16, torch.bfloat16][rank])
+    with pytest.raises(ValueError, match=f"^rank {1 - rank} called with another dtype of x, or another max_"):
+        assert layer(**batch, max_rank_tokens=2 + rank * (what == "rows"))[0].isnan().all()
+        layer.check()
+
+
+def slow_rank_is_spared(where):
+    """Rank 1 stalls between its handshakes. Rank 0 times out, and goes on to another layer as a graph would."""
+    group = dist.new_group()
+    ladder, layer = build(where, method=FUSED, group=group)
+    layer(**ladder.batch([[0]]))
+    other = ExpertParallelMoE(
+        share_of(ladder.weights, 1, 2), num_experts=4, top_k=1, max_decode_tokens=8, group=group, method=FUSED,
+        backend=where.backend,
+    )  # fmt: skip
+    if dist.get_rank() == 0:
+        layer.timeout = 3.0
+        with mock.patch.object(Windows, "check"):
+            assert all(each(**ladder.batch([[0]]))[0].isnan().all() for each in (layer, other))
+        dist.barrier()
+        return
+    interpret = programs._interpret
+
+    def stalling(launches, operands):
+        second = max(i for i, launch in enumerate(launches) if launch.kernel.fn.__name__ == "ep_handshake")
+        interpret(launches[:second], operands)
+        dist.barrier()
+        interpret(launches[second:], operands)
+
+    with mock.patch.object(programs, "_interpret", stalling):
+        ladder.check(layer(**ladder.batch([[0]]))[0], [1])
+
+
+def on_a_device_group(where):
+    """As under NCCL, where the host needs a channel of its own. The ranks have made different numbers of groups."""
+    group = dist.new_group(timeout=datetime.timedelta(seconds=17))
+    dist.new_group([0])
+    with mock.patch.object(dist, "get_backend", return_value="nccl"):
+        ladder, layer = build(where, group=group)
+    ladder.check(layer(**ladder.batch([[3]] * (1 + dist.get_rank())))[0], [4] * (1 + dist.get_rank()))
+    return Ranks.of(group)._side.options._timeout.seconds
+
+
+def without_room_for_windows(where):
+    group, ladder = dist.new_group(), Ladder(where)
+    with mock.patch("os.posix_fallocate", side_effect=OSError("full")) as reserve, pytest.warns(match="runs on MC2"):
+        for _ in range(3):
+            ladder.check(_operator(where, ladder, [[3]], group_ep=group)[0], [4])
+    return reserve.call_count
 
 
 def one_rank_gone(where, method):

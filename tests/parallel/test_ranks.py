@@ -1,6 +1,7 @@
 """Several processes on loopback. Every wait is bounded, by the team or by the layer."""
 
 import socket
+from dataclasses import replace
 
 import jobs
 import pytest
@@ -8,7 +9,7 @@ from conftest import PLACES
 from helpers import run_python
 
 from tilestep import CommMethod
-from tilestep.harness.cases.parallel import parallel_cases
+from tilestep.harness.cases.parallel import PARALLEL, parallel_cases
 from tilestep.harness.team import RankFailed, Team
 
 ALLGATHER, MC2, FUSED, ALLTOALL = CommMethod
@@ -98,16 +99,48 @@ def test_a_forced_decode_method_refuses_too_many_tokens(method):
     run(2, TORCH, jobs.too_many_tokens, method)
 
 
-def killed(where, method):
-    with Team(2, where.device.type, timeout=60) as team:
-        survivor, victim = team.attempt(jobs.one_rank_gone, where, method)
+@pytest.mark.parametrize("what", ["dtype", "rows"])
+def test_ranks_that_disagree_in_a_fused_call_get_an_error(gpu_kernels, what):
+    for where in (gpu_kernels, TORCH):
+        run(2, where, jobs.disagreeing, what)
+
+
+@pytest.mark.interpreter
+def test_a_rank_that_has_timed_out_leaves_a_slow_peers_window_alone():
+    run(2, PLACES["interpreter"], jobs.slow_rank_is_spared)
+
+
+def test_a_device_group_gets_a_host_channel_with_its_timeout():
+    assert run(2, TORCH, jobs.on_a_device_group) == [17, 17]
+
+
+def test_windows_that_cannot_be_made_are_tried_once():
+    assert run(2, TORCH, jobs.without_room_for_windows) == [1, 1]
+
+
+def test_the_kernels_run_a_large_batch_in_rounds(gpu_kernels):
+    assert run(2, gpu_kernels, jobs.in_rounds) == [[FUSED]] * 2
+
+
+@pytest.mark.parametrize("method", CommMethod)
+def test_two_ranks_may_hold_the_shared_expert(method):
+    case = next(replace(case, shared_ranks=2) for case in PARALLEL if case.shared_ranks)
+    assert run(4, TORCH, jobs.verify, case, method) == [[method] * len(case.steps)] * 4
+
+
+def killed(where, method, size=2):
+    with Team(size, where.device.type, timeout=60) as team:
+        survivor, victim, *_ = team.attempt(jobs.one_rank_gone, where, method)
     assert isinstance(victim, RankFailed) and isinstance(survivor, str), survivor
     return survivor
 
 
-@pytest.mark.parametrize("method", [MC2, FUSED])
-def test_a_killed_rank_gives_the_others_an_error(method):
-    assert ("rank 1 did not reach" in killed(TORCH, method)) == (method is FUSED)
+def test_a_killed_rank_gives_the_others_an_error():
+    assert killed(TORCH, MC2)
+
+
+def test_of_four_ranks_only_the_killed_one_is_named():
+    assert killed(TORCH, FUSED, 4).startswith("rank 1 did not reach")
 
 
 def test_the_kernels_name_a_killed_rank(gpu_kernels):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,6 +64,13 @@ def check_int(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     if not low <= number <= high:
         raise ValueError(f"{name} is {number}; expected {low} to {high}")
     return number
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Require a bool, NumPy's included, or 0 or 1."""
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r:.40}")
+    return bool(value)
 
 
 def checking_values() -> bool:

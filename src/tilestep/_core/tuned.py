@@ -89,6 +89,8 @@ def use_table(table: TunedTable) -> None:
 
 def load_tuned(path: str | os.PathLike[str] | None) -> None:
     """Use the tiles in a file from `tilestep tune`, or with None the built-in ones. Call it before warming up."""
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str, a Path or None, got {type(path).__name__}")
     use_table(TunedTable() if path is None else TunedTable.read(Path(path).expanduser()))
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from tilestep._core.compiler import compile_launch
 from tilestep._core.intmath import ceil_div
-from tilestep._core.launch import Launch, build_program, compile_launch, is_aligned
+from tilestep._core.launch import Launch, is_aligned
+from tilestep._core.programs import build_program
 from tilestep._core.target import Target
 from tilestep.conv.bindings import bind, chunks_of, is_channel_last, state_of, token_axis
 from tilestep.conv.calls import Prefill, Update

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from tilestep._core.compiler import compile_launch
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._core.launch import Launch, build_program, compile_launch, shared_out
+from tilestep._core.launch import Launch, shared_out
+from tilestep._core.programs import build_program
 from tilestep._core.target import Target
 from tilestep.conv.bindings import bind, chunks_of, is_channel_last, state_of
 from tilestep.conv.calls import Prefill, Update

@@ -141,7 +141,7 @@ def _expert(x: Tensor, weights: Any, index: int, limit: float | None) -> Tensor:
         rows = _quantized(rows)
     gate, up = (rows @ w13.t()).chunk(2, 1)
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate, up = gate.clamp(max=float(limit)), up.clamp(-float(limit), float(limit))
     h = gate * torch.sigmoid(gate) * up
     return ((_quantized(h) if int8 else h.to(x.dtype).double()) @ w2.t()).to(x.dtype).double()
 

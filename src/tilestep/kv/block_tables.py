@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import INDICES, MAX_COUNT, check_int, check_tensor, checking_values, refuse_values
+from tilestep._core.checks import (
+    INDICES,
+    MAX_COUNT,
+    check_flag,
+    check_int,
+    check_tensor,
+    checking_values,
+    refuse_values,
+)
 from tilestep._core.intmath import round_up
 from tilestep._core.operator import Operator
 from tilestep._core.plans import PlanCache
@@ -121,6 +129,8 @@ class BlockTables:
         """
         if type(req_index) is not int or not 0 <= req_index < self.max_num_reqs:
             req_index = check_int("req_index", req_index, 0, self.max_num_reqs - 1)
+        if type(overwrite) is not bool:
+            overwrite = check_flag("overwrite", overwrite)
         self._records.append(req_index, new_block_ids, overwrite)
 
     def apply_staged_writes(self) -> None:
@@ -190,7 +200,7 @@ def _resolve(device: torch.device | str | int) -> torch.device:
     """The device with its index, as a tensor on it reports it."""
     try:
         return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, TypeError, ValueError, ImportError) as error:
         raise ValueError(f"device is {device!r}; expected a device that this torch can use ({error})") from error
 
 
@@ -203,7 +213,7 @@ def _per_group(name: str, values: Any, count: int | None) -> list[Any]:
 
 
 def _flags(name: str, values: Sequence[bool] | None, count: int) -> list[bool]:
-    return [True] * count if values is None else [bool(value) for value in _per_group(name, values, count)]
+    return [True] * count if values is None else [check_flag(name, value) for value in _per_group(name, values, count)]
 
 
 def _lay_out(requests: int, sharding: Sharding, *settings: Sequence[Any]) -> tuple[list[Group], int]:

@@ -5,16 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from tilestep._core.compiler import compile_launch
 from tilestep._core.intmath import ceil_div
-from tilestep._core.launch import (
-    Fixed,
-    Launch,
-    Operands,
-    build_program,
-    compile_launch,
-    shared_out,
-    stride_of,
-)
+from tilestep._core.launch import Fixed, Launch, Operands, shared_out, stride_of
+from tilestep._core.programs import build_program
 from tilestep._core.target import Target
 from tilestep.kv.calls import Group, SlotCall, batch_rows
 from tilestep.kv.kernel_ascend import ascend_slot_mappings

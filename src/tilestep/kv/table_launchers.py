@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._core.launch import Pointer, build_program, shared_out, stride_of
+from tilestep._core.launch import Pointer, shared_out, stride_of
+from tilestep._core.programs import build_program
 from tilestep._core.target import Target
 from tilestep.kv import kernel_tables
 from tilestep.kv.calls import Group

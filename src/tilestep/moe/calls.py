@@ -82,14 +82,20 @@ def check_serves(name: str, weights: ExpertWeights, x: Tensor) -> None:
         raise ValueError(f"shared has {weights.num_experts} experts; expected one")
 
 
-def check_routes(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, active_mask: Tensor | None) -> None:
+def check_routes(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    active_mask: Tensor | None,
+    names: tuple[str, str, str] = ("topk_ids", "topk_weights", "active_mask"),
+) -> None:
     check_tensor("x", x, FLOATS, ("tokens", "hidden"))
-    tokens = x.shape[0]
-    check_tensor("topk_ids", topk_ids, INDICES, (tokens, "top_k"), device=x.device)
-    check_int("the top-k of topk_ids", topk_ids.shape[1], 1, MAX_TOP_K)
-    check_int("the number of routes in topk_ids", topk_ids.numel(), 0, MAX_COUNT // 4)
-    check_tensor("topk_weights", topk_weights, FLOATS, topk_ids.shape, device=x.device)
-    check_optional("active_mask", active_mask, (torch.bool,), (tokens,), device=x.device)
+    tokens, (ids_name, weights_name, mask_name) = x.shape[0], names
+    check_tensor(ids_name, topk_ids, INDICES, (tokens, "top_k"), device=x.device)
+    check_int(f"the top-k of {ids_name}", topk_ids.shape[1], 1, MAX_TOP_K)
+    check_int(f"the number of routes in {ids_name}", topk_ids.numel(), 0, MAX_COUNT // 4)
+    check_tensor(weights_name, topk_weights, FLOATS, topk_ids.shape, device=x.device)
+    check_optional(mask_name, active_mask, (torch.bool,), (tokens,), device=x.device)
 
 
 def check_moe(call: Moe) -> None:

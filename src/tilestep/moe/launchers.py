@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from tilestep._core.launch import Operands, Scratch, build_program, is_aligned, stride_of
+from tilestep._core.launch import Operands, Scratch, is_aligned, stride_of
 from tilestep._core.operator import Run
 from tilestep._core.plans import ALIGNMENT
+from tilestep._core.programs import build_program
 from tilestep._core.target import Target
 from tilestep.moe.calls import FLAT_FIELDS, Moe, flatten
 from tilestep.moe.operands import Experts, Routes, Rows, Strided

@@ -46,7 +46,7 @@ def warmup(
         check_moe(call)
         if target is None:
             return
-        from tilestep._core.launch import build_program
+        from tilestep._core.programs import build_program
         from tilestep.moe.launchers import build_chain
 
         build_program(target, build_chain(call, x, x, target).launches)

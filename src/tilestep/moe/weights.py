@@ -1,5 +1,6 @@
 """A layer's expert weights, used where they lie."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ BANKS = ("w13", "w2", "w13_scale", "w2_scale")
 MAX_EXPERTS = 8192
 MAX_FEATURES = 2**17  # An int8 dot product of this length still fits int32.
 VARIES = -1
+_PLAIN_NPU_FORMATS = {0, 2, 30}  # NCHW, ND and NCDHW.
 
 
 class BankLayout(NamedTuple):
@@ -125,6 +127,8 @@ class ExpertWeights:
             raise ValueError(f"w13 has {rows} rows; expected gate rows and then as many up rows")
         _check_bank("w13", self.w13, (self.dtype,), [(rows, hidden)], experts, self.device)
         _check_bank("w2", self.w2, (self.dtype,), [(hidden, rows // 2)], experts, self.device)
+        if self.device.type == "npu":
+            _refuse_private_formats(self._tensors())
         for name, scale, count in (("w13_scale", self.w13_scale, rows), ("w2_scale", self.w2_scale, hidden)):
             if (scale is None) == self.quantized:
                 came, expected = ("None", "one scale a row") if self.quantized else ("given", "None")
@@ -202,6 +206,14 @@ def _check_bank(
         raise ValueError(f"{name} is a list of {len(bank)} tensors; expected {experts}, one per expert")
     for index, tensor in enumerate(bank):
         check_tensor(f"{name}[{index}]", tensor, dtypes, *shapes, device=device)
+
+
+def _refuse_private_formats(tensors: Sequence[Tensor]) -> None:
+    """A tensor in one of an NPU's tiled formats reports the strides of a plain one."""
+    for found in {int(importlib.import_module("torch_npu").get_npu_format(t)) for t in tensors} - _PLAIN_NPU_FORMATS:
+        raise ValueError(
+            f"w13 or w2 is in NPU format {found} (29 is FRACTAL_NZ); expected ND, as from npu_format_cast(weight, 2)"
+        )
 
 
 def _quantize_bank(bank: Bank) -> tuple[Bank, Bank]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilestep.moe.parallel import compute
 from tilestep.moe.parallel.step import Addresses, Shard, Step
-from tilestep.moe.parallel.windows import Windows
+from tilestep.moe.parallel.windows import DIFFERENT, LATE, TAG_BITS, Terms, Windows, call_tag
 from tilestep.moe.pytorch import Inputs
 
 _POLL_SECONDS = 5e-5
@@ -22,29 +22,29 @@ _POLL_SECONDS = 5e-5
 
 def run(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
     """`rows` is the same on every rank. More than the windows hold run in rounds."""
-    capacity = windows.shape.capacity
+    capacity, terms = windows.shape.capacity, Terms(call_tag(rows, step.x.dtype), timeout)
     if rows <= capacity:
-        return _round(shard, step, rows, windows, timeout)
+        return _round(shard, step, rows, windows, terms)
     rounds = [
-        _round(shard, step.rows(slice(first, first + capacity)), min(capacity, rows - first), windows, timeout)
+        _round(shard, step.rows(slice(first, first + capacity)), min(capacity, rows - first), windows, terms)
         for first in range(0, rows, capacity)
     ]
     outs, counts = zip(*rounds, strict=True)
     return torch.cat(outs), torch.stack(counts).sum(0)
 
 
-def _round(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
+def _round(shard: Shard, step: Step, rows: int, windows: Windows, terms: Terms) -> tuple[Tensor, Tensor]:
     if shard.backend == "torch":
-        return _round_on_host(shard, step, rows, windows, timeout)
+        return _round_on_host(shard, step, rows, windows, terms)
     from tilestep.moe.parallel import fused_launcher
 
-    result = fused_launcher.run(shard, step, rows, windows, timeout)
+    result = fused_launcher.run(shard, step, rows, windows, terms)
     if step.x.is_cpu:  # The interpreter has finished already.
         windows.check()
     return result
 
 
-def _round_on_host(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
+def _round_on_host(shard: Shard, step: Step, rows: int, windows: Windows, terms: Terms) -> tuple[Tensor, Tensor]:
     ranks, addresses, (tokens, hidden), dtype = shard.ranks, Addresses.of(shard, step), step.x.shape, step.x.dtype
     (values, scales), experts = Inputs.of(step.x, True), addresses.by_rank(ranks.size, rows)
     first = ranks.rank * rows
@@ -53,7 +53,7 @@ def _round_on_host(shard: Shard, step: Step, rows: int, windows: Windows, timeou
         peer["tokens"].view(-1, hidden)[first + sent] = values[sent]
         peer["scales"].view(-1, 1)[first + sent] = scales[sent]  # type: ignore[index]
         peer["experts"].view(-1, shard.slots)[first : first + rows] = wanted
-    _handshake(windows, ranks.rank, timeout)
+    _handshake(windows, ranks.rank, terms)
 
     own, total = windows.own, ranks.size * rows
     received = Inputs(own["tokens"].view(-1, hidden)[:total], own["scales"].view(-1, 1)[:total])
@@ -63,17 +63,20 @@ def _round_on_host(shard: Shard, step: Step, rows: int, windows: Windows, timeou
     for rank, home in enumerate(results):
         token, slot = (wanted[rank * rows : (rank + 1) * rows] >= 0).nonzero(as_tuple=True)
         home[token, slot] = y[rank * rows + token, slot]
-    _handshake(windows, ranks.rank, timeout)
+    _handshake(windows, ranks.rank, terms)
     return compute.finish(shard, step, addresses, results[ranks.rank][:tokens]), counts
 
 
-def _handshake(windows: Windows, rank: int, timeout: float) -> None:
+def _handshake(windows: Windows, rank: int, terms: Terms) -> None:
     windows.own["state"][0] += 1
-    turn, deadline = int(windows.own["state"][0]), time.monotonic() + timeout
+    turn, deadline = int(windows.own["state"][0]), time.monotonic() + terms.timeout
     for peer in windows.peers:
-        peer["arrivals"][rank] = turn
-    while (late := windows.own["arrivals"] < turn).any():
+        peer["arrivals"][rank] = turn << TAG_BITS | terms.tag
+    while (late := windows.own["arrivals"] >> TAG_BITS < turn).any():
         if time.monotonic() > deadline:
-            windows.missing.copy_(late)
+            windows.missing.copy_(late * LATE)
             windows.check()
         time.sleep(_POLL_SECONDS)
+    if turn % 2:  # At the second, a peer may have gone on to its next call.
+        windows.missing.copy_((windows.own["arrivals"] % 2**TAG_BITS != terms.tag) * DIFFERENT)
+        windows.check()

@@ -9,12 +9,12 @@ from tilestep.moe.operands import Experts, Routes, Rows, Strided
 from tilestep.moe.parallel.kernel_exchange import ep_handshake, ep_send
 from tilestep.moe.parallel.launchers import dense, dense_rows, run_chain, weight_operands
 from tilestep.moe.parallel.step import Shard, Step
-from tilestep.moe.parallel.windows import Windows
+from tilestep.moe.parallel.windows import Terms, Windows
 from tilestep.moe.stages import Chain
 from tilestep.moe.tiles import row_block
 
 
-def run(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
+def run(shard: Shard, step: Step, rows: int, windows: Windows, terms: Terms) -> tuple[Tensor, Tensor]:
     x, ranks = dense(step.x), shard.ranks
     out, counts = x.new_empty(x.shape), x.new_empty(shard.weights.num_experts, dtype=torch.int64)
     named = {
@@ -28,18 +28,18 @@ def run(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -
         "counts": counts,
         **weight_operands(shard.weights),
         **weight_operands(shard.replicated, "shared_"),
-        "settings": (rows, timeout, ranks.rank, ranks.size, shard.num_experts, shard.shared_ranks, shard.limit),
+        "settings": (rows, terms, ranks.rank, ranks.size, shard.num_experts, shard.shared_ranks, shard.limit),
     }
 
     def build(chain: Chain, operands: Operands) -> None:
-        _Round(chain, operands, shard, step, rows, timeout).build()
+        _Round(chain, operands, shard, step, rows, terms).build()
 
     run_chain(build, named, x.device, shard.backend)
     return out, counts
 
 
 class _Round:
-    def __init__(self, chain: Chain, operands: Operands, shard: Shard, step: Step, rows: int, timeout: float) -> None:
+    def __init__(self, chain: Chain, operands: Operands, shard: Shard, step: Step, rows: int, terms: Terms) -> None:
         self.chain, self.operands, self.shard, self.step, self.rows = chain, operands, shard, step, rows
         self.tokens, self.hidden = step.x.shape
         self.x = dense_rows(operands, "x", self.hidden)
@@ -52,7 +52,8 @@ class _Round:
             "factors_ptr": self.factors,
             "routes": self.tokens * shard.slots,
             "rank": shard.ranks.rank,
-            "timeout_ns": int(timeout * 1e9),
+            "tag": terms.tag,
+            "timeout_ns": int(terms.timeout * 1e9),
             "RANKS": shard.ranks.size,
             "RANKS_BLOCK": max(next_pow2(shard.ranks.size), 32),
         }

@@ -9,6 +9,9 @@ from tilestep._core.kernel_steps import load_index, take_turn
 from tilestep.moe.kernel_quantize import quantize_rows
 from tilestep.moe.kernel_routing import read_routes
 from tilestep.moe.kernel_weights import peer_offset
+from tilestep.moe.parallel import windows
+
+_TAG_BITS, _LATE, _DIFFERENT = map(tl.constexpr, (windows.TAG_BITS, windows.LATE, windows.DIFFERENT))
 
 if triton.knobs.runtime.interpret:
 
@@ -106,6 +109,7 @@ def ep_handshake(
     factors_ptr: tl.tensor,
     routes: tl.int32,
     rank: tl.int32,
+    tag: tl.int32,
     timeout_ns: tl.int64,
     RANKS: tl.constexpr,
     RANKS_BLOCK: tl.constexpr,
@@ -113,30 +117,37 @@ def ep_handshake(
 ) -> None:
     """Publish all that the kernels before this one wrote, and wait until every other rank has done the same.
 
-    The count of handshakes lives on the device, since a host's would freeze in a graph. After a timeout nothing waits
-    again, and every route's weight becomes NaN.
+    The count of handshakes lives on the device, since a host's would freeze in a graph. After a timeout, or a peer with
+    another tag, nothing waits again, nothing more reaches a peer, and every route's weight becomes NaN.
     """
     take_turn(CHAINED)
     turn, failed = tl.load(state_ptr) + 1, tl.load(state_ptr + 1) != 0
     peers = tl.arange(0, RANKS_BLOCK)
-    late = (peers < RANKS) & (peers != rank)
+    others = (peers < RANKS) & (peers != rank)
     if not failed:
+        late, different = others, peers < 0
         theirs = arrivals_ptr + peer_offset(arrivals_ptr, shifts_ptr, peers, late) + rank
-        tl.atomic_xchg(theirs, turn, mask=late, sem="release", scope="sys")
+        tl.atomic_xchg(theirs, (turn << _TAG_BITS) + tag, mask=late, sem="release", scope="sys")
         deadline = _nanoseconds() + timeout_ns
         waiting = tl.max(late.to(tl.int32)) > 0
         while waiting:
             # Before the poll, so that time spent descheduled is not held against a peer. By a reduction, so that
             # every thread leaves the loop together.
             expired = tl.max(tl.where(late, _nanoseconds() - deadline, 0)) > 0
-            late &= tl.atomic_add(arrivals_ptr + peers, 0, mask=late, sem="acquire", scope="sys") < turn
+            arrivals = tl.atomic_add(arrivals_ptr + peers, 0, mask=late, sem="acquire", scope="sys")
+            arrived = late & (arrivals >> _TAG_BITS >= turn)
+            # At the second handshake, a peer may have gone on to its next call.
+            different |= arrived & (turn % 2 == 1) & (arrivals - (arrivals >> _TAG_BITS << _TAG_BITS) != tag)
+            late &= ~arrived
             absent = tl.max(late.to(tl.int32)) > 0
-            failed, waiting = absent & expired, absent & (expired == 0)
-        tl.store(missing_ptr + peers, 1, mask=late)
+            waiting = absent & (expired == 0)
+        failed = tl.max((late | different).to(tl.int32)) > 0
+        tl.store(missing_ptr + peers, tl.where(late, _LATE, _DIFFERENT), mask=late | different)
         tl.debug_barrier()
         tl.store(state_ptr, turn)
         tl.store(state_ptr + 1, failed.to(tl.int64))
     if failed:
+        tl.store(shifts_ptr + peers, 0, mask=others)  # A slow peer may yet read what is in its window.
         for first in range(0, routes, RANKS_BLOCK):
             tl.store(factors_ptr + first + peers, float("nan"), mask=first + peers < routes)
             tl.store(owners_ptr + first + peers, 0, mask=first + peers < routes)

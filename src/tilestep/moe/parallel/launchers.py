@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._core.launch import Operands, build_program, is_aligned
+from tilestep._core.launch import Operands, is_aligned
 from tilestep._core.plans import PlanCache
+from tilestep._core.programs import build_program
 from tilestep._core.target import kernel_target
 from tilestep.moe.calls import WEIGHT_FIELDS
 from tilestep.moe.launchers import new_chain

@@ -137,7 +137,7 @@ class ExpertParallelMoE:
             self(*batch, log2phy=log2phy, max_rank_tokens=rows)
 
     def check(self) -> None:
-        """Raise RankTimeout if a fused call on these windows has timed out. It does not sync."""
+        """Raise if a fused call on these windows has timed out, or its ranks disagreed. It does not sync."""
         if self._windows is not None:
             self._windows.check()
 

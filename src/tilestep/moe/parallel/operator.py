@@ -55,15 +55,16 @@ def dispatch_gmm_combine_decode(
     check_int("shared_expert_num", shared_expert_num, 1, 1)
     check_int("quant_mode", quant_mode, 0, 0)
     ranks = Ranks.of(group_ep, "group_ep")
-    if ep_rank_size and (ep_rank_size, ep_rank_id) != (ranks.size, ranks.rank):
+    claimed = check_int("ep_rank_size", ep_rank_size, 0), check_int("ep_rank_id", ep_rank_id, 0)
+    if ep_rank_size and claimed != (ranks.size, ranks.rank):
         raise ValueError(
             f"ep_rank_id and ep_rank_size say rank {ep_rank_id} of {ep_rank_size}; "
             f"expected rank {ranks.rank} of {ranks.size}, as group_ep says"
         )
-    calls.check_routes(x, expert_ids, expert_scales, x_active_mask)
+    calls.check_routes(x, expert_ids, expert_scales, x_active_mask, ("expert_ids", "expert_scales", "x_active_mask"))
     weights = _wrap((gmm1_permuted_weight, gmm2_weight, gmm1_permuted_weight_scale, gmm2_weight_scale))
     shared_ranks = check_int("shared_expert_rank_num", shared_expert_rank_num, 0, ranks.size - 1)
-    experts = _count_experts(moe_expert_num, weights, ranks, shared_ranks)
+    experts = _count_experts(check_int("moe_expert_num", moe_expert_num, 0), weights, ranks, shared_ranks)
     if check_int("global_bs", global_bs, 0) % ranks.size or 0 < global_bs < len(x) * ranks.size:
         raise ValueError(f"global_bs is {global_bs}; expected 0, or {ranks.size} times the largest batch of any rank")
     rows = global_bs // ranks.size or len(x)

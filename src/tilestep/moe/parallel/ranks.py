@@ -1,5 +1,6 @@
 """A process group as the layers use it. With no group there is one rank, and every exchange is the identity."""
 
+import pickle
 import socket
 import weakref
 from pathlib import Path
@@ -17,11 +18,7 @@ class Ranks:
         self._group = None if group is None else weakref.ref(group)
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
-        self._side_group = None
-        if self.size > 1 and "gloo" not in dist.get_backend(group):
-            # Agreeing on a number through the device's own collectives would drain its stream.
-            members = dist.get_process_group_ranks(group)
-            self._side_group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+        self._side = _host_channel(group) if self.size > 1 and "gloo" not in dist.get_backend(group) else None
         self.on_one_host = len(set(self.share(_host_identity()))) == 1
         self.windows: dict[object, Any] = {}
 
@@ -48,17 +45,19 @@ class Ranks:
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's `value`, on the host."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self._side_group or self.group)
-        return values
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        padded = bytearray(data.ljust(self.largest(len(data))))  # Unpickling stops at the end of the value.
+        return [pickle.loads(part.numpy().data) for part in self._on_host(torch.frombuffer(padded, dtype=torch.uint8))]
 
     def largest(self, count: int) -> int:
-        if self.size == 1:
-            return count
-        value = torch.tensor([count], device="cpu")
-        dist.all_reduce(value, dist.ReduceOp.MAX, self._side_group or self.group)
-        return int(value)
+        return count if self.size == 1 else max(map(int, self._on_host(torch.tensor([count], device="cpu"))))
+
+    def _on_host(self, ours: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(ours) for _ in range(self.size)]
+        (self._side or self.group).allgather([parts], [ours]).wait()
+        return parts
 
     def exchange(self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
         """All-to-all on the first axis, in equal parts unless their lengths are given."""
@@ -82,6 +81,17 @@ class Ranks:
         result = torch.empty_like(parts[0])
         dist.reduce_scatter(result, parts, group=self.group)
         return result
+
+
+def _host_channel(group: Any) -> Any:
+    """Gloo among the same ranks, with the same timeout. The device's own collectives would drain its stream.
+
+    `new_group` needs the whole world to take part, or else every member to have made equally many groups.
+    """
+    store = torch._C._distributed_c10d.PrefixStore("tilestep", dist.distributed_c10d._get_process_group_store(group))
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    timeout = getattr(options, "_timeout", dist.constants.default_pg_timeout)
+    return dist.ProcessGroupGloo(store, dist.get_rank(group), dist.get_world_size(group), timeout)
 
 
 def _host_identity() -> tuple[object, ...]:

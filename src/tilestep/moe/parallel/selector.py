@@ -4,7 +4,7 @@ import os
 from enum import Enum
 from typing import NamedTuple
 
-from tilestep._core.checks import check_int
+from tilestep._core.checks import check_flag, check_int
 
 _MODE_VARIABLES = ("TILESTEP_FUSED_MC2", "VLLM_ASCEND_ENABLE_FUSED_MC2")
 _CHIPS = (None, "a2", "a3")
@@ -52,6 +52,7 @@ def select_comm_method(
     check_int("num_tokens", num_tokens, 0)
     check_int("ep_size", ep_size, 1)
     check_int("capacity", capacity, 1)
+    quantized, peer_memory = check_flag("quantized", quantized), check_flag("peer_memory", peer_memory)
     if chip not in _CHIPS:
         raise ValueError(f'chip is {chip!r}; expected None, "a2" or "a3"')
     mode, fits = resolve_mode(fused_mode), num_tokens <= capacity

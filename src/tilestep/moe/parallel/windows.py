@@ -4,14 +4,32 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tilestep._core.checks import FLOATS
 from tilestep._core.intmath import round_up
 from tilestep._core.plans import ALIGNMENT
 from tilestep.moe.parallel.ranks import Ranks
+
+# An arrival is the number of handshakes so far, followed by this many bits that describe the call.
+TAG_BITS = 20
+# What `missing` may say of a rank.
+LATE, DIFFERENT = 1, 2
+
+
+class Terms(NamedTuple):
+    """Of one call's handshakes."""
+
+    tag: int
+    timeout: float
+
+
+def call_tag(rows: int, dtype: torch.dtype) -> int:
+    """What the ranks must agree on, since each addresses the others' windows by it."""
+    return (rows * len(FLOATS) + FLOATS.index(dtype)) % (2**TAG_BITS - 3)  # The largest prime that fits.
 
 
 class RankTimeout(RuntimeError):
@@ -34,7 +52,7 @@ class WindowShape:
         rows = self.ranks * self.capacity
         return {
             "state": (torch.int64, 2),  # This rank's own: the number of handshakes so far, and whether one failed.
-            "arrivals": (torch.int64, self.ranks),  # The last handshake that each rank has reached.
+            "arrivals": (torch.int64, self.ranks),  # Each rank's last arrival.
             "tokens": (torch.int8, rows * self.hidden),
             "scales": (torch.float32, rows),
             "experts": (torch.int32, rows * self.slots),
@@ -70,22 +88,35 @@ class Windows:
         # All that the kernels know of the transport: how far each rank's window is from ours, in units of 16 bytes.
         distances = [(buffer.data_ptr() - buffers[ranks.rank].data_ptr()) // ALIGNMENT for buffer in buffers]
         self.shifts = torch.tensor(distances, dtype=torch.int64, device=device)
-        # Marks the ranks that did not arrive. It is pinned, so a kernel can write it and the host read it with no sync.
+        # Marks the ranks that failed us. It is pinned, so a kernel can write it and the host read it with no sync.
         self.missing = torch.zeros(ranks.size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         self._missing = self.missing.numpy()
 
     @classmethod
     def of(cls, ranks: Ranks, shape: WindowShape, device: torch.device) -> "Windows":
-        """Collective, the first time for each shape."""
+        """Collective, the first time for each shape. A failure is remembered too, since trying again would sync."""
         if (shape, device) not in ranks.windows:
-            with torch.inference_mode(False):
-                ranks.windows[shape, device] = cls(ranks, shape, device)
-        return ranks.windows[shape, device]
+            try:
+                with torch.inference_mode(False):
+                    ranks.windows[shape, device] = cls(ranks, shape, device)
+            except NoPeerMemory as error:
+                ranks.windows[shape, device] = str(error)
+        if isinstance(found := ranks.windows[shape, device], str):
+            raise NoPeerMemory(found)
+        return found
 
     def check(self) -> None:
-        if self._missing.any():
-            late = ", ".join(f"rank {rank}" for rank in self._missing.nonzero()[0])
+        if not self._missing.any():
+            return
+        late, different = (
+            ", ".join(f"rank {rank}" for rank in (self._missing == why).nonzero()[0]) for why in (LATE, DIFFERENT)
+        )
+        if late:
             raise RankTimeout(f"{late} did not reach the fused exchange in time; this group cannot fuse again")
+        raise ValueError(
+            f"{different} called with another dtype of x, or another max_rank_tokens or global_bs; expected the same "
+            "on every rank, idle ones included. This group cannot fuse again"
+        )
 
 
 def _agree(ranks: Ranks, step: Any) -> tuple[Any, list[Any]]:
