@@ -1,5 +1,6 @@
 """Without a GPU the kernel back ends run in Triton's interpreter; with one, they run there."""
 
+import gc
 import importlib.util
 import os
 
@@ -78,3 +79,12 @@ def gpu_kernels(request):
 @pytest.fixture
 def gpu():
     return PLACES["gpu"]
+
+
+@pytest.fixture(autouse=True)
+def return_gpu_memory():
+    """Workers share a card, and the tests of huge strides take gigabytes."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
