@@ -69,23 +69,23 @@ class Layer:
         assert_same(self.pages, self.stock_pages)
 
 
-def test_conv_prefill_matches_vllm(kernels, stock_conv, monkeypatch):
-    layer, starts = Layer(kernels), torch.tensor([0, 1, 68, 73, 73, 75, 94], dtype=torch.int32)
+def test_conv_prefill_matches_vllm(gpu_kernels, stock_conv, monkeypatch):
+    layer, starts = Layer(gpu_kernels), torch.tensor([0, 1, 68, 73, 73, 75, 94], dtype=torch.int32)
     build = importlib.import_module("vllm.v1.attention.backends.utils").compute_causal_conv1d_metadata
     nums, batches, offsets = build(starts, device=kernels.device)
-    if kernels.device.type == "cpu":
+    if gpu_kernels.device.type == "cpu":
         # The interpreter hands a grid function nothing that vLLM's can use.
         launch = stock_conv._causal_conv1d_fwd_kernel[nums[8]["tot"], -(-DIM // 256)]
         fixed_grid = type("FixedGrid", (), {"__getitem__": lambda self, grid: launch})
         monkeypatch.setattr(stock_conv, "_causal_conv1d_fwd_kernel", fixed_grid())
     x = layer.uniform(94, 2 * DIM)[:, DIM:].t()
     options = {
-        "query_start_loc": starts.to(kernels.device),
-        "cache_indices": kernels.ints([[5, 1], [2, 1], [0, 1], [3, 1], [8, 1], [4, 1]])[:, 0],
-        "has_initial_state": kernels.flags([True, True, False, True, False, False]),
+        "query_start_loc": starts.to(gpu_kernels.device),
+        "cache_indices": gpu_kernels.ints([[5, 1], [2, 1], [0, 1], [3, 1], [8, 1], [4, 1]])[:, 0],
+        "has_initial_state": gpu_kernels.flags([True, True, False, True, False, False]),
         "metadata": SimpleNamespace(nums_dict=nums, batch_ptr=batches, token_chunk_offset_ptr=offsets),
     }
-    ours = conv.gpu_prefill(never, kernels.backend)
+    ours = conv.gpu_prefill(never, gpu_kernels.backend)
     assert seams.parameters(ours) == seams.parameters(stock_conv.causal_conv1d_fn)
     want = stock_conv.causal_conv1d_fn(x, layer.weight, layer.bias, layer.state(layer.stock_pages), **options)
     got = ours(x, layer.weight, layer.bias, layer.state(layer.pages), **options)
@@ -109,9 +109,9 @@ def update_arguments(where, speculating):
 
 
 @pytest.mark.parametrize("speculating", [False, True])
-def test_conv_update_matches_vllm(kernels, stock_conv, speculating):
-    layer, (tokens, padding, options) = Layer(kernels), update_arguments(kernels, speculating)
-    ours = conv.gpu_update(never, kernels.backend)
+def test_conv_update_matches_vllm(gpu_kernels, stock_conv, speculating):
+    layer, (tokens, padding, options) = Layer(gpu_kernels), update_arguments(gpu_kernels, speculating)
+    ours = conv.gpu_update(never, gpu_kernels.backend)
     assert seams.parameters(ours) == seams.parameters(stock_conv.causal_conv1d_update)
     for _ in range(2):
         projection = layer.uniform(tokens, 2 * DIM)
@@ -142,9 +142,9 @@ def slot_batch(where, rows):
 
 
 @pytest.mark.parametrize("cp", [{}, {"cp_size": 2, "cp_rank": 1, "cp_interleave": 4}], ids=["alone", "cp2"])
-def test_slots_match_vllm(kernels, cp):
+def test_slots_match_vllm(gpu_kernels, cp):
     slots.prepare(Settings())  # Checks the signatures, and replaces nothing.
-    (stock, tables), batch = block_tables(kernels, **cp), slot_batch(kernels, [4, -1, 0, 2])
+    (stock, tables), batch = block_tables(gpu_kernels, **cp), slot_batch(gpu_kernels, [4, -1, 0, 2])
     want = torch.zeros_like(tables.slot_mappings)
     stock.compute_slot_mappings(tables, *batch, 1536, out=want)
     served = slots.tally("compute_slot_mappings").served

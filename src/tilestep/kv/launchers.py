@@ -9,7 +9,7 @@ from tilestep._core.compiler import compile_launch
 from tilestep._core.intmath import ceil_div
 from tilestep._core.launch import Fixed, Launch, Operands, shared_out, stride_of
 from tilestep._core.programs import build_program
-from tilestep._core.target import Target
+from tilestep._core.target import BackendError, Target
 from tilestep.kv.calls import Group, SlotCall, batch_rows
 from tilestep.kv.kernel_ascend import ascend_slot_mappings
 from tilestep.kv.kernel_slots import slot_mappings
@@ -84,6 +84,8 @@ def _gpu_launch(groups: Sequence[Group], args: dict[str, Any], tiles: SlotTiles,
 
 
 def _ascend_launch(groups: Sequence[Group], args: dict[str, Any], tiles: SlotTiles, target: Target) -> Launch:
+    if len(groups) > 1 and args["layout_ptr"] is None:
+        raise BackendError('backend "ascend" maps several groups only for tilestep\'s own BlockTables')
     own = {
         "groups": len(groups),
         "only_columns": groups[0].columns,

@@ -1,0 +1,87 @@
+"""Rewrite the tables of docs/performance.md from the results in docs/results.
+
+Each table follows a comment that names it, such as `<!-- h100: conv -->`.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from tilestep.harness.bench import OURS, Result
+from tilestep.harness.report import format_time
+from tilestep.harness.stored import Run
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGE = DOCS / "performance.md"
+PEERS = ("vLLM", "vLLM tuned", "fla")
+EAGER_CASES = ("prefill D=2048, 1 x 64", "update D=8192, batch 1", "1 x 1, padded to 8192", "Qwen3-Next int8, 1 tokens")
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def ratio(ours: float, rivals: list[float]) -> str:
+    """In bold where we lose."""
+    value = ours / min(rivals)
+    return f"**{value:.2f}**" if value > 1 else f"{value:.2f}"
+
+
+def race(results: list[Result], peers: tuple[str, ...], others: tuple[str, ...] = ()) -> str:
+    names = [name for name in (OURS, *others, *peers) if any(name in result.times for result in results)]
+    rows = [
+        [
+            result.case,
+            format_time(result.limit),
+            *(format_time(result.times.get(name)) for name in names),
+            f"{result.times[OURS] / result.limit:.2f}",
+            ratio(result.times[OURS], [result.times[name] for name in peers if name in result.times]),
+        ]
+        for result in results
+        if result.limit
+    ]
+    return markdown(["Case", "Limit", *names, "x limit", "x best peer"], rows)
+
+
+def eager(results: list[Result]) -> str:
+    chosen = [(result.case, result.eager) for result in results if result.case in EAGER_CASES or not result.times]
+    rows = [[case, format_time(t[OURS]), format_time(t["vLLM"]), ratio(t[OURS], [t["vLLM"]])] for case, t in chosen]
+    return markdown(["Case", OURS, "vLLM", "x vLLM"], rows)
+
+
+def methods(results: list[Result]) -> str:
+    names = ["fused_moe", "FUSED_MC2", "MC2"]
+    rows = [[r.case.partition(" on each")[0], *(f"{r.times[name]:.1f}" for name in names)] for r in results]
+    return markdown(["Case", *names], rows)
+
+
+def models(path: Path) -> str:
+    rows = [
+        [
+            f"{row['prompts']} x 64, {row['model']}",
+            *(f"{row[key]:.1f}" if row[key] else "does not fit" for key in ("first_token_ms", "per_token_ms")),
+        ]
+        for row in json.loads(path.read_text())["results"]
+    ]
+    return markdown(["Prompts and model", "First token, ms", "Per output token, ms"], rows)
+
+
+def table(file: str, kind: str) -> str:
+    path = DOCS / "results" / f"{file}.json"
+    if kind == "models":
+        return models(path)
+    results = Run.read(path).results
+    if kind == "everything":
+        return race(results, ("PyTorch", "transformers"))
+    if kind in ("eager", "methods"):
+        return eager(results) if kind == "eager" else methods(results)
+    return race([result for result in results if result.family == kind], PEERS, ("windowed",))
+
+
+def with_tables(page: str) -> str:
+    return re.sub(r"(<!-- (\S+): (\w+) -->\n)(?:\|.*\n)*", lambda found: found[1] + table(found[2], found[3]), page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text()))
