@@ -72,7 +72,7 @@ class Layer:
 def test_conv_prefill_matches_vllm(gpu_kernels, stock_conv, monkeypatch):
     layer, starts = Layer(gpu_kernels), torch.tensor([0, 1, 68, 73, 73, 75, 94], dtype=torch.int32)
     build = importlib.import_module("vllm.v1.attention.backends.utils").compute_causal_conv1d_metadata
-    nums, batches, offsets = build(starts, device=kernels.device)
+    nums, batches, offsets = build(starts, device=gpu_kernels.device)
     if gpu_kernels.device.type == "cpu":
         # The interpreter hands a grid function nothing that vLLM's can use.
         launch = stock_conv._causal_conv1d_fwd_kernel[nums[8]["tot"], -(-DIM // 256)]
