@@ -130,7 +130,7 @@ def slow_rank_is_spared(where):
             assert all(each(**ladder.batch([[0]]))[0].isnan().all() for each in (layer, other))
         dist.barrier()
         return
-    interpret = programs._interpret
+    interpret = programs.interpret
 
     def stalling(launches, operands):
         second = max(i for i, launch in enumerate(launches) if launch.kernel.fn.__name__ == "ep_handshake")
@@ -138,7 +138,7 @@ def slow_rank_is_spared(where):
         dist.barrier()
         interpret(launches[second:], operands)
 
-    with mock.patch.object(programs, "_interpret", stalling):
+    with mock.patch.object(programs, "interpret", stalling):
         ladder.check(layer(**ladder.batch([[0]]))[0], [1])
 
 

@@ -1,14 +1,13 @@
 """The one place where kernels are launched: on a GPU, on an NPU or in the interpreter."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 
 from tilestep._core.compiler import compile_launch, on_device
+from tilestep._core.interpreter import interpret
 from tilestep._core.launch import Launch, Pointer, check_programs, is_constant, plain
 from tilestep._core.target import Target
 
@@ -20,7 +19,7 @@ def build_program(target: Target, launches: Sequence[Launch]) -> Callable[..., N
     binaries = [compile_launch(launch, target) for launch in launches]
     live = [(launch, binary) for launch, binary in zip(launches, binaries, strict=True) if all(launch.grid)]
     if target.vendor == "interpreter":
-        return lambda *operands: _interpret([launch for launch, _ in live], operands)
+        return lambda *operands: interpret([launch for launch, _ in live], operands)
     if target.index is None:
         return lambda *operands: None
     return _npu_program(target, live) if target.vendor == "npu" else _gpu_program(target.index, live)
@@ -70,19 +69,3 @@ def _gpu_program(index: int, launches: Sequence[tuple[Launch, Any]]) -> Callable
         return None
 
     return program
-
-
-_interpreting = threading.Lock()
-
-
-def _interpret(launches: Sequence[Launch], operands: Sequence[Any]) -> None:
-    def resolve(value: Any) -> Any:
-        if not isinstance(value, Pointer):
-            return plain(value)
-        tensor = operands[value.operand].detach()
-        return tensor[value.region].view(value.dtype) if value.region else tensor
-
-    # The interpreter patches Triton's modules while it runs, and NumPy would warn of NaN in masked lanes.
-    with _interpreting, np.errstate(all="ignore"):
-        for launch in launches:
-            launch.kernel[launch.grid](*(resolve(launch.args[name]) for name in launch.kernel.arg_names))
