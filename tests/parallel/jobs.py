@@ -14,7 +14,6 @@ from helpers import assert_same, captured, no_sync
 from ladder import Ladder
 
 from tilestep import CommMethod, ExpertParallelMoE, RankTimeout, dispatch_gmm_combine_decode, fused_moe
-from tilestep._core import programs
 from tilestep.harness.cases.base import Random
 from tilestep.harness.cases.moe import MoeCase
 from tilestep.harness.cases.parallel import PARALLEL, ParallelCase, share_of
@@ -130,7 +129,9 @@ def slow_rank_is_spared(where):
             assert all(each(**ladder.batch([[0]]))[0].isnan().all() for each in (layer, other))
         dist.barrier()
         return
-    interpret = programs.interpret
+    from tilestep._core import interpreter  # It needs Triton.
+
+    interpret = interpreter.interpret
 
     def stalling(launches, operands):
         second = max(i for i, launch in enumerate(launches) if launch.kernel.fn.__name__ == "ep_handshake")
@@ -138,7 +139,7 @@ def slow_rank_is_spared(where):
         dist.barrier()
         interpret(launches[second:], operands)
 
-    with mock.patch.object(programs, "interpret", stalling):
+    with mock.patch.object(interpreter, "interpret", stalling):
         ladder.check(layer(**ladder.batch([[0]]))[0], [1])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.runtime import interpreter
 
 from tilestep._core.launch import Launch, Pointer, plain
 
@@ -21,24 +22,30 @@ def interpret(launches: Sequence[Launch], operands: Sequence[Any]) -> None:
         return tensor[value.region].view(value.dtype) if value.region else tensor
 
     # The interpreter patches Triton's modules while it runs, and NumPy would warn of NaN in masked lanes.
-    with _interpreting, np.errstate(all="ignore"), _boolean_masks():
+    with _interpreting, np.errstate(all="ignore"):
         for launch in launches:
-            launch.kernel[launch.grid](*(resolve(launch.args[name]) for name in launch.kernel.arg_names))
+            with _mended():
+                launch.kernel[launch.grid](*(resolve(launch.args[name]) for name in launch.kernel.arg_names))
 
 
 @contextmanager
-def _boolean_masks() -> Iterator[None]:
-    """The interpreter broadcasts a scalar comparison in its operands' type. Triton 3.9 then refuses it as a mask."""
-    from triton.runtime.interpreter import TensorHandle
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    splat = builder.create_splat
+def _mended() -> Iterator[None]:
+    """Two changes to the interpreter, for one launch."""
+    splat, patch_language = interpreter.interpreter_builder.create_splat, interpreter._patch_lang
+    patched: dict[str, Any] = {}
 
     def typed_splat(shape: Any, value: Any) -> Any:
-        return splat(shape, TensorHandle(value.data, tl.int1) if value.data.dtype == np.bool_ else value)
+        """It broadcasts a scalar comparison in its operands' type, and Triton 3.9 then refuses that as a mask."""
+        return splat(shape, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == np.bool_ else value)
 
-    builder.create_splat = typed_splat
+    def patch_once(function: Any) -> Any:
+        """It patches the language again for every step that a kernel calls, which takes most of its time."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    interpreter.interpreter_builder.create_splat, interpreter._patch_lang = typed_splat, patch_once
     try:
         yield
     finally:
-        del builder.create_splat
+        interpreter.interpreter_builder.create_splat, interpreter._patch_lang = splat, patch_language

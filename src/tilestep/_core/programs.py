@@ -7,7 +7,6 @@ import torch
 import triton
 
 from tilestep._core.compiler import compile_launch, on_device
-from tilestep._core.interpreter import interpret
 from tilestep._core.launch import Launch, Pointer, check_programs, is_constant, plain
 from tilestep._core.target import Target
 
@@ -19,7 +18,9 @@ def build_program(target: Target, launches: Sequence[Launch]) -> Callable[..., N
     binaries = [compile_launch(launch, target) for launch in launches]
     live = [(launch, binary) for launch, binary in zip(launches, binaries, strict=True) if all(launch.grid)]
     if target.vendor == "interpreter":
-        return lambda *operands: interpret([launch for launch, _ in live], operands)
+        from tilestep._core import interpreter
+
+        return lambda *operands: interpreter.interpret([launch for launch, _ in live], operands)
     if target.index is None:
         return lambda *operands: None
     return _npu_program(target, live) if target.vendor == "npu" else _gpu_program(target.index, live)
