@@ -52,6 +52,7 @@ def main() -> None:
             print(f"rank {index}: {text!r}")
         for layer, methods in handle.methods.items():
             print(f"{layer}: " + ", ".join(f"{calls} calls on {method.name}" for method, calls in methods.items()))
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -58,7 +58,10 @@ def run_program(program: Callable[..., None]) -> Run:
 
 
 def register(name: str, parameters: str, function: Callable[..., object]) -> Callable[..., None]:
-    """Give `function` to torch.compile as an opaque op that only mutates. Eager calls skip the dispatcher."""
+    """Give `function` to torch.compile as an opaque op that only mutates. Eager calls skip the dispatcher.
+
+    Callers make a plain tuple of their call before slicing it, which torch 2.7 cannot trace otherwise.
+    """
 
     def implementation(*arguments: object) -> None:
         function(*arguments)

@@ -50,7 +50,7 @@ def causal_conv1d_fn(
     )
     if torch.compiler.is_compiling():
         out = _like_x(call) if out is None else out
-        _prefill_op(*call[:-2], out, backend)
+        _prefill_op(*tuple(call)[:-2], out, backend)
         return out
     return _prefill(call)
 
@@ -98,7 +98,7 @@ def causal_conv1d_update(
     )
     if torch.compiler.is_compiling():
         out = _like_x(call) if out is None else out
-        _update_op(*call[:-2], out, backend)
+        _update_op(*tuple(call)[:-2], out, backend)
         return out
     return _update(call)
 

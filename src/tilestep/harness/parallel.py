@@ -35,6 +35,7 @@ def on_ranks(count: int, machine: Machine) -> Iterator[Callable[..., list[Any]]]
         raise ValueError(f"--ranks is {count}, but torchrun started {os.environ['WORLD_SIZE']}")
     join_group(int(os.environ["RANK"]), count, machine.device.type, _TIMEOUT)
     yield lambda job, *arguments: Ranks.of(None).share(job(*arguments))
+    dist.barrier()  # Straight after a collective on tensors, destroying a gloo group can deadlock on the GIL.
     dist.destroy_process_group()
 
 

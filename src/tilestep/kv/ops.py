@@ -52,7 +52,7 @@ def compute_slot_mapping(
     )
     if torch.compiler.is_compiling():
         out = new_slots(call) if out is None else out
-        _slots_op(*call[:-2], out, backend)
+        _slots_op(*tuple(call)[:-2], out, backend)
         return out
     return _slots(call)
 

@@ -40,7 +40,7 @@ def fused_moe(
     call = Moe(x, topk_ids, topk_weights, expert_map, active_mask, swiglu_limit, counts, backend, out, weights, shared)
     if torch.compiler.is_compiling():
         out = _allocate(call) if out is None else out
-        _moe_op(*call[:-3], out, *weights._pack(), *(([], [], None) if shared is None else shared._pack()))
+        _moe_op(*tuple(call)[:-3], out, *weights._pack(), *(([], [], None) if shared is None else shared._pack()))
         return out
     return _moe(call)
 

@@ -39,7 +39,7 @@ class ExpertWeights:
 
     def __init__(self, w13: Bank, w2: Bank, w13_scale: Bank | None = None, w2_scale: Bank | None = None) -> None:
         self._banks: tuple[Any, ...] = tuple(
-            tuple(bank) if isinstance(bank, list | tuple) else bank for bank in (w13, w2, w13_scale, w2_scale)
+            tuple(bank) if isinstance(bank, (list, tuple)) else bank for bank in (w13, w2, w13_scale, w2_scale)
         )
         self._table: Tensor | None = None
         self._layouts: tuple[int, ...] = ()

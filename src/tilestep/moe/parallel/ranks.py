@@ -77,6 +77,8 @@ class Ranks:
     def reduce_scatter(self, rows: Tensor) -> Tensor:
         if self._group is None:
             return rows
+        if rows.is_cpu:  # Gloo has none in torch 2.7.
+            return self.exchange(rows).unflatten(0, (self.size, -1)).sum(0)
         parts = list(rows.contiguous().chunk(self.size))
         result = torch.empty_like(parts[0])
         dist.reduce_scatter(result, parts, group=self.group)
