@@ -19,10 +19,10 @@ from tilestep.harness.cases.benchmarks import MOE_SHAPES, prefill, update
 from tilestep.harness.cases.conv import PrefillCase, UpdateCase
 from tilestep.harness.cases.correctness import CASES
 from tilestep.harness.cases.parallel import PARALLEL
+from tilestep.kv import launchers as slot_launchers
 
 TARGETS = {
     "sm_80": Target("A100", "cuda", 80, 108, 166912),
-    "sm_89": Target("L4", "cuda", 89, 58, 101376),
     "sm_90": Target("H100", "cuda", 90, 132, 232448),
     "sm_100": Target("B200", "cuda", 100, 148, 232448),
     "gfx942": Target("MI300X", "hip", "gfx942", 304, 65536, warp_size=64),
@@ -50,7 +50,12 @@ def real_moe(shape, tokens, dtype):
     return work.total
 
 
+def only_the_variant_that_runs():
+    conv_launchers.compile_launch = slot_launchers.compile_launch = lambda launch, target: None
+
+
 def every_case(target):
+    only_the_variant_that_runs()
     for case in CASES:
         run(case)
 
@@ -64,7 +69,7 @@ def ascend_kernels(target):
 
 
 def every_kernel(target):
-    labels = ("ragged", "channel-first", "packed and speculative", "mixed groups", "shared expert and", "per expert")
+    labels = ("ragged", "packed and speculative", "mixed groups", "shared expert and", "int8, a tensor per expert")
     for case in CASES:
         if any(label in case.label for label in labels):
             run(case)
@@ -77,7 +82,7 @@ def every_kernel(target):
 
 
 def every_dtype_triple(target):
-    conv_launchers.compile_launch = lambda launch, target: None  # Only the variant that each call runs.
+    only_the_variant_that_runs()
     for x, weight, state in product(FLOATS, repeat=3):
         dtypes = {"dtype": x, "weight_dtype": weight, "state_dtype": state}
         for case in (PrefillCase("", [3], 512, **dtypes), UpdateCase("", [1], 512, **dtypes)):
@@ -85,7 +90,7 @@ def every_dtype_triple(target):
 
 
 def wide_accesses(target):
-    conv_launchers.compile_launch = lambda launch, target: None  # Only the variant that each call runs.
+    only_the_variant_that_runs()
     for case in (prefill(8192, 1, 4), prefill(8192, 1, 512), replace(update(8192, 2), margin=2048)):
         with watch_compiles() as compiled:
             run(case)

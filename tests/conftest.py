@@ -20,6 +20,7 @@ for name in ("TILESTEP_TUNED", "TILESTEP_CHECK_VALUES"):
     os.environ.pop(name, None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For child processes.
 
 settings.register_profile(
     "seeded",

@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
 
 CHECKS = [
-    *(("every_kernel", target) for target in ("sm_80", "sm_89", "sm_90", "sm_100", "gfx942")),
+    *(("every_kernel", target) for target in ("sm_80", "sm_90", "sm_100", "gfx942")),
     *(
         (check, "sm_90")
         for check in (

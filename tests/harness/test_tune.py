@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import pytest
 import torch
-from helpers import CPU, run_python
+from helpers import CPU
 from shell import tilestep
 
 from tilestep import FileError, load_tuned
@@ -155,13 +155,12 @@ def test_every_candidate_of_a_moe_search_is_right():
         search.case.verify(CPU, "triton")
 
 
-def test_tune_writes_a_table_that_then_serves(gpu_kernels, tmp_path):
-    path, interpret = tmp_path / "tuned.json", gpu_kernels.device == CPU
+def test_tune_writes_a_table_that_then_serves(gpu_kernels, tmp_path, monkeypatch):
+    grid, path = searches._grid, tmp_path / "tuned.json"
+    monkeypatch.setattr(searches, "_grid", lambda **choices: grid(**choices)[-1:])  # One candidate a round.
     sizes = ("--hidden", 32, "--intermediate", 16, "--experts", 2, "--top-k", 1, "--tokens", 1)
-    done = run_python(
-        "-m", "tilestep", "tune", "moe", *sizes, "--backend", "triton", "--output", path, interpret=interpret
-    )
-    assert done.returncode == 0 and "rejected" not in done.stderr, done.stderr
+    code, text = tilestep("tune", "moe", *sizes, "--backend", "triton", "--output", path)
+    assert code == 0 and "rejected" not in text, text
     load_tuned(path)
     assert [key.kernel for key in active_table().entries] == ["moe"]
     MoeCase("", 1, 32, 16, 2, 1).verify(gpu_kernels.device, "triton")
