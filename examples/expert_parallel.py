@@ -7,6 +7,7 @@ A rank takes a GPU if there is one for each, and otherwise the CPU.
 
 import argparse
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -52,7 +53,8 @@ def main() -> None:
             print(f"rank {index}: {text!r}")
         for layer, methods in handle.methods.items():
             print(f"{layer}: " + ", ".join(f"{calls} calls on {method.name}" for method, calls in methods.items()))
-    dist.barrier()
+    # Gloo's threads need the GIL to drop the last collective's tensors, and abort or hang if Python is exiting by then.
+    time.sleep(1)
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """Checking and timing expert parallelism. The jobs here run on every rank."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -35,7 +36,8 @@ def on_ranks(count: int, machine: Machine) -> Iterator[Callable[..., list[Any]]]
         raise ValueError(f"--ranks is {count}, but torchrun started {os.environ['WORLD_SIZE']}")
     join_group(int(os.environ["RANK"]), count, machine.device.type, _TIMEOUT)
     yield lambda job, *arguments: Ranks.of(None).share(job(*arguments))
-    dist.barrier()  # Straight after a collective on tensors, destroying a gloo group can deadlock on the GIL.
+    # Gloo's threads need the GIL to drop the last collective's tensors, and abort or hang if Python is exiting by then.
+    time.sleep(1)
     dist.destroy_process_group()
 
 
