@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +15,31 @@ class FileError(ValueError):
     """A file cannot be read or written. The message names it."""
 
 
+def expanded(name: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on ~typo)
+
+
 def check_writable(path: Path) -> None:
     """Refuse a hopeless destination before the work that would fill it."""
-    if path.is_dir():
-        raise FileError(f"cannot write {path}: it is a folder")
-    if path.exists() and not path.is_file():
-        raise FileError(f"cannot write {path}: it is not a regular file")
-    if not path.resolve().parent.is_dir():
-        raise FileError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if not os.access(path.resolve().parent, os.W_OK):
-        raise FileError(f"cannot write {path}: the folder {path.parent} is not writable")
+    try:
+        problem = _obstacle(path)
+    except OSError as error:
+        problem = error.strerror or str(error)
+    if problem:
+        raise FileError(f"cannot write {path}: {problem}")
+
+
+def _obstacle(path: Path) -> str:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        mode = path.stat().st_mode
+        if not stat.S_ISREG(mode):
+            return "it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file"
+        if not os.access(path, os.W_OK):  # A rename would replace it all the same.
+            return "it is read-only"
+    if not (folder := path.resolve().parent).is_dir():
+        return f"the folder {path.parent} does not exist"
+    return "" if os.access(folder, os.W_OK) else f"the folder {path.parent} is not writable"
 
 
 @contextmanager
@@ -35,9 +52,11 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
+        with suppress(OSError):  # There may be no old file, and some file systems have no modes.
+            shutil.copymode(final, temporary)
         temporary.replace(final)
     except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from error
+        raise FileError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tilestep._core.files import FileError, read_json, write_json
+from tilestep._core.files import FileError, expanded, read_json, write_json
 from tilestep._core.plans import forget_plans
 
 _FORMAT, _VERSION = "tilestep-tuned", 1
@@ -77,7 +77,7 @@ def active_table() -> TunedTable:
     global _active
     if _active is None:
         path = os.environ.get("TILESTEP_TUNED")
-        _active = TunedTable.read(Path(path).expanduser()) if path else TunedTable()
+        _active = TunedTable.read(expanded(path)) if path else TunedTable()
     return _active
 
 
@@ -91,7 +91,7 @@ def load_tuned(path: str | os.PathLike[str] | None) -> None:
     """Use the tiles in a file from `tilestep tune`, or with None the built-in ones. Call it before warming up."""
     if path is not None and not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str, a Path or None, got {type(path).__name__}")
-    use_table(TunedTable() if path is None else TunedTable.read(Path(path).expanduser()))
+    use_table(TunedTable() if path is None else TunedTable.read(expanded(path)))
 
 
 def tuned_or(default: T, key: TunedKey) -> T:

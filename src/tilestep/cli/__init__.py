@@ -18,7 +18,7 @@ for _command in (info.info, check.check, bench.bench, compare.compare, tune.tune
 def main() -> None:
     try:
         app(prog_name="tilestep")
-    except (ValueError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, torch.OutOfMemoryError) as error:
         err.print(f"error: {error}", style="red")
         sys.exit(2)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tilestep._core.files import FileError, read_bytes
+from tilestep._core.files import FileError, expanded, read_bytes
 from tilestep.harness.extras import import_extra
 from tilestep.harness.models.presets import PRESETS
 
@@ -28,7 +28,7 @@ class Config:
     @classmethod
     def find(cls, name: str) -> "Config":
         """A file or a folder, else a preset, else a name on the hub."""
-        if name and os.path.lexists(path := Path(os.path.expanduser(name))):  # noqa: PTH111 (Path's raises on ~typo)
+        if name and os.path.lexists(path := expanded(name)):
             return cls.read(path / _FILE if path.is_dir() else path)
         for key, preset in PRESETS.items():
             if name.lower() in (key, preset.hub_name.lower()):

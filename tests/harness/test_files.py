@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from shell import tilestep
+
+from tilestep import FileError, load_tuned
+from tilestep._core.files import write_json
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "option", ["bench --json", "bench --from", "bench --layer", "tune --output", "compare m --text"]
+)
+@pytest.mark.parametrize("name", ["loop", "long" * 80, "."], ids=["loop", "long", "folder"])
+def test_a_path_that_cannot_be_a_file_is_named(tmp_path, option, name):
+    (tmp_path / "loop").symlink_to("loop")
+    code, text = tilestep(*option.split(), name)
+    assert code == 2 and name in text.partition("error:")[2]
+
+
+def test_an_unknown_home_folder_is_named():
+    with pytest.raises(FileError, match="cannot read ~no-such-user/tuned"):
+        load_tuned("~no-such-user/tuned.json")
+
+
+def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):
+    (tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to("real")
+    write_json(tmp_path / "link", "kind", 1, {})
+    assert "kind" in (tmp_path / "real").read_text() and (tmp_path / "real").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
+    (tmp_path / "kept").write_text("old")
+    monkeypatch.setattr(os, "access", lambda path, mode: path.is_dir())  # Root may write whatever the mode.
+    with pytest.raises(FileError, match="kept: it is read-only"):
+        write_json(tmp_path / "kept", "kind", 1, {})
+    assert (tmp_path / "kept").read_text() == "old"
