@@ -1,10 +1,14 @@
 import os
+import shutil
 
 import pytest
+from helpers import ROOT
 from shell import tilestep
 
 from tilestep import FileError, load_tuned
 from tilestep._core.files import write_json
+
+STORED = ROOT / "docs" / "results" / "cpu.json"
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +44,19 @@ def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
     with pytest.raises(FileError, match="kept: it is read-only"):
         write_json(tmp_path / "kept", "kind", 1, {})
     assert (tmp_path / "kept").read_text() == "old"
+
+
+@pytest.mark.parametrize("option", ["bench slots --quick --json", "compare m --save-layer", "tune --output"])
+@pytest.mark.parametrize(
+    "data", [b"notes", b'{"model_type": "mixtral"}', b"\2\0\0\0\0\0\0\0{}"], ids=["text", "config", "weights"]
+)
+def test_a_file_of_another_kind_is_not_replaced(tmp_path, option, data):
+    (tmp_path / "mine").write_bytes(data)
+    code, text = tilestep(*option.split(), "mine")
+    assert code == 2 and "mine" in text and (tmp_path / "mine").read_bytes() == data
+
+
+def test_a_picture_does_not_replace_its_own_input(tmp_path):
+    shutil.copy(STORED, "run.png")
+    code, text = tilestep("bench", "--from", "run.png", "--plot", tmp_path / "run.png")
+    assert code == 2 and "also the input" in text and (tmp_path / "run.png").read_bytes() == STORED.read_bytes()

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,16 @@ def _obstacle(path: Path) -> str:
     if not (folder := path.resolve().parent).is_dir():
         return f"the folder {path.parent} does not exist"
     return "" if os.access(folder, os.W_OK) else f"the folder {path.parent} is not writable"
+
+
+def check_replaceable(path: Path, kind: str, read: Callable[[Path], object]) -> None:
+    """As `check_writable`, and refuse to replace what `read` does not take: a slip must not cost someone an input."""
+    check_writable(path)
+    if path.exists() and path.stat().st_size:
+        try:
+            read(path)
+        except FileError as error:
+            raise FileError(f"cannot write {path}: it exists and is not {kind}; remove it or choose another") from error
 
 
 @contextmanager

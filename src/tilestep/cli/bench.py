@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from tilestep._core.files import check_writable
+from tilestep._core.files import check_replaceable
 from tilestep.cli.console import SPEAKS, err, out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device, Family, OneFamily, RankCount
 from tilestep.cli.runner import runner
@@ -60,7 +60,7 @@ def bench(
         _refuse("does not go with --from, which times nothing", quick=quick, layer=layer, ranks=ranks, **others)
     if layer is not None and (ranks or family not in (None, Family.moe)):
         raise ValueError("--layer holds a MoE layer; use it with `tilestep bench moe`, without --ranks")
-    _check_outputs(json, plot)
+    _check_outputs(json, plot, stored or layer)
 
     if stored is not None:
         run = Run.read(stored)
@@ -91,13 +91,15 @@ def _refuse(why: str, **options: object) -> None:
             raise ValueError(f"--{name.replace('_', '-')} {why}")
 
 
-def _check_outputs(json: Path | None, plot: Path | None) -> None:
+def _check_outputs(json: Path | None, plot: Path | None, source: Path | None) -> None:
     if json is not None:
-        check_writable(json)
+        check_replaceable(json, "a stored benchmark", Run.read)
     if plot is not None:
         check_destination(plot)
     if json is not None and plot is not None and json.resolve() == plot.resolve():
         raise ValueError(f"--json and --plot are both {json}; expected two files")
+    if plot is not None and source is not None and plot.exists() and source.exists() and plot.samefile(source):
+        raise ValueError(f"--plot is {plot}, which is also the input; expected two files")
 
 
 def _cases(on_gpu: bool, quick: bool, layer: Path | None, ranks: int | None) -> list[Any]:

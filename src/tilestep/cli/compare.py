@@ -9,11 +9,12 @@ from rich import box
 from rich.table import Table
 
 from tilestep._core.checks import dtype_name
-from tilestep._core.files import check_writable
+from tilestep._core.files import check_replaceable
 from tilestep.cli.console import out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device
 from tilestep.harness import compare as comparing
 from tilestep.harness.extras import import_extra
+from tilestep.harness.layer_file import Layer
 
 
 def compare(
@@ -29,7 +30,7 @@ def compare(
     """Run a model as it is, and with our conv and W8A8 experts: text, perplexity, memory and speed."""
     content = comparing.read_text(text)
     if save_layer is not None:
-        check_writable(save_layer)
+        check_replaceable(save_layer, "a saved layer", Layer.read)
         import_extra("safetensors")
     machine = ready(device, backend)
     with progress_bar(4) as progress:
