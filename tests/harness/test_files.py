@@ -1,5 +1,6 @@
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from helpers import ROOT
@@ -7,6 +8,8 @@ from shell import tilestep
 
 from tilestep import FileError, load_tuned
 from tilestep._core.files import write_json
+from tilestep.harness.bench import Result
+from tilestep.harness.stored import Run
 
 STORED = ROOT / "docs" / "results" / "cpu.json"
 
@@ -60,3 +63,16 @@ def test_a_picture_does_not_replace_its_own_input(tmp_path):
     shutil.copy(STORED, "run.png")
     code, text = tilestep("bench", "--from", "run.png", "--plot", tmp_path / "run.png")
     assert code == 2 and "also the input" in text and (tmp_path / "run.png").read_bytes() == STORED.read_bytes()
+
+
+def test_an_interrupted_run_keeps_its_own_results_and_the_earlier_ones(tmp_path, monkeypatch):
+    result, command = Result("conv", "new", 1.0, {"tilestep": 2.0}), ("bench", "--quick", "--device", "cpu", "--json")
+    shutil.copy(STORED, "old.json")
+    for name, kept in (("new.json", "new.json"), ("old.json", "old.json.partial")):
+        monkeypatch.setattr("tilestep.cli.bench.measure", mock.Mock(side_effect=[result, KeyboardInterrupt]))
+        assert tilestep(*command, name)[0] != 0 and Run.read(tmp_path / kept).results == [result]
+    assert (tmp_path / "old.json").read_bytes() == STORED.read_bytes()
+
+    monkeypatch.setattr("tilestep.cli.bench.measure", mock.Mock(return_value=result))
+    assert tilestep(*command, "old.json")[0] == 0 and Run.read(tmp_path / "old.json").results[-1] == result
+    assert not (tmp_path / "old.json.partial").exists()

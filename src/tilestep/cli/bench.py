@@ -61,6 +61,7 @@ def bench(
     if layer is not None and (ranks or family not in (None, Family.moe)):
         raise ValueError("--layer holds a MoE layer; use it with `tilestep bench moe`, without --ranks")
     _check_outputs(json, plot, stored or layer)
+    draft = _draft_of(json)
 
     if stored is not None:
         run = Run.read(stored)
@@ -70,13 +71,17 @@ def bench(
         share = Share.of(Config.find(model), tp or 1, ep or 1)
         machine = ready(device, backend)
         usual = _FULL_STEP if machine.device.type == "cuda" and not quick else _QUICK_STEP
-        run = _time_model(share, requests or usual[0], prompt_tokens or usual[1], not floats, machine, json)
+        run = _time_model(share, requests or usual[0], prompt_tokens or usual[1], not floats, machine, draft)
     else:
         machine = ready(device, backend)
         cases = _cases(machine.device.type == "cuda", quick, layer, ranks)
         # With --ranks every case is a MoE's, and the runner refuses another family.
         cases = _chosen([(getattr(c, "family", ""), c.label, c) for c in cases], None if ranks else family, match)
-        run = _time(cases, family, ranks, machine, json)
+        run = _time(cases, family, ranks, machine, draft)
+    if json is not None and SPEAKS:
+        report.write_results(json, machine, run.results)
+        if draft is not None and draft != json:
+            draft.unlink(missing_ok=True)
     _show(run)
     wrong = any(OURS in result.failures for result in run.results)
     if plot is not None and SPEAKS and not wrong:  # A picture has no place for the cases that failed.
@@ -102,6 +107,15 @@ def _check_outputs(json: Path | None, plot: Path | None, source: Path | None) ->
         raise ValueError(f"--plot is {plot}, which is also the input; expected two files")
 
 
+def _draft_of(json: Path | None) -> Path | None:
+    """Where results go as they come, so that an interrupted run keeps them. An earlier run stays until the end."""
+    if json is None or not json.exists():
+        return json
+    draft = json.with_name(f"{json.name}.partial")
+    check_replaceable(draft, "a stored benchmark", Run.read)
+    return draft
+
+
 def _cases(on_gpu: bool, quick: bool, layer: Path | None, ranks: int | None) -> list[Any]:
     if ranks is not None:
         return parallel.bench_cases(ranks, on_gpu, quick)
@@ -117,29 +131,27 @@ def _chosen(rows: Sequence[tuple[str, str, Row]], family: Family | None, match: 
     return chosen
 
 
-def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machine: Machine, json: Path | None) -> Run:
+def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machine: Machine, draft: Path | None) -> Run:
     results: list[Result] = []
     with runner(ranks, family, machine) as run, progress_bar(len(cases)) as progress:
         for case in cases:
             step(progress, case.label)
             job = (parallel.bench_job, case, machine) if ranks else (measure, case, machine.device, machine.backend)
             results.append(run(*job)[0])
-            if json is not None and SPEAKS:
-                report.write_results(json, machine, results)  # An interrupted run keeps what it has measured.
+            if draft is not None and SPEAKS:
+                report.write_results(draft, machine, results)
             step(progress, advance=1)
     return Run(machine.describe()["device"], results)
 
 
-def _time_model(share: Share, requests: int, length: int, int8: bool, machine: Machine, json: Path | None) -> Run:
+def _time_model(share: Share, requests: int, length: int, int8: bool, machine: Machine, draft: Path | None) -> Run:
     share.check_room(machine.device)
     parts = share.parts(requests, length, int8)
     out.print(f"One rank of {share.source}", *share.describe(), sep="\n  ")
-    run = _time([part.case for part in parts], None, None, machine, json)
+    run = _time([part.case for part in parts], None, None, machine, draft)
     if not any("vLLM" in result.times for result in run.results):
         out.print("vLLM was not timed: that needs a GPU, and vLLM installed")
     run.results.extend(totals(parts, run.results))
-    if json is not None and SPEAKS:
-        report.write_results(json, machine, run.results)
     return run
 
 
