@@ -7,7 +7,7 @@ from helpers import ROOT
 from shell import tilestep
 
 from tilestep import FileError, load_tuned
-from tilestep._core.files import write_json
+from tilestep._core.files import read_json, write_json
 from tilestep.harness.bench import Result
 from tilestep.harness.stored import Run
 
@@ -76,3 +76,12 @@ def test_an_interrupted_run_keeps_its_own_results_and_the_earlier_ones(tmp_path,
     monkeypatch.setattr("tilestep.cli.bench.measure", mock.Mock(return_value=result))
     assert tilestep(*command, "old.json")[0] == 0 and Run.read(tmp_path / "old.json").results[-1] == result
     assert not (tmp_path / "old.json.partial").exists()
+
+
+def test_json_that_another_program_saved_is_read_or_named(tmp_path):
+    text = '{"format": "kind", "version": 1.0, "card": "café"}'
+    (tmp_path / "mine").write_text(text, "utf-16")
+    assert read_json(tmp_path / "mine", "kind", 1)["card"] == "café"
+    (tmp_path / "mine").write_text(text, "cp1252")
+    with pytest.raises(FileError, match=r"mine is not Unicode text .* save it as UTF-8"):
+        read_json(tmp_path / "mine", "kind", 1)

@@ -58,6 +58,8 @@ def test_a_fresh_run_is_drawn_and_can_be_read_back(tmp_path):
     [
         (lambda run: run.pop("format"), "is not a tilestep-bench file"),
         (lambda run: run.update(version=2), "has format version 2"),
+        (lambda run: run.pop("version"), 'no "version"'),
+        (lambda run: run.update(unit="ms"), "\"unit\": 'ms'"),
         (lambda run: run.pop("machine"), 'no "machine"'),
         (lambda run: run.update(results=[]), 'no list of "results"'),
         (lambda run: run["results"].append(7), "result 5 is not an object"),

@@ -82,8 +82,10 @@ def check_format(path: Path, header: Any, kind: str, version: int) -> None:
     """Require the `format` and `version` entries that every tilestep file has."""
     if not isinstance(header, dict) or header.get("format") != kind:
         raise FileError(f'{path} is not a {kind} file: it has no "format": "{kind}" entry')
-    if str(header.get("version")) != str(version):
-        raise FileError(f"{path} has format version {header.get('version')}; this tilestep reads version {version}")
+    if header.get("version") is None:
+        raise FileError(f'{path} is damaged: it has no "version"')
+    if str(header["version"]).removesuffix(".0") != str(version):
+        raise FileError(f"{path} has format version {header['version']}; this tilestep reads version {version}")
 
 
 def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
@@ -97,6 +99,8 @@ def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
     try:
         # Given bytes, json detects UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
         content = json.loads(data)
+    except UnicodeDecodeError as error:
+        raise FileError(f"{path} is not Unicode text (byte {error.start}); save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is damaged: it is not valid JSON ({error})") from error
     check_format(path, content, kind, version)

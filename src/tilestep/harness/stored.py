@@ -8,7 +8,8 @@ from tilestep._core.files import FileError, read_json
 from tilestep.harness.bench import OURS, Result
 from tilestep.harness.report import FORMAT, VERSION
 
-_SHORTEST, _LONGEST = 1e-6, 1e12  # Microseconds.
+_UNIT = "microseconds"
+_SHORTEST, _LONGEST = 1e-6, 1e12
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Run:
             raise FileError(f'{path} is damaged: it has no "machine" with a "device"')
         if not isinstance(rows, list) or not rows:
             raise FileError(f'{path} is damaged: it has no list of "results"')
+        if (unit := content.get("unit", _UNIT)) != _UNIT:
+            raise FileError(f'{path} has "unit": {unit!r}; expected {_UNIT!r}')
         for number, row in enumerate(rows, 1):
             if problem := _problem(row):
                 raise FileError(f"{path} is damaged: result {number} {problem}")
