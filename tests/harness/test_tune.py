@@ -56,9 +56,12 @@ def test_a_table_saved_by_another_editor_reads_the_same(tmp_path, encoding):
     assert TunedTable.read(path) == before
 
 
+def entry(tiles, **changes):
+    return {**SHAPE.key(INTERPRETER)._asdict(), "tiles": tiles, **changes}
+
+
 def table_text(tiles, **changes):
-    entry = {**SHAPE.key(INTERPRETER)._asdict(), "tiles": tiles}
-    return json.dumps({"format": "tilestep-tuned", "version": 1, "entries": [entry], **changes})
+    return json.dumps({"format": "tilestep-tuned", "version": 1, "entries": [entry(tiles)], **changes})
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,11 @@ def table_text(tiles, **changes):
         ("[1]", "not a tilestep-tuned file"),
         (table_text({}, version=2), "format version 2"),
         (table_text({}, entries=None), 'no list of "entries"'),
-        (table_text({"tokens": "8"}), "entry 0"),
+        (table_text({"tokens": "8"}), "entry 1"),
+        (table_text({}, entries=[entry({}, card="NVIDIA H200 ")]), "entry 1 has the card 'NVIDIA H200 '"),
+        (table_text({}, entries=[entry({}, kernel="MoE")]), "entry 1 has the kernel 'MoE'"),
+        (table_text({}, entries=[entry({}, shape="dim=512\xa0width=4")]), "entry 1 has the shape"),
+        (table_text({}, entries=[entry({"tokens": 8}), entry({"tokens": 4})]), "entry 2 repeats an earlier one"),
         (table_text({"tokens": 24}), "tokens is 24; expected a power of two"),
         (table_text({"colour": 1}), "colour"),
     ],
@@ -107,6 +114,29 @@ def test_the_environment_names_a_table(tmp_path, monkeypatch):
     monkeypatch.setenv("TILESTEP_TUNED", str(tmp_path / "tuned.json"))
     monkeypatch.setattr(tuned, "_active", None)
     assert choose_tiles(SHAPE, INTERPRETER).tokens == 32
+
+
+def test_every_key_that_tune_writes_reads_back(tmp_path):
+    keys = {search.key for search in small_searches(replace(INTERPRETER, name="NVIDIA H100 80GB HBM3"))}
+    TunedTable({key: {} for key in keys}).write(tmp_path / "tuned.json")
+    assert set(TunedTable.read(tmp_path / "tuned.json").entries) == keys
+
+
+def test_a_table_for_other_cards_warns(tmp_path):
+    (tmp_path / "mine.json").write_text(table_text({}, entries=[entry({"tokens": 32}, card="another card")]))
+    load_tuned(tmp_path / "mine.json")
+    with pytest.warns(UserWarning, match=r"mine.json has no tiles for .* only for 'another card'"):
+        assert choose_tiles(SHAPE, INTERPRETER).tokens == 8
+
+
+def test_info_reads_the_table_on_any_back_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILESTEP_TUNED", str(tmp_path / "mine.json"))
+    monkeypatch.setattr(tuned, "_active", None)
+    code, text = tilestep("info", "--device", "cpu")
+    assert code == 2 and "mine.json: No such file" in text
+    (tmp_path / "mine.json").write_text(table_text({}))
+    code, text = tilestep("info", "--device", "cpu")
+    assert code == 0 and "is not used" in " ".join(text.split())
 
 
 def test_a_worker_outlives_a_job_that_hangs_dies_or_raises():

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +13,7 @@ from tilestep._core.files import FileError, expanded, read_json, write_json
 from tilestep._core.plans import forget_plans
 
 _FORMAT, _VERSION = "tilestep-tuned", 1
+_SPELLINGS = {"card": r"\S(.*\S)?", "kernel": r"[a-z-]+", "shape": r"[a-z_]+=[a-z0-9]+( [a-z_]+=[a-z0-9]+)*"}
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,18 @@ class TunedTable:
         rows = read_json(path, _FORMAT, _VERSION).get("entries")
         if not isinstance(rows, list):
             raise FileError(f'{path} is damaged: it has no list of "entries"')
-        entries = {}
-        for number, row in enumerate(rows):
+        entries: dict[TunedKey, Mapping[str, int]] = {}
+        for number, row in enumerate(rows, 1):
             if not _is_entry(row):
                 raise FileError(f"{path} is damaged: entry {number} needs a card, kernel, shape and integer tiles")
-            entries[TunedKey(*(row[name] for name in TunedKey._fields))] = row["tiles"]
+            for name, spelling in _SPELLINGS.items():
+                if not re.fullmatch(spelling, row[name]):
+                    raise FileError(
+                        f"{path} is damaged: entry {number} has the {name} {row[name]!r}, which no call has"
+                    )
+            key = TunedKey(*(row[name] for name in TunedKey._fields))
+            if entries.setdefault(key, row["tiles"]) != row["tiles"]:
+                raise FileError(f"{path} is damaged: entry {number} repeats an earlier one with other tiles; keep one")
         return cls(entries, str(path))
 
     def write(self, path: Path) -> None:
@@ -99,6 +109,9 @@ def tuned_or(default: T, key: TunedKey) -> T:
     table = active_table()
     entry = table.entries.get(key)
     if entry is None:
+        if (cards := {known.card for known in table.entries}) and key.card not in cards:
+            others = ", ".join(map(repr, sorted(cards)))
+            warnings.warn(f"{table.source} has no tiles for {key.card!r}, only for {others}", stacklevel=1)
         return default
     try:
         return dataclasses.replace(default, **entry)

@@ -11,7 +11,9 @@ def info(device: Device = None, backend: Backend = None) -> None:
     machine = Machine.find(device, backend)
     for name, value in {**machine.describe(), "why": machine.reason}.items():
         out.print(f"{name + ':':10}{value}")
+    table = active_table()
     if target := machine.target:
-        table = active_table()
         tuned = sum(key.card == target.name for key in table.entries)
         out.print(f"{'tiles:':10}" + (f"{tuned} for this card from {table.source}" if table.entries else "built in"))
+    elif table.entries:
+        out.print(f'{"tiles:":10}{table.source} is not used, since the "{machine.backend}" back end has none')
