@@ -48,7 +48,9 @@ def test_a_saved_layer_is_whole_and_can_be_timed(compared):
         (lambda tensors, header: header.update(version="2"), "format version 2"),
         (lambda tensors, header: header.pop("format"), "not a tilestep-layer file"),
         (lambda tensors, header: tensors.pop("w2_scale"), "w2_scale is None"),
-        (lambda tensors, header: tensors.pop("x"), "x must be a tensor"),
+        (lambda tensors, header: tensors.pop("x"), "no tensor x"),
+        (lambda tensors, header: tensors["x"][5].fill_(torch.nan), "x holds NaN"),
+        (lambda tensors, header: tensors["w2_scale"].fill_(torch.inf), "w2_scale holds NaN or infinity"),
         (lambda tensors, header: tensors["topk_ids"].add_(4), "expert ids from 0 to 3"),
     ],
 )

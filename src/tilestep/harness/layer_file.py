@@ -48,12 +48,18 @@ class Layer:
             raise FileError(f"cannot read {path} as a safetensors file: {error}") from error
         given: dict[str, Any] = {name: tensors.get(name) for name in (*BANKS, *_BATCH)}
         try:
+            for name, tensor in given.items():
+                if tensor is None and not name.endswith("_scale"):
+                    raise ValueError(f"it has no tensor {name}")
             weights = ExpertWeights(*(given[name] for name in BANKS))
             layer = cls(header.get("name", path.stem), weights, *(given[name] for name in _BATCH))
             check_routes(layer.x, layer.topk_ids, layer.topk_weights, None)
             check_experts("weights", weights, layer.x)
             if not len(layer.x) or layer.topk_ids.min() < 0 or layer.topk_ids.max() >= weights.num_experts:
                 raise ValueError(f"expected at least one token, and expert ids from 0 to {weights.num_experts - 1}")
+            for name, tensor in given.items():  # Such a value would be reported as a wrong result of ours.
+                if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
+                    raise ValueError(f"{name} holds NaN or infinity")
         except (TypeError, ValueError) as error:
             raise FileError(f"{path} is damaged: {error}") from error
         return layer
