@@ -104,6 +104,12 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
     assert read_text(tmp_path / "text") == "café\ntide"
 
 
+@pytest.mark.parametrize("text", ["cafe\u0301", "café\n", "café\r\n \r\n"])
+def test_what_an_editor_hides_is_not_scored(tmp_path, text):
+    (tmp_path / "text").write_bytes(text.encode())
+    assert read_text(tmp_path / "text") == "café"
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [("café".encode("latin-1"), "not UTF-8"), ("ab".encode("utf-16-le"), "NUL"), (b" \n", "no text")],

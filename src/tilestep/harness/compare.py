@@ -3,6 +3,7 @@
 import codecs
 import math
 import time
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ def read_text(path: Path | None) -> str:
         raise FileError(f"{path} holds NUL characters, so it is binary or UTF-16 with no mark; save it as UTF-8")
     if not text.strip():
         raise FileError(f"{path} holds no text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n").rstrip()
 
 
 @dataclass
