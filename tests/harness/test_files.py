@@ -3,7 +3,7 @@ import shutil
 from unittest import mock
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run_python
 from shell import tilestep
 
 from tilestep import FileError, load_tuned
@@ -85,3 +85,9 @@ def test_json_that_another_program_saved_is_read_or_named(tmp_path):
     (tmp_path / "mine").write_text(text, "cp1252")
     with pytest.raises(FileError, match=r"mine is not Unicode text .* save it as UTF-8"):
         read_json(tmp_path / "mine", "kind", 1)
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(tmp_path):
+    (tmp_path / "run.json").write_text(STORED.read_text().replace("Granite", "岩"), "utf-8")
+    done = run_python("-m", "tilestep", "bench", "--from", tmp_path / "run.json", PYTHONIOENCODING="ascii")
+    assert done.returncode == 0 and r"\u5ca9 int8" in done.stdout

@@ -1,5 +1,6 @@
 """The command line: parse, call the harness, print. Each command has a file."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -16,6 +17,8 @@ for _command in (info.info, check.check, bench.bench, compare.compare, tune.tune
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy code page lacks much of what a model or a file may say.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tilestep")
     except (ValueError, OSError, torch.OutOfMemoryError) as error:
