@@ -36,11 +36,15 @@ def _convolve_chunk(
     """Threads run along the channels, and the history rolls through registers."""
     count, first = length - offset, offset.to(tl.int64)
     rows = load_rows(x_ptrs + first * x_stride, x_stride, mask, count, CHUNK)
-    history = load_history(x_ptrs + (first - WIDTH + 1) * x_stride, x_stride, mask & (offset > 0), WIDTH - 1)
-    if line_ptrs is not None and WIDTH > 1:
-        if live & (offset == 0):
-            history = load_history(line_ptrs, column_stride, mask & resumes, WIDTH - 1)
-            advance_state(line_ptrs, column_stride, x_ptrs, x_stride, mask, length, resumes, WIDTH - 1)
+    earlier_ptrs = x_ptrs + (first - WIDTH + 1) * x_stride
+    if line_ptrs is None or WIDTH == 1:
+        history = load_history(earlier_ptrs, x_stride, mask & (offset > 0), WIDTH - 1)
+    elif offset == 0:
+        # With no load from x ahead of them to wait for, these travel with the rows.
+        history = load_history(line_ptrs, column_stride, mask & resumes & live, WIDTH - 1)
+        advance_state(line_ptrs, column_stride, x_ptrs, x_stride, mask & live, length, resumes, WIDTH - 1)
+    else:
+        history = load_history(earlier_ptrs, x_stride, mask, WIDTH - 1)
     out_ptrs += first * out_stride
     taps, bias = sort_taps(taps, WIDTH, LANES), bias.to(tl.float32)
     if live:
