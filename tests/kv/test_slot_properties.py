@@ -45,7 +45,11 @@ def test_each_token_has_one_owner_and_the_oracles_slot(where, gather, cp_size, b
 
 
 @pytest.mark.parametrize("gather", ["direct", "windowed"])
-@pytest.mark.parametrize("lengths", [[0, 1, 0, 0, 3] * 130, [70000, 0, 1, 5000]], ids=["many requests", "many tokens"])
+@pytest.mark.parametrize(
+    "lengths",
+    [[0, 1, 0, 0, 3] * 130, [70000, 0, 1, 5000], [0, 1, 300, 0, 2, 128, 81] * 20 + [1] * 160],
+    ids=["many requests", "many tokens", "long requests between the sampled ones"],
+)
 def test_large_batches(where, gather, lengths):
     SlotCase("", lengths, context=20, gather=gather).verify(where.device, where.backend)
 

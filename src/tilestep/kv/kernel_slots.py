@@ -6,6 +6,7 @@ import triton.language as tl
 from tilestep._core.kernel_steps import load_index, take_turn
 
 _INT32_MAX = tl.constexpr(2**31 - 1)
+_NEAR = tl.constexpr(32)  # A warp's worth of starts, which are counted with no barrier.
 
 
 @triton.jit
@@ -13,6 +14,13 @@ def _load_starts(starts_ptr: tl.tensor, places: tl.tensor, stride: tl.tensor, ro
     """Engines pad the list with -1. Taking that for a start past every token keeps the list in order."""
     starts = tl.load(starts_ptr + places.to(tl.int64) * stride, mask=places <= rows, other=_INT32_MAX)
     return tl.where((starts < 0) & (places > 0), _INT32_MAX, starts)
+
+
+@triton.jit
+def _count_passed(starts: tl.tensor, first: tl.tensor, TOKENS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """How many of `starts` are at or before the tile's first token, and its last, in one reduction."""
+    counts = tl.sum((starts <= first).to(tl.int32) + ((starts < first + TOKENS).to(tl.int32) << 16))
+    return counts & 0xFFFF, counts >> 16
 
 
 @triton.jit
@@ -29,15 +37,16 @@ def _find_requests(
 ) -> tl.tensor:
     """The table row of each token from `first`, or -1.
 
-    A token's batch row is one less than the number of starts at or before it. One wide load bounds that number for
-    the whole tile, which settles it inside a long request. Bisection does the rest, on lines that are now cached.
+    A token's batch row is one less than the number of starts at or before it. One or two wide loads bound that
+    number for the whole tile, which settles it inside a long request. Bisection does the rest, on cached lines.
     """
-    samples = tl.arange(0, SAMPLES) * sample_step
-    sampled = _load_starts(starts_ptr, samples, starts_stride, rows)
-    # Both counts in one reduction.
-    counts = tl.sum((sampled <= first).to(tl.int32) + ((sampled < first + TOKENS).to(tl.int32) << 16))
-    fewest = tl.maximum(((counts & 0xFFFF) - 1) * sample_step + 1, 0)
-    most = tl.minimum((counts >> 16) * sample_step, rows + 1)
+    sampled = _load_starts(starts_ptr, tl.arange(0, SAMPLES) * sample_step, starts_stride, rows)
+    by_first, by_last = _count_passed(sampled, first, TOKENS)
+    fewest, most = tl.maximum((by_first - 1) * sample_step + 1, 0), tl.minimum(by_last * sample_step, rows + 1)
+    if (sample_step > 1) & (most > fewest) & (most - fewest <= _NEAR):
+        near = _load_starts(starts_ptr, fewest + tl.arange(0, _NEAR), starts_stride, rows)
+        by_first, by_last = _count_passed(near, first, TOKENS)
+        fewest, most = fewest + by_first, fewest + by_last
 
     tokens = first + tl.arange(0, TOKENS)
     passed = tl.zeros([TOKENS], tl.int32) + fewest

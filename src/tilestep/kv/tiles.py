@@ -26,7 +26,7 @@ def size_of(slots: int, target: Target) -> str:
     return "small" if slots <= target.cores * 512 else "large"
 
 
-_DEFAULTS = {"small": SlotTiles(128, 128, 4, 0), "large": SlotTiles(1024, 512, 4, 0)}
+_DEFAULTS = {"small": SlotTiles(128, 128, 4, 0), "large": SlotTiles(512, 128, 4, 0)}
 
 
 def tuned_key(size: str, target: Target) -> TunedKey:
