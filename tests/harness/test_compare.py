@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -118,3 +119,51 @@ def test_text_that_would_be_misread_is_refused(tmp_path, data, message):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(FileError, match=message):
         read_text(tmp_path / "text")
+
+
+@pytest.fixture
+def copy(folder, tmp_path, monkeypatch):
+    """A model's folder, which is the current one."""
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps({**(json.loads(path.read_text()) if path.exists() else {}), **changes}))
+
+
+def briefly(model):
+    return tilestep("compare", model, "--max-tokens", 9, "--new-tokens", 2, "--device", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("config.json", {}, "no model.safetensors"),
+        ("config.json", {"transformers_weights": "adapter_model.bin"}, "only safetensors"),
+        (
+            "model.safetensors.index.json",
+            {"metadata": {}, "weight_map": {"a": "adapter_model.bin"}},
+            "only safetensors",
+        ),
+        ("adapter_config.json", {}, "merge the adapter"),
+    ],
+)
+def test_pickled_weights_are_never_read(copy, monkeypatch, file, changes, message):
+    torch.save(safetensors.load_file("model.safetensors"), "adapter_model.bin")
+    (copy / "model.safetensors").rename("elsewhere")
+    edit(copy / file, **changes)
+    monkeypatch.setattr(torch, "load", lambda *arguments, **options: pytest.fail("unpickled"))
+    code, text = briefly(copy)
+    assert code == 2 and message in text
+
+
+def test_shards_are_read_and_a_cut_one_is_named(copy):
+    (copy / "model.safetensors").unlink()
+    tiny("granitemoe").save_pretrained(copy, max_shard_size="50KB")
+    assert briefly(copy)[0] == 0
+    shard = sorted(copy.glob("model-*"))[1]
+    shard.write_bytes(shard.read_bytes()[:-9])
+    code, text = briefly(copy)
+    assert code == 2 and f"cannot read {shard.name}" in text

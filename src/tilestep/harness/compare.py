@@ -1,6 +1,7 @@
 """A real model as it is, and patched with our conv and W8A8 experts."""
 
 import codecs
+import json
 import math
 import time
 import unicodedata
@@ -123,6 +124,7 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
             outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         if not any(is_experts_layer(*named) for named in outline.named_modules()):
             raise ValueError("it has no mixture-of-experts layers")
+        _check_weights(name, config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype="auto", use_safetensors=True, trust_remote_code=False
@@ -136,6 +138,38 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
         )
         raise ValueError(f"cannot use the model {name}: its experts are of another kind ({reason})")
     return model.to(device).eval(), tokenizer
+
+
+def _check_weights(name: str, config: Any) -> None:
+    """Despite `use_safetensors`, transformers unpickles a file that a config, an index or an adapter names."""
+
+    def fetch(file: str) -> str | None:
+        return import_extra("transformers.utils").cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+    if fetch("adapter_config.json"):
+        raise ValueError("it has an adapter_config.json; merge the adapter into its model first")
+    named = getattr(config, "transformers_weights", None)
+    choices = [named] if named else ["model.safetensors", "model.safetensors.index.json"]
+    if (first := next(filter(fetch, choices), None)) is None:
+        raise ValueError(f"it has no {' or '.join(choices)}; only safetensors weights are read")
+    files = [first]
+    if first.endswith(".safetensors.index.json"):
+        index = json.loads(read_bytes(Path(fetch(first) or first)))
+        if not isinstance(index, dict) or not all(
+            isinstance(index.get(key), dict) for key in ("metadata", "weight_map")
+        ):
+            raise ValueError(f'{first} is damaged: it needs a "metadata" and a "weight_map"')
+        files = sorted(set(index["weight_map"].values()))
+    safetensors = import_extra("safetensors")
+    for file in files:
+        if not file.endswith(".safetensors"):
+            raise ValueError(f"its weights are in {file}; only safetensors weights are read")
+        if Path(name).is_dir():  # The hub's client checks its own downloads.
+            try:
+                with safetensors.safe_open(Path(name, file), "pt"):
+                    pass
+            except (OSError, safetensors.SafetensorError) as error:
+                raise FileError(f"cannot read {file} as a safetensors file: {error}") from error
 
 
 def _encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
