@@ -167,3 +167,17 @@ def test_shards_are_read_and_a_cut_one_is_named(copy):
     shard.write_bytes(shard.read_bytes()[:-9])
     code, text = briefly(copy)
     assert code == 2 and f"cannot read {shard.name}" in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "exit_code", "message"),
+    [
+        ({"num_hidden_layers": 3}, 2, "weights lack model.layers.2"),
+        ({"intermediate_size": 32}, 2, "disagree on the shape of model.layers.0"),
+        ({"num_hidden_layers": 1}, 0, "no place for them: model.layers.1"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_named(copy, changes, exit_code, message):
+    edit(copy / "config.json", **changes)
+    code, text = briefly(copy)
+    assert code == exit_code and message in text

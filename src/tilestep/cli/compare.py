@@ -57,6 +57,8 @@ def compare(
         out.print(f"{operator}: {layers} layers replaced; they served {result.patch.calls[operator]} calls")
     for name, reason in result.patch.declined.items():
         out.print(f"left as it was: {name}, since {reason}")
+    if result.unused:
+        out.print(f"not used by either model, since config.json has no place for them: {result.unused}")
     if save_layer is not None:
         result.layer.write(save_layer)
         out.print(f"saved {result.layer.name} to {save_layer}")

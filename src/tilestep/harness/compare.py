@@ -5,7 +5,7 @@ import json
 import math
 import time
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import resources
@@ -69,6 +69,7 @@ class Comparison:
     ours: Scores
     patch: Patch
     layer: Layer
+    unused: str
 
     @property
     def agreement(self) -> float:
@@ -80,7 +81,7 @@ def compare(
 ) -> Comparison:
     """`step` is told of each of the four stages as it starts."""
     step("loading the model")
-    model, tokenizer = _load(name, machine.device)
+    model, tokenizer, unused = _load(name, machine.device)
     tokens = tokenizer(text, return_tensors="pt").input_ids[0, :max_tokens].to(machine.device)
     if len(tokens) < 2:
         raise ValueError(f"the text has {len(tokens)} token; scoring needs at least 2")
@@ -100,7 +101,7 @@ def compare(
         ours = trial.run()
     x, ids, factors = max(seen, key=lambda inputs: len(inputs[0]))
     layer = Layer(f"{Path(name).name} {layer_name}", middle.tilestep.weights(middle), x, ids, factors)
-    return Comparison(model.dtype, stock, ours, handle, layer)
+    return Comparison(model.dtype, stock, ours, handle, layer, unused)
 
 
 def _quantize(model: Any, machine: Machine) -> Patch:
@@ -113,7 +114,8 @@ def _quantize(model: Any, machine: Machine) -> Patch:
     return handle
 
 
-def _load(name: str, device: torch.device) -> tuple[Any, Any]:
+def _load(name: str, device: torch.device) -> tuple[Any, Any, str]:
+    """The model, its tokenizer, and the stored tensors that it has no place for."""
     transformers = import_extra("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -126,9 +128,19 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
             raise ValueError("it has no mixture-of-experts layers")
         _check_weights(name, config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype="auto", use_safetensors=True, trust_remote_code=False
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype="auto",
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
         )
+        # transformers fills these with random numbers.
+        if missing := loading["missing_keys"]:
+            raise ValueError(f"its weights lack {_some(missing)}, which config.json calls for")
+        if resized := [key for key, *_ in loading["mismatched_keys"]]:
+            raise ValueError(f"its weights and config.json disagree on the shape of {_some(resized)}")
     except Exception as error:  # The hub, the config, the tokenizer and the weights each have errors of their own.
         raise ValueError(f"cannot use the model {name}: {error}") from error
     survey = Survey.of(model, Tally(), None)
@@ -137,7 +149,11 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
             why for layer, why in survey.declined.items() if is_experts_layer(layer, model.get_submodule(layer))
         )
         raise ValueError(f"cannot use the model {name}: its experts are of another kind ({reason})")
-    return model.to(device).eval(), tokenizer
+    return model.to(device).eval(), tokenizer, _some(loading["unexpected_keys"])
+
+
+def _some(names: Collection[str]) -> str:
+    return min(names, default="") + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _check_weights(name: str, config: Any) -> None:
