@@ -181,3 +181,33 @@ def test_weights_that_do_not_fit_the_config_are_named(copy, changes, exit_code, 
     edit(copy / "config.json", **changes)
     code, text = briefly(copy)
     assert code == exit_code and message in text
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_model_file_that_transformers_cannot_parse_is_named(copy, file):
+    whole = (copy / file).read_text()
+    for data in (whole[:-9].encode(), whole.encode("utf-8-sig"), whole.encode("utf-16")):
+        (copy / file).write_bytes(data)
+        code, text = briefly(copy)
+        assert code == 2 and f"needs {file} to be valid JSON, in UTF-8" in text
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer files are missing"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{% for"), "chat template fails"),
+        (lambda folder: tiny("granitemoe", vocab_size=4).save_pretrained(folder), "but it has only 4"),
+    ],
+)
+def test_a_model_with_a_missing_or_foreign_part_gets_a_message(copy, damage, message):
+    damage(copy)
+    code, text = briefly(copy)
+    assert code == 2 and message in text
+
+
+def test_generation_is_greedy_whatever_the_model_prefers(copy):
+    before = briefly(copy)[1].partition("prefill")[0]
+    edit(copy / "generation_config.json", num_beams=2, num_return_sequences=2, return_dict_in_generate=True)
+    assert briefly(copy)[1].partition("prefill")[0].split()[:20] == before.split()[:20]

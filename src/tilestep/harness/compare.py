@@ -26,6 +26,16 @@ from tilestep.integrations.transformers.layout import is_experts_layer
 from tilestep.integrations.transformers.survey import Survey
 
 _WINDOW = 2048  # Tokens scored in one pass.
+_JSON_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+)
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -86,6 +96,9 @@ def compare(
     if len(tokens) < 2:
         raise ValueError(f"the text has {len(tokens)} token; scoring needs at least 2")
     trial = _Trial(model, tokenizer, tokens, _encode_prompt(tokenizer, prompt).to(machine.device), new_tokens)
+    known = model.get_input_embeddings().num_embeddings
+    if (highest := int(torch.cat([tokens, trial.prompt[0]]).max())) >= known:
+        raise ValueError(f"cannot use the model {name}: its tokenizer gives token {highest}, but it has only {known}")
     step("running the stock model")
     stock = trial.run()
     step("quantising the experts")
@@ -120,6 +133,7 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any, str]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
+        _check_folder(Path(name))
         # The structure first: a model that we cannot serve should not cost a download.
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         with torch.device("meta"):
@@ -127,7 +141,7 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any, str]:
         if not any(is_experts_layer(*named) for named in outline.named_modules()):
             raise ValueError("it has no mixture-of-experts layers")
         _check_weights(name, config)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = _load_tokenizer(name)
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype="auto",
@@ -154,6 +168,30 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any, str]:
 
 def _some(names: Collection[str]) -> str:
     return min(names, default="") + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _check_folder(folder: Path) -> None:
+    """transformers seldom says which file it cannot parse, and passes over a damaged generation_config.json."""
+    if folder.is_file():
+        raise ValueError("it is a file; expected the model's folder")
+    if not folder.is_dir():
+        return
+    if not (folder / "config.json").exists():
+        raise ValueError("the folder has no config.json")
+    for path in (folder / file for file in _JSON_FILES if (folder / file).exists()):
+        try:
+            json.loads(read_bytes(path).decode())
+        except (ValueError, RecursionError) as error:
+            raise FileError(
+                f"transformers needs {path.name} to be valid JSON, in UTF-8 with no byte-order mark ({error})"
+            ) from error
+
+
+def _load_tokenizer(name: str) -> Any:
+    try:
+        return import_extra("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ValueError(f"its tokenizer.json or other tokenizer files are missing or unusable: {error}") from error
 
 
 def _check_weights(name: str, config: Any) -> None:
@@ -194,9 +232,11 @@ def _encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
     if tokenizer.chat_template is None:
         return tokenizer(prompt, return_tensors="pt").input_ids
     chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    ).input_ids
+    try:
+        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    except Exception as error:  # A template can raise anything.
+        raise ValueError(f"cannot use the model {tokenizer.name_or_path}: its chat template fails ({error})") from error
+    return encoded.input_ids
 
 
 @dataclass
@@ -234,9 +274,9 @@ class _Trial:
         """Greedy text, and its tokens a second after the first."""
         clock = _Clock()
         mask = torch.ones_like(self.prompt)
-        out = self.model.generate(
-            self.prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, streamer=clock
-        )
+        # Whatever generation_config.json says.
+        greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+        out = self.model.generate(self.prompt, attention_mask=mask, max_new_tokens=count, streamer=clock, **greedy)
         ticks = clock.ticks[1:]  # The first is the prompt.
         speed = (len(ticks) - 1) / (ticks[-1] - ticks[0]) if len(ticks) > 1 else math.nan
         return self.tokenizer.decode(out[0, self.prompt.shape[1] :], skip_special_tokens=True), speed
