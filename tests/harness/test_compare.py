@@ -210,4 +210,5 @@ def test_a_model_with_a_missing_or_foreign_part_gets_a_message(copy, damage, mes
 def test_generation_is_greedy_whatever_the_model_prefers(copy):
     before = briefly(copy)[1].partition("prefill")[0]
     edit(copy / "generation_config.json", num_beams=2, num_return_sequences=2, return_dict_in_generate=True)
+    edit(copy / "generation_config.json", _from_model_config=False)
     assert briefly(copy)[1].partition("prefill")[0].split()[:20] == before.split()[:20]
