@@ -212,3 +212,10 @@ def test_generation_is_greedy_whatever_the_model_prefers(copy):
     edit(copy / "generation_config.json", num_beams=2, num_return_sequences=2, return_dict_in_generate=True)
     edit(copy / "generation_config.json", _from_model_config=False)
     assert briefly(copy)[1].partition("prefill")[0].split()[:20] == before.split()[:20]
+
+
+@pytest.mark.parametrize("version", ["4.57.1", "5.9.0.dev0"])
+def test_an_old_transformers_is_explained(folder, monkeypatch, version):
+    monkeypatch.setattr("transformers.__version__", version)
+    code, text = briefly(folder)
+    assert code == 2 and f"needs transformers 5.17, and {version} is installed" in text

@@ -1,7 +1,11 @@
 """Optional packages."""
 
 import importlib
+import re
 from types import ModuleType
+
+# An older one imports, and then has no layer that we serve.
+_OLDEST = {"transformers": "5.17"}
 
 
 class MissingExtra(ValueError):
@@ -9,10 +13,17 @@ class MissingExtra(ValueError):
 
 
 def import_extra(module: str) -> ModuleType:
+    package = module.partition(".")[0]
     try:
-        return importlib.import_module(module)
+        imported = importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
         raise MissingExtra(
             f"this needs {package}, which does not import ({error}); run: pip install {package}"
         ) from error
+    if (oldest := _OLDEST.get(module)) and _release(found := imported.__version__) < _release(oldest):
+        raise MissingExtra(f"this needs {package} {oldest}, and {found} is installed; run: pip install -U {package}")
+    return imported
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:2]]
