@@ -54,7 +54,7 @@ def find_segment(
         probes = segment + tl.arange(0, FAN) * step
         start, _ = boundary(starts_ptr, stride, probes, sequences, tokens)
         segment = tl.max(tl.where((probes <= sequences + 1) & (start // CHUNK + probes <= chunk), probes, segment))
-        step //= FAN
+        step = tl.where(step > 1, (step + FAN - 1) // FAN, 0)
     return segment
 
 

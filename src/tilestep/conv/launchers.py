@@ -62,12 +62,11 @@ def _args(call: Prefill | Update, out: Tensor, tiles: ConvTiles, target: Target,
 
 def _prefill_launch(call: Prefill, out: Tensor, target: Target, shape: ConvShape, wide: bool) -> Launch:
     tiles = choose_tiles(shape, target)
-    chunk, search_step = tiles.chunk(shape.width), 1
-    while search_step * FAN.value < call.sequences + 2:
-        search_step *= FAN.value
+    chunk = tiles.chunk(shape.width)
     args = {
         **_args(call, out, tiles, target, wide),
-        "search_step": search_step,
+        # As dense as covers every segment, so that the search's first load caches what its second needs.
+        "search_step": ceil_div(call.sequences + 2, FAN.value),
         "CHUNK": chunk,
         "CHANNEL_FIRST": shape.kernel == CHANNEL_FIRST,
         "BLOCKS": tiles.blocks,

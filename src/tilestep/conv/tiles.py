@@ -63,7 +63,7 @@ def shape_of(call: Prefill | Update, out: Tensor, target: Target) -> ConvShape:
 
 _DEFAULTS = {
     ("prefill", "small"): ConvTiles(512, 4, 4, 1),
-    ("prefill", "large"): ConvTiles(512, 8, 4, 2),
+    ("prefill", "large"): ConvTiles(512, 4, 4, 2),
     (CHANNEL_FIRST, "small"): ConvTiles(128, 4, 4, 1),
     (CHANNEL_FIRST, "large"): ConvTiles(8, 64, 1, 1),
     ("update", "small"): ConvTiles(512, 4, 4, 1),

@@ -57,6 +57,8 @@ _CONV: list[Case] = [
     prefill(8192, 1, 8192),
     PrefillCase("prefill D=8192, 64 ragged, 9793 tokens", ragged_lengths(64, 9793), 8192),
     prefill(4096, 1, 512),
+    prefill(2048, 1, 2048),
+    prefill(2048, 64, 64),
     prefill(5376, 3, 1000),
     PrefillCase("prefill D=8192, 500 x 1 and 1 x 2048", [1] * 500 + [2048], 8192),
     PrefillCase("prefill D=8192, 300 x 5 and 1 x 2048", [5] * 300 + [2048], 8192),
