@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilestep import ExpertWeights, fused_moe
+from tilestep._core.plans import forget_plans
 from tilestep.harness.cases.base import Mismatch
 from tilestep.harness.cases.moe import MoeCase, copy_of, random_experts
-from tilestep.moe import pytorch
+from tilestep.moe import pytorch, tiles
 from tilestep.moe.tiles import max_token_tiles
 
 CASE = MoeCase("", 6, 64, 48, 5, 3)
@@ -57,6 +58,28 @@ def test_real_sizes_give_the_same_bits_in_every_size_class(gpu):
         # Back to back, so that each call's kernels overlap those of the one before, on the same scratch.
         for out in [case.run(some) for _ in range(50)]:
             assert_same(out, together[:tokens])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("sizes", [(2048, 1024), (2104, 1000), (40, 24)], ids=["whole lines", "split lines", "tiny"])
+def test_dropping_scratch_from_the_cache_harms_no_result_and_no_later_tensor(gpu, monkeypatch, sizes, dtype):
+    case = MoeCase("", 256, *sizes, 16, 6, dtype, ragged=True, shared=256)
+    arguments, default = case.arguments(gpu.device), tiles.default_tiles
+    results = []
+    for discard in (0, 1):
+        monkeypatch.setattr(tiles, "default_tiles", lambda *given, d=discard: replace(default(*given), discard=d))
+        forget_plans()
+        with Work() as work:
+            case.run(arguments)
+        for _ in range(20):
+            results.append(case.run(arguments))
+            reused = torch.full((work.largest,), 7, dtype=torch.uint8, device=gpu.device)
+            assert (reused == 7).all()
+            del reused
+    forget_plans()
+    for result in results:
+        assert_same(result, results[0])
 
 
 def test_quantisation_rounds_half_to_even(where):

@@ -69,7 +69,12 @@ def moe_searches(layer: MoeCase, tokens: Sequence[int], target: Target) -> list[
     for stage in ("up", "down"):
         sizes = {f"{stage}_rows": (64, 128, 256), f"{stage}_depth": (128, 256)}
         rounds += [_grid(**sizes), _grid(**{f"{stage}_warps": (4, 8), f"{stage}_stages": (2, 3, 4, 5)})]
-    rounds += [_grid(early=(0, 1, 3)), _grid(narrow=(0, 1), keep=(0, 1)), _grid(group=(1, 4, 16))]
+    rounds += [
+        _grid(early=(0, 1, 3)),
+        _grid(narrow=(0, 1)),
+        _grid(keep=(0, 1), discard=(0, 1)),
+        _grid(group=(1, 4, 16)),
+    ]
     itemsize = 1 if layer.quantized else layer.dtype.itemsize
     searches = []
     for count in sorted({moe_tiles.size_class(count) for count in tokens}):

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import jobs_of, load_index, take_turn
+from tilestep.moe.kernel_cache import discard_rows
 
 
 @triton.jit
@@ -21,8 +22,10 @@ def moe_combine(
     out_stride: tl.int64,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
+    SLOTS_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
     SORTED: tl.constexpr,
+    DISCARD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A route counts if its entry in `experts` is not negative; the rows of y for the others may hold anything.
@@ -49,3 +52,6 @@ def moe_combine(
             active = load_index(mask_ptr, token, mask_stride, mask_stride >= 0, 1) != 0
             total += tl.where(active, tl.load(shared_ptr + token * HIDDEN + columns, mask=inside).to(tl.float32), 0.0)
         tl.store(out_ptr + token * out_stride + columns, total, mask=inside)
+        if DISCARD:
+            slots = tl.arange(0, SLOTS_BLOCK)
+            discard_rows(y_ptr + (token * TOP_K + slots) * HIDDEN, slots < TOP_K, job % blocks * BLOCK, HIDDEN, BLOCK)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import jobs_of, release_next, wait_for_previous
+from tilestep.moe.kernel_cache import discard_rows
 
 # Adding 1.5 * 2**23 rounds half to even, on every back end.
 _ROUNDER = tl.constexpr(12582912.0)
@@ -79,6 +80,7 @@ def moe_requantize(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DISCARD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A job quantises ROWS rows. With `experts`, it skips those whose entry is negative."""
@@ -92,3 +94,5 @@ def moe_requantize(
             live = tl.load(experts_ptr + routes, mask=live, other=-1, cache_modifier=".cg") >= 0
         wait_for_previous(CHAINED)
         quantize_rows(h_ptr + routes * h_stride, out_ptr + routes * COLUMNS, scales_ptr + routes, live, COLUMNS, BLOCK)
+        if DISCARD:
+            discard_rows(h_ptr + routes * h_stride, live, 0, COLUMNS, BLOCK)

@@ -32,6 +32,7 @@ class Rows(NamedTuple):
     shifts: Pointer | None = None
     per_rank: int | None = None
     sorted: bool = False  # The rows are in the order of their experts, and not of their routes.
+    discard: bool = False  # Their one reader drops them from the cache, which leaves them undefined.
 
     @property
     def stride_argument(self) -> int | Multiple:

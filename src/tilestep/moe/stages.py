@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilestep._core.intmath import ceil_div
+from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._core.launch import Launch, Pointer, Scratch, shared_out
 from tilestep._core.plans import ALIGNMENT
 from tilestep._core.target import Target
@@ -75,14 +75,14 @@ class Chain(ABC):
         out: Rows | None = None,
     ) -> Rows:
         """Each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
-        weights = experts.weights
+        weights, discard = experts.weights, bool(experts.tiles.discard) and self.target.chains
         h = self.take_rows(torch.float32 if weights.quantized else dtype, grouping.routes, weights.intermediate_size)
         self._matmul(inputs, grouping, experts, "w13", limit, h)
         if weights.quantized:
-            h = self.quantize(h, grouping)
+            h = self.quantize(h._replace(discard=discard), grouping)
         y = out or self.take_rows(dtype, grouping.routes, weights.hidden_size)
         self._matmul(h, grouping, experts, "w2", limit, y)
-        return y
+        return y._replace(discard=discard)
 
     def run_shared(self, inputs: Rows, tokens: int, experts: Experts, limit: float, dtype: torch.dtype) -> Rows:
         return self.run_experts(inputs, self.one_group(tokens, experts.tiles.tokens), experts, limit, dtype)
@@ -130,6 +130,7 @@ class Chain(ABC):
             "total": grouping.routes,
             "ROWS": rows,
             "BLOCK": block,
+            "DISCARD": h.discard,
         }
         self.add_jobs(moe_requantize, ceil_div(grouping.routes, rows), args, warps)
         return out
@@ -160,7 +161,9 @@ class Chain(ABC):
             "out_stride": out.stride_argument,
             "HIDDEN": out.columns,
             "TOP_K": top_k,
+            "SLOTS_BLOCK": next_pow2(top_k),
             "BLOCK": block,
             "SORTED": y.sorted,
+            "DISCARD": y.discard,
         }
         self.add_jobs(moe_combine, tokens * ceil_div(out.columns, block), args)

@@ -35,6 +35,8 @@ class MoeTiles(Tiles):
     narrow: int = tile_field(0, 1)
     # Whether to ask L2 to hold the results. Streaming weights otherwise evict them, which cost up to 8 us on an H100.
     keep: int = tile_field(0, 1)
+    # Whether their reader then drops them from L2, so that they are never written to memory.
+    discard: int = tile_field(0, 1)
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,11 @@ def size_class(tokens: int) -> int:
 
 
 # A batch of a few routes is bound by latency, a larger one by memory, and a prefill by arithmetic.
-_LATENCY = MoeTiles(16, 64, 256, 4, 4, 64, 256, 4, 3, group=1, early=3, narrow=0, keep=1)
-_MEMORY = MoeTiles(16, 64, 256, 4, 4, 128, 128, 4, 3, group=1, early=0, narrow=1, keep=1)
-_WIDE = MoeTiles(128, 128, 128, 4, 3, 128, 128, 4, 3, group=8, early=0, narrow=1, keep=0)
-_ARITHMETIC = MoeTiles(128, 256, 128, 8, 4, 256, 128, 8, 4, group=8, early=0, narrow=1, keep=0)
-_NO_MATRIX_UNITS = MoeTiles(16, 64, 128, 4, 2, 64, 128, 4, 2, group=8, early=0, narrow=0, keep=0)
+_LATENCY = MoeTiles(16, 64, 256, 4, 4, 64, 256, 4, 3, group=1, early=3, narrow=0, keep=1, discard=0)
+_MEMORY = MoeTiles(16, 64, 256, 4, 4, 128, 128, 4, 3, group=1, early=0, narrow=1, keep=1, discard=0)
+_WIDE = MoeTiles(128, 128, 128, 4, 3, 128, 128, 4, 3, group=8, early=0, narrow=1, keep=0, discard=0)
+_ARITHMETIC = MoeTiles(128, 256, 128, 8, 4, 256, 128, 8, 4, group=8, early=0, narrow=1, keep=0, discard=0)
+_NO_MATRIX_UNITS = MoeTiles(16, 64, 128, 4, 2, 64, 128, 4, 2, group=8, early=0, narrow=0, keep=0, discard=0)
 
 
 def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
@@ -78,14 +80,18 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
         if shape.tokens == 1 and target.chains:
             return replace(_LATENCY, tokens=8)
         return replace(_LATENCY, up_stages=3)
+    # On an H100, dropping results saves up to 18 us once there are 4 MB of them, and can cost 1.5 us below that.
+    keep = shape.tokens <= 256
+    cache = {"keep": int(keep), "discard": int(keep and routes * shape.hidden >= 2**21)}
     if tokens <= 32:
-        return replace(_MEMORY, tokens=tokens, keep=int(shape.tokens <= 256))
+        return replace(_MEMORY, tokens=tokens, **cache)
     if shape.itemsize == 2 and load >= 256 and target.chains:
         if load >= 1024:
             return replace(_ARITHMETIC, tokens=256, up_rows=128, down_rows=128, group=4)
         return _ARITHMETIC
     group = _WIDE.group if load > tokens / 2 else 1
-    return replace(_WIDE, tokens=tokens, group=group, narrow=int(load <= 512), keep=int(shape.tokens <= 256))
+    down_stages = 4 if keep and tokens == 64 else _WIDE.down_stages
+    return replace(_WIDE, tokens=tokens, down_stages=down_stages, group=group, narrow=int(load <= 512), **cache)
 
 
 def choose_tiles(shape: MoeShape, target: Target) -> MoeTiles:

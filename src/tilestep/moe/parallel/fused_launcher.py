@@ -117,5 +117,5 @@ class _Round:
         results = dense_rows(operands, "results", self.hidden)
         scattered = results._replace(shifts=operands.required("shifts"), per_rank=self.rows * shard.slots)
         inputs = dense_rows(operands, "tokens", self.hidden, "scales")
-        chain.run_experts(inputs, grouping, experts, shard.limit, self.step.x.dtype, scattered)
-        return results
+        y = chain.run_experts(inputs, grouping, experts, shard.limit, self.step.x.dtype, scattered)
+        return results._replace(discard=y.discard)
