@@ -123,10 +123,11 @@ def test_every_key_that_tune_writes_reads_back(tmp_path):
 
 
 def test_a_table_for_other_cards_warns(tmp_path):
+    default = choose_tiles(SHAPE, INTERPRETER)
     (tmp_path / "mine.json").write_text(table_text({}, entries=[entry({"tokens": 32}, card="another card")]))
     load_tuned(tmp_path / "mine.json")
     with pytest.warns(UserWarning, match=r"mine.json has no tiles for .* only for 'another card'"):
-        assert choose_tiles(SHAPE, INTERPRETER).tokens == 8
+        assert choose_tiles(SHAPE, INTERPRETER) == default
 
 
 def test_info_reads_the_table_on_any_back_end(tmp_path, monkeypatch):
