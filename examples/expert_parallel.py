@@ -7,7 +7,7 @@ A rank takes a GPU if there is one for each, and otherwise the CPU.
 
 import argparse
 import os
-import time
+import sys
 
 import torch
 import torch.distributed as dist
@@ -53,9 +53,9 @@ def main() -> None:
             print(f"rank {index}: {text!r}")
         for layer, methods in handle.methods.items():
             print(f"{layer}: " + ", ".join(f"{calls} calls on {method.name}" for method, calls in methods.items()))
-    # Gloo's threads need the GIL to drop the last collective's tensors, and abort or hang if Python is exiting by then.
-    time.sleep(1)
-    dist.destroy_process_group()
+    # transformers keeps the group alive, and gloo's threads abort the process if they want the GIL while Python exits.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":

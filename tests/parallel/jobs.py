@@ -1,6 +1,7 @@
 """What each rank runs. The experts are the ladder's: expert e returns (e + 1) v."""
 
 import datetime
+import gc
 import os
 import time
 import warnings
@@ -17,6 +18,7 @@ from tilestep import CommMethod, ExpertParallelMoE, RankTimeout, dispatch_gmm_co
 from tilestep.harness.cases.base import Random
 from tilestep.harness.cases.moe import MoeCase
 from tilestep.harness.cases.parallel import PARALLEL, ParallelCase, share_of
+from tilestep.moe.parallel import operator
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.windows import Windows
 
@@ -114,6 +116,41 @@ def disagreeing(where, what):
         layer.check()
 
 
+def idle_in_another_dtype(where, method):
+    ladder, layer = build(where, method=method)
+    batch = ladder.batch([[3]])
+    odd = {name: value[:0] for name, value in batch.items()} if dist.get_rank() else dict(batch)
+    odd["x"] = odd["x"].to([torch.bfloat16, torch.float16][dist.get_rank()])
+    with pytest.raises(
+        ValueError, match=r"x's dtype.*rank 0 has torch.bfloat16, and rank 1 has torch.float16"
+    ):
+        layer(**odd)
+    ladder.check(layer(**batch)[0], [4])
+
+
+def operator_disagreeing(where):
+    group, ladder = dist.new_group(), Ladder(where)
+    with pytest.raises(ValueError, match="disagree on top_k: rank 0 has 1, and rank 1 has 2"):
+        _operator(where, ladder, [[3, 0][: 1 + dist.get_rank()]], group_ep=group)
+    ladder.check(_operator(where, ladder, [[3]], group_ep=group)[0], [4])
+
+
+def operator_tables(where):
+    """How many more address tables are kept while listed weights live, and once they are freed."""
+    gc.collect()
+    kept, before = [], len(operator._tables)
+
+    def listed(bank):
+        kept.append([expert.clone() for expert in bank])
+        return kept[-1]
+
+    _operator(where, Ladder(where), [[3]], listed)
+    during = len(operator._tables) - before
+    kept.clear()
+    gc.collect()
+    return during, len(operator._tables) - before
+
+
 def slow_rank_is_spared(where):
     """Rank 1 stalls between its handshakes. Rank 0 times out, and goes on to another layer as a graph would."""
     group = dist.new_group()
@@ -124,7 +161,7 @@ def slow_rank_is_spared(where):
         backend=where.backend,
     )  # fmt: skip
     if dist.get_rank() == 0:
-        layer.timeout = 3.0
+        layer._timeout = 3.0
         with mock.patch.object(Windows, "check"):
             assert all(each(**ladder.batch([[0]]))[0].isnan().all() for each in (layer, other))
         dist.barrier()
@@ -165,7 +202,7 @@ def one_rank_gone(where, method):
     """The first call shows that the layer works; before the second, rank 1 dies."""
     ladder, layer = build(where, method=method, timeout=30)
     layer(**ladder.batch([[0]]))
-    layer.timeout = 1.0
+    layer._timeout = 1.0
     dist.barrier()
     if dist.get_rank() == 1:
         os._exit(1)

@@ -105,6 +105,19 @@ def test_ranks_that_disagree_in_a_fused_call_get_an_error(gpu_kernels, what):
         run(2, where, jobs.disagreeing, what)
 
 
+@pytest.mark.parametrize("method", [None, ALLGATHER, ALLTOALL])
+def test_where_the_host_syncs_an_idle_rank_in_another_dtype_is_refused(method):
+    run(2, TORCH, jobs.idle_in_another_dtype, method)
+
+
+def test_vllm_ascends_operator_refuses_ranks_that_disagree():
+    run(2, TORCH, jobs.operator_disagreeing)
+
+
+def test_vllm_ascends_operator_keeps_an_address_table_no_longer_than_its_weights():
+    assert run(2, TORCH, jobs.operator_tables) == [(1, 0)] * 2
+
+
 @pytest.mark.interpreter
 def test_a_rank_that_has_timed_out_leaves_a_slow_peers_window_alone():
     run(2, PLACES["interpreter"], jobs.slow_rank_is_spared)

@@ -1,7 +1,6 @@
 """Checking and timing expert parallelism. The jobs here run on every rank."""
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +17,7 @@ from tilestep.harness.machine import Machine
 from tilestep.harness.team import Team, join_group
 from tilestep.harness.timing import loop_time, replay_time
 from tilestep.moe.ops import fused_moe
+from tilestep.moe.parallel import fused
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommMethod
 
@@ -36,8 +36,6 @@ def on_ranks(count: int, machine: Machine) -> Iterator[Callable[..., list[Any]]]
         raise ValueError(f"--ranks is {count}, but torchrun started {os.environ['WORLD_SIZE']}")
     join_group(int(os.environ["RANK"]), count, machine.device.type, _TIMEOUT)
     yield lambda job, *arguments: Ranks.of(None).share(job(*arguments))
-    # Gloo's threads need the GIL to drop the last collective's tensors, and abort or hang if Python is exiting by then.
-    time.sleep(1)
     dist.destroy_process_group()
 
 
@@ -46,16 +44,9 @@ def _own_device(machine: Machine) -> torch.device:
     return machine.device if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
 
 
-def can_serve(method: CommMethod, machine: Machine) -> bool:
-    """Whether the ranks could run `method` at all."""
-    target = machine.target
-    fusable = machine.backend != "ascend" and (machine.device.type == "cpu" or bool(target and target.has_ptx))
-    return method is not CommMethod.FUSED_MC2 or (fusable and Ranks.of(None).on_one_host)
-
-
 def check_job(case: ParallelCase, method: CommMethod, machine: Machine) -> str | None:
     """What is wrong, "" if nothing is, or None if the method cannot run here."""
-    if not can_serve(method, machine):
+    if method is CommMethod.FUSED_MC2 and fused.obstacle(Ranks.of(None), _own_device(machine), machine.backend):
         return None
     try:
         case.verify(_own_device(machine), machine.backend, method=method)

@@ -49,6 +49,8 @@ def check_weight_types(weights: object, shared: object) -> None:
         raise TypeError(f"weights must be an ExpertWeights, got {type(weights).__name__}")
     if shared is not None and not isinstance(shared, ExpertWeights):
         raise TypeError(f"shared must be an ExpertWeights or None, got {type(shared).__name__}")
+    if shared is not None and shared.num_experts != 1:
+        raise ValueError(f"shared has {shared.num_experts} experts; expected one")
 
 
 def limit_value(limit: float | None) -> float:
@@ -66,7 +68,7 @@ def check_limit(limit: object) -> None:
 
 
 def check_experts(name: str, weights: ExpertWeights, x: Tensor) -> None:
-    weights.check()
+    weights._check()
     check_serves(name, weights, x)
 
 
@@ -78,8 +80,6 @@ def check_serves(name: str, weights: ExpertWeights, x: Tensor) -> None:
         raise ValueError(f"{name} has hidden size {weights.hidden_size}; expected {x.shape[1]}, as x has")
     if weights.dtype not in (torch.int8, x.dtype):
         raise TypeError(f"{name} has dtype {weights.dtype}; expected int8 or x's dtype, {x.dtype}")
-    if name == "shared" and weights.num_experts != 1:
-        raise ValueError(f"shared has {weights.num_experts} experts; expected one")
 
 
 def check_routes(

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import jobs_of
+from tilestep.moe.kernel_addresses import locate
 from tilestep.moe.kernel_matmul import activate
-from tilestep.moe.kernel_weights import locate
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import release_next, silu, take_turn, wait_for_previous
-from tilestep.moe.kernel_weights import locate, peer_offset
+from tilestep.moe.kernel_addresses import locate, peer_offset
 
 
 @triton.jit

@@ -51,15 +51,14 @@ class Routes(NamedTuple):
     map_size: int = 0
 
 
-class Grouping(NamedTuple):
-    """Routes in token tiles. With no `tiles`, one expert takes them all."""
+@dataclass(frozen=True)
+class Grouping:
+    """Routes in token tiles, all for one expert. Each chain has a subclass for routes that are shared out."""
 
     routes: int
     top_k: int
     max_tiles: int
-    live: Pointer | None = None  # Negative for a route with no local expert. Among sorted rows, the route's row.
-    tiles: Pointer | None = None
-    members: Pointer | None = None  # Each tile's routes. Among sorted rows, where each expert's rows end.
+    live: Pointer | None  # Negative for a route with no local expert. Among sorted rows, the route's row.
 
 
 @dataclass(frozen=True)

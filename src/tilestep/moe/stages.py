@@ -112,7 +112,7 @@ class Chain(ABC):
 
     @staticmethod
     def one_group(rows: int, tile: int = 1) -> Grouping:
-        return Grouping(rows, 1, ceil_div(rows, tile))
+        return Grouping(rows, 1, ceil_div(rows, tile), None)
 
     def quantize(self, h: Rows, grouping: Grouping, out: Rows | None = None) -> Rows:
         """Quantise the rows of the routes that have an expert. Among sorted rows the spare ones come too."""

@@ -1,5 +1,6 @@
 """The stages that are Ascend's own: each route's input is copied, so that an expert's rows are adjacent."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,9 +14,17 @@ from tilestep.moe.stages import Chain
 from tilestep.moe.tiles import ascend_matmul_tile, ascend_routing_tile, max_token_tiles, row_block
 
 
-class AscendChain(Chain):
-    _sorting: tuple[int, dict[str, Any]]  # The parts that `group` counted, and its arguments for the sort.
+@dataclass(frozen=True)
+class _Counted(Grouping):
+    """Its pointers are filled in by the sort."""
 
+    tile_ends: Pointer  # Where each expert's tiles end.
+    row_ends: Pointer
+    parts: int  # Of the tokens, that were counted apart.
+    sort_args: dict[str, Any]
+
+
+class AscendChain(Chain):
     def group(
         self, routes: Routes, experts: Experts, counts: Strided | None, x: Rows | None = None
     ) -> tuple[Grouping, Rows | None]:
@@ -28,17 +37,15 @@ class AscendChain(Chain):
         def take(size: int) -> Pointer:
             return self.scratch.take(torch.int32, size)
 
-        grouping = Grouping(
-            total, routes.top_k, max_token_tiles(total, count, tile), take(total), take(padded), take(padded)
-        )
+        places, tile_ends, row_ends = take(total), take(padded), take(padded)
         counts_pointer, counts_stride = self._optional(counts, torch.int64)
         args = {
             **self.route_args(routes, count),
             "experts_ptr": take(total),
             "loads_ptr": take(parts * padded),
-            "places_ptr": grouping.live,
-            "tile_ends_ptr": grouping.tiles,
-            "row_ends_ptr": grouping.members,
+            "places_ptr": places,
+            "tile_ends_ptr": tile_ends,
+            "row_ends_ptr": row_ends,
             "counts_ptr": counts_pointer,
             "counts_stride": counts_stride,
             "tokens": routes.tokens,
@@ -48,7 +55,8 @@ class AscendChain(Chain):
             "TILE_BITS": tile.bit_length() - 1,
         }
         self.add_jobs(ascend_moe_count, parts * padded // experts_block, args)
-        self._sorting = parts, args
+        max_tiles = max_token_tiles(total, count, tile)
+        grouping = _Counted(total, routes.top_k, max_tiles, places, tile_ends, row_ends, parts, args)
         return grouping, x and self.quantize(x, self.one_group(routes.tokens))
 
     def run_experts(
@@ -60,15 +68,15 @@ class AscendChain(Chain):
         dtype: torch.dtype,
         out: Rows | None = None,
     ) -> Rows:
-        if grouping.tiles is None:
+        if not isinstance(grouping, _Counted):
             return super().run_experts(inputs, grouping, experts, limit, dtype, out)
         y = super().run_experts(self._sort(inputs, grouping), grouping, experts, limit, dtype)._replace(sorted=True)
         if out is not None:  # Its reader wants route order.
             self.combine(y, grouping.live, None, (grouping.routes, 1), out)
         return out or y
 
-    def _sort(self, inputs: Rows, grouping: Grouping) -> Rows:
-        (parts, args), out = self._sorting, self.take_rows(inputs.pointer.dtype, grouping.routes, inputs.columns)
+    def _sort(self, inputs: Rows, grouping: _Counted) -> Rows:
+        out = self.take_rows(inputs.pointer.dtype, grouping.routes, inputs.columns)
         own = {
             "input_ptr": inputs.pointer,
             "input_scales_ptr": inputs.scales,
@@ -78,7 +86,7 @@ class AscendChain(Chain):
             "HIDDEN": inputs.columns,
             "HIDDEN_BLOCK": row_block(inputs.columns),
         }
-        self.add_jobs(ascend_moe_sort, parts, {**args, **own})
+        self.add_jobs(ascend_moe_sort, grouping.parts, {**grouping.sort_args, **own})
         return out
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: Experts, bank: str, limit: float, out: Rows) -> None:
@@ -87,8 +95,8 @@ class AscendChain(Chain):
         sizes = (out.columns, inputs.columns, weights.dtype.itemsize)
         rows, step = ascend_matmul_tile(experts.tiles, *sizes, strided, self.target)
         own = {
-            "tile_ends_ptr": grouping.tiles,
-            "row_ends_ptr": grouping.members,
+            "tile_ends_ptr": grouping.tile_ends if isinstance(grouping, _Counted) else None,
+            "row_ends_ptr": grouping.row_ends if isinstance(grouping, _Counted) else None,
             "blocks": ceil_div(out.columns, rows),
             "depth": inputs.columns,
             "INPUT_MAJOR": args["WEIGHT_COLUMN_STRIDE"] != 1 and not strided,

@@ -1,8 +1,11 @@
 """The stages that are the GPU's own: routes are grouped into lists, and rows stay where they are."""
 
+from dataclasses import dataclass
+
 import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._core.launch import Pointer
 from tilestep.moe.kernel_matmul import moe_matmul
 from tilestep.moe.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
 from tilestep.moe.operands import Experts, Grouping, Routes, Rows, Strided
@@ -17,6 +20,12 @@ from tilestep.moe.tiles import (
 )
 
 _ROUTE_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class _Listed(Grouping):
+    tiles: Pointer  # Each tile's expert and its number of routes.
+    members: Pointer  # Each tile's routes.
 
 
 class GpuChain(Chain):
@@ -59,7 +68,7 @@ class GpuChain(Chain):
         if not at_once:
             self.add(moe_count, ceil_div(total, _ROUTE_BLOCK), args)
             self.add(moe_place, ceil_div(total, _ROUTE_BLOCK), args)
-        return Grouping(total, routes.top_k, max_tiles, *lists), quantized
+        return _Listed(total, routes.top_k, max_tiles, *lists), quantized
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: Experts, bank: str, limit: float, out: Rows) -> None:
         gated, tiles = bank == "w13", experts.tiles
@@ -67,8 +76,8 @@ class GpuChain(Chain):
         fitted = MatmulTiles.fit(tiles, gated, rows, inputs.columns, experts.weights.dtype.itemsize, self.target)
         args = {
             **self._matmul_args(inputs, grouping, experts, bank, limit, out),
-            "tiles_ptr": grouping.tiles,
-            "members_ptr": grouping.members,
+            "tiles_ptr": grouping.tiles if isinstance(grouping, _Listed) else None,
+            "members_ptr": grouping.members if isinstance(grouping, _Listed) else None,
             "shifts_ptr": out.shifts,
             "per_rank": out.per_rank,
             "max_tiles": grouping.max_tiles,

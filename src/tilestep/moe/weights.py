@@ -48,7 +48,7 @@ class ExpertWeights:
             if listed:
                 raise ValueError("an ExpertWeights of lists records addresses; build it outside the compiled function")
             return
-        self.check()
+        self._check()
         if listed:
             self._index_experts()
 
@@ -116,7 +116,7 @@ class ExpertWeights:
         # A copy has other addresses, so it must build a table of its own.
         return type(self), self._banks
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raise unless the four banks describe one layer."""
         _check_bank("w13", self.w13, (torch.int8, *FLOATS), [("2 * intermediate", "hidden")])
         experts = check_int("the number of experts in w13", self.num_experts, 1, MAX_EXPERTS)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tilestep.moe.ops import fused_moe
 from tilestep.moe.parallel import packets
-from tilestep.moe.parallel.step import Addresses, Shard, Step, pad_rows
+from tilestep.moe.parallel.shard import Shard
+from tilestep.moe.parallel.step import Addresses, Step, pad_rows
 
 
 def run(shard: Shard, step: Step, rows: int) -> tuple[Tensor, Tensor]:

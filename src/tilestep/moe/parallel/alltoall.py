@@ -1,10 +1,12 @@
 """ALLTOALL: only what is needed travels, at the cost of reading its sizes on the host."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tilestep.moe.parallel import compute, packets
-from tilestep.moe.parallel.step import Addresses, Shard, Step
+from tilestep.moe.parallel.shard import Shard
+from tilestep.moe.parallel.step import Addresses, Step, require_one_dtype
 from tilestep.moe.pytorch import Inputs
 
 
@@ -13,8 +15,9 @@ def run(shard: Shard, step: Step) -> tuple[Tensor, Tensor]:
     ranks, addresses = shard.ranks, Addresses.of(shard, step)
     inputs, experts = compute.quantize(shard, step.x, shard.weights), addresses.by_rank(ranks.size, len(step.x))
     routed = experts >= 0
-    sizes = torch.stack([routed.any(2).sum(1), routed.sum((1, 2))], 1)
-    (tokens_out, routes_out), (tokens_in, routes_in) = sizes.t().tolist(), ranks.exchange(sizes).t().tolist()
+    sizes = F.pad(torch.stack([routed.any(2).sum(1), routed.sum((1, 2))], 1), (0, 1), value=step.dtype_code)
+    (tokens_out, routes_out, _), (tokens_in, routes_in, dtypes) = sizes.t().tolist(), ranks.exchange(sizes).t().tolist()
+    require_one_dtype(dtypes)
     rank, token = routed.any(2).nonzero(as_tuple=True)
     packet = packets.pack([packets.pack(inputs)[token], experts[rank, token]])
     values, scales, wanted = packets.unpack(ranks.exchange(packet, tokens_out, tokens_in), [*inputs, experts])

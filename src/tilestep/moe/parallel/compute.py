@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tilestep.moe import pytorch
-from tilestep.moe.parallel.step import Addresses, Shard, Step
+from tilestep.moe.parallel.shard import Shard
+from tilestep.moe.parallel.step import Addresses, Step
 from tilestep.moe.pytorch import Inputs
 from tilestep.moe.weights import ExpertWeights
 
@@ -26,7 +27,7 @@ def run_experts(
         return pytorch.run_experts(inputs, experts.long(), weights, shard.limit, dtype)
     from tilestep.moe.parallel import launchers
 
-    spread = shard.num_experts if weights is shard.weights and shard.ranks.rank >= shard.shared_ranks else 1
+    spread = shard.spread if weights is shard.weights else 1
     return launchers.run_experts(inputs, experts, weights, spread, shard.limit, dtype, shard.backend)
 
 

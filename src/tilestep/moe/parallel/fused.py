@@ -12,12 +12,35 @@ import time
 import torch
 from torch import Tensor
 
+from tilestep._core.target import kernel_target
 from tilestep.moe.parallel import compute
-from tilestep.moe.parallel.step import Addresses, Shard, Step
-from tilestep.moe.parallel.windows import DIFFERENT, LATE, TAG_BITS, Terms, Windows, call_tag
+from tilestep.moe.parallel.ranks import Ranks
+from tilestep.moe.parallel.shard import Shard
+from tilestep.moe.parallel.step import Addresses, Step
+from tilestep.moe.parallel.windows import DIFFERENT, LATE, TAG_BITS, NoPeerMemory, Terms, Windows, WindowShape, call_tag
 from tilestep.moe.pytorch import Inputs
 
 _POLL_SECONDS = 5e-5
+
+
+def obstacle(ranks: Ranks, device: torch.device, backend: str) -> str | None:
+    """Why these ranks cannot fuse, as far as that is known without mapping any memory."""
+    target = kernel_target(backend, device)
+    if not ranks.on_one_host:
+        return "the ranks are on different hosts"
+    if target and target.ascend:
+        return "Triton for Ascend cannot wait inside a kernel"
+    if device.type != "cpu" and not (target and target.has_ptx):
+        return 'only a CPU, and the "triton" back end on NVIDIA GPUs, can wait on it'
+    return None
+
+
+def open_windows(shard: Shard, capacity: int) -> Windows:
+    """Collective. Raises NoPeerMemory on every rank or on none."""
+    if reason := obstacle(shard.ranks, shard.weights.device, shard.backend):
+        raise NoPeerMemory(reason)
+    shape = WindowShape(shard.ranks.size, capacity, shard.slots, shard.weights.hidden_size)
+    return Windows.of(shard.ranks, shape, shard.weights.device)
 
 
 def run(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,8 @@ from tilestep._core.launch import Operands
 from tilestep.moe.operands import Experts, Routes, Rows, Strided
 from tilestep.moe.parallel.kernel_exchange import ep_handshake, ep_send
 from tilestep.moe.parallel.launchers import dense, dense_rows, run_chain, weight_operands
-from tilestep.moe.parallel.step import Shard, Step
+from tilestep.moe.parallel.shard import Shard
+from tilestep.moe.parallel.step import Step
 from tilestep.moe.parallel.windows import Terms, Windows
 from tilestep.moe.stages import Chain
 from tilestep.moe.tiles import row_block
@@ -110,8 +111,7 @@ class _Round:
         """The second matmul stores each result in the window of the rank that sent its token."""
         chain, shard, operands = self.chain, self.shard, self.operands
         received = self.rows * shard.ranks.size
-        spread = shard.num_experts if shard.ranks.rank >= shard.shared_ranks else shard.shared_ranks * shard.slots
-        experts = Experts.plan(shard.weights, operands, "", received, shard.slots, spread, chain.target)
+        experts = Experts.plan(shard.weights, operands, "", received, shard.slots, shard.spread, chain.target)
         routes = Routes(received, shard.slots, Strided(operands.required("experts"), (shard.slots, 1)))
         grouping, _ = chain.group(routes, experts, Strided(operands.required("counts"), (1,)))
         results = dense_rows(operands, "results", self.hidden)

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from tilestep._core.kernel_steps import load_index, take_turn
+from tilestep.moe.kernel_addresses import peer_offset
 from tilestep.moe.kernel_quantize import quantize_rows
 from tilestep.moe.kernel_routing import read_routes
-from tilestep.moe.kernel_weights import peer_offset
 from tilestep.moe.parallel import windows
 
 _TAG_BITS, _LATE, _DIFFERENT = map(tl.constexpr, (windows.TAG_BITS, windows.LATE, windows.DIFFERENT))

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tilestep.moe.parallel import compute, packets
-from tilestep.moe.parallel.step import Addresses, Shard, Step, pad_rows
+from tilestep.moe.parallel.shard import Shard
+from tilestep.moe.parallel.step import Addresses, Step, pad_rows
 from tilestep.moe.pytorch import Inputs
 
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ from tilestep._core.checks import check_int
 from tilestep._core.target import choose_backend
 from tilestep.moe import calls
 from tilestep.moe.parallel import fused, mc2
-from tilestep.moe.parallel.layer import check_step, open_windows
 from tilestep.moe.parallel.ranks import Ranks
-from tilestep.moe.parallel.step import Shard, Step
+from tilestep.moe.parallel.shard import Shard, require_agreement
+from tilestep.moe.parallel.step import Step, check_step
 from tilestep.moe.parallel.windows import NoPeerMemory
 from tilestep.moe.weights import Bank, ExpertWeights
 
@@ -72,9 +73,12 @@ def dispatch_gmm_combine_decode(
     shard = Shard(ranks, weights, None, experts, shared_ranks, expert_ids.shape[1], math.inf, chosen)
     step = Step(x, expert_ids, expert_scales, x_active_mask, None)
     check_step(shard, step)
+    if (layout := tuple(shard.layout.values())) not in ranks.agreed:
+        require_agreement(ranks.share(shard.layout))
+        ranks.agreed.add(layout)
     with torch.no_grad():
         try:
-            windows = open_windows(shard, _CAPACITY)
+            windows = fused.open_windows(shard, _CAPACITY)
         except NoPeerMemory as error:
             warnings.warn(f"dispatch_gmm_combine_decode runs on MC2, unfused, since {error}", stacklevel=2)
             return mc2.run(shard, step, rows)
@@ -113,15 +117,16 @@ def _wrap(given: Sequence[Any]) -> ExpertWeights:
         raise type(error)(f"with w13 = gmm1_permuted_weight and w2 = gmm2_weight, both transposed: {error}") from error
 
 
-_tables: dict[object, tuple[Tensor | None, tuple[int, ...]]] = {}
+_tables: dict[object, tuple[Tensor | None, tuple[int, ...], list[Any]]] = {}
 
 
 def _listed(banks: Sequence[Any]) -> ExpertWeights:
-    """Uploading a table of addresses cannot be captured in a graph, so each is kept. It holds none of the weights."""
+    """Uploading a table of addresses cannot be captured in a graph, so each is kept as long as its weights."""
     tensors = [tensor for bank in banks for tensor in (bank if isinstance(bank, list) else [bank])]
     key = tuple((t.data_ptr(), t.shape, t.stride(), t.dtype, t.device) for t in tensors)
     if key not in _tables:
         _, numbers, table = ExpertWeights(*banks)._pack()
-        _tables[key] = table, tuple(numbers)
-    table, layouts = _tables[key]
+        watchers = [weakref.ref(t.untyped_storage(), lambda _: _tables.pop(key, None)) for t in tensors]
+        _tables[key] = table, tuple(numbers), watchers
+    table, layouts, _ = _tables[key]
     return ExpertWeights._unpack(tensors, layouts, table)

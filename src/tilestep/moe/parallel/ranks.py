@@ -21,6 +21,7 @@ class Ranks:
         self._side = _host_channel(group) if self.size > 1 and "gloo" not in dist.get_backend(group) else None
         self.on_one_host = len(set(self.share(_host_identity()))) == 1
         self.windows: dict[object, Any] = {}
+        self.agreed: set[object] = set()  # Layouts that every rank is known to have.
 
     @staticmethod
     def of(group: Any, name: str = "group") -> "Ranks":
@@ -48,15 +49,18 @@ class Ranks:
         if self.size == 1:
             return [value]
         data = pickle.dumps(value)
-        padded = bytearray(data.ljust(self.largest(len(data))))  # Unpickling stops at the end of the value.
+        padded = bytearray(data.ljust(max(self.share_ints(len(data)))[0]))  # Unpickling stops at the end of the value.
         return [pickle.loads(part.numpy().data) for part in self._on_host(torch.frombuffer(padded, dtype=torch.uint8))]
 
-    def largest(self, count: int) -> int:
-        return count if self.size == 1 else max(map(int, self._on_host(torch.tensor([count], device="cpu"))))
+    def share_ints(self, *values: int) -> list[list[int]]:
+        """The same for a few integers, in one collective."""
+        return [part.tolist() for part in self._on_host(torch.tensor(values, device="cpu"))]
 
     def _on_host(self, ours: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(ours) for _ in range(self.size)]
-        (self._side or self.group).allgather([parts], [ours]).wait()
+        # Held until the next. If gloo's thread dropped it last it would need the GIL, which can deadlock a shutdown.
+        self._last_work = (self._side or self.group).allgather([parts], [ours])
+        self._last_work.wait()
         return parts
 
     def exchange(self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
@@ -68,15 +72,11 @@ class Ranks:
         return result
 
     def gather(self, rows: Tensor) -> Tensor:
-        if self._group is None:
-            return rows
         result = rows.new_empty(self.size, *rows.shape)
         dist.all_gather(list(result), rows.contiguous(), self.group)
         return result.flatten(0, 1)
 
     def reduce_scatter(self, rows: Tensor) -> Tensor:
-        if self._group is None:
-            return rows
         if rows.is_cpu:  # Gloo has none in torch 2.7.
             return self.exchange(rows).unflatten(0, (self.size, -1)).sum(0)
         parts = list(rows.contiguous().chunk(self.size))

@@ -1,42 +1,15 @@
 """One call of an expert-parallel layer, as every method sees it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilestep.moe.parallel.ranks import Ranks
+from tilestep._core.checks import FLOATS, INDICES, check_optional, checking_values
+from tilestep.moe import calls
+from tilestep.moe.parallel.shard import Shard, require_agreement
 from tilestep.moe.pytorch import local_experts
-from tilestep.moe.weights import ExpertWeights
-
-
-@dataclass(frozen=True)
-class Shard:
-    """This rank's part of a layer."""
-
-    ranks: Ranks
-    weights: ExpertWeights  # On a shared expert's rank, that expert.
-    replicated: ExpertWeights | None  # A shared expert that every rank runs on its own tokens.
-    num_experts: int
-    shared_ranks: int
-    top_k: int
-    limit: float
-    backend: str
-
-    @property
-    def per_rank(self) -> int:
-        return self.num_experts // (self.ranks.size - self.shared_ranks)
-
-    @property
-    def slots(self) -> int:
-        """A shared expert on other ranks is a last route of weight 1, which leaves the sum's bits alone."""
-        return self.top_k + (self.shared_ranks > 0)
-
-    @property
-    def shared_owner(self) -> int:
-        """The rank whose shared expert serves this rank's tokens."""
-        return self.ranks.rank % max(self.shared_ranks, 1)
 
 
 class Step(NamedTuple):
@@ -45,6 +18,10 @@ class Step(NamedTuple):
     topk_weights: Tensor
     active_mask: Tensor | None
     log2phy: Tensor | None
+
+    @property
+    def dtype_code(self) -> int:
+        return FLOATS.index(self.x.dtype)
 
     def rows(self, some: slice) -> "Step":
         mask = None if self.active_mask is None else self.active_mask[some]
@@ -79,3 +56,21 @@ class Addresses(NamedTuple):
 
 def pad_rows(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
     return torch.nn.functional.pad(tensor, (0, 0, 0, rows - tensor.shape[-2]), value=value)
+
+
+def check_step(shard: Shard, step: Step) -> None:
+    x = step.x
+    calls.check_routes(x, step.topk_ids, step.topk_weights, step.active_mask)
+    if step.topk_ids.shape[1] != shard.top_k:
+        raise ValueError(f"topk_ids has {step.topk_ids.shape[1]} routes a token; expected top_k = {shard.top_k}")
+    check_optional("log2phy", step.log2phy, INDICES, ("logical experts",), device=x.device)
+    calls.check_serves("weights", shard.weights, x)
+    if shard.replicated is not None:
+        calls.check_serves("shared", shard.replicated, x)
+    if checking_values():
+        calls.check_id_values(step.topk_ids, shard.num_experts, "log2phy", step.log2phy, step.active_mask)
+
+
+def require_one_dtype(codes: Sequence[int]) -> None:
+    """`codes` holds each rank's `dtype_code`."""
+    require_agreement([{"x's dtype, which an idle rank must match too": FLOATS[code]} for code in codes])

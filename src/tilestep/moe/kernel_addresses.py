@@ -1,4 +1,4 @@
-"""Finding an expert's weights, and another rank's window."""
+"""Addresses that come from a table: an expert's weights, and another rank's window."""
 
 import triton
 import triton.language as tl

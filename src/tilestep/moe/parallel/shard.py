@@ -1,0 +1,97 @@
+"""One rank's part of an expert-parallel layer, and what makes it fit the others'."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilestep._core.checks import check_int
+from tilestep._core.target import choose_backend, kernel_target
+from tilestep.moe import calls
+from tilestep.moe.parallel.ranks import Ranks
+from tilestep.moe.weights import MAX_EXPERTS, ExpertWeights
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's part of a layer."""
+
+    ranks: Ranks
+    weights: ExpertWeights  # On a shared expert's rank, that expert.
+    replicated: ExpertWeights | None  # A shared expert that every rank runs on its own tokens.
+    num_experts: int
+    shared_ranks: int
+    top_k: int
+    limit: float
+    backend: str
+
+    @property
+    def per_rank(self) -> int:
+        return self.num_experts // (self.ranks.size - self.shared_ranks)
+
+    @property
+    def slots(self) -> int:
+        """A shared expert on other ranks is a last route of weight 1, which leaves the sum's bits alone."""
+        return self.top_k + (self.shared_ranks > 0)
+
+    @property
+    def shared_owner(self) -> int:
+        """The rank whose shared expert serves this rank's tokens."""
+        return self.ranks.rank % max(self.shared_ranks, 1)
+
+    @property
+    def spread(self) -> int:
+        """Among how many experts like this rank's a token's slots are spread, which sets the tiles."""
+        return self.num_experts if self.ranks.rank >= self.shared_ranks else self.shared_ranks * self.slots
+
+    @property
+    def layout(self) -> dict[str, object]:
+        """What the ranks address each other by, so that all must agree on it."""
+        return {
+            "num_experts": self.num_experts,
+            "top_k": self.top_k,
+            "shared_expert_ranks": self.shared_ranks,
+            "backend": self.backend,
+            "the device type": self.weights.device.type,
+            "the hidden size": self.weights.hidden_size,
+        }
+
+
+def make_shard(
+    ranks: Ranks,
+    weights: Any,
+    shared: Any,
+    num_experts: int,
+    shared_ranks: int,
+    top_k: int,
+    swiglu_limit: float | None,
+    backend: str | None,
+) -> Shard:
+    shared_ranks = check_int("shared_expert_ranks", shared_ranks, 0, ranks.size - 1)
+    holders = ranks.size - shared_ranks
+    num_experts = check_int("num_experts", num_experts, 1, MAX_EXPERTS * holders)
+    if num_experts % holders:
+        raise ValueError(f"num_experts is {num_experts}; expected a multiple of the {holders} ranks that hold experts")
+    if ranks.rank < shared_ranks and (weights is not None or shared is None):
+        raise ValueError(f"rank {ranks.rank} holds only the shared expert; pass weights=None and shared")
+    own = shared if ranks.rank < shared_ranks else weights
+    calls.check_weight_types(own, shared)
+    if ranks.rank >= shared_ranks and own.num_experts != num_experts // holders:
+        raise ValueError(f"weights has {own.num_experts} experts; expected this rank's {num_experts // holders}")
+    calls.check_limit(swiglu_limit)
+    kernel_target(backend, own.device)
+    top_k, limit = check_int("top_k", top_k, 1, calls.MAX_TOP_K), calls.limit_value(swiglu_limit)
+    replicated = None if shared_ranks else shared
+    return Shard(ranks, own, replicated, num_experts, shared_ranks, top_k, limit, choose_backend(backend, own.device))
+
+
+def require_agreement(settings: list[Any]) -> None:
+    """Each rank gives its settings by name, or else its error."""
+    first: dict[str, tuple[int, object]] = {}
+    for rank, theirs in enumerate(settings):
+        if isinstance(theirs, str):
+            raise ValueError(f"rank {rank} could not build this layer: {theirs}")
+        for name, value in theirs.items():
+            earlier, expected = first.setdefault(name, (rank, value))
+            if value != expected:
+                raise ValueError(
+                    f"ranks disagree on {name}: rank {earlier} has {expected}, and rank {rank} has {value}"
+                )
