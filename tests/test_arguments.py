@@ -143,6 +143,27 @@ def test_wrong_values_raise_on_request(where, monkeypatch, case, name, values):
         case.run({**arguments, name: where.ints(values)})
 
 
+def test_value_checks_allow_starts_padded_with_minus_one(where, monkeypatch):
+    monkeypatch.setenv("TILESTEP_CHECK_VALUES", "true")
+
+    def slots(starts):
+        batch = where.ints(starts), where.ints([0, 1, 2])
+        return compute_slot_mapping(where.ints([[5]] * 3), 16, *batch, backend=where.backend).tolist()
+
+    assert slots([0, 2, -1, -1]) == [80, 81, -1]
+    for starts in ([0, -1, 2, -1], [-1, -1, -1, -1], [0, 2, -2, -1]):
+        with pytest.raises(ValueError, match="query_start_loc"):
+            slots(starts)
+
+
+@pytest.mark.interpreter
+def test_an_interpreter_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.2.0")
+    forget_plans()
+    with pytest.raises(ValueError, match=r"TRITON_INTERPRET=1 needs plain Triton 3\.6 or later, but 3\.2\.0"):
+        MOE.run(MOE.arguments(CPU, "ascend"))
+
+
 @pytest.mark.parametrize(
     ("banks", "error", "message"),
     [

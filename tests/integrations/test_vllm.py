@@ -12,6 +12,7 @@ from helpers import NAN, ROOT, assert_same, run_python
 from vllm_stand_in import W8A8, Activation, LayerConfig, ParallelConfig, QuantConfig, Stock, apply_experts
 
 import tilestep
+from tilestep._core import tuned
 from tilestep.integrations.vllm import UnsupportedVllm, counts, experts, ledger, plugin, register
 
 
@@ -60,7 +61,12 @@ def test_without_the_switch_the_entry_point_imports_neither_vllm_nor_triton():
 
 @pytest.mark.parametrize(
     ("parts", "expected"),
-    [("", ""), ("0", ""), ("conv", "conv"), (" Slots, moe", "slots moe"), ("all", "conv slots moe")],
+    [
+        *((word, "") for word in ("", "0", "Off")),
+        *((word, "conv slots moe") for word in ("all", "1")),
+        ("conv", "conv"),
+        (" Slots, moe", "slots moe"),
+    ],
 )
 def test_only_the_named_parts_are_replaced(start, parts, expected):
     vllm = start(parts)
@@ -77,12 +83,20 @@ def test_only_the_named_parts_are_replaced(start, parts, expected):
     [
         ({"parts": "conv,slot"}, "TILESTEP_VLLM is 'conv,slot'; expected \"all\", or some of conv, slots, moe"),
         ({"backend": "cuda"}, "TILESTEP_VLLM_BACKEND is 'cuda'"),
-        ({"force": "yes"}, "TILESTEP_VLLM_FORCE_W8A8 is 'yes'"),
+        ({"force": "maybe"}, "TILESTEP_VLLM_FORCE_W8A8 is 'maybe'"),
     ],
 )
 def test_a_misspelt_setting_is_an_error(start, options, message):
     with pytest.raises(ValueError, match=message):
         start(**options)
+
+
+@pytest.mark.parametrize("name", ["TILESTEP_TUNED", "TILESTEP_CHECK_VALUES"])
+def test_a_wrong_setting_of_the_library_stops_the_start(start, monkeypatch, name):
+    monkeypatch.setattr(tuned, "_active", None)
+    monkeypatch.setenv(name, "absent.json")
+    with pytest.raises(ValueError, match=r"absent\.json"):
+        start()
 
 
 def test_loading_twice_wraps_once(start):

@@ -17,6 +17,11 @@ INT32_MAX = 2**31 - 1
 # Token and row counts are 32-bit in the kernels, with room left for a tile's overhang.
 MAX_COUNT = 2**30
 
+SWITCH_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("", "0", "false", "no", "off", "none"), False),
+}
+
 # An int is a required size, and a str names a size that is free.
 Shape = Sequence[int | str]
 
@@ -73,9 +78,17 @@ def check_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def env_flag(name: str) -> bool:
+    """An environment switch, which is off unless set."""
+    given = os.environ.get(name, "")
+    if (word := given.strip().lower()) not in SWITCH_WORDS:
+        raise ValueError(f"{name} is {given!r}; expected 1 or 0")
+    return SWITCH_WORDS[word]
+
+
 def checking_values() -> bool:
     """Whether wrong values in device tensors should raise, at the cost of a sync."""
-    return os.environ.get("TILESTEP_CHECK_VALUES", "0").lower() not in ("0", "", "false", "no", "off")
+    return env_flag("TILESTEP_CHECK_VALUES")
 
 
 def refuse_values(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:
@@ -86,6 +99,8 @@ def refuse_values(name: str, values: Tensor, wrong: Tensor, expected: str) -> No
 
 
 def check_start_values(starts: Tensor, tokens: int) -> None:
-    """Require `query_start_loc` to rise within 0 to `tokens`. Reads the device."""
-    wrong = (starts < 0) | (starts > tokens) | (starts < starts.cummax(0).values)
-    refuse_values("query_start_loc", starts, wrong, f"values from 0 to {tokens} that never decrease")
+    """Require `query_start_loc` to rise within 0 to `tokens`, before any padding. Reads the device."""
+    padding = (starts == -1).flip(0).cumprod(0).flip(0).bool()
+    padding[:1] = False
+    wrong = ~padding & ((starts < 0) | (starts > tokens) | (starts < starts.cummax(0).values))
+    refuse_values("query_start_loc", starts, wrong, f"values from 0 to {tokens} that never decrease, then only -1")

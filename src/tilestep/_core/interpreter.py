@@ -30,7 +30,10 @@ def interpret(launches: Sequence[Launch], operands: Sequence[Any]) -> None:
 
 @contextmanager
 def _mended() -> Iterator[None]:
-    """Two changes to the interpreter, for one launch."""
+    """Two changes to the interpreter, for one launch. A Triton without these private names runs as it is."""
+    if not hasattr(interpreter, "_patch_lang") or not hasattr(interpreter, "interpreter_builder"):
+        yield
+        return
     splat, patch_language = interpreter.interpreter_builder.create_splat, interpreter._patch_lang
     patched: dict[str, Any] = {}
 

@@ -83,6 +83,11 @@ def kernel_target(backend: object, device: torch.device) -> Target | None:
     if _assumed:
         return _assumed[-1]
     if _is_interpreting(triton):
+        if _release(triton) < _OLDEST_TRITON["triton"]:
+            raise BackendError(
+                f"TRITON_INTERPRET=1 needs plain Triton 3.6 or later, but {triton.__version__} is installed; "
+                "triton-ascend's interpreter cannot run these kernels"
+            )
         if device.type != "cpu":
             raise BackendError(f"TRITON_INTERPRET=1 runs kernels on CPU tensors, but these are on {device}")
         # Few cores, so that small tests make programs loop.
@@ -109,12 +114,16 @@ def _import_triton(backend: str, oldest: tuple[int, int]) -> ModuleType:
         raise BackendError(
             f'backend "{backend}" needs {package}, and none is installed; install it or pass backend="torch"'
         ) from error
-    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < oldest:
+    if _release(triton) < oldest:
         raise BackendError(
             f'backend "{backend}" needs {package}, but {triton.__version__} is installed; '
             'upgrade or pass backend="torch"'
         )
     return triton
+
+
+def _release(triton: ModuleType) -> tuple[int, ...]:
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 def _is_interpreting(triton: ModuleType) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilestep._core.checks import checking_values
+from tilestep._core.files import FileError
 
 # A child of vLLM's logger, so that it shares that one's handlers and level in every process.
 logger = logging.getLogger("vllm.tilestep")
@@ -45,8 +46,8 @@ class Tally:
         self._declined[first] += 1
 
     def refused(self, error: Exception) -> None:
-        """Decline for an operator's error. A user who asked for value checks gets the error itself."""
-        if checking_values():
+        """Decline for an operator's error. A bad file is raised, and so is anything under value checks."""
+        if isinstance(error, FileError) or checking_values():
             raise error
         self.decline(str(error))
 

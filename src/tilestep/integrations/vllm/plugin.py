@@ -2,6 +2,8 @@
 
 import logging
 
+from tilestep._core.checks import checking_values
+from tilestep._core.tuned import active_table
 from tilestep._core.version import __version__
 from tilestep.integrations.vllm import conv, moe, slots
 from tilestep.integrations.vllm.ledger import counts, logger
@@ -26,6 +28,9 @@ def register() -> None:
     parts = [part for part in settings.parts if part not in _installed]
     if not parts:
         return
+    # A wrong setting must stop the start. Later, it would pass for a refusal and send every call to vLLM.
+    active_table()
+    checking_values()
     version, platform = find("vllm:__version__"), find("vllm.platforms:current_platform")
     if not (platform.is_cuda_alike() or platform.is_cpu()):
         logger.warning("tilestep leaves everything to vLLM: it has no adapters for %s devices", platform.device_type)
