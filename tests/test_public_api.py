@@ -1,6 +1,8 @@
 """The public names, signatures and flags are a promise. `public_api.txt` may gain lines and optional arguments only."""
 
 import inspect
+import re
+from dataclasses import fields
 from enum import Enum
 
 import typer
@@ -25,7 +27,10 @@ def describe(name, value):
     elif issubclass(value, Enum):
         yield f"{name}: {', '.join(value.__members__)}"
     else:
-        yield name + signature(value)
+        if value is transformers.Patch:  # Users are handed one, and never build it.
+            yield from (f"{name}.{field.name}" for field in fields(value) if not field.name.startswith("_"))
+        else:
+            yield name + signature(value)
         for member in sorted(vars(value)):
             if member == "__call__" or not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(value, member))
@@ -35,8 +40,12 @@ def public_api():
     for module in (tilestep, transformers, vllm):
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
-    for name, command in typer.main.get_command(app).commands.items():
-        yield f"$ tilestep {name} " + " ".join(flag for p in command.params for flag in (*p.opts, *p.secondary_opts))
+    root = typer.main.get_command(app)
+    for name, command in {"": root, **root.commands}.items():
+        flags = (flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts))
+        yield " ".join(filter(None, ("$ tilestep", name, *flags)))
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    yield from (f"${name}" for name in sorted(set(re.findall(r'"((?:TILESTEP|VLLM_ASCEND)_[A-Z0-9_]+)"', source))))
 
 
 def test_the_public_api_is_as_promised():
