@@ -121,9 +121,7 @@ def idle_in_another_dtype(where, method):
     batch = ladder.batch([[3]])
     odd = {name: value[:0] for name, value in batch.items()} if dist.get_rank() else dict(batch)
     odd["x"] = odd["x"].to([torch.bfloat16, torch.float16][dist.get_rank()])
-    with pytest.raises(
-        ValueError, match=r"x's dtype.*rank 0 has torch.bfloat16, and rank 1 has torch.float16"
-    ):
+    with pytest.raises(ValueError, match=r"x's dtype.*rank 0 has torch.bfloat16, and rank 1 has torch.float16"):
         layer(**odd)
     ladder.check(layer(**batch)[0], [4])
 
