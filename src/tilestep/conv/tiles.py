@@ -73,6 +73,9 @@ _DEFAULTS = {
 
 def choose_tiles(shape: ConvShape, target: Target) -> ConvTiles:
     tiles = _DEFAULTS[shape.kernel, shape.size]
+    if tiles.blocks > 1 and shape.dim % (tiles.channels * tiles.blocks) == 0:
+        # On an H100, half-size programs save 0.2 us of 13 here, but cost 1 us at D = 5376.
+        tiles = replace(tiles, channels=tiles.channels // 2, warps=tiles.warps // 2)
     # With wider elements or more taps, the same registers hold half as many channels.
     channels = min(tiles.channels // (2 if shape.itemsize == 4 or shape.width > 4 else 1), next_pow2(shape.dim))
     default = replace(tiles, channels=channels, blocks=tiles.blocks if shape.dim > channels else 1)
