@@ -8,8 +8,8 @@ from shell import tilestep
 from tiny_models import saved, tiny
 
 from tilestep import ExpertWeights, FileError
-from tilestep.harness.compare import read_text
 from tilestep.harness.layer_file import Layer
+from tilestep.harness.text_file import read_text
 
 safetensors = pytest.importorskip("safetensors.torch")
 

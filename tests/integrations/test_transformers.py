@@ -36,6 +36,13 @@ def structure(model):
     return modules, {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
 
 
+def test_an_old_transformers_is_refused_by_name(monkeypatch):
+    model = tiny("mixtral")
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    with pytest.raises(ValueError, match=r"needs transformers 5\.17, and 4\.57\.1 is installed"):
+        patch(model)
+
+
 @pytest.mark.parametrize("kind", LAYERS)
 def test_logits_are_kept_over_a_padded_batch_and_cached_steps(kind):
     model = tiny(kind)

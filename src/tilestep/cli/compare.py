@@ -9,12 +9,13 @@ from rich import box
 from rich.table import Table
 
 from tilestep._core.checks import dtype_name
+from tilestep._core.extras import import_extra
 from tilestep._core.files import check_replaceable
 from tilestep.cli.console import out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device
 from tilestep.harness import compare as comparing
-from tilestep.harness.extras import import_extra
 from tilestep.harness.layer_file import Layer
+from tilestep.harness.text_file import read_text
 
 
 def compare(
@@ -28,7 +29,7 @@ def compare(
     backend: Backend = None,
 ) -> None:
     """Run a model as it is, and with our conv and W8A8 experts: text, perplexity, memory and speed."""
-    content = comparing.read_text(text)
+    content = read_text(text)
     if save_layer is not None:
         check_replaceable(save_layer, "a saved layer", Layer.read)
         import_extra("safetensors")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._core.extras import import_extra
 from tilestep._core.files import FileError, check_format, replacing
 from tilestep.harness.cases.base import Arguments, Case, Random
 from tilestep.harness.cases.moe import MoeCase, copy_of
-from tilestep.harness.extras import import_extra
 from tilestep.moe.calls import check_experts, check_routes
 from tilestep.moe.weights import BANKS, ExpertWeights
 

@@ -5,9 +5,9 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from tilestep._core.extras import import_extra
 from tilestep._core.files import FileError, check_writable, replacing
 from tilestep.harness.bench import OURS, Result
-from tilestep.harness.extras import import_extra
 from tilestep.harness.report import format_time
 from tilestep.harness.rivals.base import PLAIN
 from tilestep.harness.stored import Run

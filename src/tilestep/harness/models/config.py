@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tilestep._core.extras import import_extra
 from tilestep._core.files import FileError, expanded, read_bytes
-from tilestep.harness.extras import import_extra
 from tilestep.harness.models.presets import PRESETS
 
 _FILE = "config.json"

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from tilestep._core.extras import import_extra
 from tilestep._core.target import kernel_target
 from tilestep.integrations.transformers.experts import Experts, remove_experts
 from tilestep.integrations.transformers.handle import Patch, Tally
@@ -39,6 +40,7 @@ def patch(
     ranks, tally = None if group is None else Ranks.of(group), Tally()
     with together(ranks) as layers:
         _check_arguments(model, quantize)
+        import_extra("transformers")  # For its version.
         survey = Survey.of(model, tally, backend)
         floats = _named_layers(keep_float, survey)
         sharding = None if ranks is None else Sharding(ranks, max_decode_tokens, resolve_mode(fused_mode))

@@ -9,7 +9,7 @@ _OLDEST = {"transformers": "5.17"}
 
 
 class MissingExtra(ValueError):
-    """A command needs a package that is not installed."""
+    """A package is not installed, or is too old."""
 
 
 def import_extra(module: str) -> ModuleType:
