@@ -2,6 +2,7 @@ import json
 import os
 import time
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,6 +87,22 @@ def test_a_damaged_table_is_named(tmp_path, text, message):
     with pytest.raises(FileError, match=f"mine.json.*{message}"):
         load_tuned(tmp_path / "mine.json")
         choose_tiles(SHAPE, INTERPRETER)
+
+
+def test_a_wrong_entry_for_a_later_batch_size_raises_at_the_first_call(tmp_path):
+    (tmp_path / "mine.json").write_text(table_text({"tokens": 24}))
+    load_tuned(tmp_path / "mine.json")
+    with pytest.raises(FileError, match="size=large are wrong"):
+        choose_tiles(replace(SHAPE, size="small"), INTERPRETER)
+
+
+def test_a_table_of_version_1_still_reaches_every_kernel():
+    """The file is as a user stored it, and must never be edited."""
+    load_tuned(Path(__file__).with_name("tuned-version-1.json"))
+    stored, found = active_table().entries, small_searches(INTERPRETER)
+    assert {search.key for search in found} == set(stored)
+    for search in found:
+        assert stored[search.key].items() <= asdict(search.start).items()
 
 
 def test_tune_does_not_overwrite_a_file_that_it_cannot_read(tmp_path):

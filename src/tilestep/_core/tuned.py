@@ -45,6 +45,7 @@ class TunedKey(NamedTuple):
 class TunedTable:
     entries: Mapping[TunedKey, Mapping[str, int]] = field(default_factory=dict)
     source: str = "the tuned table"
+    checked: set[tuple[str, str]] = field(default_factory=set, compare=False)  # Cards and kernels with sound entries.
 
     @classmethod
     def read(cls, path: Path) -> "TunedTable":
@@ -107,15 +108,23 @@ def load_tuned(path: str | os.PathLike[str] | None) -> None:
 def tuned_or(default: T, key: TunedKey) -> T:
     """The tiles that were tuned for this card, kernel and shape, or else `default`."""
     table = active_table()
+    if (key.card, key.kernel) not in table.checked:
+        _check_entries(table, default, key)
+        table.checked.add((key.card, key.kernel))
     entry = table.entries.get(key)
-    if entry is None:
-        if (cards := {known.card for known in table.entries}) and key.card not in cards:
-            others = ", ".join(map(repr, sorted(cards)))
-            warnings.warn(f"{table.source} has no tiles for {key.card!r}, only for {others}", stacklevel=1)
-        return default
-    try:
-        return dataclasses.replace(default, **entry)
-    except (TypeError, ValueError) as error:
-        raise FileError(
-            f"{table.source} is damaged: its tiles for {key.kernel} at {key.shape} are wrong ({error})"
-        ) from error
+    return default if entry is None else dataclasses.replace(default, **entry)
+
+
+def _check_entries(table: TunedTable, default: Tiles, wanted: TunedKey) -> None:
+    """All of a kernel's at its first call, so that a wrong one cannot wait for its batch size to come."""
+    if (cards := {key.card for key in table.entries}) and wanted.card not in cards:
+        others = ", ".join(map(repr, sorted(cards)))
+        warnings.warn(f"{table.source} has no tiles for {wanted.card!r}, only for {others}", stacklevel=1)
+    for key, entry in table.entries.items():
+        try:
+            if (key.card, key.kernel) == (wanted.card, wanted.kernel):
+                dataclasses.replace(default, **entry)
+        except (TypeError, ValueError) as error:
+            raise FileError(
+                f"{table.source} is damaged: its tiles for {key.kernel} at {key.shape} are wrong ({error})"
+            ) from error
