@@ -158,6 +158,8 @@ def main() -> None:
     handles = {name: patch(model, "w8a8" if "w8a8" in name else None) for name, model in patched.items()}
 
     report: dict[str, Any] = {
+        "format": "tilestep-transformers-timing",
+        "version": 1,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "versions": {module.__name__: module.__version__ for module in (tilestep, torch, transformers)},
         "optional_kernels": [name for name in ("causal_conv1d", "fla") if importlib.util.find_spec(name)],
@@ -175,7 +177,9 @@ def main() -> None:
         show(rows)
         report["results"] += rows
         if arguments.json:  # An interrupted run keeps what it has measured.
-            arguments.json.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+            draft = arguments.json.with_name(f"{arguments.json.name}.partial")
+            draft.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+            draft.replace(arguments.json)
     print("\nSpeed-ups are over the fastest stock row, and logit errors are relative to the first row.")
     for name, handle in handles.items():
         print(f"{name} served {dict(handle.calls)}")
