@@ -18,6 +18,19 @@ CASE = MoeCase("", 6, 64, 48, 5, 3)
 BATCH = ("x", "topk_ids", "topk_weights")
 
 
+@pytest.fixture
+def use_tiles(monkeypatch):
+    """Changes some fields of the built-in tiles."""
+    default = tiles.default_tiles
+
+    def use(**changes):
+        monkeypatch.setattr(tiles, "default_tiles", lambda *given: replace(default(*given), **changes))
+        forget_plans()
+
+    yield use
+    forget_plans()
+
+
 @pytest.mark.parametrize("quantized", [True, False])
 @pytest.mark.parametrize("fault", ["gate and up exchanged", "one route dropped"])
 def test_the_comparison_catches_a_wrong_result(where, quantized, fault):
@@ -63,13 +76,11 @@ def test_real_sizes_give_the_same_bits_in_every_size_class(gpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("sizes", [(2048, 1024), (2104, 1000), (40, 24)], ids=["whole lines", "split lines", "tiny"])
-def test_dropping_scratch_from_the_cache_harms_no_result_and_no_later_tensor(gpu, monkeypatch, sizes, dtype):
+def test_dropping_scratch_from_the_cache_harms_no_result_and_no_later_tensor(gpu, use_tiles, sizes, dtype):
     case = MoeCase("", 256, *sizes, 16, 6, dtype, ragged=True, shared=256)
-    arguments, default = case.arguments(gpu.device), tiles.default_tiles
-    results = []
+    arguments, results = case.arguments(gpu.device), []
     for discard in (0, 1):
-        monkeypatch.setattr(tiles, "default_tiles", lambda *given, d=discard: replace(default(*given), discard=d))
-        forget_plans()
+        use_tiles(discard=discard)
         with Work() as work:
             case.run(arguments)
         for _ in range(20):
@@ -77,9 +88,18 @@ def test_dropping_scratch_from_the_cache_harms_no_result_and_no_later_tensor(gpu
             reused = torch.full((work.largest,), 7, dtype=torch.uint8, device=gpu.device)
             assert (reused == 7).all()
             del reused
-    forget_plans()
     for result in results:
         assert_same(result, results[0])
+
+
+@pytest.mark.parametrize("quantized", [True, False])
+def test_a_tile_of_any_fullness_takes_a_product_that_holds_it(gpu_kernels, use_tiles, quantized):
+    loads = [1, 16, 17, 32, 33, 64, 65, 129]
+    case = MoeCase("", sum(loads), 32, 16, len(loads), 1, quantized=quantized)
+    arguments = case.arguments(gpu_kernels.device, gpu_kernels.backend)
+    arguments["topk_ids"] = gpu_kernels.ints([[expert] for expert, load in enumerate(loads) for _ in range(load)])
+    use_tiles(tokens=128, narrow=3)
+    case.compare(arguments, case.run(arguments), case.expected(arguments))
 
 
 def test_quantisation_rounds_half_to_even(where):

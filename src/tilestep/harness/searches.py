@@ -71,7 +71,7 @@ def moe_searches(layer: MoeCase, tokens: Sequence[int], target: Target) -> list[
         rounds += [_grid(**sizes), _grid(**{f"{stage}_warps": (4, 8), f"{stage}_stages": (2, 3, 4, 5)})]
     rounds += [
         _grid(early=(0, 1, 3)),
-        _grid(narrow=(0, 1)),
+        _grid(narrow=(0, 1, 3)),
         _grid(keep=(0, 1), discard=(0, 1)),
         _grid(group=(1, 4, 16)),
     ]

@@ -240,9 +240,9 @@ def moe_matmul(
     width: tl.constexpr = ROWS // 2 if GATED else ROWS
     tile, block = _pick_tile(max_tiles, (FEATURES + width - 1) // width, GROUP)
     expert, count = _read_tile(tiles_ptr, tile, total, TILE)
-    routes = _read_members(members_ptr, tile * TILE, TILE)
-    if NARROW:
-        few = _read_members(members_ptr, tile * TILE, TILE // 2)
+    routes: tl.tuple = ()
+    for halvings in tl.static_range(NARROW + 1):
+        routes += (_read_members(members_ptr, tile * TILE, TILE >> halvings),)
     if not GATED:
         if EARLY == 0 or count <= 0:
             wait_for_previous(CHAINED)
@@ -259,11 +259,11 @@ def moe_matmul(
         scales, scale_stride, _ = locate(scales_ptr, table_ptr, expert, SCALE_FIRST, SCALE_STRIDE, 0, SCALE_ALIGNED)
         row_scales = tl.load(scales + rows * scale_stride)
     features = block * width + tl.arange(0, width)
-    # A tile that is at most half full takes the narrower product.
-    for narrow in tl.static_range(2 if NARROW else 1):
-        if not NARROW or (count <= TILE // 2) == narrow:
+    # A tile takes the narrowest product that holds its routes.
+    for halvings in tl.static_range(NARROW + 1):
+        if (halvings == 0 or count <= TILE >> halvings) and (halvings == NARROW or count > TILE >> (halvings + 1)):
             _run_tile(
                 input_ptr, input_scales_ptr, input_stride, weights + rows * row_stride, column_stride, row_scales,
-                out_ptr + features, features < FEATURES, shifts_ptr, per_rank, few if narrow else routes, count, limit,
+                out_ptr + features, features < FEATURES, shifts_ptr, per_rank, routes[halvings], count, limit,
                 FEATURES, DEPTH, ROUTES_PER_INPUT, GATED, STEP, EARLY, PTX, WIDEN, KEEP,
             )  # fmt: skip

@@ -88,7 +88,7 @@ class GpuChain(Chain):
             # Only where the reader, a requantise or a combine, takes the hint back.
             "KEEP": bool(tiles.keep) and (experts.weights.quantized or not gated),
             "EARLY": fitted.early,
-            "NARROW": bool(tiles.narrow) and tiles.tokens >= 32,
+            "NARROW": tiles.halvings,
             "PTX": self.target.has_ptx,
         }
         self.add(moe_matmul, grouping.max_tiles * ceil_div(rows, fitted.rows), args, fitted.warps, fitted.stages)

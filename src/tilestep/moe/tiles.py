@@ -31,12 +31,17 @@ class MoeTiles(Tiles):
     group: int = tile_field(1, 64)
     # Steps of the second matmul's weights that are loaded while the first matmul is still running.
     early: int = tile_field(0, 8, power_of_two=False)
-    # Whether a half-empty token tile takes a product of half the width.
-    narrow: int = tile_field(0, 1)
+    # How many times the product's width may be halved, for a token tile that is not full.
+    narrow: int = tile_field(0, 3, power_of_two=False)
     # Whether to ask L2 to hold the results. Streaming weights otherwise evict them, which cost up to 8 us on an H100.
     keep: int = tile_field(0, 1)
     # Whether their reader then drops them from L2, so that they are never written to memory.
     discard: int = tile_field(0, 1)
+
+    @property
+    def halvings(self) -> int:
+        """`narrow`, down to a width of 16."""
+        return min(self.narrow, max(self.tokens // 16, 1).bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
         return replace(_MEMORY, tokens=tokens, **cache)
     if shape.itemsize == 2 and load >= 256 and target.chains:
         if load >= 1024:
-            return replace(_ARITHMETIC, tokens=256, up_rows=128, down_rows=128, group=4)
+            return replace(_ARITHMETIC, tokens=256, up_rows=128, down_rows=128, group=4, narrow=3)
         return _ARITHMETIC
     group = _WIDE.group if load > tokens / 2 else 1
     down_stages = 4 if keep and tokens == 64 else _WIDE.down_stages
