@@ -14,7 +14,7 @@ from tilestep.harness.stored import Run
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 PEERS = ("vLLM", "vLLM tuned", "fla")
-EAGER_CASES = ("prefill D=2048, 1 x 64", "update D=8192, batch 1", "1 x 1, padded to 8192", "Qwen3-Next int8, 1 tokens")
+EAGER_CASES = ("prefill D=2048, 1 x 64", "update D=8192, batch 1", "1 x 1, padded to 8192", "Qwen3-Next int8, 1 token")
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:

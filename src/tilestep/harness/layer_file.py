@@ -10,7 +10,7 @@ from torch import Tensor
 from tilestep._core.extras import import_extra
 from tilestep._core.files import FileError, check_format, replacing
 from tilestep.harness.cases.base import Arguments, Case, Random
-from tilestep.harness.cases.moe import MoeCase, copy_of
+from tilestep.harness.cases.moe import MoeCase, copy_of, in_words
 from tilestep.moe.calls import check_experts, check_routes
 from tilestep.moe.weights import BANKS, ExpertWeights
 
@@ -69,7 +69,7 @@ class Layer:
         sizes = (weights.hidden_size, weights.intermediate_size, weights.num_experts, self.topk_ids.shape[1])
         counts = sorted({min(count, total) for count in ((1, 16) if quick else (1, 16, 64, 256, total))})
         return [
-            _LayerCase(f"{self.name}, {count} tokens", count, *sizes, self.x.dtype, weights.quantized, layer=self)
+            _LayerCase(f"{self.name}, {in_words(count)}", count, *sizes, self.x.dtype, weights.quantized, layer=self)
             for count in counts
         ]
 

@@ -11,7 +11,7 @@ from tilestep._core.tuned import Tiles, TunedKey
 from tilestep.conv import tiles as conv_tiles
 from tilestep.harness.cases.base import Case
 from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.cases.moe import MoeCase, in_words
 from tilestep.harness.cases.slots import SlotCase
 from tilestep.kv import tiles as slot_tiles
 from tilestep.moe import tiles as moe_tiles
@@ -80,6 +80,6 @@ def moe_searches(layer: MoeCase, tokens: Sequence[int], target: Target) -> list[
     for count in sorted({moe_tiles.size_class(count) for count in tokens}):
         sizes_ = (layer.hidden, layer.intermediate, layer.experts * layer.ranks, layer.top_k, itemsize, count)
         shape = moe_tiles.MoeShape(*sizes_)
-        case = replace(layer, label=f"moe, {count} tokens", tokens=count)
+        case = replace(layer, label=f"moe, {in_words(count)}", tokens=count)
         searches.append(Search(case, shape.key(target), moe_tiles.choose_tiles(shape, target), rounds))
     return searches

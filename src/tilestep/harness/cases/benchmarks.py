@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilestep.harness.cases.base import Case
 from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.cases.moe import MoeCase, in_words
 from tilestep.harness.cases.slots import SlotCase, StepCase
 
 
@@ -38,7 +38,7 @@ GRANITE = (1024, 512, 32, 8)
 
 
 def moe(name: str, shape: tuple[int, int, int, int], tokens: int, quantized: bool = True, skew: float = 0) -> MoeCase:
-    label = f"{name} {'int8' if quantized else 'bf16'}, {tokens} tokens{', skewed' if skew else ''}"
+    label = f"{name} {'int8' if quantized else 'bf16'}, {in_words(tokens)}{', skewed' if skew else ''}"
     return MoeCase(label, tokens, *shape, quantized=quantized, skew=skew)
 
 

@@ -116,6 +116,10 @@ class MoeCase(Case):
             require_close("counts", arguments["counts"], expected[1])
 
 
+def in_words(tokens: int) -> str:
+    return "1 token" if tokens == 1 else f"{tokens} tokens"
+
+
 def copy_of(weights: ExpertWeights, device: torch.device | None = None, listed: bool = False) -> ExpertWeights:
     """A copy of stacked weights, optionally as a tensor per expert."""
 
