@@ -20,10 +20,11 @@ def import_extra(module: str) -> ModuleType:
         raise MissingExtra(
             f"this needs {package}, which does not import ({error}); run: pip install {package}"
         ) from error
-    if (oldest := _OLDEST.get(module)) and _release(found := imported.__version__) < _release(oldest):
+    if (oldest := _OLDEST.get(module)) and release(found := imported.__version__) < release(oldest):
         raise MissingExtra(f"this needs {package} {oldest}, and {found} is installed; run: pip install -U {package}")
     return imported
 
 
-def _release(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)[:2]]
+def release(version: str) -> tuple[int, ...]:
+    """The major and minor numbers of a package's version."""
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])

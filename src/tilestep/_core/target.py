@@ -10,6 +10,7 @@ from types import ModuleType
 
 import torch
 
+from tilestep._core.extras import release
 from tilestep._core.plans import forget_plans
 
 BACKENDS = ("torch", "triton", "ascend")
@@ -83,7 +84,7 @@ def kernel_target(backend: object, device: torch.device) -> Target | None:
     if _assumed:
         return _assumed[-1]
     if _is_interpreting(triton):
-        if _release(triton) < _OLDEST_TRITON["triton"]:
+        if release(triton.__version__) < _OLDEST_TRITON["triton"]:
             raise BackendError(
                 f"TRITON_INTERPRET=1 needs plain Triton 3.6 or later, but {triton.__version__} is installed; "
                 "triton-ascend's interpreter cannot run these kernels"
@@ -104,26 +105,22 @@ def kernel_target(backend: object, device: torch.device) -> Target | None:
 
 
 def _import_triton(backend: str, oldest: tuple[int, int]) -> ModuleType:
-    release = ".".join(map(str, oldest))
-    package = f"triton-ascend {release} or later"
+    wanted = ".".join(map(str, oldest))
+    package = f"triton-ascend {wanted} or later"
     if oldest == _OLDEST_TRITON["triton"]:
-        package = f"Triton {release} or later (torch 2.10 brings it)"
+        package = f"Triton {wanted} or later (torch 2.10 brings it)"
     try:
         triton = importlib.import_module("triton")
     except ImportError as error:
         raise BackendError(
             f'backend "{backend}" needs {package}, and none is installed; install it or pass backend="torch"'
         ) from error
-    if _release(triton) < oldest:
+    if release(triton.__version__) < oldest:
         raise BackendError(
             f'backend "{backend}" needs {package}, but {triton.__version__} is installed; '
             'upgrade or pass backend="torch"'
         )
     return triton
-
-
-def _release(triton: ModuleType) -> tuple[int, ...]:
-    return tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 def _is_interpreting(triton: ModuleType) -> bool:

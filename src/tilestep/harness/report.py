@@ -15,6 +15,7 @@ from tilestep.harness.machine import Machine
 from tilestep.harness.rivals.base import PLAIN
 
 FORMAT, VERSION = "tilestep-bench", 1
+UNIT = "microseconds"
 _PEER_MODULES = ("vllm", "fla", "transformers")
 
 
@@ -24,7 +25,7 @@ def write_results(path: Path, machine: Machine, results: Sequence[Result]) -> No
         "date": datetime.date.today().isoformat(),
         "machine": machine.describe(),
         "peers": peers,
-        "unit": "microseconds",
+        "unit": UNIT,
         "results": [asdict(result) for result in results],
     }
     write_json(path, FORMAT, VERSION, content)

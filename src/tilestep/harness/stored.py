@@ -6,10 +6,9 @@ from typing import Any
 
 from tilestep._core.files import FileError, read_json
 from tilestep.harness.bench import OURS, Result
-from tilestep.harness.report import FORMAT, VERSION
+from tilestep.harness.report import FORMAT, UNIT, VERSION
 
-_UNIT = "microseconds"
-_SHORTEST, _LONGEST = 1e-6, 1e12
+_SHORTEST, _LONGEST = 1e-6, 1e12  # Microseconds.
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,8 @@ class Run:
             raise FileError(f'{path} is damaged: it has no "machine" with a "device"')
         if not isinstance(rows, list) or not rows:
             raise FileError(f'{path} is damaged: it has no list of "results"')
-        if (unit := content.get("unit", _UNIT)) != _UNIT:
-            raise FileError(f'{path} has "unit": {unit!r}; expected {_UNIT!r}')
+        if (unit := content.get("unit", UNIT)) != UNIT:
+            raise FileError(f'{path} has "unit": {unit!r}; expected {UNIT!r}')
         for number, row in enumerate(rows, 1):
             if problem := _problem(row):
                 raise FileError(f"{path} is damaged: result {number} {problem}")

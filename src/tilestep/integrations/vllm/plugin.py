@@ -3,6 +3,7 @@
 import logging
 
 from tilestep._core.checks import checking_values
+from tilestep._core.extras import release
 from tilestep._core.tuned import active_table
 from tilestep._core.version import __version__
 from tilestep.integrations.vllm import conv, moe, slots
@@ -48,7 +49,7 @@ def register() -> None:
             f"Install vLLM {TESTED_VLLM}, or take these parts out of TILESTEP_VLLM.",
         )
         raise UnsupportedVllm("\n".join(lines))
-    if version.split(".")[:2] != TESTED_VLLM.split("."):
+    if release(version) != release(TESTED_VLLM):
         logger.warning("tilestep is tested with vLLM %s, not %s, although the signatures match", TESTED_VLLM, version)
     # A method that `collective_rpc` can call by name, which needs no pickling.
     find("vllm.v1.worker.worker_base:WorkerBase").tilestep_counts = staticmethod(counts)

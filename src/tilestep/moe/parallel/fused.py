@@ -45,7 +45,7 @@ def open_windows(shard: Shard, capacity: int) -> Windows:
 
 def run(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
     """`rows` is the same on every rank. More than the windows hold run in rounds."""
-    capacity, terms = windows.shape.capacity, Terms(call_tag(rows, step.x.dtype), timeout)
+    capacity, terms = windows.shape.capacity, Terms(call_tag(rows, step.dtype_code), timeout)
     if rows <= capacity:
         return _round(shard, step, rows, windows, terms)
     rounds = [

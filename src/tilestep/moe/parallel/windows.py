@@ -27,9 +27,9 @@ class Terms(NamedTuple):
     timeout: float
 
 
-def call_tag(rows: int, dtype: torch.dtype) -> int:
+def call_tag(rows: int, dtype_code: int) -> int:
     """What the ranks must agree on, since each addresses the others' windows by it."""
-    return (rows * len(FLOATS) + FLOATS.index(dtype)) % (2**TAG_BITS - 3)  # The largest prime that fits.
+    return (rows * len(FLOATS) + dtype_code) % (2**TAG_BITS - 3)  # The largest prime that fits.
 
 
 class RankTimeout(RuntimeError):
