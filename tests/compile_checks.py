@@ -4,22 +4,29 @@ import re
 import sys
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Thread
 
+import stub_cuda
 import torch
+import triton
 from helpers import CPU, Work
-from serving import compiled_while_serving
+from serving import compiled_while_serving, plans_over_random_steps
 
 from tilestep import CommMethod, ExpertWeights, fused_moe
 from tilestep._core.checks import FLOATS
-from tilestep._core.compiler import watch_compiles
-from tilestep._core.target import UNIFIED_BUFFER, Target, assume
-from tilestep.conv import launchers as conv_launchers
-from tilestep.harness.cases.base import Random
-from tilestep.harness.cases.benchmarks import MOE_SHAPES, prefill, update
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.correctness import CASES
-from tilestep.harness.cases.parallel import PARALLEL
-from tilestep.kv import launchers as slot_launchers
+from tilestep._core.extras import release
+from tilestep._runtime import programs, triton_compat
+from tilestep._runtime.plans import forget_plans
+from tilestep._runtime.compiler import watch_compiles
+from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
+from tilestep.harness.cases import Random
+from tilestep.harness.families import CHECKS
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.conv.tables import prefill, update
+from tilestep.harness.families.moe.parallel import PARALLEL
+from tilestep.harness.families.moe.tables import MOE_SHAPES
 
 TARGETS = {
     "sm_80": Target("A100", "cuda", 80, 108, 166912),
@@ -27,6 +34,7 @@ TARGETS = {
     "sm_100": Target("B200", "cuda", 100, 148, 232448),
     "gfx942": Target("MI300X", "hip", "gfx942", 304, 65536, warp_size=64),
 }
+EVERY_KERNEL = ("ragged", "packed and speculative", "mixed groups", "shared expert and", "int8, a tensor per expert")
 INT8_MMA = {"cuda": r"mma\S*\.s32\.s8\.s8|kind::i8", "hip": r"v_mfma_i32\w+_i8"}
 
 
@@ -51,27 +59,27 @@ def real_moe(shape, tokens, dtype):
 
 
 def only_the_variant_that_runs():
-    conv_launchers.compile_launch = slot_launchers.compile_launch = lambda launch, target: None
+    build = programs.build_program
+    programs.build_program = lambda pipeline: pipeline.variants.clear() or build(pipeline)
 
 
 def every_case(target):
     only_the_variant_that_runs()
-    for case in CASES:
+    for case in CHECKS:
         run(case)
 
 
 def ascend_kernels(target):
     """A GPU runs them too, to show that their programs do not race."""
     with assume(replace(target, ascend=True, cores=48, shared_bytes=UNIFIED_BUFFER)):
-        for case in CASES:
+        for case in CHECKS:
             if any(label in case.label for label in ("ragged", "and speculative", "groups, windowed", "and limit")):
                 case.run(case.arguments(CPU, "ascend"))
 
 
 def every_kernel(target):
-    labels = ("ragged", "packed and speculative", "mixed groups", "shared expert and", "int8, a tensor per expert")
-    for case in CASES:
-        if any(label in case.label for label in labels):
+    for case in CHECKS:
+        if any(label in case.label for label in EVERY_KERNEL):
             run(case)
     with watch_compiles() as compiled:
         for tokens in (1, 64, 4096):
@@ -130,6 +138,68 @@ def warm_layers(target):
 def nothing_while_serving(target):
     for family in ("conv", "slots", "moe"):
         assert compiled_while_serving(family, CPU) == [], family
+
+
+def flat_plan_cache(target):
+    warm, later = plans_over_random_steps(CPU)
+    assert later == warm < 200, (warm, later)
+
+
+def launch_paths(target):
+    """Triton's own launcher gets the same from our direct call as from its public path, which other releases take."""
+    only_the_variant_that_runs()
+    cases = [case for case in CHECKS if any(label in case.label for label in EVERY_KERNEL)]
+    inputs = [case.arguments(CPU, "triton") for case in cases]
+    with TemporaryDirectory() as folder, watch_compiles() as compiled:
+        launches, runs = stub_cuda.install(target, Path(folder), compiled), []
+        for tested in ([release(triton.__version__)], []):
+            triton_compat.TESTED_LAUNCHERS = tested
+            with assume(replace(target, index=0)):
+                for case, arguments in zip(cases, inputs, strict=True):
+                    case.run(arguments)
+            runs.append(launches.copy())
+            launches.clear()
+    given = {value.data_ptr() for arguments in inputs for value in arguments.values() if torch.is_tensor(value)}
+    weights = [arguments["weights"].w13 for arguments in inputs if "weights" in arguments]
+    given |= {(w13 if torch.is_tensor(w13) else w13[0]).data_ptr() for w13 in weights}
+    assert len(runs[0]) > len(cases)
+    for direct, public in zip(*runs, strict=True):
+        # Results and scratch are allocated anew. Triton adds two pointers of its own, which are null.
+        for launch in (direct, public):
+            assert all(launch.pointers[:-2]) and launch.stream == stub_cuda.STREAM, launch
+            launch.pointers = [pointer in given and pointer for pointer in launch.pointers]
+        assert direct == public
+    stacked = [w13.data_ptr() for w13 in weights if torch.is_tensor(w13)]
+    assert stacked and all(any(address in launch.pointers for launch in runs[0]) for address in stacked)
+
+
+def other_threads_do_not_wait(target):
+    """While one thread compiles, another calls a compiled kernel with a new shape, which needs a new plan."""
+    run(PrefillCase("", [2], 1024))
+    compile_kernel, served = triton_compat.compile_kernel, []
+
+    def compile_slowly(*arguments):
+        other = Thread(target=lambda: served.append(run(PrefillCase("", [2, 1, 3], 1024, index_dtype=torch.int32))))
+        forget_plans()
+        other.start()
+        other.join(60)
+        assert not other.is_alive()
+        return compile_kernel(*arguments)
+
+    triton_compat.compile_kernel = compile_slowly
+    run(UpdateCase("", [1], 1024))
+    assert served
+
+
+def jit_hook(target):
+    """vLLM's JIT monitor listens to this hook. It hears of each kernel once."""
+    heard = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **event: heard.append(event["fn"].name)
+    with watch_compiles() as compiled:
+        for _ in range(2):
+            run(UpdateCase("", [1], 1024))
+            forget_plans()
+    assert heard == [binary.name for binary in compiled]
 
 
 if __name__ == "__main__":

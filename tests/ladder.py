@@ -3,20 +3,20 @@
 import torch
 
 from tilestep import ExpertWeights, fused_moe
-from tilestep.harness import oracles
-from tilestep.harness.cases.base import Random, poisoned_allocations
-from tilestep.harness.cases.moe import copy_of, random_experts
+from tilestep.harness.cases import Random, poisoned_allocations
+from tilestep.harness.families.moe import oracle
+from tilestep.harness.families.moe.cases import copy_of, random_experts
 
 
 class Ladder:
     def __init__(self, where, experts=4):
         self.where = where
-        self.one = copy_of(random_experts(1, 64, 32, torch.int8, torch.device("cpu")), where.device)
+        self.one = copy_of(random_experts(1, 64, 32, "int8", torch.device("cpu")), where.device)
         steps = torch.arange(1, experts + 1, device=where.device)[:, None]
         banks = (self.one.w13, self.one.w2, self.one.w13_scale)
         self.weights = ExpertWeights(*(bank.repeat_interleave(experts, 0) for bank in banks), self.one.w2_scale * steps)
         self.token = Random(torch.device("cpu"), 0).normal(1, 64).to(where.device)
-        self.v = oracles.moe(self.token, self.one, where.ints([[0]]), where.floats([[1]]))[0].float()
+        self.v = oracle.moe(self.token, self.one, where.ints([[0]]), where.floats([[1]]))[0].float()
 
     def batch(self, ids, factors=None):
         ids = self.where.ints(ids)

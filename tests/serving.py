@@ -1,14 +1,16 @@
 """Calls as an engine makes them: one to warm up, and then every size and slice. None of the later ones may compile."""
 
 from dataclasses import replace
+from random import Random
 
 import torch
 
-from tilestep import compute_slot_mapping, warmup
-from tilestep._core.compiler import watch_compiles
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.moe import MoeCase
-from tilestep.harness.cases.slots import SlotCase, StepCase
+from tilestep import BlockTables, causal_conv1d_fn, causal_conv1d_update, compute_slot_mapping, fused_moe, warmup
+from tilestep._runtime.compiler import watch_compiles
+from tilestep._runtime.plans import count_plans
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.moe.cases import MoeCase
+from tilestep.harness.families.slots.cases import SlotCase, StepCase
 
 BATCHES = (1, 3, 16, 17)
 
@@ -82,3 +84,31 @@ def compiled_while_serving(family, device):
     with watch_compiles() as compiled:
         next(phases, None)
     return [binary.name for binary in compiled]
+
+
+def plans_over_random_steps(device, steps=10_000):
+    """The number of plans after an engine's warm-up, and after steps of 1 to 8,192 tokens in 1 to 64 sequences."""
+    dim, ints = 256, {"dtype": torch.int32, "device": device}
+    layer = MoeCase("", 8192, dim, 32, 16, 2).arguments(device)
+    x, weight, states = layer["x"], layer["x"].new_zeros(dim, 4), layer["x"].new_zeros(64, 3, dim).transpose(1, 2)
+    lines, positions = torch.arange(64, **ints), torch.zeros(8192, dtype=torch.int64, device=device)
+    starts, table = torch.zeros(65, **ints), torch.zeros(64, 512, **ints)
+    tables = BlockTables([16, 64], 64, 8192, [512, 128], device, backend="triton")
+
+    def step(tokens, sequences):
+        rows, batch = x[:tokens], starts[: sequences + 1]
+        causal_conv1d_fn(rows.t(), weight, None, states, batch, lines[:sequences], backend="triton")
+        causal_conv1d_update(x[:sequences], states, weight, None, "silu", lines[:sequences], backend="triton")
+        compute_slot_mapping(table, 16, batch, positions[:tokens], idx_mapping=lines[:sequences], backend="triton")
+        tables.gather_block_tables(lines[:sequences], sequences)
+        tables.compute_slot_mappings(lines[:sequences], batch, positions[:tokens], tokens)
+        fused_moe(rows, layer["weights"], layer["topk_ids"][:tokens], layer["topk_weights"][:tokens], backend="triton")
+
+    for tokens in (2**power for power in range(14)):
+        for sequences in (2**power for power in range(7)):
+            step(tokens, min(sequences, tokens))
+    warm, random = count_plans(), Random(0)
+    for _ in range(steps):
+        tokens = random.randint(1, 2 ** random.randint(0, 13))
+        step(tokens, random.randint(1, min(tokens, 64)))
+    return warm, count_plans()

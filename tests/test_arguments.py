@@ -7,14 +7,14 @@ import torch
 from helpers import CPU, assert_same, cloned
 
 from tilestep import BackendError, BlockTables, ExpertWeights, compute_slot_mapping, warmup
-from tilestep._core.plans import forget_plans
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.moe import MoeCase, random_experts
+from tilestep._runtime.plans import forget_plans
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.moe.cases import MoeCase, random_experts
 
 PREFILL = PrefillCase("", [2, 3], 8, lines=[1, 0])
 UPDATE = UpdateCase("", [2, 1], 8, form="packed", lines=[1, 0])
 MOE = MoeCase("", 3, 16, 8, 4, 2)
-INT8 = random_experts(4, 16, 8, torch.int8, CPU)
+INT8 = random_experts(4, 16, 8, "int8", CPU)
 
 
 class Slots:
@@ -68,7 +68,7 @@ WRONG = [
     (SLOTS, "out", torch.zeros(2), TypeError),
     (MOE, "x", lambda x: x[:, :8], ValueError),
     (MOE, "weights", INT8.w13, TypeError),
-    (MOE, "weights", random_experts(4, 16, 8, torch.float16, CPU), TypeError),
+    (MOE, "weights", random_experts(4, 16, 8, "float", CPU, torch.float16), TypeError),
     (MOE, "topk_ids", lambda ids: ids[:2], ValueError),
     (MOE, "topk_ids", lambda ids: ids.repeat(1, 17), ValueError),
     (MOE, "topk_weights", lambda factors: factors[:, :1], ValueError),

@@ -19,10 +19,10 @@ from tilestep import (
     select_comm_method,
     warmup,
 )
-from tilestep.harness import oracles
-from tilestep.harness.cases.base import require_close
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.moe import MoeCase, random_experts
+from tilestep.harness.cases import require_close
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.moe.cases import MoeCase, random_experts
+from tilestep.harness.families.slots import oracle
 
 ROUNDS = 40
 DTYPES = (torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float64, torch.complex64)
@@ -55,7 +55,7 @@ class Slots:
         requests = None if given["idx_mapping"] is None else given["idx_mapping"].tolist()
         cp, largest = (given["cp_size"], given["cp_rank"], given["cp_interleave"]), torch.iinfo(out.dtype).max
         sizes = (given["kernel_block_size"], cp, largest)
-        return torch.tensor(oracles.slots(table, given["block_size"], starts, positions, len(out), requests, *sizes))
+        return torch.tensor(oracle.slots(table, given["block_size"], starts, positions, len(out), requests, *sizes))
 
     def compare(self, arguments, result, expected):
         require_close("slots", result, expected)
@@ -173,7 +173,7 @@ def test_a_destination_anywhere_inside_another_argument_is_refused(case):
         require_unchanged(arguments, before)
 
 
-INT8 = random_experts(4, 16, 8, torch.int8, CPU)
+INT8 = random_experts(4, 16, 8, "int8", CPU)
 BATCH = {"x": torch.ones(3, 16), "topk_ids": torch.ones(3, 2, dtype=torch.int64), "topk_weights": torch.ones(3, 2)}
 TABLES = {"block_sizes": [4], "max_num_reqs": 2, "max_num_batched_tokens": 8, "max_num_blocks_per_group": [3]}
 STEP = {"idx_mapping": torch.tensor([0]), "query_start_loc": torch.tensor([0, 2]), "positions": torch.tensor([0, 1])}

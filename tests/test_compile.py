@@ -1,5 +1,7 @@
 """The kernels compile for GPUs that are not here, within their shared memory."""
 
+import shutil
+
 import pytest
 from helpers import ROOT, run_python
 
@@ -19,6 +21,10 @@ CHECKS = [
             "system_scope",
             "warm_layers",
             "nothing_while_serving",
+            "flat_plan_cache",
+            "launch_paths",
+            "other_threads_do_not_wait",
+            "jit_hook",
         )
     ),
 ]
@@ -26,5 +32,7 @@ CHECKS = [
 
 @pytest.mark.parametrize(("check", "target"), CHECKS)
 def test_compiles_with_no_device(check, target):
+    if check == "launch_paths" and not shutil.which("cc"):
+        pytest.skip("Triton builds its launcher with a C compiler")
     done = run_python(ROOT / "tests" / "compile_checks.py", check, target)
     assert done.returncode == 0, done.stderr[-4000:]

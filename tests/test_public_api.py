@@ -1,10 +1,15 @@
-"""The public names, signatures and flags are a promise. `public_api.txt` may gain lines and optional arguments only."""
+"""The public names, signatures and flags are a promise, so `public_api.txt` only ever gains lines.
 
+When a function gains an optional argument or a command gains a flag, its new line is added and its old one stays.
+"""
+
+import ast
 import inspect
 import re
 from dataclasses import fields
 from enum import Enum
 
+import pytest
 import typer
 from helpers import ROOT
 
@@ -48,5 +53,51 @@ def public_api():
     yield from (f"${name}" for name in sorted(set(re.findall(r'"((?:TILESTEP|VLLM_ASCEND)_[A-Z0-9_]+)"', source))))
 
 
-def test_the_public_api_is_as_promised():
-    assert list(public_api()) == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+def parameters_of(line):
+    """A signature's positional parameters in order, and its keyword-only ones, each as (name, default)."""
+    given = ast.parse(f"def function{line[line.index('(') :]}: ...").body[0].args
+    defaults = [None] * (len(given.args) - len(given.defaults)) + given.defaults
+    return [
+        [(name.arg, default and ast.unparse(default)) for name, default in zip(*kind, strict=True)]
+        for kind in ((given.args, defaults), (given.kwonlyargs, given.kw_defaults))
+    ]
+
+
+def keeps(current, promised):
+    """Whether whatever was written against the line `promised` still works with `current`."""
+    if promised.startswith("$ tilestep"):
+        old, new = promised.split(), current.split()
+        return old[:3] == new[:3] and set(old) <= set(new)
+    if "(" not in promised or not current.startswith(promised[: promised.index("(") + 1]):
+        return current == promised
+    (old_positional, old_keywords), (positional, keywords) = parameters_of(promised), parameters_of(current)
+    added = {*positional, *keywords} - {*old_positional, *old_keywords}
+    in_order = positional[: len(old_positional)] == old_positional
+    return in_order and set(old_keywords) <= {*positional, *keywords} and all(default for _, default in added)
+
+
+PROMISES = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+
+
+def test_every_promise_is_kept():
+    current = list(public_api())
+    assert [promised for promised in PROMISES if not any(keeps(line, promised) for line in current)] == []
+
+
+def test_everything_public_is_promised():
+    assert [line for line in public_api() if line not in PROMISES] == []
+
+
+@pytest.mark.parametrize(
+    ("current", "kept"),
+    [
+        ("f(a, b=1, d=3, *, e=4, c=2)", True),
+        ("f(a, d=3, b=1, *, c=2)", False),
+        ("f(a, b=0, *, c=2)", False),
+        ("f(a, b=1, *, c=2, e)", False),
+        ("f(a, b=1)", False),
+        ("g(a, b=1, *, c=2)", False),
+    ],
+)
+def test_only_new_optional_arguments_keep_a_promise(current, kept):
+    assert keeps(current, "f(a, b=1, *, c=2)") == kept

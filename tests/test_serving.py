@@ -9,10 +9,10 @@ import torch
 from helpers import assert_same, cloned, no_sync, run_python
 
 from tilestep import ExpertWeights, compute_slot_mapping
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.correctness import CASES
-from tilestep.harness.cases.moe import MoeCase
-from tilestep.harness.cases.slots import StepCase
+from tilestep.harness.families import CHECKS
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.moe.cases import MoeCase
+from tilestep.harness.families.slots.cases import StepCase
 
 MOE = MoeCase("moe", 5, 64, 32, 4, 2, ragged=True, shared=16, swiglu_limit=2.0)
 FUNCTIONS = [
@@ -57,7 +57,7 @@ def test_an_update_in_place_runs_under_torch_compile(where, compile_whole):
 
 
 def test_stacked_weights_may_be_wrapped_inside_a_compiled_function():
-    case = replace(MOE, quantized=False)
+    case = replace(MOE, format="float")
     arguments = case.arguments(torch.device("cpu"))
 
     def wrap_and_run(w13, w2):
@@ -93,7 +93,7 @@ def test_threads_may_call_at_once_on_their_own_streams(where, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [*CASES[::3], StepCase("step", [1] * 40, (16, 16))], ids=lambda case: case.label)
+@pytest.mark.parametrize("case", [*CHECKS[::3], StepCase("step", [1] * 40, (16, 16))], ids=lambda case: case.label)
 def test_no_call_syncs(gpu, case):
     arguments = case.arguments(gpu.device)
     expected = case.expected(arguments)
@@ -108,6 +108,14 @@ def test_nothing_compiles_after_warm_up(gpu, family):
     from serving import compiled_while_serving
 
     assert compiled_while_serving(family, gpu.device) == []
+
+
+@pytest.mark.gpu
+def test_random_steps_need_no_new_plan(gpu):
+    from serving import plans_over_random_steps
+
+    warm, later = plans_over_random_steps(gpu.device)
+    assert later == warm
 
 
 def test_importing_touches_no_device_and_no_triton():

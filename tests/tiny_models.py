@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tilestep.harness.text_file import read_text
+from tilestep.harness.compare.text_file import read_text
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

@@ -7,9 +7,9 @@ import json
 import re
 from pathlib import Path
 
-from tilestep.harness.bench import OURS, Result
-from tilestep.harness.report import format_time
-from tilestep.harness.stored import Run
+from tilestep.harness.measure.bench import OURS, Result
+from tilestep.harness.results.report import format_time
+from tilestep.harness.results.stored import Run
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"

@@ -1,19 +1,19 @@
 """Triton kernels for the serving step of hybrid mixture-of-experts LLMs. Importing touches no device and no Triton."""
 
 from tilestep._core.files import FileError
-from tilestep._core.target import BackendError
-from tilestep._core.tuned import load_tuned
 from tilestep._core.version import __version__
-from tilestep.conv.ops import causal_conv1d_fn, causal_conv1d_update
+from tilestep._runtime.target import BackendError
+from tilestep._runtime.tuned import load_tuned
+from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
-from tilestep.kv.ops import compute_slot_mapping
-from tilestep.moe.ops import fused_moe
+from tilestep.moe.api import fused_moe
 from tilestep.moe.parallel.layer import ExpertParallelMoE
 from tilestep.moe.parallel.operator import dispatch_gmm_combine_decode
 from tilestep.moe.parallel.selector import CommChoice, CommMethod, select_comm_method
 from tilestep.moe.parallel.windows import RankTimeout
 from tilestep.moe.warmup import warmup
 from tilestep.moe.weights import ExpertWeights
+from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
 
 __all__ = [
     "BackendError",

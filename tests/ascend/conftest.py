@@ -10,13 +10,13 @@ import torch
 import triton
 from toolchain import to_hivm, to_linalg
 
-from tilestep._core import compiler
-from tilestep._core.target import ascend_target, assume
+from tilestep._runtime import compiler
+from tilestep._runtime.target import ascend_target, assume
 
 CHIPS = {"A2": ascend_target("Ascend910B3", 40), "A3": ascend_target("Ascend910_9382", 48)}
 
 _npu = ModuleType("torch.npu")
-_npu.device, _npu.is_available = lambda index: nullcontext(), lambda: False
+_npu.device, _npu.current_device, _npu.is_available = lambda index: nullcontext(), lambda: 0, lambda: False
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", _npu)
 sys.modules["torch_npu"] = ModuleType("torch_npu")

@@ -2,7 +2,7 @@
 
 import re
 
-from tilestep._core.target import UNIFIED_BUFFER
+from tilestep._runtime.target import UNIFIED_BUFFER
 
 _GLOBAL_ELEMENT = re.compile(r"memref\.(load|store) .*address_space<gm>")
 _GLOBAL_TRANSFER = re.compile(r"func\.call @(load_gm|nd2nz)\w+\(")

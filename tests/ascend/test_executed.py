@@ -11,21 +11,21 @@ from test_findings import program_with
 from toolchain import to_linalg
 
 from tilestep import compute_slot_mapping
-from tilestep._core import programs
-from tilestep._core.target import assume
-from tilestep.harness import oracles
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.correctness import CONV, SLOTS
-from tilestep.harness.cases.slots import SlotCase, StepCase
+from tilestep._runtime import programs
+from tilestep._runtime.target import assume
+from tilestep.harness.families import FAMILIES
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.slots import oracle
+from tilestep.harness.families.slots.cases import SlotCase, StepCase
 
 pytestmark = [pytest.mark.executed, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 CPU = torch.device("cpu")
 NPU = replace(CHIPS["A2"], cores=3, index=0)
 CASES = [
-    *CONV,
+    *FAMILIES["conv"].checks,
     PrefillCase("prefill, real width", [70, 1, 33], 2048, margin=512),
     UpdateCase("update, real width", [1] * 3, 2048),
-    *(case for case in SLOTS if case.gather == "windowed"),
+    *(case for case in FAMILIES["slots"].checks if case.gather == "windowed"),
     SlotCase("large tiles", [3000, 1, 500], (16, 3)),
     StepCase("decode step", [1] * 9, (16, 48), (16, 12)),
 ]
@@ -33,16 +33,23 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def executing(monkeypatch):
-    npu_program = programs._npu_program
+    build_program = programs.build_program
 
-    def guarded(target, launches):
-        for _, executable in launches:
-            executable.prepare()
-        program = npu_program(target, launches)
-        return lambda *operands: between_guards(program, operands)
+    def guarded(pipeline):
+        program = build_program(pipeline)
+        for launch in pipeline.launches:
+            programs.compile_launch(launch, pipeline.target).prepare()
+
+        def run(values, sizes, addresses):
+            def on_copies(*copies):
+                program(copies, sizes, [copy.data_ptr() if hasattr(copy, "data_ptr") else 0 for copy in copies])
+
+            between_guards(on_copies, values)
+
+        return run
 
     monkeypatch.setattr(triton, "compile", lambda *given, **named: Executable(to_linalg(*given, **named)))
-    monkeypatch.setattr(programs, "_npu_program", guarded)
+    monkeypatch.setattr(programs, "build_program", guarded)
     with assume(NPU):
         yield
 
@@ -71,7 +78,7 @@ def test_slots_are_exact_where_fp32_division_is_not(block, cp, largest, dtype):
     out = torch.empty(len(positions), dtype=dtype)
     compute_slot_mapping(table, block, torch.tensor(starts), positions, **sharding, out=out, backend="ascend")
     most = torch.iinfo(dtype).max
-    assert out.tolist() == oracles.slots(
+    assert out.tolist() == oracle.slots(
         table.tolist(), block, starts, positions.tolist(), len(out), [0], block, cp, most
     )
 

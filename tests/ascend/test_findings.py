@@ -7,9 +7,9 @@ import triton.language as tl
 from findings import findings
 from test_launches import slots_of_row
 
-from tilestep._core.launch import Launch, Pointer
-from tilestep._core.programs import build_program
-from tilestep._core.target import kernel_target
+from tilestep._runtime.launch import Launch, Pointer
+from tilestep._runtime.pipeline import Pipeline
+from tilestep._runtime.target import kernel_target
 
 
 @triton.jit
@@ -39,7 +39,10 @@ def copy(source, target, count: tl.int32, FAULT: tl.constexpr):
 
 def program_with(fault, target):
     pointers = {name: Pointer(place, torch.float32) for place, name in enumerate(("source", "target"))}
-    return build_program(target, [Launch(copy, (1,), {**pointers, "count": 40, "FAULT": fault})])
+    pipeline = Pipeline(target, torch.device("cpu"))
+    pipeline.add(Launch(copy, (1,), {**pointers, "count": 40, "FAULT": fault}))
+    program = pipeline.build()
+    return lambda *tensors: program(tensors, [], [tensor.data_ptr() for tensor in tensors])
 
 
 @pytest.fixture

@@ -10,12 +10,14 @@ import triton
 from findings import findings
 
 from tilestep import BackendError, CommMethod, ExpertParallelMoE, ExpertWeights, compute_slot_mapping, fused_moe, warmup
-from tilestep._core import compiler, programs
-from tilestep._core.target import kernel_target
-from tilestep.harness.cases.benchmarks import GRANITE, MOE_SHAPES
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
-from tilestep.harness.cases.correctness import CASES
-from tilestep.harness.cases.slots import SlotCase, StepCase
+from tilestep._core.sizes import example_of
+from tilestep._runtime import compiler, programs
+from tilestep._runtime.plans import forget_plans
+from tilestep._runtime.target import kernel_target
+from tilestep.harness.families import CHECKS
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.moe.tables import GRANITE, MOE_SHAPES
+from tilestep.harness.families.slots.cases import SlotCase, StepCase
 
 CPU = torch.device("cpu")
 BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
@@ -82,6 +84,7 @@ def test_slots_take_the_same_on_chip_bytes_for_any_row(compiled, dtype):
     plans = []
     for entries in (2**10, 2**20):
         compiler._compiled.clear()
+        forget_plans()
         before = len(compiled)
         slots_of_row(entries, dtype=dtype)
         plans.append([kernel.on_chip["ub"] for kernel in compiled[before:]])
@@ -139,20 +142,20 @@ def test_the_stages_of_expert_parallelism(compiled, dtype):
 
 @pytest.mark.parametrize("compiled", ["A3"], indirect=True)
 def test_the_cases_of_tilestep_check(compiled):
-    for case in CASES:
+    for case in CHECKS:
         run(replace(case, gather=None) if isinstance(case, SlotCase) else case)
     require_sound(compiled)
 
 
 def test_grids_stay_within_the_cores_at_any_size(compiled, monkeypatch):
-    grids, compile_launch = [], programs.compile_launch
-    monkeypatch.setattr(programs, "compile_launch", lambda one, on: grids.append(one.grid) or compile_launch(one, on))
+    grids, build = [], programs.build_program
+    monkeypatch.setattr(programs, "build_program", lambda one: grids.extend(x.grid for x in one.launches) or build(one))
     x, *routes = batch_of(2**20, 2048, 10)
     fused_moe(x, experts_of(2048, 512, 512, INT8), *routes, backend="ascend")
     compute_slot_mapping(
         empty(4, 8, dtype=torch.int32), 16, *(empty(n, dtype=torch.int32) for n in (2, 2**28)), backend="ascend"
     )
-    assert len(grids) == 8 and all(len(grid) == 1 and 0 < grid[0] <= 48 for grid in grids)
+    assert len(grids) == 8 and all(len(grid) == 1 and 0 < example_of(grid[0]) <= 48 for grid in grids)
 
 
 @pytest.mark.parametrize(("name", "cores", "chip"), [("Ascend910B3", 40, "a2"), ("Ascend910_9382", 48, "a3")])

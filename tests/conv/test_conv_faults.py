@@ -5,8 +5,8 @@ import torch
 from helpers import NAN, assert_same, captured, spaced
 
 from tilestep import causal_conv1d_fn, causal_conv1d_update
-from tilestep.harness.cases.base import poisoned_allocations
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
+from tilestep.harness.cases import poisoned_allocations
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 
 GUARD = -7.0
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilestep import causal_conv1d_fn, causal_conv1d_update
-from tilestep.harness.cases.conv import PrefillCase, UpdateCase
+from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 
 # Few enough that a GPU run is not all compilation.
 LAYERS = st.sampled_from([(8, 4, torch.bfloat16), (5, 2, torch.float32), (24, 6, torch.float16)])

@@ -5,9 +5,9 @@ import torch
 from helpers import run_python
 from shell import tilestep
 
-from tilestep.conv import pytorch as conv_pytorch
-from tilestep.harness.cases import conv as conv_cases
-from tilestep.harness.stored import Run
+from tilestep.harness.families.conv import cases as conv_cases
+from tilestep.harness.results.stored import Run
+from tilestep.recurrent.conv import torch_backend
 
 WITHOUT_TRITON = "import sys; sys.modules['triton'] = None; from tilestep.cli import main; main()"
 
@@ -31,7 +31,7 @@ def test_a_wrong_result_fails_the_command(monkeypatch, command):
 
 
 def test_an_unwritten_state_fails_the_check(monkeypatch):
-    monkeypatch.setattr(conv_pytorch, "_write_state", lambda *arguments: None)
+    monkeypatch.setattr(torch_backend, "_write_state", lambda *arguments: None)
     code, text = tilestep("check", "conv", "--device", "cpu")
     assert code == 1 and "state[" in text
 

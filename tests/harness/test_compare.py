@@ -8,8 +8,8 @@ from shell import tilestep
 from tiny_models import saved, tiny
 
 from tilestep import ExpertWeights, FileError
-from tilestep.harness.layer_file import Layer
-from tilestep.harness.text_file import read_text
+from tilestep.harness.compare.text_file import read_text
+from tilestep.harness.families.moe.layer_file import Layer
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -98,7 +98,7 @@ def test_a_device_without_room_for_both_copies_quantises_on_the_host(folder, mon
     assert code == 0 and "moe: 2 layers replaced" in text and len(attempts) == 4
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
     (tmp_path / "text").write_bytes(f"café{ending}tide".encode(encoding))
@@ -113,7 +113,7 @@ def test_what_an_editor_hides_is_not_scored(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [("café".encode("latin-1"), "not UTF-8"), ("ab".encode("utf-16-le"), "NUL"), (b" \n", "no text")],
+    [("café".encode("latin-1"), "not UTF-8"), (b"ab\0c", "NUL"), (b" \n", "no text")],
 )
 def test_text_that_would_be_misread_is_refused(tmp_path, data, message):
     (tmp_path / "text").write_bytes(data)

@@ -8,8 +8,8 @@ from shell import tilestep
 
 from tilestep import FileError, load_tuned
 from tilestep._core.files import read_json, write_json
-from tilestep.harness.bench import Result
-from tilestep.harness.stored import Run
+from tilestep.harness.measure.bench import Result
+from tilestep.harness.results.stored import Run
 
 STORED = ROOT / "docs" / "results" / "cpu.json"
 
@@ -81,10 +81,10 @@ def test_an_interrupted_run_keeps_its_own_results_and_the_earlier_ones(tmp_path,
 def test_json_that_another_program_saved_is_read_or_named(tmp_path):
     text = '{"format": "kind", "version": 1.0, "card": "café"}'
     (tmp_path / "mine").write_text(text, "utf-16")
-    assert read_json(tmp_path / "mine", "kind", 1)["card"] == "café"
+    assert read_json(tmp_path / "mine", "kind", 1, dict)[0]["card"] == "café"
     (tmp_path / "mine").write_text(text, "cp1252")
     with pytest.raises(FileError, match=r"mine is not Unicode text .* save it as UTF-8"):
-        read_json(tmp_path / "mine", "kind", 1)
+        read_json(tmp_path / "mine", "kind", 1, dict)
 
 
 def test_text_that_the_terminal_cannot_encode_is_escaped(tmp_path):

@@ -6,14 +6,14 @@ from shell import tilestep
 from tiny_models import transformers
 
 from tilestep import FileError
-from tilestep.harness.bench import Result
-from tilestep.harness.cases import moe as moe_cases
+from tilestep.harness.families.moe import cases as moe_cases
+from tilestep.harness.measure.bench import Result
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import Experts
-from tilestep.harness.models.mixers import Convs
+from tilestep.harness.models.experts import ExpertSizes
+from tilestep.harness.models.mixers import ConvSizes
 from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.models.steps import Share, totals
-from tilestep.harness.stored import Run
+from tilestep.harness.results.stored import Run
 
 SMALL = {
     "_name_or_path": "café",
@@ -31,7 +31,7 @@ SMALL = {
     "intermediate_size": 99,
     "mlp_only_layers": [0],
 }
-LAYERS = Convs(6, 64, 4), Experts(7, 32, 16, 8, 4)
+LAYERS = ConvSizes(6, 64, 4), ExpertSizes(7, 32, 16, 8, 4)
 
 
 def written(folder, values=SMALL, encoding="utf-8", ending="\n"):
@@ -137,7 +137,7 @@ def test_presets_need_no_hub_and_other_names_fetch_only_the_config(tmp_path, mon
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert all(layers_of(name) == layers_of(preset.hub_name) for name, preset in PRESETS.items()) and not asked
-    assert layers_of("Qwen3-Next") == (Convs(36, 8192, 4), Experts(48, 2048, 512, 512, 10))
+    assert layers_of("Qwen3-Next") == (ConvSizes(36, 8192, 4), ExpertSizes(48, 2048, 512, 512, 10))
     assert layers_of("owner/model") == LAYERS and asked == [("owner/model", "config.json")]
     with pytest.raises(FileError, match=r"owner/gone is no folder here.*404"):
         Config.find("owner/gone")
@@ -148,13 +148,13 @@ def test_presets_need_no_hub_and_other_names_fetch_only_the_config(tmp_path, mon
     [(2, 1, 32, 8, 8), (1, 2, 64, 4, 16), (2, 8, 32, 1, 16), (4, 2, 16, 4, 8)],
 )
 def test_a_rank_gets_its_share_of_the_weights_and_of_the_routes(tmp_path, tp, ep, dim, experts, intermediate):
-    conv, _, moe = (part.case for part in Share.of(Config.find(written(tmp_path)), tp, ep).parts(4, 6, True)[:3])
+    conv, _, moe = (part.case for part in Share.of(Config.find(written(tmp_path)), tp, ep).parts(4, 6, "int8")[:3])
     assert (conv.dim, moe.experts, moe.intermediate) == (dim, experts, intermediate)
     assert moe.tokens * moe.top_k * ep == 4 * 6 * 4 and moe.top_k <= moe.experts
 
 
-def test_a_rival_has_a_total_only_if_it_ran_every_operator(tmp_path):
-    parts = Share.of(Config.find(written(tmp_path))).parts(1, 1, True)[:3]
+def test_a_baseline_has_a_total_only_if_it_ran_every_operator(tmp_path):
+    parts = Share.of(Config.find(written(tmp_path))).parts(1, 1, "int8")[:3]
     results = [
         Result("conv", "", 1, {"tilestep": 2, "vLLM": 3, "fla": 4}),
         Result("slots", "", 10, {"tilestep": 20, "vLLM": 30}),
@@ -168,7 +168,7 @@ def test_a_rival_has_a_total_only_if_it_ran_every_operator(tmp_path):
 @pytest.fixture
 def one_call_each(monkeypatch):
     """Run each timed call once. These tests are not about the times."""
-    monkeypatch.setattr("tilestep.harness.bench.wall_time", lambda calls, device: [calls[0](), 5.0][1])
+    monkeypatch.setattr("tilestep.harness.measure.bench.wall_time", lambda calls, device: [calls[0](), 5.0][1])
 
 
 def test_bench_totals_a_prefill_and_a_decode_step(tmp_path, one_call_each):

@@ -5,9 +5,9 @@ from dataclasses import asdict
 import pytest
 from shell import tilestep
 
-from tilestep.harness.bench import Result
-from tilestep.harness.plot import draw
-from tilestep.harness.stored import Run
+from tilestep.harness.measure.bench import Result
+from tilestep.harness.results.plot import draw
+from tilestep.harness.results.stored import Run
 
 pytest.importorskip("matplotlib")
 
@@ -60,12 +60,12 @@ def test_a_fresh_run_is_drawn_and_can_be_read_back(tmp_path):
         (lambda run: run.update(version=2), "has format version 2"),
         (lambda run: run.pop("version"), 'no "version"'),
         (lambda run: run.update(unit="ms"), "\"unit\": 'ms'"),
-        (lambda run: run.pop("machine"), 'no "machine"'),
-        (lambda run: run.update(results=[]), 'no list of "results"'),
-        (lambda run: run["results"].append(7), "result 5 is not an object"),
-        (lambda run: run["results"][1].pop("times"), 'result 2 has no "times"'),
-        (lambda run: run["results"][0].update(limit=0), 'result 1 has "limit": 0'),
-        (lambda run: run["results"][0]["times"].update(vLLM="8"), "result 1 has \"vLLM\": '8'"),
+        (lambda run: run.pop("machine"), "missing required field `machine`"),
+        (lambda run: run.update(results=[]), 'list of "results" is empty'),
+        (lambda run: run["results"].append(7), "got `int` - at `$.results[4]`"),
+        (lambda run: run["results"][1].pop("times"), "field `times` - at `$.results[1]`"),
+        (lambda run: run["results"][0].update(limit=0), '"limit" is 0; expected a positive number'),
+        (lambda run: run["results"][0]["times"].update(vLLM="8"), "got `str` - at `$.results[0].times"),
         (lambda run: run["results"][0]["times"].pop("tilestep"), 'no time for "tilestep"'),
     ],
 )

@@ -10,17 +10,23 @@ from helpers import CPU
 from shell import tilestep
 
 from tilestep import FileError, load_tuned
-from tilestep._core import files, tuned
-from tilestep._core.target import INTERPRETER, kernel_target
-from tilestep._core.tuned import TunedKey, TunedTable, active_table
-from tilestep.conv.tiles import ConvShape, choose_tiles
-from tilestep.harness import searches, tune
-from tilestep.harness.cases.base import Mismatch
-from tilestep.harness.cases.moe import MoeCase
-from tilestep.harness.machine import Machine
-from tilestep.harness.worker import JobFailed, Worker
+from tilestep._core import files
+from tilestep._core.tuned_file import TunedKey
+from tilestep._runtime import tuned
+from tilestep._runtime.target import INTERPRETER, kernel_target
+from tilestep._runtime.tuned import TunedTable, active_table
+from tilestep.harness.cases import Mismatch
+from tilestep.harness.families import FAMILIES
+from tilestep.harness.families.base import TuneSizes, grid
+from tilestep.harness.families.moe.cases import MoeCase
+from tilestep.harness.measure import tune
+from tilestep.harness.measure.machine import Machine
+from tilestep.harness.measure.processes import JobFailed, Worker
+from tilestep.moe import tiles as moe_tiles
+from tilestep.recurrent.conv.tiles import ConvShape, choose_tiles
 
 SHAPE = ConvShape("prefill", 512, 4, 2, "large")
+SIZES = TuneSizes(torch.bfloat16, 1024, 4, 64, 32, 8, 2, 2, "int8", [3, 40])
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +36,8 @@ def built_in_tiles_afterwards():
 
 
 def small_searches(target):
-    layer = MoeCase("", 0, 64, 32, 4, 2, ranks=2)
-    return [
-        *searches.conv_searches(1024, 4, torch.bfloat16, replace(target, cores=1)),
-        *searches.slot_searches(target),
-        *searches.moe_searches(layer, [3, 40], target),
-    ]
+    targets = {"conv": replace(target, cores=1), "slots": target, "moe": target}
+    return [search for name, each in targets.items() for search in FAMILIES[name].searches(SIZES, each)]
 
 
 def test_a_table_changes_the_tiles_for_its_own_card_alone(tmp_path):
@@ -71,12 +73,12 @@ def table_text(tiles, **changes):
         ("", "not valid JSON"),
         (table_text({})[:-5], "not valid JSON"),
         ("[1]", "not a tilestep-tuned file"),
-        (table_text({}, version=2), "format version 2"),
-        (table_text({}, entries=None), 'no list of "entries"'),
-        (table_text({"tokens": "8"}), "entry 1"),
-        (table_text({}, entries=[entry({}, card="NVIDIA H200 ")]), "entry 1 has the card 'NVIDIA H200 '"),
-        (table_text({}, entries=[entry({}, kernel="MoE")]), "entry 1 has the kernel 'MoE'"),
-        (table_text({}, entries=[entry({}, shape="dim=512\xa0width=4")]), "entry 1 has the shape"),
+        (table_text({}, version=3), "format version 3"),
+        (table_text({}, entries=None), r"Expected `array`, got `null` - at `\$.entries`"),
+        (table_text({"tokens": "8"}), r"Expected `int`, got `str` - at `\$.entries\[0\].tiles"),
+        (table_text({}, entries=[entry({}, card="NVIDIA H200 ")]), r"the card 'NVIDIA H200 ' - at `\$.entries\[0\]"),
+        (table_text({}, entries=[entry({}, kernel="MoE")]), "no call has the kernel 'MoE'"),
+        (table_text({}, entries=[entry({}, shape="dim=512\xa0width=4")]), "no call has the shape"),
         (table_text({}, entries=[entry({"tokens": 8}), entry({"tokens": 4})]), "entry 2 repeats an earlier one"),
         (table_text({"tokens": 24}), "tokens is 24; expected a power of two"),
         (table_text({"colour": 1}), "colour"),
@@ -103,6 +105,23 @@ def test_a_table_of_version_1_still_reaches_every_kernel():
     assert {search.key for search in found} == set(stored)
     for search in found:
         assert stored[search.key].items() <= asdict(search.start).items()
+
+
+def test_version_1_keeps_every_value_when_it_is_written_as_version_2(tmp_path):
+    names = "tokens up_rows up_depth up_warps up_stages down_rows down_depth down_warps down_stages"
+    values = (32, 64, 128, 2, 5, 256, 512, 8, 6, 16, 3, 2, 1, 0)
+    tiles = dict(zip(f"{names} group early narrow keep discard".split(), values, strict=True))
+    shapes = [f"hidden=64 intermediate=32 experts=8 top_k=2 itemsize={size} tokens=4" for size in (1, 2, 4)]
+    path = tmp_path / "tuned.json"
+    path.write_text(table_text({}, entries=[entry(tiles, kernel="moe", shape=shape) for shape in shapes]))
+    tune.store(path, SHAPE.key(INTERPRETER), {"tokens": 32})
+    assert json.loads(path.read_text())["version"] == 2
+    load_tuned(path)
+    for format, bits in (("int8", 8), ("float", 16), ("float", 32)):
+        shape = moe_tiles.MoeShape(64, 32, 8, 2, format, bits, 4)
+        assert moe_tiles.choose_tiles(shape, INTERPRETER) == moe_tiles.MoeTiles(*values)
+    another_format = moe_tiles.MoeShape(64, 32, 8, 2, "fp8", 8, 4)
+    assert moe_tiles.choose_tiles(another_format, INTERPRETER) == moe_tiles.default_tiles(another_format, INTERPRETER)
 
 
 def test_tune_does_not_overwrite_a_file_that_it_cannot_read(tmp_path):
@@ -168,7 +187,7 @@ def test_a_worker_outlives_a_job_that_hangs_dies_or_raises():
 
 
 def test_a_search_keeps_the_fastest_candidate_that_did_not_fail():
-    search = searches.slot_searches(INTERPRETER)[0]
+    search = FAMILIES["slots"].searches(SIZES, INTERPRETER)[0]
 
     def trial(case, machine, key, tiles):
         if tiles["tokens"] == 2048:
@@ -181,7 +200,7 @@ def test_a_search_keeps_the_fastest_candidate_that_did_not_fail():
 
 
 def test_a_candidate_is_checked_before_it_is_timed(monkeypatch):
-    search = searches.slot_searches(INTERPRETER)[0]
+    search = FAMILIES["slots"].searches(SIZES, INTERPRETER)[0]
     monkeypatch.setattr(type(search.case), "run", lambda self, arguments: arguments["tables"].slot_mappings)
     monkeypatch.setattr(tune, "time_calls", lambda *arguments: pytest.fail("timed a wrong candidate"))
     with pytest.raises(Mismatch):
@@ -204,8 +223,9 @@ def test_every_candidate_of_a_moe_search_is_right():
 
 
 def test_tune_writes_a_table_that_then_serves(gpu_kernels, tmp_path, monkeypatch):
-    grid, path = searches._grid, tmp_path / "tuned.json"
-    monkeypatch.setattr(searches, "_grid", lambda **choices: grid(**choices)[-1:])  # One candidate a round.
+    path = tmp_path / "tuned.json"
+    # One candidate a round.
+    monkeypatch.setattr("tilestep.harness.families.moe.tuning.grid", lambda **choices: grid(**choices)[-1:])
     sizes = ("--hidden", 32, "--intermediate", 16, "--experts", 2, "--top-k", 1, "--tokens", 1)
     code, text = tilestep("tune", "moe", *sizes, "--backend", "triton", "--output", path)
     assert code == 0 and "rejected" not in text, text

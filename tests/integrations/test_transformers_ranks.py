@@ -6,7 +6,7 @@ import model_jobs
 from helpers import ROOT, run_python
 from tiny_models import saved, tiny
 
-from tilestep.harness.team import Team
+from tilestep.harness.measure.processes import Team
 
 
 def test_two_ranks_give_the_logits_of_one_by_the_selected_methods_or_all_refuse():
@@ -22,7 +22,7 @@ def test_two_ranks_give_the_logits_of_one_by_the_selected_methods_or_all_refuse(
         for sizes, options, message in [
             (({"num_experts": 5},) * 2, same, "has 5 experts; expected a multiple of the 2 ranks"),
             (same, ({}, {"keep_float": ["model.layers.9"]}), "keep_float has 'model.layers.9'"),
-            (same, ({}, {"keep_float": [model_jobs.KEPT]}), "disagree on the weights' dtype"),
+            (same, ({}, {"keep_float": [model_jobs.KEPT]}), "disagree on the weights' format"),
             (same, ({"fused_mode": 2}, {"fused_mode": 0}), "disagree on fused_mode"),
             (same, ({"max_decode_tokens": 0},) * 2, "max_decode_tokens is 0"),
             (({}, {"mlp_only_layers": [1]}), same, "disagree on model.layers.1.mlp.experts"),

@@ -12,7 +12,7 @@ from helpers import NAN, ROOT, assert_same, run_python
 from vllm_stand_in import W8A8, Activation, LayerConfig, ParallelConfig, QuantConfig, Stock, apply_experts
 
 import tilestep
-from tilestep._core import tuned
+from tilestep._runtime import tuned
 from tilestep.integrations.vllm import UnsupportedVllm, counts, experts, ledger, plugin, register
 
 

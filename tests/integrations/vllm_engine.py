@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tilestep.moe.quantize import quantize_rows
+from tilestep.formats.int8 import quantize_rows
 
 pytestmark = pytest.mark.timeout(1800)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from tilestep import BlockTables
-from tilestep.harness import oracles
+from tilestep.harness.families.slots import oracle
 
 BLOCKS, KERNEL_BLOCKS, CAPACITIES, REQUESTS = [4, 6], [4, 2], [5, 3], 3
 IDS = st.lists(st.integers(0, 2**29), max_size=3)
@@ -57,7 +57,7 @@ def test_appends_overwrites_and_gathers_follow_a_list_model(where):
             starts, positions = [21 * row for row in range(len(batch) + 1)], list(range(21)) * len(batch)
             got = self.tables.compute_slot_mappings(where.ints(batch), where.ints(starts), where.ints(positions), 64)
             for group, sizes in enumerate(zip(BLOCKS, KERNEL_BLOCKS, strict=True)):
-                assert got[group].tolist() == oracles.slots(
+                assert got[group].tolist() == oracle.slots(
                     self.rows(group), sizes[0], starts, positions, 64, batch, sizes[1]
                 )
 

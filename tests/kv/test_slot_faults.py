@@ -5,7 +5,7 @@ import torch
 from helpers import assert_same, spaced
 
 from tilestep import BlockTables, compute_slot_mapping
-from tilestep.harness.cases.base import poisoned_allocations
+from tilestep.harness.cases import poisoned_allocations
 
 pytestmark = pytest.mark.parametrize("gather", ["direct", "windowed"])
 

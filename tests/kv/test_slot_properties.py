@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilestep import compute_slot_mapping
-from tilestep.harness import oracles
-from tilestep.harness.cases.base import starts_of
-from tilestep.harness.cases.slots import SlotCase
+from tilestep.harness.cases import starts_of
+from tilestep.harness.families.slots import oracle
+from tilestep.harness.families.slots.cases import SlotCase
 from tilestep.kv.tiles import SlotTiles
 
 # The block size, the kernel block size and the interleave.
@@ -38,7 +38,7 @@ def test_each_token_has_one_owner_and_the_oracles_slot(where, gather, cp_size, b
             backend=where.backend,
         ).cpu()
         cp = (cp_size, rank, interleave)
-        assert got.tolist() == oracles.slots(table, block, starts, positions, len(positions), None, kernel_block, cp)
+        assert got.tolist() == oracle.slots(table, block, starts, positions, len(positions), None, kernel_block, cp)
         assert len(got[got >= 0].unique()) == (got >= 0).sum()
         owners += got >= 0
     assert (owners == 1).all()

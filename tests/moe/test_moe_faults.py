@@ -6,7 +6,7 @@ from helpers import NAN, assert_same, captured
 from ladder import Ladder
 
 from tilestep import ExpertWeights, fused_moe
-from tilestep.harness.cases.moe import copy_of
+from tilestep.harness.families.moe.cases import copy_of
 
 
 @pytest.mark.parametrize("padding", [-1, -9, 4, 2**31 - 1])

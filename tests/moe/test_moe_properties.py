@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilestep import ExpertWeights, fused_moe
-from tilestep._core.plans import forget_plans
-from tilestep.harness.cases.base import Mismatch
-from tilestep.harness.cases.moe import MoeCase, copy_of, random_experts
-from tilestep.moe import pytorch, tiles
+from tilestep._runtime.plans import forget_plans
+from tilestep.formats import int8 as int8_format
+from tilestep.harness.cases import Mismatch
+from tilestep.harness.families.moe.cases import MoeCase, copy_of, random_experts
+from tilestep.moe import tiles
 from tilestep.moe.tiles import max_token_tiles
 
 CASE = MoeCase("", 6, 64, 48, 5, 3)
@@ -31,16 +32,16 @@ def use_tiles(monkeypatch):
     forget_plans()
 
 
-@pytest.mark.parametrize("quantized", [True, False])
+@pytest.mark.parametrize("format", ["int8", "float"])
 @pytest.mark.parametrize("fault", ["gate and up exchanged", "one route dropped"])
-def test_the_comparison_catches_a_wrong_result(where, quantized, fault):
-    case = replace(CASE, quantized=quantized)
+def test_the_comparison_catches_a_wrong_result(where, format, fault):
+    case = replace(CASE, format=format)
     arguments = case.arguments(where.device, where.backend)
     expected, right = case.expected(arguments), arguments["weights"]
     if fault == "one route dropped":
         arguments["topk_ids"][4, arguments["topk_weights"][4].argmin()] = -1
     else:
-        scale = right.w13_scale.roll(48, 1) if quantized else None
+        scale = right.w13_scale.roll(48, 1) if right.quantized else None
         arguments["weights"] = ExpertWeights(right.w13.roll(48, 1), right.w2, scale, right.w2_scale)
     result = case.run(arguments)
     with pytest.raises(Mismatch):
@@ -80,7 +81,7 @@ def test_dropping_scratch_from_the_cache_harms_no_result_and_no_later_tensor(gpu
     case = MoeCase("", 256, *sizes, 16, 6, dtype, ragged=True, shared=256)
     arguments, results = case.arguments(gpu.device), []
     for discard in (0, 1):
-        use_tiles(discard=discard)
+        use_tiles(discard_from_l2=discard)
         with Work() as work:
             case.run(arguments)
         for _ in range(20):
@@ -92,13 +93,13 @@ def test_dropping_scratch_from_the_cache_harms_no_result_and_no_later_tensor(gpu
         assert_same(result, results[0])
 
 
-@pytest.mark.parametrize("quantized", [True, False])
-def test_a_tile_of_any_fullness_takes_a_product_that_holds_it(gpu_kernels, use_tiles, quantized):
+@pytest.mark.parametrize("format", ["int8", "float"])
+def test_a_tile_of_any_fullness_takes_a_product_that_holds_it(gpu_kernels, use_tiles, format):
     loads = [1, 16, 17, 32, 33, 64, 65, 129]
-    case = MoeCase("", sum(loads), 32, 16, len(loads), 1, quantized=quantized)
+    case = MoeCase("", sum(loads), 32, 16, len(loads), 1, format=format)
     arguments = case.arguments(gpu_kernels.device, gpu_kernels.backend)
     arguments["topk_ids"] = gpu_kernels.ints([[expert] for expert, load in enumerate(loads) for _ in range(load)])
-    use_tiles(tokens=128, narrow=3)
+    use_tiles(block_m=128, max_halvings=3)
     case.compare(arguments, case.run(arguments), case.expected(arguments))
 
 
@@ -114,7 +115,7 @@ def test_quantisation_rounds_half_to_even(where):
 @pytest.mark.parametrize("int8_dot", [False, True])
 def test_long_int8_sums_are_exact(where, int8_dot, monkeypatch):
     if not int8_dot:
-        monkeypatch.setattr(pytorch, "_has_int8_dot", lambda: False)
+        monkeypatch.setattr(int8_format, "_has_int8_dot", lambda: False)
     # The up row climbs past 2**24 in odd steps and comes back to 127, which a running fp32 sum would miss.
     up = [127] * 4100 + [-127] * 4100 + [1]
     w13, w2 = (
@@ -128,13 +129,13 @@ def test_long_int8_sums_are_exact(where, int8_dot, monkeypatch):
     torch.testing.assert_close(out, torch.full_like(out, 127 * 127))
 
 
-@pytest.mark.parametrize("quantized", [True, False])
-def test_any_strides_give_the_same_result(where, quantized):
-    case = replace(CASE, quantized=quantized, ragged=True, ranks=2)
+@pytest.mark.parametrize("format", ["int8", "float"])
+def test_any_strides_give_the_same_result(where, format):
+    case = replace(CASE, format=format, ragged=True, ranks=2)
     plain = case.arguments(where.device, where.backend)
     odd = {name: spaced(value) if isinstance(value, torch.Tensor) else value for name, value in plain.items()}
     weights, out = plain["weights"], spaced(torch.full_like(plain["x"], NAN))
-    scales = (spaced(weights.w13_scale[..., None]), spaced(weights.w2_scale)) if quantized else ()
+    scales = (spaced(weights.w13_scale[..., None]), spaced(weights.w2_scale)) if weights.quantized else ()
     odd["weights"] = ExpertWeights(weights.w13.mT.contiguous().mT, spaced(weights.w2), *scales)
     assert case.run({**odd, "out": out}) is out
     case.compare(odd, out, case.expected(plain))
@@ -149,24 +150,24 @@ def test_experts_in_a_list_may_each_have_their_own_strides(where):
     assert_same(CASE.run({**arguments, "weights": mixed}), CASE.run(arguments))
 
 
-@pytest.mark.parametrize("quantized", [True, False])
-def test_the_shared_expert_may_differ_from_the_rest_in_quantisation(where, quantized):
-    case = replace(CASE, quantized=quantized)
+@pytest.mark.parametrize("format", ["int8", "float"])
+def test_the_shared_expert_may_differ_from_the_rest_in_quantisation(where, format):
+    case = replace(CASE, format=format)
     arguments = case.arguments(where.device, where.backend)
-    arguments["shared"] = random_experts(1, 64, 80, case.dtype if quantized else torch.int8, where.device)
+    arguments["shared"] = random_experts(1, 64, 80, "float" if format == "int8" else "int8", where.device)
     CASE.compare(arguments, case.run(arguments), case.expected(arguments))
 
 
-@pytest.mark.parametrize("quantized", [True, False])
-def test_it_works_in_place(where, quantized):
-    case = replace(CASE, quantized=quantized, shared=16)
+@pytest.mark.parametrize("format", ["int8", "float"])
+def test_it_works_in_place(where, format):
+    case = replace(CASE, format=format, shared=16)
     arguments = case.arguments(where.device, where.backend)
     expected = case.run(arguments)
     assert_same(case.run({**arguments, "out": arguments["x"]}), expected)
 
 
 def test_autocast_and_autograd_change_nothing(where):
-    case = replace(CASE, dtype=torch.float32, quantized=False)
+    case = replace(CASE, dtype=torch.float32, format="float")
     arguments = case.arguments(where.device, where.backend)
     expected = case.run(arguments)
     with torch.autocast(where.device.type, dtype=torch.bfloat16):
@@ -184,7 +185,7 @@ def test_a_copy_of_listed_weights_uses_its_own_tensors(where):
 
 
 def test_wrapping_copies_nothing_and_quantising_is_symmetric_per_row():
-    floats = copy_of(random_experts(3, 40, 24, torch.float32, CPU))
+    floats = copy_of(random_experts(3, 40, 24, "float", CPU, torch.float32))
     floats.w13[1, 2] = 0
     assert ExpertWeights(floats.w13, floats.w2).w13 is floats.w13
     int8 = ExpertWeights.quantize(floats.w13, floats.w2)

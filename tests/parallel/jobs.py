@@ -15,9 +15,9 @@ from helpers import assert_same, captured, no_sync
 from ladder import Ladder
 
 from tilestep import CommMethod, ExpertParallelMoE, RankTimeout, dispatch_gmm_combine_decode, fused_moe
-from tilestep.harness.cases.base import Random
-from tilestep.harness.cases.moe import MoeCase
-from tilestep.harness.cases.parallel import PARALLEL, ParallelCase, share_of
+from tilestep.harness.cases import Random
+from tilestep.harness.families.moe.cases import MoeCase
+from tilestep.harness.families.moe.parallel import PARALLEL, ParallelCase, share_of
 from tilestep.moe.parallel import operator
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.windows import Windows
@@ -164,17 +164,17 @@ def slow_rank_is_spared(where):
             assert all(each(**ladder.batch([[0]]))[0].isnan().all() for each in (layer, other))
         dist.barrier()
         return
-    from tilestep._core import interpreter  # It needs Triton.
+    from tilestep._runtime import triton_compat  # It needs Triton.
 
-    interpret = interpreter.interpret
+    interpret, kernels = triton_compat.interpret, []
 
-    def stalling(launches, operands):
-        second = max(i for i, launch in enumerate(launches) if launch.kernel.fn.__name__ == "ep_handshake")
-        interpret(launches[:second], operands)
-        dist.barrier()
-        interpret(launches[second:], operands)
+    def stalling(kernel, *arguments):
+        kernels.append(kernel.fn.__name__)
+        if kernels[-1] == "ep_handshake" and kernels.count("ep_handshake") == 2:
+            dist.barrier()
+        interpret(kernel, *arguments)
 
-    with mock.patch.object(interpreter, "interpret", stalling):
+    with mock.patch.object(triton_compat, "interpret", stalling):
         ladder.check(layer(**ladder.batch([[0]]))[0], [1])
 
 

@@ -9,8 +9,8 @@ from conftest import PLACES
 from helpers import run_python
 
 from tilestep import CommMethod
-from tilestep.harness.cases.parallel import PARALLEL, parallel_cases
-from tilestep.harness.team import RankFailed, Team
+from tilestep.harness.families.moe.parallel import PARALLEL, parallel_cases
+from tilestep.harness.measure.processes import JobFailed, Team
 
 ALLGATHER, MC2, FUSED, ALLTOALL = CommMethod
 TORCH, GPU = PLACES["torch"], PLACES["gpu"]
@@ -42,7 +42,7 @@ def test_every_method_matches_one_rank(size):
 @pytest.mark.parametrize("method", CommMethod)
 def test_the_kernels_match_one_rank_across_processes(kernels, method):
     if method is FUSED and kernels.backend == "ascend":
-        with pytest.raises(RankFailed, match="cannot wait inside a kernel; use MC2"):
+        with pytest.raises(JobFailed, match="cannot wait inside a kernel; use MC2"):
             run(2, kernels, jobs.verify, parallel_cases(2)[0][0], method)
         return
     for case in (case for case, how in parallel_cases(2) if how is method):
@@ -144,7 +144,7 @@ def test_two_ranks_may_hold_the_shared_expert(method):
 def killed(where, method, size=2):
     with Team(size, where.device.type, timeout=60) as team:
         survivor, victim, *_ = team.attempt(jobs.one_rank_gone, where, method)
-    assert isinstance(victim, RankFailed) and isinstance(survivor, str), survivor
+    assert isinstance(victim, JobFailed) and isinstance(survivor, str), survivor
     return survivor
 
 

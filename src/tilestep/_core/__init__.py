@@ -1,1 +1,1 @@
-"""What the operator families share: checks, targets, plans and the one launch point."""
+"""Plain Python that everything uses: argument checks, sizes, files and optional packages."""

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilestep._core.sizes import Size, TensorSpec
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INDICES = (torch.int32, torch.int64)
 FLAGS = (torch.bool, torch.uint8, torch.int8, *INDICES)
@@ -34,7 +36,7 @@ def check_tensor(
     name: str, value: object, dtypes: Sequence[torch.dtype], *shapes: Shape, device: torch.device | None = None
 ) -> None:
     """Require a dense tensor of one of `dtypes` and one of `shapes`, on `device` if that is given."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor | TensorSpec):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
@@ -65,7 +67,7 @@ def check_int(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     """Require an integer from `low` to `high`, and return it as a plain int."""
     if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    number = operator.index(value)
+    number: Any = value if isinstance(value, Size) else operator.index(value)
     if not low <= number <= high:
         raise ValueError(f"{name} is {number}; expected {low} to {high}")
     return number

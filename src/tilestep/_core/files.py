@@ -8,7 +8,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Schema = TypeVar("Schema")
 
 
 class FileError(ValueError):
@@ -16,7 +18,7 @@ class FileError(ValueError):
 
 
 def expanded(name: str | os.PathLike[str]) -> Path:
-    """With `~` as the home folder."""
+    """The path, with `~` as the home folder."""
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on ~typo)
 
 
@@ -43,7 +45,7 @@ def _obstacle(path: Path) -> str:
 
 
 def check_replaceable(path: Path, kind: str, read: Callable[[Path], object]) -> None:
-    """As `check_writable`, and refuse to replace what `read` does not take: a slip must not cost someone an input."""
+    """As `check_writable`, but also refuse to replace a file that `read` does not take, which may be an input."""
     check_writable(path)
     if path.exists() and path.stat().st_size:
         try:
@@ -78,14 +80,18 @@ def read_bytes(path: Path) -> bytes:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
 
 
-def check_format(path: Path, header: Any, kind: str, version: int) -> None:
-    """Require the `format` and `version` entries that every tilestep file has."""
+def check_format(path: Path, header: Any, kind: str, newest: int) -> int:
+    """Require the `format` and `version` entries that every tilestep file has, and return the version."""
     if not isinstance(header, dict) or header.get("format") != kind:
         raise FileError(f'{path} is not a {kind} file: it has no "format": "{kind}" entry')
     if header.get("version") is None:
         raise FileError(f'{path} is damaged: it has no "version"')
-    if str(header["version"]).removesuffix(".0") != str(version):
-        raise FileError(f"{path} has format version {header['version']}; this tilestep reads version {version}")
+    known = [str(version) for version in range(1, newest + 1)]
+    if (version := str(header["version"]).removesuffix(".0")) not in known:
+        raise FileError(
+            f"{path} has format version {header['version']}; this tilestep reads version {' or '.join(known)}"
+        )
+    return int(version)
 
 
 def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
@@ -94,14 +100,24 @@ def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> 
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
-def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
+def parse_json(path: Path, source: str | None = None) -> Any:
+    """Any JSON file, in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Errors call it `source`."""
     data = read_bytes(path)
     try:
-        # Given bytes, json detects UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
-        content = json.loads(data)
+        return json.loads(data)
     except UnicodeDecodeError as error:
-        raise FileError(f"{path} is not Unicode text (byte {error.start}); save it as UTF-8") from error
+        raise FileError(f"{source or path} is not Unicode text (byte {error.start}); save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is damaged: it is not valid JSON ({error})") from error
-    check_format(path, content, kind, version)
-    return content
+        raise FileError(f"{source or path} is damaged: it is not valid JSON ({error})") from error
+
+
+def read_json(path: Path, kind: str, newest: int, schema: type[Schema]) -> tuple[Schema, int]:
+    """One of our own files as the dataclass `schema`, and its version. A dataclass may raise ValueError for a value."""
+    import msgspec  # Imported here, so that a server which reads no file does not pay for it.
+
+    content = parse_json(path)
+    version = check_format(path, content, kind, newest)
+    try:
+        return msgspec.convert(content, schema), version
+    except msgspec.ValidationError as error:
+        raise FileError(f"{path} is damaged: {error}") from error

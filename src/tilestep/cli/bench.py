@@ -10,16 +10,17 @@ from tilestep._core.files import check_replaceable
 from tilestep.cli.console import SPEAKS, err, out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device, Family, OneFamily, RankCount
 from tilestep.cli.runner import runner
-from tilestep.harness import parallel, report
-from tilestep.harness.bench import OURS, Result, measure
-from tilestep.harness.cases.benchmarks import benchmark_cases
-from tilestep.harness.layer_file import Layer
-from tilestep.harness.machine import Machine
+from tilestep.harness.baselines import import_failures
+from tilestep.harness.families import FAMILIES
+from tilestep.harness.families.moe.layer_file import Layer
+from tilestep.harness.measure import parallel
+from tilestep.harness.measure.bench import OURS, Changing, Result, measure
+from tilestep.harness.measure.machine import Machine
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.steps import Share, totals
-from tilestep.harness.plot import check_destination, write_plot
-from tilestep.harness.rivals.base import import_failures
-from tilestep.harness.stored import Run
+from tilestep.harness.results import report
+from tilestep.harness.results.plot import check_destination, draw, save_figure
+from tilestep.harness.results.stored import Run
 
 Row = TypeVar("Row")
 # Requests, and tokens in each prompt.
@@ -54,11 +55,11 @@ def bench(
     else:
         _refuse("does not go with --model", layer=layer, ranks=ranks, match=match)
         if family is not None:
-            raise ValueError(f"--model totals all three families; leave out `{family.value}`")
+            raise ValueError(f"--model totals all the families; leave out `{family.value}`")
     if stored is not None:
         others = {"json": json, "model": model, "device": device, "backend": backend}
         _refuse("does not go with --from, which times nothing", quick=quick, layer=layer, ranks=ranks, **others)
-    if layer is not None and (ranks or family not in (None, Family.moe)):
+    if layer is not None and (ranks or family not in (None, "moe")):
         raise ValueError("--layer holds a MoE layer; use it with `tilestep bench moe`, without --ranks")
     _check_outputs(json, plot, stored or layer)
     draft = _draft_of(json)
@@ -71,7 +72,9 @@ def bench(
         share = Share.of(Config.find(model), tp or 1, ep or 1)
         machine = ready(device, backend)
         usual = _FULL_STEP if machine.device.type == "cuda" and not quick else _QUICK_STEP
-        run = _time_model(share, requests or usual[0], prompt_tokens or usual[1], not floats, machine, draft)
+        run = _time_model(
+            share, requests or usual[0], prompt_tokens or usual[1], "float" if floats else "int8", machine, draft
+        )
     else:
         machine = ready(device, backend)
         cases = _cases(machine.device.type == "cuda", quick, layer, ranks)
@@ -85,7 +88,7 @@ def bench(
     _show(run)
     wrong = any(OURS in result.failures for result in run.results)
     if plot is not None and SPEAKS and not wrong:  # A picture has no place for the cases that failed.
-        write_plot(plot, run)
+        save_figure(plot, draw(run))
         out.print(f"drew {plot}")
     raise typer.Exit(1 if wrong else 0)
 
@@ -119,7 +122,14 @@ def _draft_of(json: Path | None) -> Path | None:
 def _cases(on_gpu: bool, quick: bool, layer: Path | None, ranks: int | None) -> list[Any]:
     if ranks is not None:
         return parallel.bench_cases(ranks, on_gpu, quick)
-    return benchmark_cases(on_gpu, quick) if layer is None else Layer.read(layer).cases(quick)
+    if layer is not None:
+        return Layer.read(layer).cases(quick)
+    cases: list[Any] = []
+    for each in FAMILIES.values():
+        cases += each.benchmarks(on_gpu, quick)
+        if on_gpu and not quick:  # On a CPU the host does the arithmetic too.
+            cases += map(Changing, each.changing)
+    return cases
 
 
 def _chosen(rows: Sequence[tuple[str, str, Row]], family: Family | None, match: str) -> list[Row]:
@@ -144,9 +154,9 @@ def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machin
     return Run(machine.describe()["device"], results)
 
 
-def _time_model(share: Share, requests: int, length: int, int8: bool, machine: Machine, draft: Path | None) -> Run:
+def _time_model(share: Share, requests: int, length: int, format: str, machine: Machine, draft: Path | None) -> Run:
     share.check_room(machine.device)
-    parts = share.parts(requests, length, int8)
+    parts = share.parts(requests, length, format)
     out.print(f"One rank of {share.source}", *share.describe(), sep="\n  ")
     run = _time([part.case for part in parts], None, None, machine, draft)
     if not any("vLLM" in result.times for result in run.results):

@@ -7,11 +7,11 @@ import typer
 from tilestep.cli.console import err, out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device, OneFamily, RankCount
 from tilestep.cli.runner import runner
-from tilestep.harness import parallel
-from tilestep.harness.cases.base import Case, Mismatch
-from tilestep.harness.cases.correctness import CASES
-from tilestep.harness.cases.parallel import parallel_cases
-from tilestep.harness.machine import Machine
+from tilestep.harness.cases import Case, Mismatch
+from tilestep.harness.families import CHECKS
+from tilestep.harness.families.moe.parallel import parallel_cases
+from tilestep.harness.measure import parallel
+from tilestep.harness.measure.machine import Machine
 
 
 def _mismatch(case: Case, machine: Machine) -> str:
@@ -27,7 +27,7 @@ def check(family: OneFamily = None, ranks: RankCount = None, device: Device = No
     machine = ready(device, backend)
     jobs: dict[str, tuple[Any, ...]]
     if ranks is None:
-        jobs = {f"{case.family}: {case.label}": (_mismatch, case) for case in CASES if family in (None, case.family)}
+        jobs = {f"{case.family}: {case.label}": (_mismatch, case) for case in CHECKS if family in (None, case.family)}
     else:
         jobs = {f"{how.name}: {case.label}": (parallel.check_job, case, how) for case, how in parallel_cases(ranks)}
     outcomes = []

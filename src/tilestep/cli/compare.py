@@ -13,9 +13,9 @@ from tilestep._core.extras import import_extra
 from tilestep._core.files import check_replaceable
 from tilestep.cli.console import out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device
-from tilestep.harness import compare as comparing
-from tilestep.harness.layer_file import Layer
-from tilestep.harness.text_file import read_text
+from tilestep.harness.compare import scoring
+from tilestep.harness.compare.text_file import read_text
+from tilestep.harness.families.moe.layer_file import Layer
 
 
 def compare(
@@ -36,7 +36,7 @@ def compare(
     machine = ready(device, backend)
     with progress_bar(4) as progress:
         step(progress, advance=-1)
-        result = comparing.compare(
+        result = scoring.compare(
             model, content, prompt, new_tokens, max_tokens, machine, lambda stage: step(progress, stage, 1)
         )
     both = {f"stock ({dtype_name(result.dtype)})": result.stock, "tilestep (W8A8)": result.ours}

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tilestep._core.tuned import active_table
-from tilestep.harness.machine import Machine
+from tilestep._runtime.tuned import active_table
+from tilestep.harness.measure.machine import Machine
 
 # Under torchrun every rank runs the command, and the first speaks for all.
 SPEAKS = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"

@@ -1,9 +1,9 @@
 """`tilestep info`."""
 
-from tilestep._core.tuned import active_table
+from tilestep._runtime.tuned import active_table
 from tilestep.cli.console import out
 from tilestep.cli.options import Backend, Device
-from tilestep.harness.machine import Machine
+from tilestep.harness.measure.machine import Machine
 
 
 def info(device: Device = None, backend: Backend = None) -> None:

@@ -1,18 +1,20 @@
 """The arguments that several commands take."""
 
 from enum import Enum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tilestep.harness.families import FAMILIES
 
-class Family(str, Enum):
-    conv = "conv"
-    slots = "slots"
-    moe = "moe"
+if TYPE_CHECKING:
 
+    class Family(str, Enum): ...
 
-OneFamily = Annotated[Family | None, typer.Argument(help="One operator family. The default is all three.")]
+else:
+    Family = Enum("Family", {name: name for name in FAMILIES}, type=str)
+
+OneFamily = Annotated[Family | None, typer.Argument(help="One operator family. The default is all of them.")]
 Device = Annotated[str | None, typer.Option(help="A torch device, such as cuda:1. The default is the best present.")]
 Backend = Annotated[str | None, typer.Option(help="torch, triton or ascend. The default follows the device.")]
 RankCount = Annotated[

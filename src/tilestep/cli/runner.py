@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilestep.cli.options import Family
-from tilestep.harness import parallel
-from tilestep.harness.machine import Machine
+from tilestep.harness.measure import parallel
+from tilestep.harness.measure.machine import Machine
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def runner(ranks: int | None, family: Family | None, machine: Machine) -> Iterat
     if ranks is None:
         yield lambda job, *arguments: [job(*arguments)]
         return
-    if family not in (None, Family.moe):
+    if family not in (None, "moe"):
         raise ValueError("--ranks is for the MoE; use it with `moe` or with no family")
     with parallel.on_ranks(ranks, machine) as run:
         yield run

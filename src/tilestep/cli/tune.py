@@ -11,11 +11,12 @@ from tilestep._core.checks import check_int
 from tilestep._core.files import check_writable
 from tilestep.cli.console import err, out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device, OneFamily
-from tilestep.harness import report, searches
-from tilestep.harness import tune as tuning
-from tilestep.harness.cases.benchmarks import MOE_SHAPES
-from tilestep.harness.cases.moe import MoeCase
-from tilestep.harness.worker import Worker
+from tilestep.harness.families import FAMILIES
+from tilestep.harness.families.base import TuneSizes
+from tilestep.harness.families.moe.tables import MOE_SHAPES
+from tilestep.harness.measure import tune as tuning
+from tilestep.harness.measure.processes import Worker
+from tilestep.harness.results import report
 
 _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = MOE_SHAPES["Qwen3-Next"]
 
@@ -54,13 +55,13 @@ def tune(
         raise ValueError(f'there is nothing to tune: the "torch" back end has no tiles ({machine.reason})')
     if target.ascend:
         raise ValueError('there is nothing to tune: the "ascend" back end derives its tiles from on-chip memory')
-    layer = MoeCase("", 0, hidden, intermediate, experts // ep, top_k, getattr(torch, dtype.value), int8, ranks=ep)
-    everything = [
-        *searches.conv_searches(dim, width, layer.dtype, target),
-        *searches.slot_searches(target),
-        *searches.moe_searches(layer, tokens or [1, 4, 16, 64, 256, 4096], target),
+    format, batches = "int8" if int8 else "float", tokens or [1, 4, 16, 64, 256, 4096]
+    sizes = TuneSizes(
+        getattr(torch, dtype.value), dim, width, hidden, intermediate, experts, ep, top_k, format, batches
+    )
+    wanted = [
+        search for name, each in FAMILIES.items() if family in (None, name) for search in each.searches(sizes, target)
     ]
-    wanted = [search for search in everything if family in (None, search.case.family)]
     total = sum(1 + sum(map(len, search.rounds)) for search in wanted)
     with Worker(tuning.time_candidate, timeout) as worker, progress_bar(total) as progress:
         for search in wanted:

@@ -1,42 +1,33 @@
 """An engine's block tables, for every KV group."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import (
-    INDICES,
-    MAX_COUNT,
-    check_flag,
-    check_int,
-    check_tensor,
-    checking_values,
-    refuse_values,
-)
+from tilestep._core.checks import INDICES, MAX_COUNT, check_flag, check_int, check_tensor
 from tilestep._core.intmath import round_up
-from tilestep._core.operator import Operator
-from tilestep._core.plans import PlanCache
-from tilestep._core.target import kernel_target
-from tilestep.kv import pytorch
-from tilestep.kv.calls import (
+from tilestep._runtime.operator import Implementation, Operator
+from tilestep._runtime.target import Target, kernel_target
+from tilestep.kv import torch_backend
+from tilestep.kv.api import plan_groups
+from tilestep.kv.arguments import (
+    BATCH_FIELDS,
     PAD_SLOT,
-    AllGroups,
+    AllGroupsCall,
+    GatherCall,
     Group,
     Sharding,
     check_batch,
     check_blocks,
     check_gather,
+    check_gather_call,
+    check_gather_values,
     check_sharding,
 )
-from tilestep.kv.ops import prepare_slots
 from tilestep.kv.staging import UNSET, Records
-
-if TYPE_CHECKING:
-    from tilestep.kv.table_launchers import TableKernels
 
 _MAX_GROUPS = 256
 # Tables and rows of slots start on 128 bytes, which some attention kernels assume.
@@ -99,24 +90,33 @@ class BlockTables:
         room = round_up(self.max_num_batched_tokens, _ALIGNED_ENTRIES)
         slots = torch.full((count, room), PAD_SLOT, dtype=slot_dtype, device=self.device)
         self.slot_mappings = slots[:, : self.max_num_batched_tokens]
-        # Making a view costs a tenth of an eager call.
-        self._slot_view = lru_cache(maxsize=1024)(partial(slots.narrow, 1, 0))
 
         self._records = Records(self.max_num_reqs, capacities, self._ratios)
-        self._kernels: TableKernels | None = None
-        if target is not None and count:
-            from tilestep.kv import table_launchers
+        self._write: Callable[[Records], None]
+        self._layout: Tensor | None = None
+        if target is None or not count:
+            target, self._write = None, partial(torch_backend.write_tables, self._groups, self._ratios, self._storage)
+        else:
+            from tilestep.kv.table_launcher import TableWriter
 
-            self._kernels = table_launchers.TableKernels(self._groups, self._ratios, self.device, target)
-        # The GPU's slot kernel has the groups compiled in, and a tensor more would cost every eager call.
-        self._layout = self._kernels.layout if self._kernels and target and target.ascend else None
-        self._gathers: PlanCache[tuple[Callable[[Tensor], None], tuple[Tensor, ...]]] = PlanCache()
-        self._slots: Operator[AllGroups] = Operator(
-            lambda call: check_batch(call, count),
-            partial(pytorch.check_slot_values, self._groups),
-            attrgetter("out"),
-            partial(prepare_slots, self._groups, gather, target if count else None),
-            written=("out",),
+            writer = TableWriter(self._groups, self._ratios, self._storage, target)
+            self._write, self._layout = writer, writer.layout
+        # The GPU's slot kernel has the groups compiled in, and one more tensor would slow every eager call.
+        self._slot_layout = self._layout if target and target.ascend else None
+        self._gather = Operator(
+            GatherCall,
+            check=partial(check_gather_call, self.max_num_reqs),
+            check_values=partial(check_gather_values, self.max_num_reqs),
+            plan=partial(_plan_gather, self._groups, target),
+            varying=("idx_mapping", "num_reqs_padded"),
+        )
+        self._slots = Operator(
+            AllGroupsCall,
+            check=lambda call: check_batch(call, count),
+            check_values=partial(torch_backend.check_slot_values, self._groups),
+            plan=partial(plan_groups, self._groups, gather, target),
+            varying=BATCH_FIELDS,
+            mutated=("out",),
         )
 
     def __reduce__(self) -> NoReturn:
@@ -135,34 +135,14 @@ class BlockTables:
 
     def apply_staged_writes(self) -> None:
         """Send the staged blocks to the device, in stream order. Earlier steps may still be running."""
-        if not self._records.headers:
-            return
-        if self._kernels is None:
-            pytorch.write_tables(self._groups, self._ratios, self._storage, self._records)
-        else:
-            self._kernels.write(self._storage, self._records)
-        self._records.clear()
+        if self._records.headers:
+            self._write(self._records)
+            self._records.clear()
 
     def gather_block_tables(self, idx_mapping: Tensor, num_reqs_padded: int) -> tuple[Tensor, ...]:
         """Each group's table in batch order, [num_reqs_padded, blocks]. Padding rows and the tails of rows are 0."""
-        (gather, views), _ = self._gathers.find(
-            (idx_mapping, num_reqs_padded), self._plan_gather, idx_mapping, num_reqs_padded
-        )
-        if checking_values():
-            refuse_values(
-                "idx_mapping", idx_mapping, idx_mapping >= self.max_num_reqs, f"a row below {self.max_num_reqs}"
-            )
-        gather(idx_mapping)
-        return views
-
-    def _plan_gather(self, idx_mapping: Tensor, rows: int) -> tuple[Callable[[Tensor], None], tuple[Tensor, ...]]:
-        check_tensor("idx_mapping", idx_mapping, INDICES, ("rows",), device=self.device)
-        check_int("the length of idx_mapping", idx_mapping.shape[0], 0, self.max_num_reqs)
-        rows = check_int("num_reqs_padded", rows, idx_mapping.shape[0], self.max_num_reqs)
-        views = tuple(table[:rows] for table in self.input_block_tables)
-        if self._kernels is None:
-            return partial(pytorch.gather_tables, self._groups, self._storage, self._gathered, rows=rows), views
-        return self._kernels.plan_gather(self._storage, self._gathered, idx_mapping, rows), views
+        self._gather(GatherCall(self._storage, self._gathered, self._layout, idx_mapping, num_reqs_padded))
+        return tuple([table[:num_reqs_padded] for table in self.input_block_tables])
 
     def compute_slot_mappings(
         self,
@@ -182,8 +162,8 @@ class BlockTables:
             check_tensor("out", out, INDICES, (self.num_kv_cache_groups, "tokens"))
         if type(num_tokens_padded) is not int or not 0 <= num_tokens_padded <= out.shape[1]:
             num_tokens_padded = check_int("num_tokens_padded", num_tokens_padded, 0, out.shape[1])
-        self._slots(AllGroups(self._storage, query_start_loc, positions, idx_mapping, out, self._layout))
-        return self._slot_view(num_tokens_padded) if out is self.slot_mappings else out[:, :num_tokens_padded]
+        self._slots(AllGroupsCall(self._storage, query_start_loc, positions, idx_mapping, out, self._slot_layout))
+        return out.narrow(1, 0, num_tokens_padded)
 
     def get_dummy_block_tables(self, num_reqs: int) -> tuple[Tensor, ...]:
         """The buffers that `gather_block_tables` returns, zeroed, for warm-up and graph capture."""
@@ -194,6 +174,14 @@ class BlockTables:
         """The buffer that `compute_slot_mappings` returns, all of it set to -1, for warm-up and graph capture."""
         num_tokens = check_int("num_tokens", num_tokens, 0, self.max_num_batched_tokens)
         return self.slot_mappings.fill_(PAD_SLOT)[:, :num_tokens]
+
+
+def _plan_gather(groups: Sequence[Group], target: Target | None, call: GatherCall) -> Implementation:
+    if target is None:
+        return partial(torch_backend.gather_tables, groups)
+    from tilestep.kv.table_launcher import plan_gather
+
+    return plan_gather(groups, target, call)
 
 
 def _resolve(device: torch.device | str | int) -> torch.device:

@@ -74,7 +74,10 @@ class Records:
         self.lengths[request] = ends
 
     def _supersede(self, earlier: list[int], overwrite: bool) -> int:
-        """Keep a request's earlier records from racing with its next one. Returns whether that one clears the tail."""
+        """Cancel or trim a request's earlier records, which would race with its next one.
+
+        Returns whether that next record must unset the rest of the row.
+        """
         last = earlier[-1]
         clears = 1 if overwrite else self.headers[last + 1]
         self.headers[last + 1] = 0

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
-from tilestep._core.target import Target
-from tilestep._core.tuned import Tiles, TunedKey, tile_field, tuned_or
+from tilestep._core.tuned_file import TunedKey
+from tilestep._runtime.target import Target
+from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 
 SIZES = ("small", "large")
 

@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from tilestep._core.launch import Multiple, Operands, Pointer, stride_of
-from tilestep._core.plans import ALIGNMENT
-from tilestep._core.target import Target
+from tilestep._core.sizes import exact
+from tilestep._runtime.launch import Fixed, Multiple, Pointer, is_aligned, pointer, stride_of
+from tilestep._runtime.plans import ALIGNMENT
+from tilestep._runtime.target import BackendError, Target
+from tilestep.formats.base import WeightFormat
+from tilestep.moe.activations import Activation
+from tilestep.moe.banks import first_of
 from tilestep.moe.tiles import MoeShape, MoeTiles, choose_tiles, size_class
-from tilestep.moe.weights import BANKS, ExpertWeights
+from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 
 
 class Strided(NamedTuple):
@@ -17,8 +22,12 @@ class Strided(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, operands: Operands, name: str, tensor: Tensor) -> "Strided":
-        return cls(operands.required(name), tuple(stride_of(tensor, axis) for axis in range(tensor.dim())))
+    def of(cls, tensor: Tensor) -> "Strided":
+        return cls(pointer(tensor), tuple(stride_of(tensor, axis) for axis in range(tensor.dim())))
+
+    @classmethod
+    def optional(cls, tensor: Tensor | None) -> "Strided | None":
+        return None if tensor is None else cls.of(tensor)
 
 
 class Rows(NamedTuple):
@@ -27,12 +36,22 @@ class Rows(NamedTuple):
     pointer: Pointer
     stride: int
     columns: int
-    scales: Pointer | None = None
-    # For a destination in the ranks' windows: where those lie, and how many rows go to each in turn.
+    scales: Pointer | None = None  # One for each row, if the rows are quantised.
+    # For a destination in the ranks' windows: where those windows lie, and how many rows go to each in turn.
     shifts: Pointer | None = None
-    per_rank: int | None = None
+    rows_per_rank: int | None = None
     sorted: bool = False  # The rows are in the order of their experts, and not of their routes.
-    discard: bool = False  # Their one reader drops them from the cache, which leaves them undefined.
+    discard: bool = False  # Their one reader drops them from the L2 cache, which leaves them undefined.
+
+    @classmethod
+    def of(cls, matrix: Tensor, scales: Tensor | None = None) -> "Rows":
+        """From a matrix that `has_fast_rows`."""
+        return cls(pointer(matrix, aligned=True), stride_of(matrix), exact(matrix.shape[1]), pointer(scales, True))
+
+    @classmethod
+    def packed(cls, tensor: Tensor, columns: int, scales: Tensor | None = None) -> "Rows":
+        """From a contiguous and aligned tensor of any shape."""
+        return cls(pointer(tensor, aligned=True), columns, columns, pointer(scales, aligned=True))
 
     @property
     def stride_argument(self) -> int | Multiple:
@@ -40,8 +59,19 @@ class Rows(NamedTuple):
         return self.stride if self.columns % lanes else Multiple(self.stride, lanes)
 
 
+def has_fast_rows(matrix: Tensor) -> bool:
+    """Whether a matrix that a planner was given is what `Rows` describes."""
+    size = matrix.element_size()
+    aligned_rows = matrix.shape[1] * size % ALIGNMENT != 0 or stride_of(matrix) * size % ALIGNMENT == 0
+    return bool(matrix.stride(1) == 1 and is_aligned(matrix) and aligned_rows)
+
+
+def packed_like(matrix: Tensor) -> Tensor:
+    return torch.empty_like(matrix, memory_format=torch.contiguous_format)
+
+
 class Routes(NamedTuple):
-    """The ids, [tokens, top_k], and what turns them into local experts."""
+    """The ids, [tokens, top_k], and what turns them into local experts. A route is one token's choice of one expert."""
 
     tokens: int
     top_k: int
@@ -51,61 +81,76 @@ class Routes(NamedTuple):
     map_size: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Grouping:
-    """Routes in token tiles, all for one expert. Each chain has a subclass for routes that are shared out."""
+    """Routes that are grouped into tiles, each of one expert. In this base class all go to expert 0, in order."""
 
-    routes: int
+    num_routes: int
     top_k: int
     max_tiles: int
-    live: Pointer | None  # Negative for a route with no local expert. Among sorted rows, the route's row.
+    # For each route, a negative number if it has no local expert. Otherwise its expert or, among sorted rows, its row.
+    route_experts: Pointer | None
+
+
+class PartArgs(NamedTuple):
+    """One bank as a kernel argument. `locate` in `_device/addresses.py` explains the fields."""
+
+    ptr: Pointer
+    expert_stride: Fixed
+    table_offset: Fixed
+    row_stride: Fixed
+    column_stride: Fixed
+    aligned: Fixed
+
+
+class WeightArgs(NamedTuple):
+    """One projection as a kernel argument, with its parts in the order of the format's."""
+
+    parts: tuple[PartArgs, ...]
+    table_ptr: Pointer | None
 
 
 @dataclass(frozen=True)
-class Experts:
-    """A layer's weights among a program's operands, with the tiles for this call."""
+class PlannedExperts:
+    """A layer's weights and activation, with the tiles for this size class."""
 
     weights: ExpertWeights
-    operands: Operands
-    prefix: str
+    activation: Activation
     tiles: MoeTiles
 
     @classmethod
-    def plan(
+    def of(
         cls,
         weights: ExpertWeights,
-        operands: Operands,
-        prefix: str,
+        activation: Activation,
         tokens: int,
         top_k: int,
-        spread: int,
+        global_experts: int,
         target: Target,
-    ) -> "Experts":
-        """`spread` is the number of experts, on all ranks, that the tokens choose among."""
-        sizes = (weights.hidden_size, weights.intermediate_size, max(spread, 1), top_k, weights.dtype.itemsize)
-        return cls(weights, operands, prefix, choose_tiles(MoeShape(*sizes, size_class(tokens)), target))
+    ) -> "PlannedExperts":
+        """`global_experts` is the number of experts, on all ranks, that the tokens choose among."""
+        format = weights._format
+        if target.ascend and not format.runs_on_ascend:
+            raise BackendError(f'backend "ascend" does not serve {format.name} weights; pass backend="torch"')
+        sizes = (weights.hidden_size, weights.intermediate_size, max(global_experts, 1), top_k)
+        shape = MoeShape(*sizes, format.name, format.bits(first_of(weights.w13)), size_class(tokens))
+        return cls(weights, activation, choose_tiles(shape, target))
 
-    def bank_args(self, bank: str) -> dict[str, Any]:
-        """Where "w13" or "w2" and its scales lie, as the matmul kernels take it."""
-        weights, first, row_stride, column_stride, aligned = self._locate(bank)
-        scales, scale_first, scale_stride, _, scale_aligned = self._locate(f"{bank}_scale")
-        return {
-            "weight_ptr": weights,
-            "scales_ptr": scales,
-            "table_ptr": self.operands.pointer(f"{self.prefix}table"),
-            "WEIGHT_FIRST": first,
-            "WEIGHT_ROW_STRIDE": row_stride,
-            "WEIGHT_COLUMN_STRIDE": column_stride,
-            "WEIGHT_ALIGNED": aligned,
-            "SCALE_FIRST": scale_first,
-            "SCALE_STRIDE": scale_stride,
-            "SCALE_ALIGNED": scale_aligned,
-        }
+    @property
+    def format(self) -> WeightFormat:
+        return self.weights._format
 
-    def _locate(self, name: str) -> tuple[Any, ...]:
-        tensor, index = getattr(self.weights, name), BANKS.index(name)
-        if tensor is None:
-            return None, 0, 0, 0, 0
-        layout = self.weights._layout(index)
-        first = tensor.stride(0) if self.weights._table is None else 3 * index * self.weights.num_experts
-        return self.operands.pointer(self.prefix + name, bool(layout.aligned)), first, *map(int, layout)
+    @property
+    def bits(self) -> int:
+        return self.format.bits(first_of(self.weights.w13))
+
+    def weight_args(self, projection: str) -> WeightArgs:
+        """Where the tensors of "w13" or "w2" lie."""
+        parts, table, count = [], self.weights._table, self.weights.num_experts
+        banks: Any = self.weights._parts(projection)
+        for index, bank in enumerate(banks):
+            table_offset = 3 * count * (index * len(PROJECTIONS) + PROJECTIONS.index(projection))
+            column_stride = bank.stride(2) if bank.dim() > 2 and (index == 0 or bank.shape[2] > 1) else 0
+            constants = (bank.stride(0), table_offset, bank.stride(1), column_stride, bank.aligned)
+            parts.append(PartArgs(pointer(bank, bank.aligned), *map(Fixed, constants)))
+        return WeightArgs(tuple(parts), pointer(table))

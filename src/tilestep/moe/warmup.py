@@ -1,13 +1,14 @@
 """Compiling a MoE layer's kernels before serving starts."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS, INDICES, check_int
-from tilestep._core.target import kernel_target
-from tilestep.moe.calls import MAX_TOP_K, Moe, check_moe, check_weight_types
+from tilestep.moe.api import moe_operator
+from tilestep.moe.arguments import MAX_TOP_K, MoeCall, activation_dtype, check_weight_types
 from tilestep.moe.tiles import LARGEST_CLASS, size_class
 from tilestep.moe.weights import ExpertWeights
 
@@ -20,6 +21,7 @@ def warmup(
     max_tokens: int | None = None,
     expert_map: Tensor | None = None,
     shared: ExpertWeights | None = None,
+    activation: str = "silu",
     backend: str | None = None,
 ) -> None:
     """Compile every kernel that `fused_moe` can need for layers like this one, at up to `max_tokens` (default: any).
@@ -29,24 +31,24 @@ def warmup(
     """
     check_weight_types(weights, shared)
     top_k = check_int("top_k", top_k, 1, MAX_TOP_K)
-    largest = LARGEST_CLASS if max_tokens is None else size_class(check_int("max_tokens", max_tokens, 0))
+    if max_tokens is not None:
+        max_tokens = check_int("max_tokens", max_tokens, 0)
     if dtype is None:
-        dtype = next((w.dtype for w in (weights, shared) if w is not None and not w.quantized), torch.bfloat16)
+        dtype = activation_dtype(weights) or (shared and activation_dtype(shared)) or torch.bfloat16
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}; expected torch.float32, torch.float16 or torch.bfloat16")
-    target = kernel_target(backend, weights.device)
+    x = torch.empty((1, weights.hidden_size), dtype=dtype, device=weights.device)
+    for ids_dtype, weights_dtype in itertools.product(INDICES, FLOATS):
+        routes = x.new_empty((1, top_k), dtype=ids_dtype), x.new_empty((1, top_k), dtype=weights_dtype)
+        call = MoeCall(x, weights, *routes, expert_map, None, shared, activation, None, None, x, backend)
+        plan_size_classes(call, max_tokens)
 
-    def example(tokens: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty((1, columns), dtype=dtype, device=weights.device).expand(tokens, columns)
 
-    for power, ids_dtype, factor_dtype in itertools.product(range(largest.bit_length()), INDICES, FLOATS):
-        x = example(2**power, weights.hidden_size, dtype)
-        ids, factors = example(2**power, top_k, ids_dtype), example(2**power, top_k, factor_dtype)
-        call = Moe(x, ids, factors, expert_map, None, None, None, backend, None, weights, shared)
-        check_moe(call)
-        if target is None:
-            return
-        from tilestep._core.programs import build_program
-        from tilestep.moe.launchers import build_chain
-
-        build_program(target, build_chain(call, x, x, target).launches)
+def plan_size_classes(call: MoeCall, max_tokens: int | None) -> None:
+    """Compile and plan for calls like this one, with any number of tokens up to `max_tokens`. Nothing is run."""
+    largest = LARGEST_CLASS if max_tokens is None else size_class(max_tokens)
+    batch = {name: getattr(call, name) for name in ("x", "topk_ids", "topk_weights", "active_mask", "out")}
+    rows = {name: tensor.new_empty((1, *tensor.shape[1:])) for name, tensor in batch.items() if tensor is not None}
+    for power in range(largest.bit_length()):
+        resized: Any = {name: row.expand(2**power, *row.shape[1:]) for name, row in rows.items()}
+        moe_operator.find_plan(call._replace(**resized))

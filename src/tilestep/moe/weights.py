@@ -1,35 +1,33 @@
 """A layer's expert weights, used where they lie."""
 
 import importlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tilestep._core.checks import FLOATS, Shape, check_int, check_tensor
-from tilestep._core.plans import ALIGNMENT
-from tilestep.moe.quantize import quantize_rows
+from tilestep._core.checks import FLOATS, check_int
+from tilestep._runtime.launch import VARIES
+from tilestep._runtime.plans import ALIGNMENT, Bundle
+from tilestep.formats import CODE_DTYPES, FORMATS, format_of
+from tilestep.formats.base import WeightFormat
+from tilestep.moe.banks import Bank, check_bank, first_of, map_experts, tensors_of
 
-# One tensor with experts on its first axis, or a tensor per expert.
-Bank = Tensor | Sequence[Tensor]
-BANKS = ("w13", "w2", "w13_scale", "w2_scale")
+PROJECTIONS = ("w13", "w2")
 MAX_EXPERTS = 8192
 MAX_FEATURES = 2**17  # An int8 dot product of this length still fits int32.
-VARIES = -1
 _PLAIN_NPU_FORMATS = {0, 2, 30}  # NCHW, ND and NCDHW.
 
 
-class BankLayout(NamedTuple):
-    """What all experts of a bank have in common. A stride that they do not share is VARIES."""
-
-    row_stride: int
-    column_stride: int
-    aligned: int
+def bank_names(format: WeightFormat) -> list[str]:
+    """The tensors of a layer in this format, in the order in which `ExpertWeights` holds them."""
+    return [projection + suffix for suffix in format.suffixes for projection in PROJECTIONS]
 
 
-class ExpertWeights:
+class ExpertWeights(Bundle):
     """Wraps a layer's experts without copying them.
 
     w13 is [experts, 2 * intermediate, hidden], gate rows and then up rows, and w2 is [experts, hidden, intermediate].
@@ -37,13 +35,28 @@ class ExpertWeights:
     also be a list with a tensor per expert. Change an expert with `copy_`: its address is remembered.
     """
 
+    _format: WeightFormat
+    _banks: tuple[Any, ...]
+    # If any bank is a list, the device table [banks, experts, (address, row stride, column stride)], and for each bank
+    # the two strides that its experts share, and whether all their addresses are aligned.
+    _table: Tensor | None = None
+    _layouts: tuple[int, ...] = ()
+
     def __init__(self, w13: Bank, w2: Bank, w13_scale: Bank | None = None, w2_scale: Bank | None = None) -> None:
-        self._banks: tuple[Any, ...] = tuple(
-            tuple(bank) if isinstance(bank, (list, tuple)) else bank for bank in (w13, w2, w13_scale, w2_scale)
-        )
-        self._table: Tensor | None = None
-        self._layouts: tuple[int, ...] = ()
-        listed = any(isinstance(bank, tuple) for bank in self._banks)
+        given = {"w13": w13, "w2": w2, "w13_scale": w13_scale, "w2_scale": w2_scale}
+        banks = {name: tuple(bank) if isinstance(bank, list) else bank for name, bank in given.items()}
+        if not torch.compiler.is_compiling():
+            _check_codes(banks["w13"])
+        format = format_of(first_of(w13))
+        names = bank_names(format)
+        for name, bank in banks.items():
+            if bank is not None and name not in names:
+                raise ValueError(f"{name} is given; with {format.name} weights, expected None")
+        self._hold(format, tuple(banks[name] for name in names))
+
+    def _hold(self, format: WeightFormat, banks: tuple[Any, ...]) -> None:
+        self._format, self._banks = format, banks
+        listed = any(isinstance(bank, tuple) for bank in banks)
         if torch.compiler.is_compiling():  # The operator checks again when it runs.
             if listed:
                 raise ValueError("an ExpertWeights of lists records addresses; build it outside the compiled function")
@@ -53,14 +66,40 @@ class ExpertWeights:
             self._index_experts()
 
     @classmethod
-    @torch.no_grad()
+    def _of(cls, format: WeightFormat, banks: Sequence[Any]) -> "ExpertWeights":
+        """From the tensors of `bank_names(format)`."""
+        weights = cls.__new__(cls)
+        weights._hold(format, tuple(tuple(bank) if isinstance(bank, list) else bank for bank in banks))
+        return weights
+
+    @classmethod
     def quantize(cls, w13: Bank, w2: Bank) -> "ExpertWeights":
         """New int8 weights from float ones, symmetric per output row. Lists give lists."""
         for name, bank in (("w13", w13), ("w2", w2)):
-            _check_bank(name, tuple(bank) if isinstance(bank, list) else bank, FLOATS, [("rows", "columns")])
-        source = cls(w13, w2)
-        (q13, scale13), (q2, scale2) = _quantize_bank(source.w13), _quantize_bank(source.w2)
-        return cls(q13, q2, scale13, scale2)
+            check_bank(name, tuple(bank) if isinstance(bank, list) else bank, FLOATS, [("rows", "columns")])
+        return cls(w13, w2)._converted(FORMATS["int8"])
+
+    @torch.no_grad()
+    def _converted(self, format: WeightFormat) -> "ExpertWeights":
+        """These float weights in another format."""
+        parts = [map_experts(format.quantize, bank) for bank in (self.w13, self.w2)]
+        return self._of(format, [bank for pair in zip(*parts, strict=True) for bank in pair])
+
+    @torch.no_grad()
+    def dequantize(self) -> tuple[Tensor, Tensor]:
+        """w13 and w2 as new fp32 tensors, [experts, 2 * intermediate, hidden] and [experts, hidden, intermediate]."""
+        return self._dequantized("w13", torch.float32), self._dequantized("w2", torch.float32)
+
+    def _dequantized(self, projection: str, dtype: torch.dtype) -> Tensor:
+        shape = self._format.matrix_shape(first_of(getattr(self, projection)))
+        result = torch.empty(self.num_experts, *shape, dtype=dtype, device=self.device)
+        for expert, place in enumerate(result):
+            place.copy_(self._format.dequantize(self._expert(projection, expert), dtype))
+        return result
+
+    @property
+    def format(self) -> str:
+        return self._format.name
 
     @property
     def w13(self) -> Bank:
@@ -72,39 +111,39 @@ class ExpertWeights:
 
     @property
     def w13_scale(self) -> Bank | None:
-        return self._banks[2]
+        return self._named().get("w13_scale")
 
     @property
     def w2_scale(self) -> Bank | None:
-        return self._banks[3]
+        return self._named().get("w2_scale")
 
     @property
     def num_experts(self) -> int:
-        return len(self.w13)
+        return len(self.w13) if isinstance(self.w13, tuple) else self._banks[0].shape[0]
 
     @property
     def hidden_size(self) -> int:
-        return _first(self.w13).shape[-1]
+        return self._format.matrix_shape(first_of(self.w13))[1]
 
     @property
     def intermediate_size(self) -> int:
-        return _first(self.w2).shape[-1]
+        return self._format.matrix_shape(first_of(self.w2))[1]
 
     @property
     def dtype(self) -> torch.dtype:
-        return _first(self.w13).dtype
+        return first_of(self.w13).dtype
 
     @property
     def device(self) -> torch.device:
-        return _first(self.w13).device
+        return first_of(self.w13).device
 
     @property
     def quantized(self) -> bool:
-        return self.dtype == torch.int8
+        return self._format.name != "float"
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors())
+        return sum(tensor.nbytes for tensor in tensors_of(self._banks))
 
     def __repr__(self) -> str:
         return (
@@ -117,95 +156,99 @@ class ExpertWeights:
         return type(self), self._banks
 
     def _check(self) -> None:
-        """Raise unless the four banks describe one layer."""
-        _check_bank("w13", self.w13, (torch.int8, *FLOATS), [("2 * intermediate", "hidden")])
-        experts = check_int("the number of experts in w13", self.num_experts, 1, MAX_EXPERTS)
-        rows, hidden = _first(self.w13).shape[-2:]
+        """Raise unless the banks describe one layer."""
+        _check_codes(self.w13)
+        codes, format = first_of(self.w13), self._format
+        rows, hidden = format.matrix_shape(codes)
         check_int("the hidden size of w13", hidden, 1, MAX_FEATURES - 1)
         check_int("the number of rows in w13", rows, 2, 2 * (MAX_FEATURES - 1))
         if rows % 2:
             raise ValueError(f"w13 has {rows} rows; expected gate rows and then as many up rows")
-        _check_bank("w13", self.w13, (self.dtype,), [(rows, hidden)], experts, self.device)
-        _check_bank("w2", self.w2, (self.dtype,), [(hidden, rows // 2)], experts, self.device)
+        parts = zip(format.parts(codes, rows, hidden), format.parts(codes, hidden, rows // 2), strict=True)
+        for (name, bank), part in zip(self._named().items(), (part for pair in parts for part in pair), strict=True):
+            if bank is None and name not in PROJECTIONS:
+                raise ValueError(f"{name} is None; with {format.name} weights, expected a tensor")
+            check_bank(name, bank, part.dtypes, part.shapes, self.num_experts, self.device)
         if self.device.type == "npu":
-            _refuse_private_formats(self._tensors())
-        for name, scale, count in (("w13_scale", self.w13_scale, rows), ("w2_scale", self.w2_scale, hidden)):
-            if (scale is None) == self.quantized:
-                came, expected = ("None", "one scale a row") if self.quantized else ("given", "None")
-                raise ValueError(f"{name} is {came}; with {self.dtype} weights, expected {expected}")
-            if scale is not None:
-                _check_bank(name, scale, FLOATS, [(count,), (count, 1)], experts, self.device)
-                _check_bank(name, scale, (_first(scale).dtype,), [(count,), (count, 1)])
-
-    def _tensors(self) -> list[Tensor]:
-        banks = [bank for bank in self._banks if bank is not None]
-        return [tensor for bank in banks for tensor in (bank if isinstance(bank, tuple) else (bank,))]
+            _refuse_private_formats([tensor for tensor in tensors_of(self._banks) if isinstance(tensor, Tensor)])
 
     def _index_experts(self) -> None:
-        """Build the device table, [banks, experts, (address, row stride, column stride)]."""
         # Aliases of our own keep each address alive, even if the caller rebinds a parameter's data.
         self._banks = tree_map_only(Tensor, Tensor.detach, self._banks)
-        table = [[(t.data_ptr(), t.stride(0), t.stride(-1)) for t in bank] for bank in self._banks if bank is not None]
+        table = [[(t.data_ptr(), t.stride(0), t.stride(-1)) for t in bank] for bank in self._banks]
         self._table = torch.tensor(table, dtype=torch.int64, device=self.device)
-        layouts = [self.num_experts]
+        layouts = []
         for entries in table:
             addresses, *strides = zip(*entries, strict=True)
             layouts += [stride[0] if len(set(stride)) == 1 else VARIES for stride in strides]
             layouts.append(int(all(address % ALIGNMENT == 0 for address in addresses)))
-        self._layouts = tuple(layouts)
+        self._layouts = (self.num_experts, *layouts)
 
-    # What follows is for the operators.
+    # What follows is for the rest of tilestep.
+
+    def _named(self) -> dict[str, Any]:
+        return dict(zip(bank_names(self._format), self._banks, strict=True))
+
+    def _parts(self, projection: str) -> tuple[Any, ...]:
+        """The banks of "w13" or of "w2", in the order of the format's parts."""
+        return self._banks[PROJECTIONS.index(projection) :: len(PROJECTIONS)]
+
+    def _expert(self, projection: str, expert: int) -> list[Tensor]:
+        return [bank[expert] for bank in self._parts(projection)]
+
+    def _map(self, function: Callable[[Any], Bank]) -> "ExpertWeights":
+        """Weights of the same format, with `function` applied to each bank."""
+        return self._of(self._format, [function(bank) for bank in self._banks])
 
     def _operands(self) -> tuple[Any, ...]:
-        """A tensor of each bank, the table, and what else a plan depends on."""
         if self._table is None:
-            return (*self._banks, None, None)
-        return (*(None if bank is None else _first(bank) for bank in self._banks), self._table, self._layouts)
+            return (self._format.name, None, None, *self._banks)
+        return (self._format.name, self._table, self._layouts, *map(first_of, self._banks))
 
-    def _layout(self, bank: int) -> BankLayout:
-        if self._table is not None:
-            return BankLayout(*self._layouts[1 + 3 * bank : 4 + 3 * bank])
-        tensor = self._banks[bank]
-        aligned = (tensor.data_ptr() | tensor.stride(0) * tensor.element_size()) % ALIGNMENT == 0
-        return BankLayout(tensor.stride(1), tensor.stride(-1), aligned)
+    def _operand_names(self) -> list[str]:
+        return ["format", "table", "layouts", *bank_names(self._format)]
 
-    def _pack(self) -> tuple[list[Tensor], list[int], Tensor | None]:
-        """As arguments of a torch op. The integers are each bank's length (-1 for one tensor), then the layouts."""
-        lengths = [0 if bank is None else len(bank) if isinstance(bank, tuple) else -1 for bank in self._banks]
-        return self._tensors(), [*lengths, *self._layouts], self._table
+    def _for_planner(self, operands: Sequence[Any]) -> "ExpertWeights":
+        """Each bank becomes a stand-in for a stack, which is `aligned` only if every expert is."""
+        _, table, layouts, *specs = operands
+        banks = []
+        for index, (spec, bank) in enumerate(zip(specs, self._banks, strict=True)):
+            if table is None:
+                aligned = spec.aligned and spec.stride(0) * spec.element_size() % ALIGNMENT == 0
+                banks.append(replace(spec, aligned=aligned))
+            else:
+                shape = (self.num_experts, *spec.shape) if isinstance(bank, tuple) else spec.shape
+                *strides, aligned = layouts[1 + 3 * index : 4 + 3 * index]
+                banks.append(replace(spec, shape=shape, strides=(0, *strides)[: len(shape)], aligned=bool(aligned)))
+        return self._unchecked(self._format, banks, table)
 
     @classmethod
-    def _unpack(cls, tensors: Sequence[Tensor], numbers: Sequence[int], table: Tensor | None) -> "ExpertWeights":
-        rest = iter(tensors)
+    def _unchecked(
+        cls, format: WeightFormat, banks: Sequence[Any], table: Tensor | None = None, layouts: Sequence[int] = ()
+    ) -> "ExpertWeights":
+        """For a caller on a hot path. An operator checks the weights whenever it makes a plan."""
         weights = cls.__new__(cls)
-        weights._banks = tuple(
-            next(rest) if length < 0 else tuple(next(rest) for _ in range(length)) or None
-            for length in numbers[: len(BANKS)]
-        )
-        weights._table, weights._layouts = table, tuple(numbers[len(BANKS) :])
+        weights._format, weights._banks, weights._table, weights._layouts = format, tuple(banks), table, tuple(layouts)
         return weights
 
+    def _pack(self) -> tuple[str, list[Tensor], list[int], Tensor | None]:
+        """As arguments of a torch op. The integers are each bank's length (0 for a stack), and then the layouts."""
+        lengths = [len(bank) if isinstance(bank, tuple) else 0 for bank in self._banks]
+        return self._format.name, tensors_of(self._banks), [*lengths, *self._layouts], self._table
 
-def _first(bank: Bank) -> Tensor:
-    return bank if isinstance(bank, Tensor) else bank[0]
+    @classmethod
+    def _unpack(
+        cls, format: str, tensors: Sequence[Tensor], numbers: Sequence[int], table: Tensor | None
+    ) -> "ExpertWeights":
+        rest, count = iter(tensors), len(PROJECTIONS) * len(FORMATS[format].suffixes)
+        banks = [tuple(next(rest) for _ in range(length)) if length else next(rest) for length in numbers[:count]]
+        return cls._unchecked(FORMATS[format], banks, table, numbers[count:])
 
 
-def _check_bank(
-    name: str,
-    bank: Any,
-    dtypes: Sequence[torch.dtype],
-    shapes: Sequence[Shape],
-    experts: int | None = None,
-    device: torch.device | None = None,
-) -> None:
-    if not isinstance(bank, tuple):
-        count = "experts" if experts is None else experts
-        check_tensor(name, bank, dtypes, *((count, *shape) for shape in shapes), device=device)
-        return
-    if experts is not None and len(bank) != experts:
-        raise ValueError(f"{name} is a list of {len(bank)} tensors; expected {experts}, one per expert")
-    for index, tensor in enumerate(bank):
-        check_tensor(f"{name}[{index}]", tensor, dtypes, *shapes, device=device)
+def _check_codes(w13: Any) -> None:
+    """What must hold before the format can be told."""
+    check_bank("w13", w13, CODE_DTYPES, [("2 * intermediate", "hidden")])
+    check_int("the number of experts in w13", len(w13) if isinstance(w13, tuple) else w13.shape[0], 1, MAX_EXPERTS)
 
 
 def _refuse_private_formats(tensors: Sequence[Tensor]) -> None:
@@ -214,15 +257,3 @@ def _refuse_private_formats(tensors: Sequence[Tensor]) -> None:
         raise ValueError(
             f"w13 or w2 is in NPU format {found} (29 is FRACTAL_NZ); expected ND, as from npu_format_cast(weight, 2)"
         )
-
-
-def _quantize_bank(bank: Bank) -> tuple[Bank, Bank]:
-    """One expert at a time, so that the fp32 temporaries stay small."""
-    if not isinstance(bank, Tensor):
-        pairs = [quantize_rows(expert) for expert in bank]
-        return [values.contiguous() for values, _ in pairs], [scale[:, 0] for _, scale in pairs]
-    values = torch.empty(bank.shape, dtype=torch.int8, device=bank.device)
-    scales = torch.empty((*bank.shape[:2], 1), dtype=torch.float32, device=bank.device)
-    for index, expert in enumerate(bank):
-        values[index], scales[index] = quantize_rows(expert)
-    return values, scales[..., 0]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tilestep._core.extras import import_extra
-from tilestep._core.files import FileError, expanded, read_bytes
+from tilestep._core.files import FileError, expanded, parse_json
 from tilestep.harness.models.presets import PRESETS
 
 _FILE = "config.json"
@@ -50,13 +50,7 @@ class Config:
         source = source or str(path)
         if path.is_file() and path.stat().st_size > _MOST_BYTES:
             raise FileError(f"{source} is too large to be a model's {_FILE}")
-        data = read_bytes(path)
-        try:
-            values = json.loads(data)  # Given bytes, it detects UTF-8, UTF-16 and UTF-32, with or without a mark.
-        except UnicodeDecodeError as error:
-            raise FileError(f"{source} is not Unicode text (byte {error.start}); save it as UTF-8") from error
-        except (ValueError, RecursionError) as error:
-            raise FileError(f"{source} is not valid JSON ({error})") from error
+        values = parse_json(path, source)
         if not isinstance(values, dict):
             raise FileError(f"{source} is not a model's {_FILE}: it holds no JSON object")
         for nest in _NESTS:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.mixers import layer_count
-from tilestep.moe.calls import MAX_TOP_K
+from tilestep.moe.arguments import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 
 _COUNT = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -18,7 +18,7 @@ _OF_ANOTHER_KIND = ("gpt_oss", "nemotron_h", "llama4", "aria", "jetmoe", "dbrx",
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertSizes:
     layers: int
     hidden: int
     intermediate: int
@@ -26,7 +26,7 @@ class Experts:
     top_k: int
 
 
-def read_experts(config: Config) -> tuple[Experts | None, str]:
+def read_experts(config: Config) -> tuple[ExpertSizes | None, str]:
     """The experts, if there are any that we serve, and what was left out."""
     family = config.family
     if not config.has(*_COUNT, *_TOP_K, _SIZE) or config.values.get("is_moe") is False:
@@ -41,7 +41,7 @@ def read_experts(config: Config) -> tuple[Experts | None, str]:
     sizes = (_SIZE, "intermediate_size") if family.startswith(_SIZED_AS_DENSE) else (_SIZE,)
     hidden, intermediate = (config.number(*keys, most=MAX_FEATURES - 1) for keys in (("hidden_size",), sizes))
     top_k, layers = config.number(*_TOP_K, most=min(experts, MAX_TOP_K)), _sparse_layers(config)
-    return Experts(layers, hidden, intermediate, experts, top_k) if layers else None, ""
+    return ExpertSizes(layers, hidden, intermediate, experts, top_k) if layers else None, ""
 
 
 def _sparse_layers(config: Config) -> int:

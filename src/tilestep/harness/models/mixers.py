@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilestep.conv.calls import MAX_WIDTH
 from tilestep.harness.models.config import Config
+from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
 _LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
 _CONV_KINDS = ("linear_attention", "mamba", "conv", "M")
 
 
 @dataclass(frozen=True)
-class Convs:
+class ConvSizes:
     layers: int
     dim: int
     width: int
@@ -19,7 +19,7 @@ class Convs:
 
 @dataclass(frozen=True)
 class Mixers:
-    convs: Convs | None
+    convs: ConvSizes | None
     attends: bool  # Whether any layer has a KV cache, and so needs slots.
     left_out: str = ""
 
@@ -40,7 +40,7 @@ def read_mixers(config: Config) -> Mixers:
     convs, attends = _placement(config, count)
     if width > MAX_WIDTH:
         return Mixers(None, attends, f"the conv, since it is {width} wide and ours go up to {MAX_WIDTH}")
-    return Mixers(Convs(convs, dim, width) if convs else None, attends)
+    return Mixers(ConvSizes(convs, dim, width) if convs else None, attends)
 
 
 def _placement(config: Config, count: int) -> tuple[int, bool]:

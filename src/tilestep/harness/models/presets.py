@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tilestep.harness.cases.benchmarks import GRANITE, MOE_SHAPES
+from tilestep.harness.families.moe.tables import GRANITE, MOE_SHAPES
 
 
 class Preset(NamedTuple):

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from tilestep._core.intmath import ceil_div
-from tilestep.harness.bench import OURS, Result
-from tilestep.harness.cases import benchmarks
-from tilestep.harness.cases.base import Case
-from tilestep.harness.cases.moe import MoeCase
+from tilestep.harness.cases import Case
+from tilestep.harness.families.conv.tables import prefill, update
+from tilestep.harness.families.moe.cases import MoeCase
+from tilestep.harness.families.moe.tables import moe
+from tilestep.harness.families.slots.tables import slots
+from tilestep.harness.measure.bench import OURS, Result
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import Experts, read_experts
-from tilestep.harness.models.mixers import Convs, read_mixers
+from tilestep.harness.models.experts import ExpertSizes, read_experts
+from tilestep.harness.models.mixers import ConvSizes, read_mixers
 
 TOTALS = "step"  # The family of the results that `totals` makes.
 _MOST_TOKENS = 2**18
@@ -33,9 +35,9 @@ class Share:
     """The part of a model that one rank runs."""
 
     source: str
-    convs: Convs | None
+    convs: ConvSizes | None
     attends: bool
-    experts: Experts | None
+    experts: ExpertSizes | None
     ep: int
     left_out: list[str]
 
@@ -62,16 +64,16 @@ class Share:
         lines = []
         if convs := self.convs:
             lines.append(f"conv: {convs.layers} layers of {convs.dim} channels, width {convs.width}")
-        if moe := self.experts:
-            shape = f"{moe.hidden} x {moe.intermediate}, top-{moe.top_k} of {moe.experts * self.ep}"
-            lines.append(f"moe: {moe.layers} layers of {moe.experts} experts, {shape}")
+        if sizes := self.experts:
+            shape = f"{sizes.hidden} x {sizes.intermediate}, top-{sizes.top_k} of {sizes.experts * self.ep}"
+            lines.append(f"moe: {sizes.layers} layers of {sizes.experts} experts, {shape}")
         return [*lines, *(f"left out: {what}" for what in self.left_out)]
 
     def check_room(self, device: torch.device) -> None:
         """A GPU that runs out of memory says so, but a host kills the process."""
         if device.type != "cpu" or self.experts is None or not hasattr(os, "sysconf"):
             return
-        # The layer in int8, and in bf16 for the rivals, with room to make it.
+        # The layer in int8, and in bf16 for the baselines, with room to make it.
         needed = 4 * 3 * self.experts.experts * self.experts.hidden * self.experts.intermediate
         if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
             raise ValueError(
@@ -79,27 +81,27 @@ class Share:
                 "raise --ep or --tp"
             )
 
-    def parts(self, requests: int, length: int, int8: bool) -> list[Part]:
+    def parts(self, requests: int, length: int, format: str) -> list[Part]:
         if requests * length > _MOST_TOKENS:
             raise ValueError(f"--requests times --prompt-tokens is {requests * length}; expected up to {_MOST_TOKENS}")
         parts = []
         for name, each in (("prefill", length), ("decode", 1)):
             step = f"{name} {requests} x {each}"
             if convs := self.convs:
-                conv = benchmarks.prefill(convs.dim, requests, each)
-                case = conv if name == "prefill" else benchmarks.update(convs.dim, requests)
+                conv = prefill(convs.dim, requests, each)
+                case = conv if name == "prefill" else update(convs.dim, requests)
                 parts.append(Part(step, convs.layers, replace(case, width=convs.width)))
             if self.attends:
-                parts.append(Part(step, 1, benchmarks.slots(requests, each)))
+                parts.append(Part(step, 1, slots(requests, each)))
             if self.experts:
-                parts.append(Part(step, self.experts.layers, self._moe(self.experts, requests * each, int8)))
+                parts.append(Part(step, self.experts.layers, self._moe(self.experts, requests * each, format)))
         return parts
 
-    def _moe(self, moe: Experts, tokens: int, int8: bool) -> MoeCase:
+    def _moe(self, sizes: ExpertSizes, tokens: int, format: str) -> MoeCase:
         """The routes that reach this rank: each token that is sent here brings its share of them."""
-        top_k = max(moe.top_k // self.ep, 1)
-        received = ceil_div(tokens * moe.top_k, self.ep * top_k)
-        return benchmarks.moe(f"top-{top_k}", (moe.hidden, moe.intermediate, moe.experts, top_k), received, int8)
+        top_k = max(sizes.top_k // self.ep, 1)
+        received = ceil_div(tokens * sizes.top_k, self.ep * top_k)
+        return moe(f"top-{top_k}", (sizes.hidden, sizes.intermediate, sizes.experts, top_k), received, format)
 
 
 def _divided(size: int, parts: int, given: str, what: str) -> int:
@@ -120,7 +122,7 @@ def totals(parts: Sequence[Part], results: Sequence[Result]) -> list[Result]:
 
 
 def _summed(label: str, terms: Sequence[tuple[int, Result]]) -> Result:
-    """Only a rival that ran every term has a sum. A tuned one runs as it comes where there is nothing to tune."""
+    """Only a baseline that ran every term has a sum. A tuned one runs as it comes where there is nothing to tune."""
     total = Result(TOTALS, label)
     for name in dict.fromkeys(name for _, result in terms for name in result.times):
         times = [result.times.get(name, result.times.get(name.removesuffix(" tuned"))) for _, result in terms]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from tilestep._core.checks import FLOATS
-from tilestep.conv.calls import MAX_WIDTH
-from tilestep.conv.ops import causal_conv1d_fn, causal_conv1d_update
+from tilestep.integrations.common.tally import Declined, Tally
 from tilestep.integrations.transformers.gradients import without_backward
-from tilestep.integrations.transformers.handle import Tally, count
 from tilestep.integrations.transformers.rebind import global_names, plain_function, rebound
-from tilestep.integrations.transformers.swap import Declined, check_swappable
+from tilestep.integrations.transformers.swap import check_swappable
+from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
+from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
 _PREFILL, _UPDATE = "causal_conv1d_fn", "causal_conv1d_update"
 _HELPER = "causal_conv1d_forward"  # Later releases call the two through this.
@@ -71,11 +71,11 @@ class _Adapter:
     backend: str | None
 
     def serves(self, x: Tensor, weight: Tensor, activation: str | None, options: Mapping[str, Any]) -> bool:
-        """Also counts the call."""
+        """Whether this call is ours. Either way it is counted."""
         if reason := _objection(x, weight, activation, options):
-            count(self.tally.handed_back, reason)
+            self.tally.hand_back("conv", reason)
         else:
-            count(self.tally.calls, "conv")
+            self.tally.serve("conv")
         return not reason
 
 

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.transformers.gradients import without_backward
-from tilestep.integrations.transformers.handle import Tally, count
 from tilestep.integrations.transformers.layout import PROJECTIONS
 from tilestep.integrations.transformers.sharding import Sharding
 from tilestep.integrations.transformers.swap import restore_methods, swap_methods
-from tilestep.moe.ops import fused_moe
+from tilestep.moe.api import fused_moe
+from tilestep.moe.arguments import activation_dtype
 from tilestep.moe.parallel.layer import ExpertParallelMoE
 from tilestep.moe.parallel.selector import CommMethod
 from tilestep.moe.weights import ExpertWeights
@@ -23,7 +24,7 @@ _BUFFERS = ("w13", "w2", "w13_scale_bits", "w2_scale_bits")
 
 
 @dataclass
-class Experts:
+class PatchedExperts:
     """The state of one patched module. The module holds it as `tilestep`, and goes on owning the tensors."""
 
     tally: Tally
@@ -66,7 +67,7 @@ class Experts:
             self._tensors, self._weights, self._layer = tensors, None, None
 
     def run(self, weights: ExpertWeights, x: Tensor, ids: Tensor, factors: Tensor) -> Tensor:
-        count(self.tally.calls, "moe")
+        self.tally.serve("moe")
         if self.sharding is None:
             return fused_moe(x, weights, ids, factors, swiglu_limit=self.limit, backend=self.backend)
         if self._layer is None:  # Only a call tells the top-k, and the device that the model has ended up on.
@@ -84,7 +85,7 @@ def _wrap(w13: Tensor, w2: Tensor, *scale_bits: Tensor) -> ExpertWeights:
 def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     weights: Any = self.tilestep.weights(self)
     # Under autocast, or with a float32 residual stream, the input need not have the weights' dtype.
-    x = hidden_states if weights.quantized else hidden_states.to(weights.dtype)
+    x = hidden_states.to(activation_dtype(weights) or hidden_states.dtype)
     out = self.tilestep.run(weights, x, top_k_index, top_k_weights).to(hidden_states.dtype)
     return without_backward(out, hidden_states, top_k_weights, weights.w13, weights.w2)
 

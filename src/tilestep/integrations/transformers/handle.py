@@ -4,23 +4,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-
+from tilestep.integrations.common.tally import Tally
 from tilestep.moe.parallel.selector import CommMethod
 
 
-@dataclass
-class Tally:
-    """What the patched layers write to. It refers to no layer, so that a model is freed as soon as it is dropped."""
-
-    calls: Counter[str] = field(default_factory=lambda: Counter(conv=0, moe=0))
-    handed_back: Counter[str] = field(default_factory=Counter)
-
-
-def count(counter: Counter[str], key: str) -> None:
-    # A compiled graph would be guarded on the count, and so be compiled again for every call.
-    if not torch.compiler.is_compiling():
-        counter[key] += 1
+def new_tally() -> Tally:
+    return Tally("transformers", ("conv", "moe"))
 
 
 @dataclass

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tilestep._core.checks import FLOATS
-from tilestep.integrations.transformers.swap import Declined, check_swappable
-from tilestep.moe.calls import MAX_TOP_K
+from tilestep.formats import FORMATS
+from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.transformers.swap import check_swappable
+from tilestep.moe.arguments import MAX_TOP_K
 from tilestep.moe.weights import ExpertWeights
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
@@ -44,7 +45,9 @@ def check_layout(experts: Any) -> None:
     if reasons:
         raise Declined(reasons[0])
     banks = [getattr(experts, name, None) for name in PROJECTIONS]
-    if not all(type(bank) is nn.Parameter and bank.dtype in FLOATS and not bank.is_meta for bank in banks):
+    if not all(
+        type(bank) is nn.Parameter and bank.dtype in FORMATS["float"].code_dtypes and not bank.is_meta for bank in banks
+    ):
         raise Declined("its weights are not plain floats in memory")
     if others := sorted(set(experts.state_dict()) - set(PROJECTIONS)):
         raise Declined(f"it also holds {others[0]}")

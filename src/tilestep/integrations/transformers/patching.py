@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from tilestep._core.extras import import_extra
-from tilestep._core.target import kernel_target
-from tilestep.integrations.transformers.experts import Experts, remove_experts
-from tilestep.integrations.transformers.handle import Patch, Tally
+from tilestep._runtime.target import kernel_target
+from tilestep.integrations.transformers.experts import PatchedExperts, remove_experts
+from tilestep.integrations.transformers.handle import Patch, new_tally
 from tilestep.integrations.transformers.layout import PROJECTIONS
 from tilestep.integrations.transformers.sharding import Sharding, together
 from tilestep.integrations.transformers.survey import Survey
@@ -37,10 +37,10 @@ def patch(
     With a process `group`, each rank keeps only its own experts, and this call and every forward pass are collective;
     `max_decode_tokens` and `fused_mode` then go to each layer's `ExpertParallelMoE`.
     """
-    ranks, tally = None if group is None else Ranks.of(group), Tally()
+    ranks, tally = None if group is None else Ranks.of(group), new_tally()
     with together(ranks) as layers:
         _check_arguments(model, quantize)
-        import_extra("transformers")  # For its version.
+        import_extra("transformers")  # This checks its version.
         survey = Survey.of(model, tally, backend)
         floats = _named_layers(keep_float, survey)
         sharding = None if ranks is None else Sharding(ranks, max_decode_tokens, resolve_mode(fused_mode))
@@ -61,7 +61,7 @@ def patch(
     for name, forward in survey.convs.items():
         swap_methods(model.get_submodule(name), forward=forward)
         restorers.append(partial(restore_methods, model.get_submodule(name)))
-    experts = {name: Experts(tally, backend, limit, sharding) for name, limit in survey.experts.items()}
+    experts = {name: PatchedExperts(tally, backend, limit, sharding) for name, limit in survey.experts.items()}
     for name, layer in experts.items():
         layer.install(model.get_submodule(name), staged[name])
         restorers.append(partial(remove_experts, model.get_submodule(name)))
@@ -70,7 +70,7 @@ def patch(
         _forbid_saving(model)
     replaced = {**dict.fromkeys(survey.convs, "conv"), **dict.fromkeys(experts, "moe")}
     methods = {name: layer.methods for name, layer in experts.items() if sharding is not None}
-    return Patch(tally.calls, tally.handed_back, replaced, survey.declined, methods, restorers, permanent)
+    return Patch(tally.served, tally.handed_back, replaced, survey.declined, methods, restorers, permanent)
 
 
 def _check_arguments(model: object, quantize: object) -> None:

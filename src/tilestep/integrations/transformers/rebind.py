@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from tilestep.integrations.transformers.swap import Declined
+from tilestep.integrations.common.tally import Declined
 
 
 def plain_function(value: Any, name: str) -> Any:

@@ -60,7 +60,7 @@ def together(ranks: Ranks | None) -> Iterator[list[str]]:
         yield layers
     except Exception as error:
         if ranks is not None:
-            ranks.share(f"{type(error).__name__}: {error}")  # So that the others do not wait for us.
+            ranks.share(f"{type(error).__name__}: {error}")  # The other ranks would otherwise wait for us.
         raise
     for rank, theirs in enumerate([] if ranks is None else ranks.share(layers)):
         if isinstance(theirs, str):

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from tilestep.integrations.common.tally import Declined, Tally
 from tilestep.integrations.transformers.conv import conv_forward, is_conv_layer
-from tilestep.integrations.transformers.handle import Tally
 from tilestep.integrations.transformers.layout import check_layout, is_experts_layer, swiglu_limit
-from tilestep.integrations.transformers.swap import Declined, is_swapped
+from tilestep.integrations.transformers.swap import is_swapped
 
 
 @dataclass

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from tilestep.integrations.common.seams import namesake
+from tilestep.integrations.common.tally import Declined
+
 _HOOKED = "_old_forward"  # Where accelerate's device hooks keep the method that they wrap.
-
-
-class Declined(Exception):
-    """A layer must be left as it is. The message completes "since ..."."""
 
 
 def is_swapped(module: nn.Module) -> bool:
@@ -25,10 +24,9 @@ def check_swappable(module: nn.Module) -> None:
 
 
 def swap_methods(module: nn.Module, **methods: Callable[..., Any]) -> None:
-    """Through a subclass of the same name: the module keeps its hooks and parameters, and gains no reference cycle."""
+    """Give the module a subclass of the same name. It keeps its hooks and parameters, and gains no reference cycle."""
     stock = type(module)
-    members = {**methods, "__module__": stock.__module__, "_tilestep_stock": stock}
-    _set_class(module, type(stock.__name__, (stock,), members))
+    _set_class(module, namesake(stock, {**methods, "_tilestep_stock": stock}))
 
 
 def restore_methods(module: Any) -> None:

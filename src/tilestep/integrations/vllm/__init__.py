@@ -1,7 +1,6 @@
 """The vLLM plugin. It does nothing unless TILESTEP_VLLM is set, and importing it imports no vLLM."""
 
-from tilestep.integrations.vllm.ledger import counts
-from tilestep.integrations.vllm.plugin import register
-from tilestep.integrations.vllm.seams import UnsupportedVllm
+from tilestep.integrations.vllm.counting import counts
+from tilestep.integrations.vllm.plugin import UnsupportedVllm, register
 
 __all__ = ["UnsupportedVllm", "counts", "register"]

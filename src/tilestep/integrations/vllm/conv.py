@@ -5,18 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
-from tilestep.conv import ops
-from tilestep.integrations.vllm.ledger import REFUSALS, tally
-from tilestep.integrations.vllm.seams import find, find_like, rebind
+from tilestep.integrations.common.seams import find, find_like, rebind
+from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
+from tilestep.recurrent.conv import api
 
 Function = Callable[..., Tensor]
 
 _GPU_MODULE = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
 _CPU_MODULE = "vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d"
+_PREFILL, _UPDATE = "causal_conv1d_fn", "causal_conv1d_update"
 _PAD_SLOT = -1
 _NULL_BLOCK = 0
-# The CPU functions take any keyword. These are the ones that need no more than the adapters do.
+# The CPU functions take any keyword. These are the ones that the adapters can follow or safely ignore.
 _CPU_KEYWORDS = frozenset({"metadata", "validate_data", "null_block_id", "max_query_len"})
 
 
@@ -33,6 +35,7 @@ def prepare(settings: Settings) -> Callable[[], None]:
     pairs = [(find_like(path, adapter), adapter) for path, adapter in adapters.items()]
 
     def install() -> None:
+        tally.watch(_PREFILL, _UPDATE)
         for stock, adapter in pairs:
             rebind(stock, adapter)
 
@@ -50,7 +53,6 @@ def _per_sequence(tensor: Tensor | None, sequences: int) -> Any:
 
 
 def gpu_prefill(stock: Function, backend: str | None = None) -> Function:
-    calls = tally("causal_conv1d_fn")
 
     def causal_conv1d_fn(
         x: Tensor,
@@ -70,15 +72,14 @@ def gpu_prefill(stock: Function, backend: str | None = None) -> Function:
         sequences = query_start_loc.shape[0] - 1
         lines, resumes = _per_sequence(cache_indices, sequences), _per_sequence(has_initial_state, sequences)
         null = None if lines is None else null_block_id
-        try:
-            result = ops.causal_conv1d_fn(
+
+        def ours() -> Tensor:
+            return api.causal_conv1d_fn(
                 x, weight, bias, conv_states, query_start_loc, lines, resumes, activation, pad_slot_id, null,
                 backend=backend,
             )  # fmt: skip
-        except REFUSALS as error:
-            calls.refused(error)
-        else:
-            calls.serve()
+
+        if (result := tally.attempt(_PREFILL, ours)) is not None:
             return result
         return stock(
             x, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, activation, pad_slot_id,
@@ -89,7 +90,6 @@ def gpu_prefill(stock: Function, backend: str | None = None) -> Function:
 
 
 def gpu_update(stock: Function, backend: str | None = None) -> Function:
-    calls = tally("causal_conv1d_update")
 
     def causal_conv1d_update(
         x: Tensor,
@@ -108,8 +108,9 @@ def gpu_update(stock: Function, backend: str | None = None) -> Function:
         """Without `out`, the result overwrites x, unless x and the state have different dtypes."""
         # In a packed batch it is the indices, not query_start_loc, that say how many sequences there are.
         batch = (x if query_start_loc is None or conv_state_indices is None else conv_state_indices).shape[0]
-        try:
-            result = ops.causal_conv1d_update(
+
+        def ours() -> Tensor:
+            return api.causal_conv1d_update(
                 x,
                 conv_state,
                 weight,
@@ -123,10 +124,8 @@ def gpu_update(stock: Function, backend: str | None = None) -> Function:
                 out=x if out is None and x.dtype == conv_state.dtype else out,
                 backend=backend,
             )
-        except REFUSALS as error:
-            calls.refused(error)
-        else:
-            calls.serve()
+
+        if (result := tally.attempt(_UPDATE, ours)) is not None:
             return result
         return stock(
             x, conv_state, weight, bias, activation, conv_state_indices, num_accepted_tokens, query_start_loc,
@@ -139,11 +138,10 @@ def gpu_update(stock: Function, backend: str | None = None) -> Function:
 def _refuse_keywords(given: dict[str, Any]) -> None:
     for name, value in given.items():
         if value is not None and name not in _CPU_KEYWORDS:
-            raise ValueError(f"{name} is given, which tilestep does not take on vLLM's CPU path")
+            raise Declined(f"{name} is given, which tilestep does not take on vLLM's CPU path")
 
 
 def cpu_prefill(stock: Function, backend: str | None = None) -> Function:
-    calls = tally("causal_conv1d_fn")
 
     def causal_conv1d_fn_cpu(
         x: Tensor,
@@ -160,15 +158,14 @@ def cpu_prefill(stock: Function, backend: str | None = None) -> Function:
         """Line 0 is a real line here, whatever `null_block_id` says."""
         sequences = query_start_loc.shape[0] - 1
         lines, resumes = _per_sequence(cache_indices, sequences), _per_sequence(has_initial_state, sequences)
-        try:
+
+        def ours() -> Tensor:
             _refuse_keywords(kwargs)
-            result = ops.causal_conv1d_fn(
+            return api.causal_conv1d_fn(
                 x, weight, bias, conv_states, query_start_loc, lines, resumes, activation, pad_slot_id, backend=backend
             )
-        except REFUSALS as error:
-            calls.refused(error)
-        else:
-            calls.serve()
+
+        if (result := tally.attempt(_PREFILL, ours)) is not None:
             return result
         return stock(
             x, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, activation, pad_slot_id,
@@ -179,7 +176,6 @@ def cpu_prefill(stock: Function, backend: str | None = None) -> Function:
 
 
 def cpu_update(stock: Function, backend: str | None = None) -> Function:
-    calls = tally("causal_conv1d_update")
 
     def causal_conv1d_update_cpu(
         x: Tensor,
@@ -194,19 +190,18 @@ def cpu_update(stock: Function, backend: str | None = None) -> Function:
     ) -> Tensor:
         """Returns a new tensor, and leaves x alone."""
         null = kwargs.get("null_block_id") if pad_slot_id is None else pad_slot_id
-        try:
+
+        def ours() -> Tensor:
             _refuse_keywords({**kwargs, "query_start_loc": query_start_loc})
             if conv_state.shape[-1] >= weight.shape[-1]:
-                raise ValueError("conv_state has spare columns, and vLLM's CPU code keeps its history in other ones")
+                raise Declined("conv_state has spare columns, and vLLM's CPU code keeps its history in other ones")
             lines = _head(conv_state_indices, x.shape[0])
-            result = ops.causal_conv1d_update(
+            return api.causal_conv1d_update(
                 x, conv_state, weight, bias, activation, lines,
                 null_block_id=_NULL_BLOCK if null is None else null, backend=backend,
             )  # fmt: skip
-        except REFUSALS as error:
-            calls.refused(error)
-        else:
-            calls.serve()
+
+        if (result := tally.attempt(_UPDATE, ours)) is not None:
             return result
         return stock(
             x, conv_state, weight, bias, activation, conv_state_indices, query_start_loc, pad_slot_id, **kwargs

@@ -4,20 +4,24 @@ import logging
 
 from tilestep._core.checks import checking_values
 from tilestep._core.extras import release
-from tilestep._core.tuned import active_table
 from tilestep._core.version import __version__
+from tilestep._runtime.tuned import active_table
+from tilestep.integrations.common.seams import Misfit, find
 from tilestep.integrations.vllm import conv, moe, slots
-from tilestep.integrations.vllm.ledger import counts, logger
-from tilestep.integrations.vllm.seams import UnsupportedVllm, find
+from tilestep.integrations.vllm.counting import counts, logger
 from tilestep.integrations.vllm.settings import read_settings
 
 TESTED_VLLM = "0.35"
 _PARTS = {
     "conv": (conv.prepare, "conv"),
     "slots": (slots.prepare, "slot mapping"),
-    "moe": (moe.prepare, "int8 MoE experts (float and FP8 ones stay with vLLM)"),
+    "moe": (moe.prepare, "MoE experts"),
 }
 _installed: set[str] = set()
+
+
+class UnsupportedVllm(RuntimeError):
+    """The installed vLLM is not what the plugin was written for."""
 
 
 def register() -> None:
@@ -32,7 +36,11 @@ def register() -> None:
     # A wrong setting must stop the start. Later, it would pass for a refusal and send every call to vLLM.
     active_table()
     checking_values()
-    version, platform = find("vllm:__version__"), find("vllm.platforms:current_platform")
+    try:
+        version, platform = find("vllm:__version__"), find("vllm.platforms:current_platform")
+        worker, variables = find("vllm.v1.worker.worker_base:WorkerBase"), find("vllm.envs:environment_variables")
+    except Misfit as error:
+        raise UnsupportedVllm(str(error)) from error
     if not (platform.is_cuda_alike() or platform.is_cpu()):
         logger.warning("tilestep leaves everything to vLLM: it has no adapters for %s devices", platform.device_type)
         return
@@ -40,7 +48,7 @@ def register() -> None:
     for part in parts:
         try:
             installers.append(_PARTS[part][0](settings))
-        except UnsupportedVllm as error:
+        except Misfit as error:
             misfits.append(f"  {part}: {error}")
     if misfits:
         lines = (
@@ -52,7 +60,9 @@ def register() -> None:
     if release(version) != release(TESTED_VLLM):
         logger.warning("tilestep is tested with vLLM %s, not %s, although the signatures match", TESTED_VLLM, version)
     # A method that `collective_rpc` can call by name, which needs no pickling.
-    find("vllm.v1.worker.worker_base:WorkerBase").tilestep_counts = staticmethod(counts)
+    worker.tilestep_counts = staticmethod(counts)
+    # vLLM keys its compile cache on these variables. Without ours, it would reuse a graph that was traced without us.
+    variables["TILESTEP_VLLM"] = lambda: f"{__version__} {settings}"
     for install in installers:
         install()
     _installed.update(parts)

@@ -1,21 +1,29 @@
 """`BlockTables.compute_slot_mappings`, over vLLM's own tables."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
-from tilestep._core.operator import Operator, Run
-from tilestep._core.target import kernel_target
-from tilestep.integrations.vllm.ledger import REFUSALS, tally
-from tilestep.integrations.vllm.seams import find, find_like, require_fields
+from tilestep._runtime.operator import Implementation, Operator
+from tilestep._runtime.target import kernel_target
+from tilestep.integrations.common.seams import find, find_like, require_fields
+from tilestep.integrations.common.tally import REFUSALS, Declined
+from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
-from tilestep.kv import pytorch
-from tilestep.kv.calls import AllGroups, Group, Sharding, check_batch, check_blocks, check_sharding
-from tilestep.kv.ops import prepare_slots
+from tilestep.kv import torch_backend
+from tilestep.kv.api import plan_groups
+from tilestep.kv.arguments import (
+    BATCH_FIELDS,
+    AllGroupsCall,
+    Group,
+    Sharding,
+    check_batch,
+    check_blocks,
+    check_sharding,
+)
 
+_OPERATOR = "compute_slot_mappings"
 _CLASS = "vllm.v1.worker.gpu.block_table:BlockTables"
 # A new argument here would be a new rule for slots, such as a kernel block size.
 _CONSTRUCTOR = (
@@ -34,6 +42,7 @@ def prepare(settings: Settings) -> Callable[[], None]:
         find_like(f"{_CLASS}.{name}", method)
 
     def install() -> None:
+        tally.watch(_OPERATOR)
         for name, method in methods.items():
             setattr(stock, name, method)
 
@@ -42,7 +51,6 @@ def prepare(settings: Settings) -> Callable[[], None]:
 
 def slot_methods(stock: Any, backend: str | None = None) -> dict[str, Callable[..., Any]]:
     """The methods that stand in for those of the class `stock`."""
-    calls = tally("compute_slot_mappings")
     stock_layout, stock_compute = stock.init_block_table_layout_tensors, stock.compute_slot_mappings
 
     def init_block_table_layout_tensors(self: Any) -> None:
@@ -63,16 +71,15 @@ def slot_methods(stock: Any, backend: str | None = None) -> dict[str, Callable[.
     ) -> Tensor:
         slots = getattr(self, "_tilestep_slots", "these tables were made before the plugin was loaded")
         destination = self.slot_mappings if out is None else out
-        if isinstance(slots, str):
-            calls.decline(slots)
-        else:
-            try:
-                slots.fill(idx_mapping, query_start_loc, positions, destination)
-            except REFUSALS as error:
-                calls.refused(error)
-            else:
-                calls.serve()
-                return destination[:, :num_tokens_padded]
+
+        def ours() -> Tensor:
+            if isinstance(slots, str):
+                raise Declined(slots)
+            slots.fill(idx_mapping, query_start_loc, positions, destination)
+            return destination[:, :num_tokens_padded]
+
+        if (result := tally.attempt(_OPERATOR, ours)) is not None:
+            return result
         return stock_compute(self, idx_mapping, query_start_loc, positions, num_tokens_padded, out)
 
     return {method.__name__: method for method in (init_block_table_layout_tensors, compute_slot_mappings)}
@@ -88,36 +95,38 @@ class _Slots:
         self._groups = _groups_of(owner, self._tables)
         self._base = min(self._tables, key=Tensor.data_ptr)
         self._target = kernel_target(backend, self._base.device)
-        check = partial(_check, len(self._tables))
-        self._operator = Operator(check, self._check_values, attrgetter("out"), self._prepare, written=("out",))
+        self._operator = Operator(
+            AllGroupsCall,
+            check=lambda call: check_batch(call, len(self._tables)),
+            check_values=self._check_values,
+            plan=self._plan,
+            varying=BATCH_FIELDS,
+            mutated=("out",),
+        )
 
     def fill(self, idx_mapping: Tensor, query_start_loc: Tensor, positions: Tensor, out: Tensor) -> None:
         # vLLM may pass its whole positions buffer with a shorter destination.
         if positions.shape[0] > out.shape[-1]:
             positions = positions[: out.shape[-1]]
-        self._operator(AllGroups(self._base, query_start_loc, positions, idx_mapping, out))
+        self._operator(AllGroupsCall(self._base, query_start_loc, positions, idx_mapping, out))
 
-    def _prepare(self, call: AllGroups, out: Tensor) -> Run:
+    def _plan(self, call: AllGroupsCall) -> Implementation:
         if self._target is None:
-            return self._fill_in_pytorch
+            return self._fill_with_torch
         # The kernel adds a 64-bit offset to one address, which reaches a table in any allocation.
         groups = [
             group._replace(offset=(table.data_ptr() - self._base.data_ptr()) // table.element_size())
             for group, table in zip(self._groups, self._tables, strict=True)
         ]
-        return prepare_slots(groups, None, self._target, call, out)
+        return plan_groups(groups, None, self._target, call)
 
-    def _fill_in_pytorch(self, call: AllGroups, out: Tensor) -> None:
-        for group, table, slots in zip(self._groups, self._tables, out, strict=True):
-            pytorch.slot_mappings([group], call._replace(block_table=table), slots)
+    def _fill_with_torch(self, call: AllGroupsCall) -> None:
+        for group, table, slots in zip(self._groups, self._tables, call.out, strict=True):
+            torch_backend.slot_mappings([group], call._replace(block_table=table, out=slots))
 
-    def _check_values(self, call: AllGroups) -> None:
+    def _check_values(self, call: AllGroupsCall) -> None:
         for group, table in zip(self._groups, self._tables, strict=True):
-            pytorch.check_slot_values([group], call._replace(block_table=table))
-
-
-def _check(groups: int, call: AllGroups) -> None:
-    check_batch(call, groups)
+            torch_backend.check_slot_values([group], call._replace(block_table=table))
 
 
 def _groups_of(owner: Any, tables: Sequence[Tensor]) -> list[Group]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import check_int
-from tilestep._core.target import kernel_target
-from tilestep.moe.parallel import allgather, alltoall, fused, mc2
+from tilestep._runtime.target import kernel_target
+from tilestep.moe.parallel.methods import allgather, alltoall, fused, mc2
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommChoice, CommMethod, resolve_mode, select_comm_method
 from tilestep.moe.parallel.shard import make_shard, require_agreement
@@ -53,7 +53,7 @@ class ExpertParallelMoE:
             self._method, self._fused_mode = _check_method(method), resolve_mode(fused_mode)
             self._timeout = _check_timeout(timeout)
         except (TypeError, ValueError) as error:
-            ranks.share(str(error))  # So that the others do not wait for us.
+            ranks.share(str(error))  # The other ranks would otherwise wait for us.
             raise
         require_agreement(ranks.share(self._settings()))
         target = kernel_target(backend, self._shard.weights.device)
@@ -75,9 +75,10 @@ class ExpertParallelMoE:
         return {
             **shard.layout,
             "max_decode_tokens": self._max_decode_tokens,
-            "swiglu_limit": shard.limit,
+            "swiglu_limit": shard.activation.limit,
             "method": self._method,
             "fused_mode": self._fused_mode,
+            "the weights' format": shard.weights.format,
             "the weights' dtype": shard.weights.dtype,
             "the routed experts' intermediate size" if routed else "the shared expert's intermediate size": (
                 shard.weights.intermediate_size
@@ -88,9 +89,9 @@ class ExpertParallelMoE:
 
     def _open_windows(self) -> None:
         shard, forced = self._shard, self._method is CommMethod.FUSED_MC2
-        if not shard.weights.quantized:
+        if not fused.serves(shard.weights):
             if forced:
-                raise ValueError(f"method FUSED_MC2 needs int8 weights, and these are {shard.weights.dtype}")
+                raise ValueError(f"method FUSED_MC2 needs int8 weights, and these are {shard.weights.format}")
             return
         try:
             self._windows = fused.open_windows(shard, self._max_decode_tokens)
@@ -168,7 +169,7 @@ class ExpertParallelMoE:
             rows,
             ep_size=self._shard.ranks.size,
             capacity=self._max_decode_tokens,
-            quantized=self._shard.weights.quantized,
+            quantized=fused.serves(self._shard.weights),
             fused_mode=self._fused_mode,
             peer_memory=self._windows is not None,
             chip=self._chip,

@@ -1,6 +1,5 @@
 """vLLM Ascend's fused decode operator, by its own argument names."""
 
-import math
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -10,14 +9,17 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import check_int
-from tilestep._core.target import choose_backend
-from tilestep.moe import calls
-from tilestep.moe.parallel import fused, mc2
+from tilestep._runtime.target import choose_backend
+from tilestep.formats import FORMATS
+from tilestep.moe import arguments
+from tilestep.moe.activations import Activation
+from tilestep.moe.banks import Bank
+from tilestep.moe.parallel.methods import fused, mc2
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import Shard, require_agreement
 from tilestep.moe.parallel.step import Step, check_step
 from tilestep.moe.parallel.windows import NoPeerMemory
-from tilestep.moe.weights import Bank, ExpertWeights
+from tilestep.moe.weights import ExpertWeights
 
 _CAPACITY, _TIMEOUT = 256, 60.0
 _NAMES = ("gmm1_permuted_weight", "gmm2_weight", "gmm1_permuted_weight_scale", "gmm2_weight_scale")
@@ -62,7 +64,9 @@ def dispatch_gmm_combine_decode(
             f"ep_rank_id and ep_rank_size say rank {ep_rank_id} of {ep_rank_size}; "
             f"expected rank {ranks.rank} of {ranks.size}, as group_ep says"
         )
-    calls.check_routes(x, expert_ids, expert_scales, x_active_mask, ("expert_ids", "expert_scales", "x_active_mask"))
+    arguments.check_routes(
+        x, expert_ids, expert_scales, x_active_mask, ("expert_ids", "expert_scales", "x_active_mask")
+    )
     weights = _wrap((gmm1_permuted_weight, gmm2_weight, gmm1_permuted_weight_scale, gmm2_weight_scale))
     shared_ranks = check_int("shared_expert_rank_num", shared_expert_rank_num, 0, ranks.size - 1)
     experts = _count_experts(check_int("moe_expert_num", moe_expert_num, 0), weights, ranks, shared_ranks)
@@ -70,7 +74,7 @@ def dispatch_gmm_combine_decode(
         raise ValueError(f"global_bs is {global_bs}; expected 0, or {ranks.size} times the largest batch of any rank")
     rows = global_bs // ranks.size or len(x)
     chosen = choose_backend(backend, x.device)
-    shard = Shard(ranks, weights, None, experts, shared_ranks, expert_ids.shape[1], math.inf, chosen)
+    shard = Shard(ranks, weights, None, experts, shared_ranks, expert_ids.shape[1], Activation(), chosen)
     step = Step(x, expert_ids, expert_scales, x_active_mask, None)
     check_step(shard, step)
     if (layout := tuple(shard.layout.values())) not in ranks.agreed:
@@ -106,7 +110,7 @@ def _wrap(given: Sequence[Any]) -> ExpertWeights:
         matrix = "scale" not in name
         if not tensors or not all(isinstance(t, Tensor) and t.dim() > matrix for t in tensors):
             raise TypeError(f"{name} must be a tensor or a list of tensors, got {bank!r:.60}")
-        if matrix and tensors[0].dtype != torch.int8:
+        if matrix and tensors[0].dtype not in FORMATS["int8"].code_dtypes:
             raise TypeError(f"{name} has dtype {tensors[0].dtype}; expected torch.int8")
         tensors = [t.mT for t in tensors] if matrix else tensors
         one_expert = tensors[0].dim() == 1 + matrix
@@ -125,8 +129,8 @@ def _listed(banks: Sequence[Any]) -> ExpertWeights:
     tensors = [tensor for bank in banks for tensor in (bank if isinstance(bank, list) else [bank])]
     key = tuple((t.data_ptr(), t.shape, t.stride(), t.dtype, t.device) for t in tensors)
     if key not in _tables:
-        _, numbers, table = ExpertWeights(*banks)._pack()
+        _, _, numbers, table = ExpertWeights(*banks)._pack()
         watchers = [weakref.ref(t.untyped_storage(), lambda _: _tables.pop(key, None)) for t in tensors]
         _tables[key] = table, tuple(numbers), watchers
     table, layouts, _ = _tables[key]
-    return ExpertWeights._unpack(tensors, layouts, table)
+    return ExpertWeights._unpack("int8", tensors, layouts, table)

@@ -25,7 +25,7 @@ class Ranks:
 
     @staticmethod
     def of(group: Any, name: str = "group") -> "Ranks":
-        """Collective, the first time for each group."""
+        """The first call for each group is collective."""
         if group is None and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
         if group is None:
@@ -58,7 +58,7 @@ class Ranks:
 
     def _on_host(self, ours: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(ours) for _ in range(self.size)]
-        # Held until the next. If gloo's thread dropped it last it would need the GIL, which can deadlock a shutdown.
+        # It is held until the next call. If gloo's thread freed it, that would take the GIL and could hang an exit.
         self._last_work = (self._side or self.group).allgather([parts], [ours])
         self._last_work.wait()
         return parts
@@ -86,7 +86,7 @@ class Ranks:
 
 
 def _host_channel(group: Any) -> Any:
-    """Gloo among the same ranks, with the same timeout. The device's own collectives would drain its stream.
+    """A gloo group of the same ranks and timeout. The device's own collectives would drain its stream.
 
     `new_group` needs the whole world to take part, or else every member to have made equally many groups.
     """

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilestep._core.checks import check_int
-from tilestep._core.target import choose_backend, kernel_target
-from tilestep.moe import calls
+from tilestep._runtime.target import choose_backend, kernel_target
+from tilestep.moe import arguments
+from tilestep.moe.activations import Activation
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.weights import MAX_EXPERTS, ExpertWeights
 
@@ -20,7 +21,7 @@ class Shard:
     num_experts: int
     shared_ranks: int
     top_k: int
-    limit: float
+    activation: Activation
     backend: str
 
     @property
@@ -29,7 +30,7 @@ class Shard:
 
     @property
     def slots(self) -> int:
-        """A shared expert on other ranks is a last route of weight 1, which leaves the sum's bits alone."""
+        """A token's routes. A shared expert on other ranks is one more, of weight 1, so the sum keeps its bits."""
         return self.top_k + (self.shared_ranks > 0)
 
     @property
@@ -38,8 +39,8 @@ class Shard:
         return self.ranks.rank % max(self.shared_ranks, 1)
 
     @property
-    def spread(self) -> int:
-        """Among how many experts like this rank's a token's slots are spread, which sets the tiles."""
+    def global_experts(self) -> int:
+        """How many experts like this rank's the routes are spread over, on all ranks. This sets the tiles."""
         return self.num_experts if self.ranks.rank >= self.shared_ranks else self.shared_ranks * self.slots
 
     @property
@@ -73,18 +74,20 @@ def make_shard(
     if ranks.rank < shared_ranks and (weights is not None or shared is None):
         raise ValueError(f"rank {ranks.rank} holds only the shared expert; pass weights=None and shared")
     own = shared if ranks.rank < shared_ranks else weights
-    calls.check_weight_types(own, shared)
+    arguments.check_weight_types(own, shared)
     if ranks.rank >= shared_ranks and own.num_experts != num_experts // holders:
         raise ValueError(f"weights has {own.num_experts} experts; expected this rank's {num_experts // holders}")
-    calls.check_limit(swiglu_limit)
+    activation = Activation.of("silu", swiglu_limit)
     kernel_target(backend, own.device)
-    top_k, limit = check_int("top_k", top_k, 1, calls.MAX_TOP_K), calls.limit_value(swiglu_limit)
+    top_k = check_int("top_k", top_k, 1, arguments.MAX_TOP_K)
     replicated = None if shared_ranks else shared
-    return Shard(ranks, own, replicated, num_experts, shared_ranks, top_k, limit, choose_backend(backend, own.device))
+    return Shard(
+        ranks, own, replicated, num_experts, shared_ranks, top_k, activation, choose_backend(backend, own.device)
+    )
 
 
 def require_agreement(settings: list[Any]) -> None:
-    """Each rank gives its settings by name, or else its error."""
+    """Raise unless the ranks agree. `settings` holds each rank's values by name, or else its error message."""
     first: dict[str, tuple[int, object]] = {}
     for rank, theirs in enumerate(settings):
         if isinstance(theirs, str):

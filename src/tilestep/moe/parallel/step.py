@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS, INDICES, check_optional, checking_values
-from tilestep.moe import calls
+from tilestep.moe import arguments
 from tilestep.moe.parallel.shard import Shard, require_agreement
-from tilestep.moe.pytorch import local_experts
+from tilestep.moe.torch_backend import local_experts
 
 
 class Step(NamedTuple):
@@ -32,7 +32,7 @@ class Addresses(NamedTuple):
     """Where each route goes. All three are [tokens, slots]."""
 
     owners: Tensor  # A rank, or -1.
-    experts: Tensor  # Among the owner's.
+    experts: Tensor  # The expert's number on that rank.
     factors: Tensor
 
     @classmethod
@@ -60,15 +60,15 @@ def pad_rows(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
 
 def check_step(shard: Shard, step: Step) -> None:
     x = step.x
-    calls.check_routes(x, step.topk_ids, step.topk_weights, step.active_mask)
+    arguments.check_routes(x, step.topk_ids, step.topk_weights, step.active_mask)
     if step.topk_ids.shape[1] != shard.top_k:
         raise ValueError(f"topk_ids has {step.topk_ids.shape[1]} routes a token; expected top_k = {shard.top_k}")
     check_optional("log2phy", step.log2phy, INDICES, ("logical experts",), device=x.device)
-    calls.check_serves("weights", shard.weights, x)
+    arguments.check_serves("weights", shard.weights, x)
     if shard.replicated is not None:
-        calls.check_serves("shared", shard.replicated, x)
+        arguments.check_serves("shared", shard.replicated, x)
     if checking_values():
-        calls.check_id_values(step.topk_ids, shard.num_experts, "log2phy", step.log2phy, step.active_mask)
+        arguments.check_id_values(step.topk_ids, shard.num_experts, "log2phy", step.log2phy, step.active_mask)
 
 
 def require_one_dtype(codes: Sequence[int]) -> None:

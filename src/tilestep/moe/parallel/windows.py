@@ -11,17 +11,17 @@ from torch import Tensor
 
 from tilestep._core.checks import FLOATS
 from tilestep._core.intmath import round_up
-from tilestep._core.plans import ALIGNMENT
+from tilestep._runtime.plans import ALIGNMENT
 from tilestep.moe.parallel.ranks import Ranks
 
-# An arrival is the number of handshakes so far, followed by this many bits that describe the call.
+# An arrival is one integer: the number of handshakes so far, and below it this many bits that describe the call.
 TAG_BITS = 20
-# What `missing` may say of a rank.
+# The values of `Windows.missing`: a rank did not arrive, or arrived with another tag.
 LATE, DIFFERENT = 1, 2
 
 
-class Terms(NamedTuple):
-    """Of one call's handshakes."""
+class Handshake(NamedTuple):
+    """What a call's two handshakes compare, and how many seconds each may wait."""
 
     tag: int
     timeout: float
@@ -154,7 +154,7 @@ def _share_on_gpus(ranks: Ranks, size: int, device: torch.device) -> tuple[list[
         import torch.distributed._symmetric_memory as symmetric
 
         buffer = symmetric.empty(size, dtype=torch.uint8, device=device).zero_()
-        torch.cuda.synchronize(device)  # Before any peer can write to it.
+        torch.cuda.synchronize(device)  # The zeros must be there before any peer can write.
         return (symmetric, buffer), None
 
     (symmetric, buffer), _ = _agree(ranks, create)

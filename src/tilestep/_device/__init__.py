@@ -1,0 +1,1 @@
+"""Jitted steps that the kernels of every family use."""

@@ -1,0 +1,34 @@
+"""Elementwise functions."""
+
+import triton
+import triton.language as tl
+
+from tilestep._runtime.triton_compat import is_interpreting
+
+_INTERPRETING = tl.constexpr(is_interpreting())
+
+
+@triton.jit
+def silu(y: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    if PTX:
+        # Triton's exp and division guard against denormals, which makes the kernel compute-bound. Here a flushed
+        # term is either added to 1 or stands for a result below 1e-36.
+        gate = tl.inline_asm_elementwise(
+            "{ .reg .f32 t; ex2.approx.ftz.f32 t, $1; add.f32 t, t, 1.0; rcp.approx.ftz.f32 $0, t; }",
+            "=f,f",
+            [y * -1.4426950408889634],
+            dtype=tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        gate = 1.0 / (1.0 + tl.exp(-y))
+    return y * gate
+
+
+@triton.jit
+def dot_operand(tile: tl.tensor) -> tl.tensor:
+    """The tile as `tl.dot` needs it. Triton's interpreter holds bf16 as integers, and would multiply those."""
+    if _INTERPRETING and tile.dtype == tl.bfloat16:
+        tile = tile.to(tl.float32)
+    return tile

@@ -1,0 +1,27 @@
+"""Programmatic dependent launch (PDL): on Hopper and later, a kernel can start while the one before it drains."""
+
+import triton
+import triton.language as tl
+
+from tilestep._runtime.triton_compat import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def pdl_wait(PDL: tl.constexpr) -> None:
+    """Block until the kernel before this one has finished and its writes are visible."""
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def pdl_release(PDL: tl.constexpr) -> None:
+    """Let the next kernel start. It runs as far as its own wait."""
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_wait_then_release(PDL: tl.constexpr) -> None:
+    """In this order, the next kernel may read our predecessors' outputs before it waits, but not ours."""
+    pdl_wait(PDL)
+    pdl_release(PDL)

@@ -1,0 +1,1 @@
+"""How a call becomes kernel launches: operators, plans, pipelines, targets and tuned tiles."""

@@ -1,0 +1,36 @@
+"""Writing the few lines of Python that a plan runs at each call. Straight-line code is the cheapest for the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilestep._core.sizes import Size
+
+
+class Function:
+    """The source of one function, built a line at a time."""
+
+    def __init__(self, name: str, parameters: str) -> None:
+        self._name, self._lines = name, [f"def {name}({parameters}):"]
+        self._locals: dict[str, str] = {}
+        self._globals: dict[str, Any] = {}
+
+    def add(self, line: str) -> None:
+        self._lines.append(f"    {line}")
+
+    def expression(self, value: Any) -> str:
+        """Source text for `value`. A `Size` is computed once, into a local variable, on the lines before its use."""
+        if isinstance(value, Size):
+            if value.text not in self._locals:
+                source = value.template.format(*map(self.expression, value.operands))
+                self._locals[value.text] = f"size{len(self._locals)}"
+                self.add(f"{self._locals[value.text]} = {source}")
+            return self._locals[value.text]
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        name = f"constant{len(self._globals)}"
+        self._globals[name] = value
+        return name
+
+    def compile(self) -> Callable[..., Any]:
+        exec(compile("\n".join(self._lines), f"<tilestep {self._name}>", "exec"), self._globals)
+        return self._globals[self._name]

@@ -1,0 +1,108 @@
+"""The one place where kernels are compiled.
+
+Triton's own launcher specialises on every integer and address, so a new batch size or slice offset can compile
+while serving. Here a launch states what the compiler may assume, and nothing else is looked at.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tilestep._runtime import triton_compat
+from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Wait, same_kind
+from tilestep._runtime.plans import ALIGNMENT
+from tilestep._runtime.target import Target
+
+_ELEMENT_TYPES = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint8: "i8",
+    torch.bool: "i8",
+}
+_compiled: dict[tuple[object, ...], Any] = {}
+_compiling = threading.Lock()
+_watchers: list[list[Any]] = []
+
+
+@contextmanager
+def watch_compiles() -> Iterator[list[Any]]:
+    """Collects the kernels that are compiled, or read from Triton's disk cache, inside the block."""
+    seen: list[Any] = []
+    _watchers.append(seen)
+    try:
+        yield seen
+    finally:
+        _watchers.pop()
+
+
+def is_constant(parameter: Any, value: Any) -> bool:
+    return parameter.is_constexpr or value is None or isinstance(value, Fixed)
+
+
+def compile_launch(launch: Launch, target: Target) -> Any:
+    """The binary for `launch`, loaded on the target's device if it has one."""
+    if target.vendor == "interpreter":
+        return None
+    signature = _signature_of(launch)
+    # Without fusion, a result does not depend on how a tile happened to be scheduled. Kernels ask for an fma by name.
+    options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
+    if launch.wait is not Wait.NONE and target.supports_pdl:
+        options["launch_pdl"] = True
+    key = (id(launch.kernel), target, *(tuple(part.items()) for part in (*signature, options)))
+    if key not in _compiled:  # Asked outside the lock, so that a kernel which is ready never waits for another.
+        with _compiling:
+            if key not in _compiled:
+                binary = _compiled[key] = _build(launch.kernel, signature, target, options)
+                triton_compat.report_compilation(launch.kernel, signature, target.index, options)
+                return binary
+    return _compiled[key]
+
+
+def _signature_of(launch: Launch) -> triton_compat.Signature:
+    constants: dict[tuple[int, ...], Any] = {}
+    divisors: dict[tuple[int, ...], int] = {}
+
+    def type_of(value: Any, path: tuple[int, ...], scalar_type: str) -> Any:
+        if value is None or isinstance(value, Fixed):
+            constants[path] = value and value.value
+            return "constexpr"
+        if isinstance(value, Pointer):
+            divisors[path] = ALIGNMENT if value.aligned else value.dtype.itemsize
+            return "*" + _ELEMENT_TYPES[value.dtype]
+        if isinstance(value, tuple):
+            return same_kind(value, [type_of(item, (*path, index), "i64") for index, item in enumerate(value)])
+        if isinstance(value, Multiple):
+            divisors[path] = value.of
+        return scalar_type
+
+    types = {}
+    for position, parameter in enumerate(launch.kernel.params):
+        value = launch.args[parameter.name]
+        given = Fixed(value) if parameter.is_constexpr else value
+        # Triton 3.2 reads only integer annotations.
+        types[parameter.name] = type_of(given, (position,), parameter.annotation_type or "fp32")
+    return triton_compat.Signature(types, constants, divisors)
+
+
+def _build(kernel: Any, signature: triton_compat.Signature, target: Target, options: dict[str, Any]) -> Any:
+    binary = triton_compat.compile_kernel(kernel, signature, target, options)
+    if target.index is not None:
+        with device_module(target).device(target.index):
+            binary[1, 1, 1]  # Indexing loads the binary.
+    for seen in _watchers:
+        seen.append(binary)
+    return binary
+
+
+def device_module(target: Target) -> Any:
+    return torch.get_device_module("npu" if target.vendor == "npu" else "cuda")

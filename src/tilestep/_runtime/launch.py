@@ -1,0 +1,82 @@
+"""Describing a kernel launch: its grid, its arguments, and what the compiler may assume of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+VARIES = -1  # In place of a stride that the kernel must read from a table, since it differs from expert to expert.
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """The address of one of a call's tensors or, with no `operand`, of a region of the pipeline's scratch."""
+
+    operand: int | None
+    dtype: torch.dtype
+    aligned: bool = False  # The kernel is compiled for a multiple of 16 bytes.
+    offset: int = 0
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A value that is compiled in, although its parameter may also take a run-time value."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Multiple:
+    """A run-time integer that is always a multiple of `of`."""
+
+    value: int
+    of: int
+
+
+class Wait(Enum):
+    """Where a kernel waits for the one before it, under programmatic dependent launch (PDL)."""
+
+    NONE = auto()  # A plain launch, which starts after the kernel before it has ended.
+    FIRST = auto()  # It waits before it reads anything, and only then lets the next kernel start.
+    LATE = auto()  # It lets the next kernel start at once, and waits just before it reads its predecessor's results.
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One kernel launch. `args` go by the names of the kernel's parameters, and spare ones are ignored.
+
+    An argument is a Pointer, None, a Fixed, a Multiple, or a plain value. A plain value is a constant where the
+    parameter is a `tl.constexpr`, and otherwise a run-time scalar of the annotated type. An argument may also be a
+    tuple or a NamedTuple of these, in which plain values are int64.
+    """
+
+    kernel: Any
+    grid: tuple[int, ...]
+    args: Mapping[str, Any]
+    warps: int = 4
+    stages: int = 1
+    wait: Wait = Wait.NONE
+
+
+def pointer(tensor: Any, aligned: bool = False) -> Any:
+    """The Pointer for one of the tensors that a planner was given, or None for None."""
+    return None if tensor is None else Pointer(tensor.operand, tensor.dtype, aligned)
+
+
+def is_aligned(tensor: Any) -> bool:
+    """Whether a tensor that a planner was given starts on a multiple of 16 bytes. An absent one does."""
+    return tensor is None or tensor.aligned
+
+
+def stride_of(tensor: Tensor | None, axis: int = 0) -> int:
+    """The stride of an optional tensor, and 0 for an axis of one element, whose stride means nothing."""
+    return 0 if tensor is None else tensor.stride(axis) * (tensor.shape[axis] != 1)
+
+
+def same_kind(model: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
+    """`items` as a tuple of `model`'s type, so that a NamedTuple keeps its names."""
+    return getattr(type(model), "_make", tuple)(items)

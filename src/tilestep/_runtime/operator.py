@@ -1,0 +1,130 @@
+"""The path that every call takes: allocate its results, find its plan, check for overlaps, run."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import checking_values
+from tilestep._core.sizes import Guards
+from tilestep._runtime.aliasing import overlap_check
+from tilestep._runtime.pipeline import Pipeline
+from tilestep._runtime.plans import Bundle, PlanCache, read_call, stand_ins
+from tilestep._runtime.target import check_backend
+
+# A call is a NamedTuple of an operator's arguments and outputs.
+Call = TypeVar("Call", bound=tuple[Any, ...])
+# What a planner returns: kernel launches, or a Python function that takes the call and fills its outputs.
+Implementation = Pipeline | Callable[[Any], object]
+
+_library = torch.library.Library("tilestep", "DEF")
+
+
+class _Plan(NamedTuple):
+    """Both functions take what `read_call` gives: the values, the changing sizes and the addresses."""
+
+    check_overlaps: Callable[..., None]
+    run: Callable[..., object]
+
+
+class Operator(Generic[Call]):
+    """Runs calls of one type, and checks and plans each size class only once.
+
+    `check` raises for a wrong shape, dtype, device or option, and `plan` chooses the implementation. Both are given
+    the call with stand-ins for its tensors. `check_values` reads the device, and runs only under TILESTEP_CHECK_VALUES.
+
+    The other arguments name fields of the call. `varying` are the tensors and ints whose sizes follow the batch.
+    `outputs` are returned, and each has a function that allocates it if it is None. `mutated` are the destinations
+    that a caller may pass, which must overlap nothing. `in_place` is a pair of them that may be one view.
+    """
+
+    def __init__(
+        self,
+        call_type: type[Call],
+        *,
+        plan: Callable[[Call], Implementation],
+        varying: Collection[str],
+        check: Callable[[Call], None] = lambda call: None,
+        check_values: Callable[[Call], None] = lambda call: None,
+        outputs: Mapping[str, Callable[[Call], Tensor]] | None = None,
+        mutated: Collection[str] = (),
+        in_place: Collection[str] = (),
+    ) -> None:
+        self._type: Any = call_type
+        self._fields: Sequence[str] = call_type._fields  # type: ignore[attr-defined]
+        self._check, self._check_values, self._planner = check, check_values, plan
+        self._varying = frozenset(map(self._fields.index, varying))
+        self._outputs = [(self._fields.index(name), allocate) for name, allocate in (outputs or {}).items()]
+        self._written, self._in_place = mutated, in_place
+        self._plans: PlanCache[_Plan] = PlanCache()
+
+    def __call__(self, call: Call) -> Any:
+        """The one output, or a tuple of them all."""
+        plan, values, sizes, addresses = self.find_plan(call)
+        plan.check_overlaps(values, sizes, addresses)
+        if checking_values():
+            self._check_values(call)
+        plan.run(values, sizes, addresses)
+        if len(self._outputs) == 1:
+            return values[self._outputs[0][0]]
+        return tuple(values[position] for position, _ in self._outputs)
+
+    def find_plan(self, call: Call) -> tuple[_Plan, list[Any], list[int], list[int]]:
+        """The call's plan and what to run it on. This compiles but runs nothing, so it also warms up."""
+        values = list(call)
+        try:
+            for position, allocate in self._outputs:
+                if values[position] is None:
+                    values[position] = allocate(call)
+            signature, sizes, addresses = read_call(values, self._varying)
+            plan = self._plans.find(signature, sizes)
+        except (TypeError, ValueError, RuntimeError, AttributeError):
+            self._check(call)  # An argument is unhashable, or is no dense tensor. The checks can name it.
+            check_backend(getattr(call, "backend", None))
+            raise
+        if plan is None:
+            self._check(call)
+            guards: Guards = {}
+            plan = self._make_plan(values, guards)
+            self._plans.store(signature, sizes, guards, plan)
+        return plan, values, sizes, addresses
+
+    def _make_plan(self, values: list[Any], guards: Guards) -> _Plan:
+        specs, names, count = stand_ins(values, self._varying, guards), list(self._fields), len(self._fields)
+        fields, bundled = specs[:count], iter(specs[count:])
+        for position, value in enumerate(fields):
+            if isinstance(value, Bundle):
+                own = value._operand_names()
+                names += [f"{names[position]}.{name}" for name in own]
+                fields[position] = value._for_planner(list(islice(bundled, len(own))))
+        call = self._type._make(fields)
+        self._check(call)  # Each comparison becomes a guard, so a later call that fails one finds no plan.
+        implementation, make = self._planner(call), self._type._make
+        check_overlaps = overlap_check(names, specs, self._written, self._in_place)
+        if isinstance(implementation, Pipeline):
+            return _Plan(check_overlaps, implementation.build())
+        return _Plan(check_overlaps, lambda values, sizes, addresses: implementation(make(values[:count])))
+
+
+def register_op(
+    name: str, call_type: type[Call], mutated: Collection[str], run: Callable[[Call], object]
+) -> Callable[..., None]:
+    """A torch op with the call's fields as parameters, which torch.compile keeps opaque. Eager calls do not use it."""
+
+    def implementation(*arguments: Any, **keywords: Any) -> None:
+        run(call_type(*arguments, **keywords))
+
+    implementation.__signature__ = inspect.signature(call_type).replace(return_annotation=None)  # type: ignore[attr-defined]
+    _library.define(name + torch.library.infer_schema(implementation, mutates_args=mutated))
+    _library.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilestep::{name}", lambda *arguments, **keywords: None, lib=_library)
+    return getattr(torch.ops.tilestep, name).default
+
+
+def run_traced(op: Callable[..., None], call: Any) -> Tensor:
+    """Call a registered op while torch.compile is tracing. An op returns nothing, so `call.out` must be allocated."""
+    op(*tuple(call))  # torch 2.7 cannot unpack a NamedTuple while tracing.
+    return call.out

@@ -1,0 +1,105 @@
+"""The one place where kernels are launched: on a GPU, on an NPU or in Triton's interpreter.
+
+A program is a generated function of a call's values, sizes and addresses. For a slot mapping it comes to this:
+
+    stream = current_stream(0)
+    programs = -(-sizes[9] // 128)
+    if programs: launch(programs, 1, 1, stream, ..., addresses[0], addresses[2], ..., sizes[7], sizes[9], ...)
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilestep._runtime import triton_compat
+from tilestep._runtime.codegen import Function
+from tilestep._runtime.compiler import compile_launch, device_module, is_constant
+from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, same_kind
+from tilestep._runtime.pipeline import Pipeline
+
+
+def build_program(pipeline: Pipeline) -> Callable[..., None]:
+    """The launches go in order to the current stream, and one with an empty grid is skipped."""
+    target, function = pipeline.target, Function("program", "values, sizes, addresses")
+    source, interpreted = function.expression, target.vendor == "interpreter"
+    for variant in pipeline.variants:
+        compile_launch(variant, target)
+    binaries = [compile_launch(launch, target) for launch in pipeline.launches]
+    if target.index is not None:
+        module = device_module(target)
+        function.add(f"if {source(module.current_device)}() != {target.index}:")
+        function.add(f"    with {source(module.device)}({target.index}): return program(values, sizes, addresses)")
+        if target.vendor != "npu":
+            function.add(f"stream = {source(triton_compat.stream_getter())}({target.index})")
+    if any(_uses_scratch(launch.args.values()) for launch in pipeline.launches):
+        options = f"dtype={source(torch.uint8)}, device={source(pipeline.device)}"
+        function.add(f"scratch = {source(torch.empty)}({source(pipeline.scratch_bytes)}, {options})")
+        function.add("scratch_address = scratch.data_ptr()")
+    for launch, binary in zip(pipeline.launches, binaries, strict=True):
+        grid = [source(size) for size in (*launch.grid, 1, 1)[:3]]
+        if interpreted:
+            call = _interpreter_call(function, launch, ", ".join(grid))
+        elif target.index is None:
+            continue  # Tests assume a target with no device in order to compile for it.
+        elif target.vendor == "npu":
+            call = _npu_call(function, launch, binary, ", ".join(grid))
+        else:
+            call = _gpu_call(function, launch, binary, ", ".join(grid))
+        function.add(f"if {grid[0]}: {call}")
+    function.add("return None")
+    return function.compile()
+
+
+def _uses_scratch(arguments: Iterable[Any]) -> bool:
+    return any(
+        _uses_scratch(value) if isinstance(value, tuple) else isinstance(value, Pointer) and value.operand is None
+        for value in arguments
+    )
+
+
+def _device_argument(function: Function, value: Any) -> str:
+    if isinstance(value, Pointer):
+        if value.operand is None:
+            return f"scratch_address + {function.expression(value.offset)}"
+        return f"addresses[{value.operand}]"
+    if isinstance(value, tuple):
+        return f"({''.join(f'{_device_argument(function, item)}, ' for item in value)})"
+    if isinstance(value, Fixed):
+        return "None"  # It is compiled in, and the launcher only counts it.
+    return function.expression(value.value if isinstance(value, Multiple) else value)
+
+
+def _gpu_call(function: Function, launch: Launch, binary: Any, grid: str) -> str:
+    given = [(parameter, launch.args[parameter.name]) for parameter in launch.kernel.params]
+    arguments = ", ".join("None" if is_constant(*pair) else _device_argument(function, pair[1]) for pair in given)
+    if not triton_compat.has_tested_launcher():
+        return f"{function.expression(binary)}[{grid}]({arguments}, stream=stream)"
+    run, header = triton_compat.launcher(binary)
+    return f"{function.expression(run)}({grid}, stream, {', '.join(map(function.expression, header))}, {arguments})"
+
+
+def _npu_call(function: Function, launch: Launch, binary: Any, grid: str) -> str:
+    """Triton 3.2 takes only the run-time arguments."""
+    given = [(parameter, launch.args[parameter.name]) for parameter in launch.kernel.params]
+    arguments = ", ".join(_device_argument(function, pair[1]) for pair in given if not is_constant(*pair))
+    return f"{function.expression(binary)}[{grid}]({arguments})"
+
+
+def _interpreter_call(function: Function, launch: Launch, grid: str) -> str:
+    """The interpreter takes tensors where a device takes addresses."""
+    source = function.expression
+
+    def argument(value: Any) -> str:
+        if isinstance(value, Pointer):
+            if value.operand is None:
+                return f"scratch.narrow(0, {source(value.offset)}, {source(value.nbytes)}).view({source(value.dtype)})"
+            return f"values[{value.operand}].detach()"
+        if isinstance(value, tuple):
+            items = (source(triton_compat.constant(v.value)) if isinstance(v, Fixed) else argument(v) for v in value)
+            return f"{source(partial(same_kind, value))}([{', '.join(items)}])"
+        return source(value.value if isinstance(value, Fixed | Multiple) else value)
+
+    arguments = ", ".join(argument(launch.args[name]) for name in launch.kernel.arg_names)
+    return f"{source(triton_compat)}.interpret({source(launch.kernel)}, ({grid}), {arguments})"

@@ -1,0 +1,127 @@
+"""Every name of Triton's that its documentation does not promise. Check this file against each new release."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends import backends
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from tilestep._core.extras import release
+
+try:
+    from triton.language.extra.cuda import gdc_launch_dependents as gdc_launch_dependents
+    from triton.language.extra.cuda import gdc_wait as gdc_wait
+except ImportError:  # Triton for Ascend has no PDL.
+    gdc_launch_dependents = gdc_wait = None
+
+HAS_ASCEND = "ascend" in backends
+# The releases for which a test shows that `launcher` is called just as Triton's public path calls it.
+TESTED_LAUNCHERS = ((3, 6), (3, 7), (3, 8), (3, 9))
+_interpreting = threading.Lock()
+
+
+class Signature(NamedTuple):
+    """What a kernel is compiled for. A path is a parameter's position, and then an index for each tuple around it."""
+
+    types: dict[str, Any]
+    constants: dict[tuple[int, ...], Any]
+    divisors: dict[tuple[int, ...], int]
+
+
+def is_interpreting() -> bool:
+    return triton.knobs.runtime.interpret if hasattr(triton, "knobs") else os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def describe_device(index: int) -> tuple[Any, dict[str, Any]]:
+    """The current device's compile target, and the properties of device `index`."""
+    driver = triton.runtime.driver.active
+    return driver.get_current_target(), driver.utils.get_device_properties(index)
+
+
+def stream_getter() -> Callable[[int], int]:
+    """A function from a device's index to the handle of its current stream."""
+    return triton.runtime.driver.active.get_current_stream
+
+
+def compile_kernel(kernel: Any, signature: Signature, target: Any, options: dict[str, Any]) -> Any:
+    if target.vendor == "npu":
+        # Triton 3.2 lists only the run-time arguments, and Ascend's compiler has no use for alignments.
+        constants = {kernel.arg_names[position]: value for (position,), value in signature.constants.items()}
+        source = ASTSource(kernel, {k: v for k, v in signature.types.items() if k not in constants}, constants)
+    else:
+        attributes = {path: [["tt.divisibility", divisor]] for path, divisor in signature.divisors.items()}
+        source = ASTSource(kernel, signature.types, signature.constants, attributes)
+    return triton.compile(source, target=GPUTarget(target.vendor, target.arch, target.warp_size), options=options)
+
+
+def report_compilation(kernel: Any, signature: Signature, device: int | None, options: dict[str, Any]) -> None:
+    """Call the hook that Triton calls after it compiles a kernel. vLLM's JIT monitor listens there, and may raise."""
+    if not hasattr(triton, "knobs") or not (hook := getattr(triton.knobs.runtime, "jit_post_compile_hook", None)):
+        return
+    key = repr((signature, options))
+    hook(
+        key=key,
+        repr=f"{kernel.__name__}{options}",
+        fn=SimpleNamespace(module=kernel.fn.__module__, name=kernel.__name__, jit_function=kernel),
+        compile={"key": key, "signature": signature.types, "constants": signature.constants, "device": device}
+        | options,
+        is_manual_warmup=False,
+        already_compiled=False,
+    )
+
+
+def has_tested_launcher() -> bool:
+    """Any other release takes Triton's public path, `binary[grid](*arguments)`, which costs the host a little more."""
+    return release(triton.__version__) in TESTED_LAUNCHERS
+
+
+def launcher(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A binary's launcher, and what that takes between the stream and the kernel's arguments. It gets no hooks."""
+    return binary.run, (binary.function, binary.packed_metadata, None, None, None)
+
+
+def constant(value: Any) -> Any:
+    """A compile-time value inside a tuple argument, as the interpreter takes it."""
+    return tl.constexpr(value)
+
+
+def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
+    # The interpreter patches Triton's modules while it runs, and NumPy would warn of NaN in masked lanes.
+    with _interpreting, np.errstate(all="ignore"), _mended_interpreter():
+        kernel[grid](*arguments)
+
+
+@contextmanager
+def _mended_interpreter() -> Iterator[None]:
+    """Two changes to the interpreter, for one launch. A Triton without these private names runs as it is."""
+    from triton.runtime import interpreter
+
+    if not hasattr(interpreter, "_patch_lang") or not hasattr(interpreter, "interpreter_builder"):
+        yield
+        return
+    splat, patch_language = interpreter.interpreter_builder.create_splat, interpreter._patch_lang
+    patched: dict[str, Any] = {}
+
+    def typed_splat(shape: Any, value: Any) -> Any:
+        """The interpreter broadcasts a scalar comparison in its operands' type, which 3.9 refuses as a mask."""
+        return splat(shape, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == np.bool_ else value)
+
+    def patch_once(function: Any) -> Any:
+        """The interpreter patches the language again for every step that a kernel calls, which is slow."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    interpreter.interpreter_builder.create_splat, interpreter._patch_lang = typed_splat, patch_once
+    try:
+        yield
+    finally:
+        interpreter.interpreter_builder.create_splat, interpreter._patch_lang = splat, patch_language

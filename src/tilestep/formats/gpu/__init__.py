@@ -1,0 +1,1 @@
+"""Each weight format's steps of the GPU's matmul kernel."""

@@ -1,0 +1,54 @@
+"""The matmul steps for weights that a matrix instruction takes as they are stored."""
+
+import triton
+import triton.language as tl
+
+from tilestep._device.addresses import locate_part
+from tilestep._device.math import dot_operand
+from tilestep.formats.gpu.steps import MatmulSteps
+
+
+@triton.jit
+def _locate(weights: tl.tuple, expert_id: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    return locate_part(weights.parts[0], weights.table_ptr, expert_id)
+
+
+@triton.jit
+def _find_rows(expert: tl.tuple, rows: tl.tensor) -> tl.tuple:
+    ptr, row_stride, column_stride = expert[0], expert[1], expert[2]
+    return ptr + rows * row_stride, column_stride
+
+
+@triton.jit
+def _start(row_starts: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
+    ptrs, column_stride = row_starts
+    return ptrs[:, None] + tl.arange(0, BLOCK_K)[None, :] * column_stride, column_stride
+
+
+@triton.jit
+def _load(
+    cursor: tl.tuple, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION_POLICY: tl.constexpr
+) -> tl.tensor:
+    if K % BLOCK_K == 0:
+        tile = tl.load(cursor[0], eviction_policy=EVICTION_POLICY)
+    else:
+        tile = tl.load(cursor[0], mask=tl.arange(0, BLOCK_K)[None, :] < K - k, other=0, eviction_policy=EVICTION_POLICY)
+    return tile
+
+
+@triton.jit
+def _dot(acc: tl.tensor, tile: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+    return tl.dot(dot_operand(tile), dot_operand(inputs), acc, input_precision="ieee", out_dtype=acc.dtype)
+
+
+@triton.jit
+def _advance(cursor: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
+    return cursor[0] + BLOCK_K * cursor[1], cursor[1]
+
+
+@triton.jit
+def _finish(acc: tl.tensor, expert: tl.tuple) -> tl.tensor:
+    return acc
+
+
+STEPS = MatmulSteps("float", _locate, _find_rows, _start, _load, _dot, _advance, _finish)

@@ -1,0 +1,70 @@
+"""W8A8: symmetric int8 weights with a scale for each row, and activations that are quantised for each token."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import FLOATS
+from tilestep.formats.base import Part, WeightFormat
+from tilestep.formats.dense import widened_matmul
+
+# Sums of this many int8 products stay within 2**24, where fp32 is exact.
+_EXACT_TERMS = 1024
+
+
+class Int8(WeightFormat):
+    name = "int8"
+    suffixes = ("", "_scale")
+    code_dtypes = (torch.int8,)
+    input_dtype = torch.int8
+    batch_invariant = True
+    runs_on_ascend = True
+    # fp32 and float64 now and then put one hidden value on different sides of a rounding boundary.
+    tolerance = 1 / 127
+
+    def parts(self, codes: Tensor, n: int, k: int) -> Sequence[Part]:
+        return [Part((torch.int8,), [(n, k)]), Part(FLOATS, [(n,), (n, 1)])]
+
+    def quantize(self, matrix: Tensor) -> tuple[Tensor, ...]:
+        codes, scales = quantize_rows(matrix)
+        return codes.contiguous(), scales[:, 0]
+
+    def dequantize(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        codes, scales = parts
+        return codes.to(dtype).mul_(scales.reshape(-1, 1))
+
+    def matmul(self, rows: Tensor, parts: Sequence[Tensor], out: Tensor, spare: Tensor) -> None:
+        codes, scales = parts
+        torch.mul(_exact_matmul(rows, codes, out, spare), scales.flatten().float(), out=out)
+
+
+def quantize_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 [..., n] and its fp32 scale [..., 1]. A row with NaN or infinity gives zeros and keeps that as its scale."""
+    values = values.float()
+    peak = values.abs().amax(-1, keepdim=True)
+    # Between a tensor and a number, PyTorch multiplies by a reciprocal, which rounds twice.
+    limit = torch.full_like(peak, 127)
+    scaled = (values * (limit / peak)).nan_to_num_(0, 0, 0)
+    return scaled.round_().to(torch.int8), peak / limit
+
+
+@cache
+def _has_int8_dot() -> bool:
+    """Without VNNI, `torch._int_mm` is several times slower than an fp32 matmul of the widened operands."""
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_vnni_supported", bool)())
+
+
+def _exact_matmul(rows: Tensor, codes: Tensor, out: Tensor, spare: Tensor) -> Tensor:
+    """The integer product, as a new int32 tensor or in `out`."""
+    if rows.is_cpu and _has_int8_dot() and codes.is_contiguous() and min(codes.shape) > 1:
+        return torch._int_mm(rows, codes.t())
+    if codes.shape[1] <= _EXACT_TERMS:
+        return widened_matmul(rows, codes, out, spare)
+    acc = torch.zeros_like(out, dtype=torch.int32)
+    for some_rows, some_codes, room in zip(
+        *(part.split(_EXACT_TERMS, 1) for part in (rows, codes, spare)), strict=True
+    ):
+        acc += widened_matmul(some_rows, some_codes, out, room).int()
+    return acc

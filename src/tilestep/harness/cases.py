@@ -1,0 +1,127 @@
+"""What every case can do: make its inputs, run the public function, and hold the result to the oracle."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from tilestep.moe.weights import ExpertWeights
+
+Arguments = dict[str, Any]
+
+
+class Mismatch(AssertionError):
+    """A result differs from the oracle's."""
+
+
+class Case(ABC):
+    family: ClassVar[str]
+    label: str
+
+    @abstractmethod
+    def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
+        """Fresh random keyword arguments for `run`."""
+
+    @abstractmethod
+    def run(self, arguments: Arguments) -> Tensor:
+        """Call the public function."""
+
+    @abstractmethod
+    def expected(self, arguments: Arguments) -> Any:
+        """The oracle's answer. Ask before `run`, which may change its arguments."""
+
+    @abstractmethod
+    def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
+        """Raise Mismatch unless the result, and whatever was changed in place, is right."""
+
+    @property
+    def num_tokens(self) -> int:
+        """Only a case that a family lists as `changing` needs this, and `shortened`."""
+        raise NotImplementedError
+
+    def shortened(self, arguments: Arguments, tokens: int) -> tuple["Case", Arguments]:
+        """The same layer with only its first `tokens`."""
+        raise NotImplementedError
+
+    def verify(self, device: torch.device, backend: str | None = None, seed: int = 0) -> None:
+        arguments = self.arguments(device, backend, seed)
+        expected = self.expected(arguments)
+        with poisoned_allocations():
+            result = self.run(arguments)
+        self.compare(arguments, result, expected)
+
+
+class poisoned_allocations(TorchFunctionMode):
+    """Fills new tensors with rubbish, so that what a kernel leaves unwritten cannot be right by luck."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.empty, torch.empty_like, Tensor.new_empty):
+            # Scratch is bytes, and 0xFF bytes read as NaN.
+            result.fill_(torch.nan if result.is_floating_point() else 0xFF if result.dtype == torch.uint8 else 99)
+        return result
+
+
+def for_oracle(arguments: Arguments) -> Arguments:
+    return {name: _with_float64(value) for name, value in arguments.items() if name not in ("backend", "out", "counts")}
+
+
+def _with_float64(value: Any) -> Any:
+    """The value on a device that has float64, which an NPU does not."""
+    if not isinstance(value, Tensor | ExpertWeights) or value.device.type in ("cpu", "cuda"):
+        return value
+    return (
+        value.cpu() if isinstance(value, Tensor) else value._map(lambda bank: tree_map_only(Tensor, Tensor.cpu, bank))
+    )
+
+
+class Random:
+    """Seeded tensors on one device."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=dtype, device=self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, dtype=dtype, device=self.device)
+
+    def permutation(self, count: int) -> list[int]:
+        return torch.randperm(count, generator=self.generator, device=self.device).tolist()
+
+
+def starts_of(lengths: Sequence[int]) -> list[int]:
+    return [0, *accumulate(lengths)]
+
+
+def ragged_lengths(count: int, total: int) -> list[int]:
+    cuts = sorted(random.Random(0).sample(range(1, total), count - 1))
+    return [end - start for start, end in zip([0, *cuts], [*cuts, total], strict=True)]
+
+
+def require_close(name: str, got: Tensor, want: Tensor, rtol: float = 0, atol: float = 0) -> None:
+    """Compare element by element, with NaN equal to NaN. With no tolerance the values must be equal."""
+    if got.shape != want.shape:
+        raise Mismatch(f"{name} has shape {list(got.shape)}, and the oracle's has {list(want.shape)}")
+    got = got.to(want.device)
+    right = (
+        torch.isclose(got.to(want.dtype), want, rtol, atol, equal_nan=True) if want.is_floating_point() else got == want
+    )
+    if not right.all():
+        where = (~right).nonzero()
+        first = tuple(where[0].tolist())
+        raise Mismatch(
+            f"{name}{list(first)} is {got[first].item()}, and the oracle says {want[first].item()} "
+            f"({len(where)} of {right.numel()} elements differ)"
+        )

@@ -1,1 +1,0 @@
-"""The cases that tests, `check`, `bench` and `tune` share."""

@@ -1,0 +1,1 @@
+"""`tilestep compare`: a transformers model as it is, and patched."""

@@ -1,0 +1,164 @@
+"""Cases for the fused MoE."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tilestep.formats import FORMATS
+from tilestep.harness.cases import Arguments, Case, Mismatch, Random, for_oracle, require_close
+from tilestep.harness.families.moe import oracle
+from tilestep.moe.api import fused_moe
+from tilestep.moe.parallel.layer import ExpertParallelMoE
+from tilestep.moe.parallel.operator import dispatch_gmm_combine_decode
+from tilestep.moe.parallel.selector import CommMethod
+from tilestep.moe.weights import ExpertWeights
+
+BATCH = ("x", "topk_ids", "topk_weights")
+_INT8_SPREAD = 73.6  # The standard deviation of uniform int8 values.
+
+
+@lru_cache(maxsize=2)
+def random_experts(
+    experts: int, hidden: int, intermediate: int, format: str, device: torch.device, dtype: torch.dtype = torch.bfloat16
+) -> ExpertWeights:
+    """Zero-mean weights that bring unit inputs to gates near 1, where exchanging gate and up shows. Do not modify."""
+    random = Random(device, experts + hidden + intermediate)
+    shapes = ((experts, 2 * intermediate, hidden), (experts, hidden, intermediate))
+    if format == "int8":  # Drawn directly, so that the codes use their whole range and the scales differ.
+        codes = [random.integers(-127, 128, *shape, dtype=torch.int8) for shape in shapes]
+        scales = [(random.uniform(*shape[:2]) + 0.5) / (_INT8_SPREAD * shape[2] ** 0.5) for shape in shapes]
+        return ExpertWeights(*codes, *scales)
+    floats = ExpertWeights(*(random.normal(*shape, dtype=dtype).mul_(shape[2] ** -0.5) for shape in shapes))
+    return floats if format == "float" else floats._converted(FORMATS[format])
+
+
+def require_close_tokens(got: Tensor, want: Tensor, format: str) -> None:
+    """Compare by each token's relative error.
+
+    The typical token must be within the rounding of its dtype. Any one token may be off by the format's tolerance more.
+    """
+    if got.shape != want.shape:
+        raise Mismatch(f"out has shape {list(got.shape)}, and the oracle's has {list(want.shape)}")
+    if not len(got):
+        return
+    errors = ((got.to(want.device).double() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-300)).nan_to_num(
+        torch.inf, torch.inf
+    )
+    rounding = max(2 * torch.finfo(got.dtype).eps, 1e-5)
+    if errors.max() > rounding + FORMATS[format].tolerance:
+        raise Mismatch(f"token {errors.argmax().item()} differs from the oracle by {errors.max().item():.2%}")
+    if len(got) > 4 and errors.median() > rounding:
+        raise Mismatch(f"the median token differs from the oracle by {errors.median().item():.3%}")
+
+
+@dataclass(frozen=True)
+class MoeCase(Case):
+    family: ClassVar[str] = "moe"
+
+    label: str
+    tokens: int
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    dtype: torch.dtype = torch.bfloat16
+    format: str = "int8"
+    skew: float = 0  # Expert e is picked in proportion to (e + 1) ** -skew.
+    ranks: int = 1  # The ids cover this many times our experts, and `expert_map` finds ours.
+    ragged: bool = False  # Some tokens are masked and some routes are padding. Both hold NaN.
+    shared: int = 0  # The shared expert's intermediate size.
+    swiglu_limit: float | None = None
+    activation: str = "silu"
+    listed: bool = False  # A tensor per expert.
+    index_dtype: torch.dtype = torch.int32
+
+    @property
+    def num_tokens(self) -> int:
+        return self.tokens
+
+    def weights(self, device: torch.device) -> ExpertWeights:
+        weights = random_experts(self.experts, self.hidden, self.intermediate, self.format, device, self.dtype)
+        return copy_of(weights, listed=True) if self.listed else weights
+
+    def batch(self, random: Random) -> Arguments:
+        """x and its routes."""
+        spread = self.experts * self.ranks
+        popularity = torch.arange(1, spread + 1, device=random.device) ** -float(self.skew)
+        # An exponential race draws distinct experts in proportion to their popularity.
+        ids = (popularity / -random.uniform(self.tokens, spread).log()).topk(self.top_k).indices
+        return {
+            "x": random.normal(self.tokens, self.hidden, dtype=self.dtype),
+            "topk_ids": ids.to(self.index_dtype),
+            "topk_weights": (random.normal(self.tokens, self.top_k) / 2).softmax(1),
+        }
+
+    def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
+        random = Random(device, seed)
+        arguments = {**self.batch(random), "weights": self.weights(device), "backend": backend}
+        if self.ranks > 1:
+            places = torch.tensor(random.permutation(self.experts * self.ranks), dtype=self.index_dtype, device=device)
+            arguments["expert_map"] = torch.where(places < self.experts, places, -1)
+        if self.ragged:
+            active, padding = random.uniform(self.tokens) < 0.75, random.uniform(self.tokens, self.top_k) < 0.25
+            arguments["x"][~active] = torch.nan
+            arguments["topk_ids"][padding] = -1
+            arguments["topk_weights"][padding] = torch.nan
+            arguments.update(active_mask=active, counts=torch.full((self.experts,), -7, device=device))
+        if self.shared:
+            arguments["shared"] = random_experts(1, self.hidden, self.shared, self.format, device, self.dtype)
+        if self.swiglu_limit is not None:
+            arguments["swiglu_limit"] = self.swiglu_limit
+        if self.activation != "silu":
+            arguments["activation"] = self.activation
+        return arguments
+
+    def run(self, arguments: Arguments) -> Tensor:
+        return fused_moe(**arguments)
+
+    def expected(self, arguments: Arguments) -> Any:
+        return oracle.moe(**for_oracle(arguments))
+
+    def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
+        require_close_tokens(result, expected[0], self.format)
+        if "counts" in arguments:
+            require_close("counts", arguments["counts"], expected[1])
+
+    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
+        return self, {**arguments, **{name: arguments[name][:tokens] for name in BATCH}}
+
+
+@dataclass(frozen=True)
+class OneRankCase(MoeCase):
+    """The same through an `ExpertParallelMoE` of one rank or, with no `method`, through vLLM Ascend's operator."""
+
+    method: CommMethod | None = None
+
+    def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
+        arguments = super().arguments(device, backend, seed)
+        sizes: Any = {"num_experts": self.experts, "top_k": self.top_k, "max_decode_tokens": self.tokens}
+        layer = self.method and ExpertParallelMoE(arguments["weights"], **sizes, method=self.method, backend=backend)
+        return {**arguments, "layer": layer}
+
+    def run(self, arguments: Arguments) -> Tensor:
+        (x, ids, topk_weights), weights = (arguments[name] for name in BATCH), arguments["weights"]
+        if arguments["layer"]:
+            return arguments["layer"](x, ids, topk_weights)[0]
+        banks = (weights.w13.mT, weights.w13_scale, weights.w2.mT, weights.w2_scale)
+        return dispatch_gmm_combine_decode(x, ids, *banks, topk_weights, backend=arguments["backend"])[0]
+
+    def expected(self, arguments: Arguments) -> Any:
+        return super().expected({name: value for name, value in arguments.items() if name != "layer"})
+
+
+def in_words(tokens: int) -> str:
+    return "1 token" if tokens == 1 else f"{tokens} tokens"
+
+
+def copy_of(weights: ExpertWeights, device: torch.device | None = None, listed: bool = False) -> ExpertWeights:
+    """A copy of stacked weights, optionally as a tensor per expert."""
+    if listed:
+        return weights._map(lambda bank: [expert.to(device, copy=True) for expert in bank])
+    return weights._map(lambda bank: bank.to(device, copy=True))

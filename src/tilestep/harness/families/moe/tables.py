@@ -1,0 +1,82 @@
+"""The cases that are checked, and those that are timed: real layer sizes, and awkward ones between them."""
+
+from dataclasses import replace
+
+import torch
+
+from tilestep.formats import FORMATS
+from tilestep.harness.cases import Case
+from tilestep.harness.families.moe.cases import MoeCase, OneRankCase, in_words
+from tilestep.moe.activations import ACTIVATIONS
+from tilestep.moe.parallel.selector import CommMethod
+
+_SMALL = MoeCase("int8, a few tokens", 5, 128, 64, 8, 3)
+CHECKS: list[Case] = [
+    _SMALL,
+    replace(_SMALL, label="int8, no tokens", tokens=0, ragged=True),
+    replace(_SMALL, label="int8, one token", tokens=1),
+    replace(_SMALL, label="int8, skewed batch", tokens=70, skew=2, ragged=True),
+    replace(
+        _SMALL, label="int8, odd sizes in fp32", hidden=75, intermediate=21, experts=5, dtype=torch.float32, ragged=True
+    ),
+    replace(_SMALL, label="int8, a share of the experts", ranks=3, tokens=24, index_dtype=torch.int64, ragged=True),
+    replace(
+        _SMALL, label="int8, shared expert and limit", shared=48, swiglu_limit=0.75, ragged=True, dtype=torch.float16
+    ),
+    replace(_SMALL, label="int8, a tensor per expert", listed=True),
+    replace(_SMALL, label="int8, long rows", hidden=1312, intermediate=272, experts=2, top_k=2, tokens=2),
+    replace(_SMALL, label="int8, top 32", experts=33, top_k=32, tokens=2, hidden=32, intermediate=16),
+    replace(_SMALL, label="bf16, shared expert", format="float", shared=32, ragged=True),
+    replace(
+        _SMALL, label="fp16, odd sizes", format="float", dtype=torch.float16, hidden=70, intermediate=37, tokens=40
+    ),
+    replace(_SMALL, label="fp32, a tensor per expert", format="float", dtype=torch.float32, listed=True),
+]
+
+# Every format and every activation that is registered is checked, with no further entry here.
+_BUSY = replace(_SMALL, tokens=20, hidden=256, intermediate=128, experts=3, top_k=2, shared=128, ragged=True)
+CHECKS += [replace(_BUSY, label=f"the {name} format", format=name) for name in FORMATS]
+CHECKS += [
+    replace(_SMALL, label=f"the {name} activation", format="float", dtype=torch.float32, activation=name)
+    for name in ACTIVATIONS
+]
+
+# Hidden size, intermediate size, experts and top-k.
+MOE_SHAPES = {
+    "Qwen3-Next": (2048, 512, 512, 10),
+    "Qwen3-30B": (2048, 768, 128, 8),
+    "DeepSeek-V3 shard": (7168, 2048, 32, 8),
+    "OLMoE": (2048, 1024, 64, 8),
+    "DeepSeek-V2-Lite": (2048, 1408, 64, 6),
+}
+GRANITE = (1024, 512, 32, 8)
+
+
+def moe(name: str, shape: tuple[int, int, int, int], tokens: int, format: str = "int8", skew: float = 0) -> MoeCase:
+    label = f"{name} {'bf16' if format == 'float' else format}, {in_words(tokens)}{', skewed' if skew else ''}"
+    return MoeCase(label, tokens, *shape, format=format, skew=skew)
+
+
+_ON_GPU: list[Case] = [
+    *(moe(*named, tokens) for named in MOE_SHAPES.items() for tokens in (1, 4, 16, 64, 256, 4096)),
+    *(moe("Qwen3-Next", MOE_SHAPES["Qwen3-Next"], tokens, skew=1) for tokens in (16, 64, 256)),
+    *(moe(*named, tokens, "float") for named in MOE_SHAPES.items() for tokens in (1, 16, 256, 1024, 4096)),
+]
+_ON_GPU.sort(key=lambda case: case.label.split(",")[0])  # So that each layer's weights are made once.
+
+_ON_CPU: list[Case] = [moe("Granite", GRANITE, tokens) for tokens in (1, 16, 64, 256, 1024)]
+
+
+CHANGING: list[Case] = [
+    MoeCase("fused_moe, Granite int8", 4096, *GRANITE),
+    OneRankCase("FUSED_MC2 on one rank", 512, *GRANITE, method=CommMethod.FUSED_MC2),
+    OneRankCase("MC2 on one rank", 512, *GRANITE, method=CommMethod.MC2),
+    OneRankCase("dispatch_gmm_combine_decode", 256, *GRANITE),
+]
+
+
+def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
+    """A CPU gets fewer and smaller cases, since the float64 oracle runs there too."""
+    if on_gpu:
+        return [moe("Qwen3-Next", MOE_SHAPES["Qwen3-Next"], tokens) for tokens in (1, 16)] if quick else _ON_GPU
+    return _ON_CPU[:2] if quick else _ON_CPU

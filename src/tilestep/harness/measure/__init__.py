@@ -1,0 +1,1 @@
+"""Timing and tuning cases, in this process or in child processes."""

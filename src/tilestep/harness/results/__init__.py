@@ -1,0 +1,1 @@
+"""Storing, printing and drawing the results of `tilestep bench`."""

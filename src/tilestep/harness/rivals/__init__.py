@@ -1,1 +1,0 @@
-"""What each case is timed against: its limit, plain PyTorch, and the peers that are installed."""

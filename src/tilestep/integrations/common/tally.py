@@ -1,0 +1,79 @@
+"""What an adapter served, what it handed back to its engine, and why."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from tilestep._core.checks import checking_values
+from tilestep._core.files import FileError
+
+# What an operator raises, before it writes anything, for a call that it does not take.
+REFUSALS = (ValueError, TypeError)
+_SIZES = re.compile(r"\b\d+\b")
+
+
+class Declined(ValueError):
+    """A layer or a call must be left to the engine. The message completes "since ..."."""
+
+
+class Tally:
+    """Counts by operator. It refers to no layer, so that a model is freed as soon as it is dropped.
+
+    Nothing is counted while torch.compile traces. Its graph would be guarded on the count, and compiled for each call.
+    """
+
+    def __init__(self, engine: str, operators: Iterable[str] = (), logger: logging.Logger | None = None) -> None:
+        self.served: Counter[str] = Counter(dict.fromkeys(operators, 0))
+        self.handed_back: Counter[str] = Counter()  # By reason, for all operators together.
+        self._reasons: dict[str, Counter[str]] = {}
+        self._first_wordings: dict[str, str] = {}
+        self._engine, self._logger = engine, logger
+
+    def watch(self, *operators: str) -> None:
+        """List these operators in the counts, even if they are never called."""
+        self.served.update(dict.fromkeys(operators, 0))
+
+    def serve(self, operator: str) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._logger and not self.served[operator]:
+            self._logger.info("tilestep is serving %s", operator)
+        self.served[operator] += 1
+
+    def hand_back(self, operator: str, reason: str) -> None:
+        if torch.compiler.is_compiling():
+            return
+        # Reasons that differ only in their sizes are one reason, or every new batch would add a line to the log.
+        reason = self._first_wordings.setdefault(_SIZES.sub("#", reason), reason)
+        reasons = self._reasons.setdefault(operator, Counter())
+        self.watch(operator)
+        if self._logger and reason not in reasons:
+            self._logger.warning("tilestep leaves %s to %s: %s", operator, self._engine, reason)
+        reasons[reason] += 1
+        self.handed_back[reason] += 1
+
+    def attempt(self, operator: str, ours: Callable[[], Any]) -> Any:
+        """What `ours` returns, or None if the engine must serve the call itself.
+
+        A damaged file is no reason to hand a call back. Neither is a wrong value that the user has asked to see.
+        """
+        try:
+            result = ours()
+        except REFUSALS as error:
+            if isinstance(error, FileError) or (checking_values() and not isinstance(error, Declined)):
+                raise
+            self.hand_back(operator, str(error))
+            return None
+        self.serve(operator)
+        return result
+
+    def snapshot(self) -> dict[str, dict[str, Any]]:
+        reasons = {operator: self._reasons.get(operator, Counter()) for operator in self.served}
+        return {
+            operator: {"served": served, "declined": reasons[operator].total(), "reasons": dict(reasons[operator])}
+            for operator, served in self.served.items()
+        }

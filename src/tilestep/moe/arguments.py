@@ -1,0 +1,101 @@
+"""The arguments of a MoE call, and what makes them valid."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import FLOATS, INDICES, MAX_COUNT, check_int, check_optional, check_tensor, refuse_values
+from tilestep.moe.activations import Activation
+from tilestep.moe.banks import first_of
+from tilestep.moe.weights import ExpertWeights
+
+MAX_TOP_K = 32
+
+
+class MoeCall(NamedTuple):
+    x: Tensor
+    weights: ExpertWeights
+    topk_ids: Tensor
+    topk_weights: Tensor
+    expert_map: Tensor | None
+    active_mask: Tensor | None
+    shared: ExpertWeights | None
+    activation_name: str
+    swiglu_limit: float | None
+    counts: Tensor | None
+    out: Tensor  # None from the caller, until the operator allocates it.
+    backend: str | None
+
+    @property
+    def activation(self) -> Activation:
+        return Activation.of(self.activation_name, self.swiglu_limit)
+
+
+def check_weight_types(weights: object, shared: object) -> None:
+    if not isinstance(weights, ExpertWeights):
+        raise TypeError(f"weights must be an ExpertWeights, got {type(weights).__name__}")
+    if shared is not None and not isinstance(shared, ExpertWeights):
+        raise TypeError(f"shared must be an ExpertWeights or None, got {type(shared).__name__}")
+    if shared is not None and shared.num_experts != 1:
+        raise ValueError(f"shared has {shared.num_experts} experts; expected one")
+
+
+def check_experts(name: str, weights: ExpertWeights, x: Tensor) -> None:
+    weights._check()
+    check_serves(name, weights, x)
+
+
+def activation_dtype(weights: ExpertWeights) -> torch.dtype | None:
+    """The dtype that these weights require of x, if they require one."""
+    return weights._format.activation_dtype(first_of(weights.w13))
+
+
+def check_serves(name: str, weights: ExpertWeights, x: Tensor) -> None:
+    """Require `weights` to be able to serve x."""
+    if weights.device != x.device:
+        raise ValueError(f"{name} is on {weights.device}; expected {x.device}, where x is")
+    if weights.hidden_size != x.shape[1]:
+        raise ValueError(f"{name} has hidden size {weights.hidden_size}; expected {x.shape[1]}, as x has")
+    if (needed := activation_dtype(weights)) not in (None, x.dtype):
+        raise TypeError(f"{name} has dtype {needed}; expected quantised weights or x's dtype, {x.dtype}")
+
+
+def check_routes(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    active_mask: Tensor | None,
+    names: tuple[str, str, str] = ("topk_ids", "topk_weights", "active_mask"),
+) -> None:
+    check_tensor("x", x, FLOATS, ("tokens", "hidden"))
+    tokens, (ids_name, weights_name, mask_name) = x.shape[0], names
+    check_tensor(ids_name, topk_ids, INDICES, (tokens, "top_k"), device=x.device)
+    check_int(f"the top-k of {ids_name}", topk_ids.shape[1], 1, MAX_TOP_K)
+    check_int(f"the number of routes in {ids_name}", topk_ids.numel(), 0, MAX_COUNT // 4)
+    check_tensor(weights_name, topk_weights, FLOATS, topk_ids.shape, device=x.device)
+    check_optional(mask_name, active_mask, (torch.bool,), (tokens,), device=x.device)
+
+
+def check_moe(call: MoeCall) -> None:
+    x = call.x
+    check_routes(x, call.topk_ids, call.topk_weights, call.active_mask)
+    check_experts("weights", call.weights, x)
+    if call.shared is not None:
+        check_experts("shared", call.shared, x)
+    check_optional("expert_map", call.expert_map, INDICES, ("global experts",), device=x.device)
+    check_optional("counts", call.counts, (torch.int64,), (call.weights.num_experts,), device=x.device)
+    check_optional("out", call.out, (x.dtype,), x.shape, device=x.device)
+    Activation.of(call.activation_name, call.swiglu_limit)
+
+
+def check_moe_values(call: MoeCall) -> None:
+    check_id_values(call.topk_ids, call.weights.num_experts, "expert_map", call.expert_map, call.active_mask)
+
+
+def check_id_values(ids: Tensor, experts: int, map_name: str, mapping: Tensor | None, mask: Tensor | None) -> None:
+    if mapping is not None:
+        refuse_values(map_name, mapping, mapping >= experts, f"an expert below {experts}, or -1")
+        experts = mapping.shape[0]
+    wrong = ids >= experts if mask is None else (ids >= experts) & mask[:, None]
+    refuse_values("topk_ids", ids, wrong, f"an expert below {experts}, or a negative id for no route")

@@ -1,0 +1,1 @@
+"""The MoE kernels for Ascend NPUs."""

@@ -1,0 +1,1 @@
+"""The MoE kernels that run on both GPUs and Ascend NPUs."""

@@ -1,0 +1,1 @@
+"""The MoE kernels for NVIDIA and AMD GPUs."""

@@ -1,0 +1,102 @@
+"""The stages that are the GPU's own. Routes are grouped into lists, and the rows of x stay where they are."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._runtime.launch import Launch, Pointer, Wait
+from tilestep.moe.gpu.kernel_matmul import moe_matmul
+from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
+from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided
+from tilestep.moe.stages import MoePipeline
+from tilestep.moe.tiles import ONE_PROGRAM_ROUTES, PAIRWISE_ROUTES, MatmulTiles, max_token_tiles, row_block, size_class
+
+_ROUTE_BLOCK = 128
+
+
+@dataclass(frozen=True, eq=False)
+class _TileList(Grouping):
+    tiles: Pointer  # Each tile's expert and its number of routes.
+    tile_routes: Pointer  # Each tile's routes.
+
+
+class GpuPipeline(MoePipeline):
+    def group(
+        self, routes: Routes, experts: PlannedExperts, counts: Strided | None, x: Rows | None = None
+    ) -> tuple[Grouping, Rows | None]:
+        num_routes, num_experts = routes.tokens * routes.top_k, experts.weights.num_experts
+        block_m, hidden = experts.tiles.block_m, experts.weights.hidden_size
+        max_tiles = max_token_tiles(num_routes, num_experts, block_m)
+        route_experts, tiles, tile_routes = (
+            self.scratch(torch.int32, size) for size in (num_routes, 2 * max_tiles, block_m * max_tiles)
+        )
+        # The choice goes by the size class, so that a class has one set of kernels.
+        most_routes = size_class(routes.tokens) * routes.top_k
+        pairwise, one_program = most_routes <= PAIRWISE_ROUTES, most_routes <= ONE_PROGRAM_ROUTES
+        counts_pointer, counts_stride = self._optional(counts, torch.int64)
+        args = {
+            **self.route_args(routes, num_experts),
+            "route_experts_ptr": route_experts,
+            "tiles_ptr": tiles,
+            "tile_routes_ptr": tile_routes,
+            "counters_ptr": None if pairwise else self.scratch(torch.int32, num_experts * COUNTER_STRIDE.value),
+            "positions_ptr": None if one_program else self.scratch(torch.int32, num_routes),
+            "counts_ptr": counts_pointer,
+            "counts_stride": counts_stride,
+            "max_tiles": max_tiles,
+            "EXPERTS_BLOCK": next_pow2(num_experts),
+            "BLOCK_M": block_m,
+            "BLOCK": _ROUTE_BLOCK,
+        }
+        quantized = x and self.scratch_rows(torch.int8, routes.tokens, x.columns, scaled=True)
+        own = {
+            "x_ptr": x and x.pointer,
+            "x_stride": x.stride_argument if x else 0,
+            "quantized_ptr": quantized and quantized.pointer,
+            "scales_ptr": quantized and quantized.scales,
+            "HIDDEN": hidden,
+            "HIDDEN_BLOCK": row_block(hidden),
+            "MAX_ROUTES": max(next_pow2(most_routes), 16) if one_program else 0,
+            "BLOCK_M": block_m if one_program else 0,
+        }
+        prepare = Launch(moe_prepare, (1 + (routes.tokens if x else 0),), {**args, **own}, warps=8, wait=Wait.FIRST)
+        self.add(prepare, writes=[route_experts, tiles, tile_routes] if one_program else [])
+        if not one_program:
+            grid = (ceil_div(num_routes, _ROUTE_BLOCK),)
+            self.add(Launch(moe_count, grid, args, wait=Wait.FIRST), writes=[route_experts])
+            self.add(Launch(moe_place, grid, args, wait=Wait.FIRST), writes=[tiles, tile_routes])
+        return _TileList(num_routes, routes.top_k, max_tiles, route_experts, tiles, tile_routes), quantized
+
+    def _matmul(self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows) -> None:
+        is_up, tiles = projection == "w13", experts.tiles
+        weight_rows = out.columns * (2 if is_up else 1)
+        fitted = MatmulTiles.fit(tiles, is_up, weight_rows, inputs.columns, experts.bits, self.target)
+        lists = (grouping.tiles, grouping.tile_routes) if isinstance(grouping, _TileList) else (None, None)
+        # The second matmul reads the tile list, and some of its weights, while the first is still running.
+        wait = Wait.FIRST if is_up else Wait.LATE
+        args = {
+            **self._matmul_args(inputs, grouping, experts, projection, out),
+            "weights": experts.weight_args(projection),
+            "tiles_ptr": lists[0],
+            "tile_routes_ptr": lists[1],
+            "shifts_ptr": out.shifts,
+            "routes_per_rank": out.rows_per_rank,
+            "max_tiles": grouping.max_tiles,
+            "FORMAT": experts.format.matmul_steps(),
+            "ROUTES_PER_INPUT": grouping.top_k if is_up else 1,
+            "GATED": is_up,
+            "WAIT_FIRST": wait is Wait.FIRST,
+            "BLOCK_N": fitted.block_n,
+            "BLOCK_K": fitted.block_k,
+            "GROUP_M": tiles.group_m,
+            # Only a requantise or a combine takes the hint back as it reads. The second matmul would leave it set.
+            "KEEP_IN_L2": bool(tiles.keep_in_l2) and (experts.format.input_dtype is not None or not is_up),
+            "PREFETCH_STEPS": fitted.prefetch_steps,
+            "MAX_HALVINGS": tiles.halvings,
+            "PTX": self.target.has_ptx,
+            "PDL": self.target.supports_pdl,
+        }
+        grid = (grouping.max_tiles * ceil_div(weight_rows, fitted.block_n),)
+        launch = Launch(moe_matmul, grid, args, fitted.warps, fitted.stages, wait)
+        self.add(launch, reads_early=lists if wait is Wait.LATE else ())

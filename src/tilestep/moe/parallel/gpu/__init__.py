@@ -1,0 +1,1 @@
+"""FUSED_MC2's own kernels, which only NVIDIA GPUs run."""

@@ -1,0 +1,161 @@
+"""The kernels that FUSED_MC2 adds to the single-device stages. `methods/fused.py` has the protocol."""
+
+import time
+
+import triton
+import triton.language as tl
+
+from tilestep._device.addresses import peer_offset
+from tilestep._device.indexing import load_index
+from tilestep._device.pdl import pdl_wait_then_release
+from tilestep._runtime.triton_compat import is_interpreting
+from tilestep.moe.common.kernel_quantize import quantize_rows
+from tilestep.moe.gpu.kernel_routing import read_routes
+from tilestep.moe.parallel import windows
+
+_TAG_BITS, _LATE, _DIFFERENT = map(tl.constexpr, (windows.TAG_BITS, windows.LATE, windows.DIFFERENT))
+
+if is_interpreting():
+
+    def _nanoseconds() -> tl.tensor:
+        return tl.full([], time.monotonic_ns(), tl.int64)
+
+else:
+
+    @triton.jit
+    def _nanoseconds() -> tl.tensor:
+        return tl.extra.cuda.globaltimer()
+
+
+@triton.jit
+def ep_send(
+    x_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    map_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    topk_weights_ptr: tl.tensor,
+    shifts_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
+    route_weights_ptr: tl.tensor,
+    num_routes: tl.int32,
+    first_row: tl.int32,
+    shared_owner: tl.int32,
+    x_stride: tl.int64,
+    token_stride: tl.int64,
+    slot_stride: tl.int64,
+    map_stride: tl.int64,
+    map_size: tl.int64,
+    mask_stride: tl.int64,
+    weights_token_stride: tl.int64,
+    weights_slot_stride: tl.int64,
+    NUM_EXPERTS: tl.constexpr,
+    EXPERTS_PER_RANK: tl.constexpr,
+    WORLD_SIZE: tl.constexpr,
+    SHARED_RANKS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    SLOTS_BLOCK: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    HIDDEN_BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Fill one token's row in one rank's window: its routes always, and its values if any route goes there.
+
+    With two ranks of 4 rows, program 5 is token 2 for rank 1. If we are rank 1 too, it fills row 4 + 2 of that window.
+    The programs for rank 0 also note each route's owner and weight, for the combine.
+    """
+    pdl_wait_then_release(PDL)
+    token, rank = tl.program_id(0) // WORLD_SIZE, tl.program_id(0) % WORLD_SIZE
+    real, slots = token * TOP_K < num_routes, tl.arange(0, SLOTS_BLOCK)
+    routed = real & (slots < TOP_K)
+    physical = read_routes(
+        ids_ptr, token_stride, slot_stride, map_ptr, map_stride, map_size, mask_ptr, mask_stride,
+        tl.where(routed, token * TOP_K + slots, num_routes), num_routes, NUM_EXPERTS, TOP_K,
+    )  # fmt: skip
+    owners = tl.where(physical >= 0, physical // EXPERTS_PER_RANK + SHARED_RANKS, -1)
+    if SHARED_RANKS > 0:
+        active = real & (load_index(mask_ptr, token, mask_stride, real & (mask_stride >= 0), 1) != 0)
+        owners = tl.where(active & (slots == TOP_K), shared_owner, owners)
+    if rank == 0:
+        weight_ptrs = (
+            topk_weights_ptr + token.to(tl.int64) * weights_token_stride + slots.to(tl.int64) * weights_slot_stride
+        )
+        route_weights = tl.where(routed, tl.load(weight_ptrs, mask=routed).to(tl.float32), 1.0)
+        tl.store(route_weights_ptr + token * SLOTS + slots, route_weights, mask=real & (slots < SLOTS))
+        tl.store(owners_ptr + token * SLOTS + slots, owners, mask=real & (slots < SLOTS))
+
+    row = (first_row + token).to(tl.int64)
+    experts = tl.where(owners == rank, tl.maximum(physical, 0) % EXPERTS_PER_RANK, -1)
+    tl.store(
+        experts_ptr + peer_offset(experts_ptr, shifts_ptr, rank, True) + row * SLOTS + slots,
+        experts,
+        mask=slots < SLOTS,
+    )
+    if tl.max(experts) >= 0:
+        one = tl.arange(0, 1)
+        quantize_rows(
+            x_ptr + (token + one).to(tl.int64) * x_stride,
+            tokens_ptr + peer_offset(tokens_ptr, shifts_ptr, rank, True) + (row + one) * HIDDEN,
+            scales_ptr + peer_offset(scales_ptr, shifts_ptr, rank, True) + row + one,
+            one == 0, HIDDEN, HIDDEN_BLOCK,
+        )  # fmt: skip
+
+
+@triton.jit
+def ep_handshake(
+    state_ptr: tl.tensor,
+    arrivals_ptr: tl.tensor,
+    shifts_ptr: tl.tensor,
+    missing_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
+    route_weights_ptr: tl.tensor,
+    num_routes: tl.int32,
+    rank: tl.int32,
+    tag: tl.int32,
+    timeout_ns: tl.int64,
+    WORLD_SIZE: tl.constexpr,
+    RANKS_BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Publish all that the kernels before this one wrote, and wait until every other rank has done the same.
+
+    It is one program. At its fifth handshake, rank 1 writes (5, tag) into entry 1 of every peer's `arrivals`, and polls
+    its own until every other entry has reached 5.
+
+    That count, the epoch, lives on the device, since a graph would freeze one from the host. After a timeout, or a peer
+    with another tag, nothing waits again, nothing more reaches a peer, and every route's weight becomes NaN.
+    """
+    pdl_wait_then_release(PDL)
+    epoch, failed = tl.load(state_ptr) + 1, tl.load(state_ptr + 1) != 0
+    peers = tl.arange(0, RANKS_BLOCK)
+    others = (peers < WORLD_SIZE) & (peers != rank)
+    if not failed:
+        late, different = others, peers < 0
+        theirs = arrivals_ptr + peer_offset(arrivals_ptr, shifts_ptr, peers, late) + rank
+        tl.atomic_xchg(theirs, (epoch << _TAG_BITS) + tag, mask=late, sem="release", scope="sys")
+        deadline = _nanoseconds() + timeout_ns
+        waiting = tl.max(late.to(tl.int32)) > 0
+        while waiting:
+            # The clock is read before the poll, so that time spent descheduled is not held against a peer. The
+            # reduction makes every thread leave the loop together.
+            expired = tl.max(tl.where(late, _nanoseconds() - deadline, 0)) > 0
+            arrivals = tl.atomic_add(arrivals_ptr + peers, 0, mask=late, sem="acquire", scope="sys")
+            arrived = late & (arrivals >> _TAG_BITS >= epoch)
+            # At the second handshake, a peer may have gone on to its next call.
+            different |= arrived & (epoch % 2 == 1) & (arrivals - (arrivals >> _TAG_BITS << _TAG_BITS) != tag)
+            late &= ~arrived
+            absent = tl.max(late.to(tl.int32)) > 0
+            waiting = absent & (expired == 0)
+        failed = tl.max((late | different).to(tl.int32)) > 0
+        tl.store(missing_ptr + peers, tl.where(late, _LATE, _DIFFERENT), mask=late | different)
+        tl.debug_barrier()
+        tl.store(state_ptr, epoch)
+        tl.store(state_ptr + 1, failed.to(tl.int64))
+    if failed:
+        tl.store(shifts_ptr + peers, 0, mask=others)  # A slow peer may yet read what is in its window.
+        for first in range(0, num_routes, RANKS_BLOCK):
+            tl.store(route_weights_ptr + first + peers, float("nan"), mask=first + peers < num_routes)
+            tl.store(owners_ptr + first + peers, 0, mask=first + peers < num_routes)

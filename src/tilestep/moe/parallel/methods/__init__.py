@@ -1,0 +1,1 @@
+"""The four ways in which ranks exchange tokens, and the steps that they share."""

@@ -1,0 +1,1 @@
+"""Operators that carry a state from one step of a sequence to the next."""

@@ -1,0 +1,140 @@
+"""Which tokens belong to which sequence, and which line of a state pool each sequence uses."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import (
+    FLAGS,
+    INDICES,
+    INT32_MAX,
+    MAX_COUNT,
+    Shape,
+    check_int,
+    check_optional,
+    check_start_values,
+    check_tensor,
+    refuse_values,
+)
+from tilestep._runtime.launch import pointer, stride_of
+
+_ANY_LINE = 2**63 - 1
+
+
+class LiveSequences(NamedTuple):
+    """The sequences that are neither padding nor empty. Each field has an entry for each of them."""
+
+    start: Tensor
+    length: Tensor
+    line: Tensor
+    has_initial: Tensor
+    accepted: Tensor | None
+
+
+def check_starts(query_start_loc: Tensor, device: torch.device) -> None:
+    """This comes before a `StateBatch`, whose number of sequences follows from it."""
+    check_tensor("query_start_loc", query_start_loc, INDICES, ("sequences + 1",), device=device)
+    check_int("the length of query_start_loc", query_start_loc.shape[0], 1, MAX_COUNT)
+
+
+class StateBatch(NamedTuple):
+    """The index arguments of a recurrent operator. `kernel_batch.py` reads them on the device."""
+
+    num_seqs: int
+    num_tokens: int
+    num_lines: int | None  # None if there is no pool.
+    query_start_loc: Tensor | None  # None if every sequence has `max_query_len` tokens.
+    state_indices: Tensor | None
+    indices_name: str  # What the operator calls `state_indices`.
+    has_initial_state: Tensor | None
+    null_block_id: int | None
+    pad_slot_id: int | None = None
+    max_query_len: int | None = None  # None in a prefill.
+    num_accepted_tokens: Tensor | None = None
+
+    @property
+    def is_update(self) -> bool:
+        """An update's sequences have a state by default, and its indices may have a column for each draft."""
+        return self.max_query_len is not None
+
+    def check(self, device: torch.device) -> None:
+        count, indices = self.num_seqs, self.state_indices
+        shapes: list[Shape] = [(count,), (count, "columns")] if self.is_update else [(count,)]
+        check_optional(self.indices_name, indices, INDICES, *shapes, device=device)
+        if indices is not None and indices.dim() == 2 and indices.shape[1] == 0:
+            raise ValueError(f"{self.indices_name} has shape {list(indices.shape)}; expected at least one column")
+        check_optional("has_initial_state", self.has_initial_state, FLAGS, (count,), device=device)
+        check_optional("num_accepted_tokens", self.num_accepted_tokens, INDICES, (count,), device=device)
+        for name, marker in (("pad_slot_id", self.pad_slot_id), ("null_block_id", self.null_block_id)):
+            if marker is not None:
+                check_int(name, marker, -INT32_MAX - 1)
+
+    def check_values(self, device: torch.device) -> None:
+        """This reads the device."""
+        lines, name = self._lines(device), self.indices_name
+        used = self._is_real(lines)
+        if self.query_start_loc is not None:
+            check_start_values(self.query_start_loc, self.num_tokens)
+            lengths = self.query_start_loc.diff()
+            if self.max_query_len is not None:
+                expected = f"at most max_query_len = {self.max_query_len}"
+                refuse_values("query_start_loc.diff()", lengths, lengths > self.max_query_len, expected)
+        if self.num_lines is None:
+            return
+        refuse_values(name, lines, used & (lines >= self.num_lines), f"a line below {self.num_lines}, or padding")
+        if self.query_start_loc is not None:
+            used &= lengths > 0
+        _, owner, uses = torch.where(used, lines, -1).unique(return_inverse=True, return_counts=True)
+        refuse_values(name, lines, used & (uses[owner] > 1), "a line that no other sequence uses")
+
+    def live_sequences(self, device: torch.device) -> LiveSequences:
+        """For the "torch" back end. This reads the device."""
+        if self.query_start_loc is None:
+            starts = torch.arange(self.num_seqs + 1, device=device) * (self.max_query_len or 0)
+        else:
+            starts = self.query_start_loc.long()
+        start, end, line = starts[:-1], starts[1:], self._lines(device)
+        live = (start >= 0) & (start < end) & (end <= self.num_tokens) & self._is_real(line)
+        if self.num_lines is not None:
+            live &= line < self.num_lines
+        if self.max_query_len is not None:
+            live &= end - start <= self.max_query_len
+        flags, accepted = self.has_initial_state, self.num_accepted_tokens
+        has_initial = torch.full_like(live, self.is_update) if flags is None else flags != 0
+        keep = live.nonzero()[:, 0]
+        accepted = None if accepted is None else accepted[keep].long()
+        return LiveSequences(start[keep], (end - start)[keep], line[keep], has_initial[keep], accepted)
+
+    def kernel_args(self) -> dict[str, Any]:
+        """By the names that the steps in `kernel_batch.py` use."""
+        vectors = {
+            "starts": self.query_start_loc,
+            "state_indices": self.state_indices,
+            "has_initial": self.has_initial_state,
+            "accepted": self.num_accepted_tokens,
+        }
+        return {
+            **{f"{name}_ptr": pointer(vector) for name, vector in vectors.items()},
+            **{f"{name}_stride": stride_of(vector) for name, vector in vectors.items()},
+            "num_seqs": self.num_seqs,
+            "num_tokens": self.num_tokens,
+            "num_lines": _ANY_LINE if self.num_lines is None else self.num_lines,
+            "max_query_len": self.max_query_len,
+            "pad_slot_id": _marker(self.pad_slot_id),
+            "null_block_id": _marker(self.null_block_id),
+        }
+
+    def _lines(self, device: torch.device) -> Tensor:
+        """Each sequence's state line, as int64."""
+        if (indices := self.state_indices) is None:
+            return torch.arange(self.num_seqs, device=device)
+        return (indices[:, 0] if indices.dim() == 2 else indices).long()
+
+    def _is_real(self, lines: Tensor) -> Tensor:
+        return (lines >= 0) & (lines != _marker(self.pad_slot_id)) & (lines != _marker(self.null_block_id))
+
+
+def _marker(line: int | None) -> int:
+    """A line that marks padding, as an int. Negative lines are padding anyway, so -1 stands for none."""
+    return -1 if line is None else int(line)

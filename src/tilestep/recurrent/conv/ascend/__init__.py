@@ -1,0 +1,1 @@
+"""The conv kernels for Ascend NPUs."""

@@ -1,0 +1,1 @@
+"""The conv kernels for NVIDIA and AMD GPUs."""

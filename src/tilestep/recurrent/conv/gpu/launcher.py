@@ -1,0 +1,80 @@
+"""Turning a conv call into a launch of the GPU's kernels."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tilestep._core.intmath import ceil_div
+from tilestep._runtime.launch import Launch, Wait, is_aligned
+from tilestep._runtime.pipeline import Pipeline
+from tilestep._runtime.target import Target
+from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
+from tilestep.recurrent.conv.bindings import bind, count_chunks, has_packed_weight, is_channel_last, token_axis
+from tilestep.recurrent.conv.gpu.kernel_prefill import conv_prefill
+from tilestep.recurrent.conv.gpu.kernel_update import conv_update
+from tilestep.recurrent.conv.tiles import CHANNEL_FIRST, SIZES, ConvShape, ConvTiles, choose_tiles, shape_of
+from tilestep.recurrent.kernel_batch import SEARCH_WIDTH
+
+_VECTOR = 8  # Elements in the widest access to a 16-bit tensor.
+
+
+def plan(call: ConvCall, target: Target) -> Pipeline:
+    """The layer's other variants are compiled too, so that no later size, slice or layout compiles while serving.
+
+    A vectorised variant moves 16 bytes a thread, and needs aligned channel-last tensors. The others take any strides.
+    """
+    pipeline, dim = Pipeline(target, call.x.device), call.weight.shape[0]
+    if not dim:
+        return pipeline
+    shape, can_vectorize = shape_of(call, target), dim % _VECTOR == 0
+    make: Callable[..., Launch] = _prefill_launch if isinstance(call, Prefill) else _update_launch
+    channel_last = "prefill" if isinstance(call, Prefill) else "update"
+    any_strides = (channel_last, "small", False)
+    variants = [any_strides, *((channel_last, size, can_vectorize) for size in SIZES)]
+    if isinstance(call, Prefill):
+        variants += [(CHANNEL_FIRST, size, False) for size in SIZES]
+    launches = {
+        (kernel, size, vectorized): make(call, target, replace(shape, kernel=kernel, size=size), vectorized)
+        for kernel, size, vectorized in variants
+    }
+    vectorized = can_vectorize and shape.kernel == channel_last and _is_vectorizable(call)
+    pipeline.add(launches.get((shape.kernel, shape.size, vectorized), launches[any_strides]))
+    pipeline.variants += launches.values()
+    return pipeline
+
+
+def _is_vectorizable(call: ConvCall) -> bool:
+    tensors = (call.x, call.out, call.weight, call.bias, call.state)
+    return all(map(is_aligned, tensors)) and is_channel_last(call, _VECTOR)
+
+
+def _args(call: ConvCall, tiles: ConvTiles, target: Target, vectorized: bool) -> dict[str, Any]:
+    return {
+        **bind(call, _VECTOR if vectorized else None),
+        "BLOCK_D": tiles.channels,
+        "THREAD_CHANNELS": tiles.thread_channels(target) if vectorized and has_packed_weight(call) else 1,
+        "PTX": target.has_ptx,
+        "PDL": target.supports_pdl,
+    }
+
+
+def _prefill_launch(call: Prefill, target: Target, shape: ConvShape, vectorized: bool) -> Launch:
+    tiles = choose_tiles(shape, target)
+    block_t = tiles.prefill_tokens(shape.width)
+    args = {
+        **_args(call, tiles, target, vectorized),
+        # The smallest step that covers every segment, so that the search's first load caches what its second needs.
+        "search_step": ceil_div(call.batch.num_seqs + 2, SEARCH_WIDTH.value),
+        "BLOCK_T": block_t,
+        "CHANNEL_FIRST": shape.kernel == CHANNEL_FIRST,
+        "BLOCKS_PER_PROGRAM": tiles.blocks,
+    }
+    programs = count_chunks(call, block_t) * ceil_div(shape.dim, tiles.channels * tiles.blocks)
+    return Launch(conv_prefill, (programs,), args, tiles.warps, wait=Wait.FIRST)
+
+
+def _update_launch(call: Update, target: Target, shape: ConvShape, vectorized: bool) -> Launch:
+    tiles = choose_tiles(shape, target)
+    args = {**_args(call, tiles, target, vectorized), "BLOCK_T": 1 if token_axis(call) is None else tiles.tokens}
+    programs = count_chunks(call, tiles.tokens) * ceil_div(shape.dim, tiles.channels)
+    return Launch(conv_update, (programs,), args, tiles.warps, wait=Wait.FIRST)

@@ -1,0 +1,121 @@
+"""Causal conv1d in plain PyTorch.
+
+Every token is first convolved as if the batch were one sequence. The first width - 1 tokens of each sequence are
+then done again, all at once, with their true history.
+"""
+
+import torch
+from torch import Tensor
+
+from tilestep.recurrent.batch import LiveSequences
+from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
+
+# Elements in one block of work: on a CPU the fp32 temporaries then stay in the L2 cache.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**17, 2**25
+
+
+class _Filter:
+    def __init__(self, call: ConvCall) -> None:
+        self.taps = call.weight.t().to(torch.float32).contiguous().unbind()
+        self.bias = torch.zeros_like(self.taps[0]) if call.bias is None else call.bias.float().contiguous()
+        self.silu = call.silu
+        self.history = len(self.taps) - 1
+        self.exact_products = all(t is None or t.dtype == torch.bfloat16 for t in (call.x, call.weight, call.state))
+
+    def __call__(self, z: Tensor, y: Tensor, spare: Tensor) -> Tensor:
+        """Convolve fp32 z, [..., history + tokens, dim], into y, [..., tokens, dim]. `spare` is like y.
+
+        PyTorch's fused operators (addcmul, silu) can round the tail of a vectorised loop differently, which would tie
+        a token's bits to its place in the batch. So addcmul is used only where its products need no rounding.
+        """
+        for j, tap in enumerate(self.taps):
+            window, total = z.narrow(-2, j, y.shape[-2]), y if j else self.bias
+            if self.exact_products:
+                torch.addcmul(total, window, tap, out=y)
+            else:
+                torch.add(total, torch.mul(window, tap, out=spare), out=y)
+        return y.div_(torch.neg(y, out=spare).exp_().add_(1)) if self.silu else y
+
+
+@torch.no_grad()
+def prefill(call: Prefill) -> None:
+    _convolve(call, call.x.t(), call.out.t())
+
+
+@torch.no_grad()
+def update(call: Update) -> None:
+    x, out = call.x, call.out
+    rows = x.transpose(1, 2).flatten(0, 1) if x.dim() == 3 else x
+    result = torch.empty_like(rows, memory_format=torch.contiguous_format)  # out may be x.
+    _convolve(call, rows, result)
+    out.copy_(result.view(x.shape[0], x.shape[2], x.shape[1]).transpose(1, 2) if x.dim() == 3 else result)
+
+
+def _convolve(call: ConvCall, x: Tensor, out: Tensor) -> None:
+    """x and out are token-major, [tokens, dim]."""
+    found, state = call.batch.live_sequences(x.device), call.state
+    if not found.start.numel() or not x.numel():
+        out.zero_()
+        return
+    conv = _Filter(call)
+    tokens, dim = x.shape
+    block = _CPU_BLOCK if x.is_cpu else _DEVICE_BLOCK
+    if found.length.max() > conv.history:
+        _convolve_flat(conv, x, out, min(max(block // dim, 16), tokens))
+    step = max(8 * block // (dim * len(conv.taps)), 1)
+    for first in range(0, len(found.start), step):
+        some = LiveSequences(*(None if field is None else field[first : first + step] for field in found))  # type: ignore[arg-type]
+        history = _read_history(state, some, conv.history, x)
+        _redo_heads(conv, x, history, some, out)
+        if state is not None:
+            _write_state(state.transpose(1, 2), x, history, some)
+    edges = torch.zeros(tokens + 1, dtype=torch.int64, device=x.device)
+    edges.index_add_(0, found.start, torch.ones_like(found.start))
+    edges.index_add_(0, found.start + found.length, -torch.ones_like(found.start))
+    out.index_fill_(0, (edges.cumsum(0)[:-1] == 0).nonzero()[:, 0], 0)
+
+
+def _convolve_flat(conv: _Filter, x: Tensor, out: Tensor, step: int) -> None:
+    """Take `step` tokens at a time, in the same buffers. On a CPU, fresh ones cost more than the arithmetic."""
+    z = x.new_empty((conv.history + step, x.shape[1]), dtype=torch.float32)
+    y, spare = z.new_empty(2, step, x.shape[1])
+    for first in range(conv.history, len(x), step):
+        rows = x[first - conv.history : first + step]
+        count = len(rows) - conv.history
+        out[first : first + count] = conv(z[: len(rows)].copy_(rows), y[:count], spare[:count])
+
+
+def _read_history(state: Tensor | None, found: LiveSequences, count: int, x: Tensor) -> Tensor:
+    """The history of each sequence, as fp32 [sequences, count, dim]."""
+    if state is None:
+        return x.new_zeros((len(found.start), count, x.shape[1]), dtype=torch.float32)
+    columns = torch.arange(count, device=x.device).expand(len(found.start), count)
+    if found.accepted is not None:
+        columns = columns + found.accepted.clamp(1, state.shape[2] - count + 1)[:, None] - 1
+    history = state.transpose(1, 2)[found.line[:, None], columns].float()
+    return history.index_fill_(0, (~found.has_initial).nonzero()[:, 0], 0)
+
+
+def _redo_heads(conv: _Filter, x: Tensor, history: Tensor, found: LiveSequences, out: Tensor) -> None:
+    offsets = torch.arange(min(conv.history, int(found.length.max())), device=x.device)
+    tokens = (found.start[:, None] + offsets).clamp(max=x.shape[0] - 1)
+    z = torch.cat([history, x[tokens].float()], 1)
+    heads = conv(z, *z.new_empty(2, *tokens.shape, x.shape[1])).to(out.dtype)
+    sequence, offset = (offsets < found.length[:, None]).nonzero(as_tuple=True)
+    out[tokens[sequence, offset]] = heads[sequence, offset]
+
+
+def _write_state(state: Tensor, x: Tensor, history: Tensor, found: LiveSequences) -> None:
+    """Store columns of z = concat(history, x) in state, [lines, columns, dim]."""
+    count = history.shape[1]
+    if found.accepted is None:
+        skipped, kept = found.length, torch.full_like(found.length, count)
+    else:
+        skipped, kept = torch.ones_like(found.length), found.length + count - 1
+    sequence, column = (torch.arange(int(kept.max()), device=x.device) < kept[:, None]).nonzero(as_tuple=True)
+    source = skipped[sequence] + column
+    old = source < count
+    new = ~old
+    state[found.line[sequence[old]], column[old]] = history[sequence[old], source[old]].to(state.dtype)
+    rows = found.start[sequence[new]] + source[new] - count
+    state[found.line[sequence[new]], column[new]] = x[rows].to(state.dtype)
