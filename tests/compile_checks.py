@@ -18,8 +18,8 @@ from tilestep import CommMethod, ExpertWeights, fused_moe
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
 from tilestep._runtime import programs, triton_compat
-from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.compiler import watch_compiles
+from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
 from tilestep.harness.cases import Random
 from tilestep.harness.families import CHECKS

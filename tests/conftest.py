@@ -9,7 +9,8 @@ import torch
 from helpers import Where
 from hypothesis import HealthCheck, Phase, settings
 
-collect_ignore = ["ascend"]  # `make ascend` runs those, under another Triton.
+# These run in other environments: `make ascend`, `make test-plugin` and `make test-vllm` name their folders.
+collect_ignore = ["ascend", "plugin", "engine"]
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Triton reads this when a kernel is defined, so it holds for the whole process.

@@ -2,11 +2,10 @@ import json
 import os
 import time
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import pytest
 import torch
-from helpers import CPU
+from helpers import CPU, ROOT
 from shell import tilestep
 
 from tilestep import FileError, load_tuned
@@ -100,7 +99,7 @@ def test_a_wrong_entry_for_a_later_batch_size_raises_at_the_first_call(tmp_path)
 
 def test_a_table_of_version_1_still_reaches_every_kernel():
     """The file is as a user stored it, and must never be edited."""
-    load_tuned(Path(__file__).with_name("tuned-version-1.json"))
+    load_tuned(ROOT / "tests" / "stored" / "tuned-version-1.json")
     stored, found = active_table().entries, small_searches(INTERPRETER)
     assert {search.key for search in found} == set(stored)
     for search in found:

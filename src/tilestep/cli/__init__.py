@@ -8,11 +8,11 @@ import torch
 import typer
 
 from tilestep._core.version import __version__
-from tilestep.cli import bench, check, compare, info, tune
+from tilestep.cli import bench, check, compare, info, serve_bench, tune
 from tilestep.cli.console import err, out
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (info.info, check.check, bench.bench, compare.compare, tune.tune):
+for _command in (info.info, check.check, bench.bench, serve_bench.serve_bench, compare.compare, tune.tune):
     app.command()(_command)
 
 

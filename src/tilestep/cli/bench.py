@@ -6,9 +6,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from tilestep._core.files import check_replaceable
 from tilestep.cli.console import SPEAKS, err, out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device, Family, OneFamily, RankCount
+from tilestep.cli.outputs import check_outputs, refuse
 from tilestep.cli.runner import runner
 from tilestep.harness.baselines import import_failures
 from tilestep.harness.families import FAMILIES
@@ -19,7 +19,7 @@ from tilestep.harness.measure.machine import Machine
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.steps import Share, totals
 from tilestep.harness.results import report
-from tilestep.harness.results.plot import check_destination, draw, save_figure
+from tilestep.harness.results.plot import draw, save_figure
 from tilestep.harness.results.stored import Run
 
 Row = TypeVar("Row")
@@ -51,18 +51,17 @@ def bench(
 ) -> None:
     """Check each case, then time it beside its limit, plain PyTorch and the installed peers. Exits 1 on a mismatch."""
     if model is None:
-        _refuse("needs --model", tp=tp, ep=ep, requests=requests, prompt_tokens=prompt_tokens, float=floats)
+        refuse("needs --model", tp=tp, ep=ep, requests=requests, prompt_tokens=prompt_tokens, float=floats)
     else:
-        _refuse("does not go with --model", layer=layer, ranks=ranks, match=match)
+        refuse("does not go with --model", layer=layer, ranks=ranks, match=match)
         if family is not None:
             raise ValueError(f"--model totals all the families; leave out `{family.value}`")
     if stored is not None:
         others = {"json": json, "model": model, "device": device, "backend": backend}
-        _refuse("does not go with --from, which times nothing", quick=quick, layer=layer, ranks=ranks, **others)
+        refuse("does not go with --from, which times nothing", quick=quick, layer=layer, ranks=ranks, **others)
     if layer is not None and (ranks or family not in (None, "moe")):
         raise ValueError("--layer holds a MoE layer; use it with `tilestep bench moe`, without --ranks")
-    _check_outputs(json, plot, stored or layer)
-    draft = _draft_of(json)
+    draft = check_outputs(json, plot, [path for path in (stored, layer) if path], Run.read)
 
     if stored is not None:
         run = Run.read(stored)
@@ -91,32 +90,6 @@ def bench(
         save_figure(plot, draw(run))
         out.print(f"drew {plot}")
     raise typer.Exit(1 if wrong else 0)
-
-
-def _refuse(why: str, **options: object) -> None:
-    for name, value in options.items():
-        if value:
-            raise ValueError(f"--{name.replace('_', '-')} {why}")
-
-
-def _check_outputs(json: Path | None, plot: Path | None, source: Path | None) -> None:
-    if json is not None:
-        check_replaceable(json, "a stored benchmark", Run.read)
-    if plot is not None:
-        check_destination(plot)
-    if json is not None and plot is not None and json.resolve() == plot.resolve():
-        raise ValueError(f"--json and --plot are both {json}; expected two files")
-    if plot is not None and source is not None and plot.exists() and source.exists() and plot.samefile(source):
-        raise ValueError(f"--plot is {plot}, which is also the input; expected two files")
-
-
-def _draft_of(json: Path | None) -> Path | None:
-    """Where results go as they come, so that an interrupted run keeps them. An earlier run stays until the end."""
-    if json is None or not json.exists():
-        return json
-    draft = json.with_name(f"{json.name}.partial")
-    check_replaceable(draft, "a stored benchmark", Run.read)
-    return draft
 
 
 def _cases(on_gpu: bool, quick: bool, layer: Path | None, ranks: int | None) -> list[Any]:

@@ -14,7 +14,8 @@ from tilestep.harness.models.presets import PRESETS
 _FILE = "config.json"
 _MOST_BYTES = 2**24
 _LARGEST = 2**20
-# Where a multimodal model keeps its language model.
+# What a multimodal model says only once, and where it keeps its language model.
+_INHERITED = ("model_type", "quantization_config", "dtype", "torch_dtype")
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
@@ -55,7 +56,7 @@ class Config:
             raise FileError(f"{source} is not a model's {_FILE}: it holds no JSON object")
         for nest in _NESTS:
             if isinstance(inner := values.get(nest), dict):
-                values = {"model_type": values.get("model_type"), **inner}
+                values = {key: values[key] for key in _INHERITED if key in values} | inner
         return cls(source, values)
 
     @property

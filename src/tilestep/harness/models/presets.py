@@ -1,4 +1,7 @@
-"""The sizes of some well-known models, under config.json's keys, for use with no network."""
+"""Some well-known models, under config.json's keys, for use with no network.
+
+A key that is left out has the right value by default in the family's config class in transformers.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,30 +13,75 @@ class Preset(NamedTuple):
     config: dict[str, Any]
 
 
-def _moe(model_type: str, layers: int, shape: tuple[int, int, int, int], **others: int) -> dict[str, Any]:
-    keys = ("hidden_size", "moe_intermediate_size", "num_experts", "num_experts_per_tok")
-    return {"model_type": model_type, "num_hidden_layers": layers, **dict(zip(keys, shape, strict=True)), **others}
+def _moe(
+    model_type: str,
+    architecture: str,
+    layers: int,
+    vocabulary: int,
+    shape: tuple[int, int, int, int],
+    size_key: str = "moe_intermediate_size",
+    count_key: str = "num_experts",
+    **others: Any,
+) -> dict[str, Any]:
+    sizes = dict(zip(("hidden_size", size_key, count_key, "num_experts_per_tok"), shape, strict=True))
+    names = {"model_type": model_type, "architectures": [f"{architecture}ForCausalLM"]}
+    return {**names, "num_hidden_layers": layers, "vocab_size": vocabulary, **sizes, **others}
 
 
-_QWEN3_NEXT_CONV = {
+_GATED_DELTA_HYBRID: dict[str, Any] = {
     "full_attention_interval": 4,
     "linear_conv_kernel_dim": 4,
     "linear_num_key_heads": 16,
     "linear_key_head_dim": 128,
     "linear_num_value_heads": 32,
     "linear_value_head_dim": 128,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "shared_expert_intermediate_size": 512,
 }
 PRESETS = {
-    "qwen3-next": Preset(
-        "Qwen/Qwen3-Next-80B-A3B-Instruct", _moe("qwen3_next", 48, MOE_SHAPES["Qwen3-Next"], **_QWEN3_NEXT_CONV)
+    "qwen3.5-35b": Preset(
+        "Qwen/Qwen3.5-35B-A3B",
+        _moe(
+            "qwen3_5_moe_text", "Qwen3_5Moe", 40, 248320, (2048, 512, 256, 8), **_GATED_DELTA_HYBRID,
+            mamba_ssm_dtype="float32", mtp_num_hidden_layers=1,
+        ),
     ),
-    "qwen3-30b": Preset("Qwen/Qwen3-30B-A3B", _moe("qwen3_moe", 48, MOE_SHAPES["Qwen3-30B"])),
+    "qwen3-next": Preset(
+        "Qwen/Qwen3-Next-80B-A3B-Instruct",
+        _moe("qwen3_next", "Qwen3Next", 48, 151936, MOE_SHAPES["Qwen3-Next"], **_GATED_DELTA_HYBRID),
+    ),
+    "qwen3-30b": Preset(
+        "Qwen/Qwen3-30B-A3B",
+        _moe(
+            "qwen3_moe", "Qwen3Moe", 48, 151936, MOE_SHAPES["Qwen3-30B"],
+            num_attention_heads=32, num_key_value_heads=4, head_dim=128, norm_topk_prob=True,
+        ),
+    ),
     "deepseek-v3": Preset(
-        "deepseek-ai/DeepSeek-V3", _moe("deepseek_v3", 61, (7168, 2048, 256, 8), first_k_dense_replace=3)
+        "deepseek-ai/DeepSeek-V3",
+        _moe(
+            "deepseek_v3", "DeepseekV3", 61, 129280, (7168, 2048, 256, 8), count_key="n_routed_experts",
+            first_k_dense_replace=3, scoring_func="sigmoid", topk_method="noaux_tc",
+        ),
     ),
     "deepseek-v2-lite": Preset(
-        "deepseek-ai/DeepSeek-V2-Lite", _moe("deepseek_v2", 27, MOE_SHAPES["DeepSeek-V2-Lite"], first_k_dense_replace=1)
+        "deepseek-ai/DeepSeek-V2-Lite",
+        _moe(
+            "deepseek_v2", "DeepseekV2", 27, 102400, MOE_SHAPES["DeepSeek-V2-Lite"], count_key="n_routed_experts",
+            first_k_dense_replace=1, intermediate_size=10944, num_attention_heads=16, num_key_value_heads=16,
+            q_lora_rank=None, n_shared_experts=2, n_group=1, topk_group=1,
+        ),
     ),
-    "olmoe": Preset("allenai/OLMoE-1B-7B-0924", _moe("olmoe", 16, MOE_SHAPES["OLMoE"])),
-    "granite": Preset("ibm-granite/granite-3.1-1b-a400m-instruct", _moe("granitemoe", 24, GRANITE)),
-}
+    "olmoe": Preset(
+        "allenai/OLMoE-1B-7B-0924", _moe("olmoe", "Olmoe", 16, 50304, MOE_SHAPES["OLMoE"], "intermediate_size")
+    ),
+    "granite": Preset(
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        _moe(
+            "granitemoe", "GraniteMoe", 24, 49155, GRANITE, "intermediate_size", "num_local_experts",
+            num_attention_heads=16, num_key_value_heads=8, attention_multiplier=0.015625,
+        ),
+    ),
+}  # fmt: skip

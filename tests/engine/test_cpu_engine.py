@@ -1,17 +1,18 @@
-"""A real vLLM engine on the CPU, with and without the plugin. `make test-vllm` runs this file; `make test` does not."""
+"""A real vLLM engine on the CPU, with and without the plugin."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
+import engines
 import pytest
 import torch
 import transformers
+from engines import assert_served
 from safetensors.torch import load_file, save_file
 
 from tilestep.formats.int8 import quantize_rows
+from tilestep.harness.results.serving_file import ServingRun
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -23,29 +24,11 @@ EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 
 # Four steps of bf16 at these logits' size. A conv that loses its history is off by more than 1.
 BF16_NOISE = 0.125
 CONV_AND_SLOTS = ("causal_conv1d_fn", "causal_conv1d_update", "compute_slot_mappings")
-ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    # vLLM's model runner is written in Triton, so without a GPU it runs in the interpreter.
-    "TRITON_INTERPRET": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-}
 ENGINE = {"distributed_executor_backend": "uni", "enforce_eager": True, "max_model_len": 512, "max_num_seqs": 4}
 
 
-def run_engine(folder, job, **environment):
-    """What the engine generated and counted, with its log."""
-    (folder / "job.json").write_text(json.dumps(job))
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TILESTEP_")}
-    command = [sys.executable, Path(__file__).with_name("vllm_driver.py"), folder / "job.json", folder / "result.json"]
-    env = {**inherited, **ENVIRONMENT, "VLLM_CACHE_ROOT": str(folder / "cache"), **environment}
-    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
-    assert done.returncode == 0, done.stdout[-8000:]
-    return {**json.loads((folder / "result.json").read_text()), "log": done.stdout}
+def run_engine(folder, job, **changes):
+    return engines.run_engine(folder, job, **engines.ON_CPU, VLLM_CACHE_ROOT=str(folder / "cache"), **changes)
 
 
 def saved(config, folder, dtype):
@@ -64,23 +47,15 @@ def logprob_job(model):
     return {
         "engine": {**ENGINE, **engine, "max_num_batched_tokens": 160},
         "sampling": {"max_tokens": 6, "allowed_token_ids": [7], "logprobs": VOCABULARY, "detokenize": False},
-        "prompts": [torch.randint(VOCABULARY, (n,), generator=random).tolist() for n in (5, 1, 400, 2, 37, 382)],
+        "waves": [[torch.randint(VOCABULARY, (n,), generator=random).tolist() for n in (5, 1, 400, 2, 37, 382)]],
     }
 
 
 def assert_agree(ours, stock, tolerance):
-    got, want = torch.tensor(ours["logprobs"]), torch.tensor(stock["logprobs"])
+    got, want = (torch.tensor([answer["steps"] for answer in side["answers"]])[..., 1] for side in (ours, stock))
     print(f"log probabilities: spread {want.std():.3f}, largest difference {(got - want).abs().max():.2g}")
     assert want.shape == (6, 6, VOCABULARY) and want.std() > 0.5
     torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
-
-
-def assert_served(result, names):
-    print({name: (result["counts"][name]["served"], result["counts"][name]["declined"]) for name in names})
-    assert "is switched on for" in result["log"]
-    for name in names:
-        assert result["counts"][name]["served"] > 0 and result["counts"][name]["declined"] == 0, result["counts"]
-        assert result["log"].count(f"tilestep is serving {name}\n") == 1
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +140,17 @@ def test_a_w8a8_checkpoint_follows_its_float_twin(tmp_path):
     assert_agree(ours, stock, BF16_NOISE)
 
 
+def test_float_experts_are_served_on_request(tmp_path):
+    config = transformers.Qwen3MoeConfig(**ATTENTION, **EXPERTS, num_hidden_layers=2, initializer_range=0.07)
+    job = logprob_job(saved(config, tmp_path / "model", torch.bfloat16))
+    stock, ours = (
+        run_engine(tmp_path, job),
+        run_engine(tmp_path, job, TILESTEP_VLLM="moe", TILESTEP_VLLM_BACKEND="torch"),
+    )
+    assert_served(ours, ["moe_layers", "fused_moe"])
+    assert_agree(ours, stock, BF16_NOISE)
+
+
 def test_granite_with_int8_experts_answers_questions(tmp_path):
     answers = {
         "What is the capital of France?": "Paris",
@@ -177,8 +163,45 @@ def test_granite_with_int8_experts_answers_questions(tmp_path):
         "questions": list(answers),
     }
     ours = run_engine(tmp_path, job, TILESTEP_VLLM="all")
-    print(*map(repr, ours["texts"]), sep="\n")
+    texts = [answer["text"] for answer in ours["answers"]]
+    print(*map(repr, texts), sep="\n")
     assert_served(ours, ["moe_layers", "fused_moe", "compute_slot_mappings"])
     assert ours["counts"]["moe_layers"]["served"] == 24
-    for text, answer in zip(ours["texts"], answers.values(), strict=True):
+    for text, answer in zip(texts, answers.values(), strict=True):
         assert answer in text
+
+
+def serve_bench(folder, model, *options, **changes):
+    server = [
+        "--enforce-eager",
+        "--max-num-seqs=8",
+        "--max-num-batched-tokens=256",
+        "--distributed-executor-backend=uni",
+    ]
+    command = [sys.executable, "-m", "tilestep", "serve-bench", model, "--json", folder / "run.json", *options]
+    env = engines.environment(**engines.ON_CPU, VLLM_CACHE_ROOT=str(folder / "cache"), **changes)
+    done = subprocess.run([*command, "--", *server], env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    print(done.stdout)
+    return ServingRun.read(folder / "run.json")
+
+
+def test_serve_bench_runs_granites_real_weights(tmp_path):
+    run = serve_bench(tmp_path, GRANITE, "--load", "2:16:4:2", "--repeats", "2")
+    assert run.verdict.kind == "agree" and run.sides["stock"].parts == {}
+    parts = run.sides["plugin"].parts
+    assert parts["compute_slot_mappings"]["served"] > 0 and parts["moe_layers"]["declined"] == 24
+    for side in run.sides.values():
+        for repeat in side.loads["2:16:4:2"].repeats:
+            assert 0 < repeat.median_ms["ttft"] < repeat.median_ms["e2el"] and repeat.cached_tokens == 0
+
+
+def test_serve_bench_gives_both_sides_the_same_random_weights(tmp_path):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    config = transformers.Qwen3NextConfig(
+        **ATTENTION | EXPERTS | sizes, head_dim=64, shared_expert_intermediate_size=64
+    )
+    config.to_json_file(tmp_path / "config.json")
+    options = ("--layers", "4", "--load", "2:16:3:2", "--repeats", "1")
+    run = serve_bench(tmp_path, tmp_path / "config.json", *options, TILESTEP_VLLM_BACKEND="torch")
+    assert run.verdict.kind == "agree" and run.sides["plugin"].parts["moe_layers"]["served"] == 4

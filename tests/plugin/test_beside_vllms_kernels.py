@@ -1,4 +1,4 @@
-"""The adapters beside vLLM's own kernels, on vLLM's layouts. Skipped where `vllm` does not import."""
+"""The adapters beside vLLM's own kernels, on vLLM's layouts."""
 
 import importlib
 from types import SimpleNamespace
@@ -6,35 +6,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import assert_same, captured, no_sync
-from vllm_stand_in import W8A8, LayerConfig, QuantConfig, TritonExperts, apply_experts
 
-from tilestep import ExpertWeights
-from tilestep.integrations.vllm import conv, experts, seams, slots
+from tilestep.integrations.common import seams
+from tilestep.integrations.vllm import conv, slots
+from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
-
-pytest.importorskip("vllm")
 
 DIM, WIDTH, LINES, DRAFTS = 328, 4, 9, 2
 
 
 def never(*arguments):
     pytest.fail("the call was handed back to vLLM")
-
-
-@pytest.fixture(autouse=True)
-def unpinned_without_a_gpu(monkeypatch):
-    """vLLM stages its metadata in pinned memory, which needs a GPU."""
-    if torch.cuda.is_available():
-        return
-
-    def plain_buffer(size, dtype):
-        tensor = torch.zeros(size, dtype=dtype)
-        return SimpleNamespace(cpu=tensor, np=tensor.numpy(), uva=lambda count=None: tensor[:count])
-
-    metadata = importlib.import_module("vllm.v1.attention.backends.utils")
-    monkeypatch.setattr(metadata, "PIN_MEMORY", False)
-    monkeypatch.setattr(metadata, "np_to_pinned_tensor", torch.from_numpy)
-    monkeypatch.setattr(importlib.import_module("vllm.v1.worker.gpu.buffer_utils"), "UvaBuffer", plain_buffer)
 
 
 @pytest.fixture
@@ -147,9 +129,9 @@ def test_slots_match_vllm(gpu_kernels, cp):
     (stock, tables), batch = block_tables(gpu_kernels, **cp), slot_batch(gpu_kernels, [4, -1, 0, 2])
     want = torch.zeros_like(tables.slot_mappings)
     stock.compute_slot_mappings(tables, *batch, 1536, out=want)
-    served = slots.tally("compute_slot_mappings").served
+    served = tally.served["compute_slot_mappings"]
     got = tables.compute_slot_mappings(*batch, 1536)
-    assert slots.tally("compute_slot_mappings").served == served + 1
+    assert tally.served["compute_slot_mappings"] == served + 1
     assert_same((got, tables.slot_mappings), (want[:, :1536], want))
 
 
@@ -175,33 +157,3 @@ def test_a_captured_step_follows_new_indices(gpu, stock_conv):
     layer.assert_close(x, stock_conv.causal_conv1d_update(twin, layer.state(layer.stock_pages), *shared, **options))
     want = stock.compute_slot_mappings(tables, *batch, 2000, out=torch.zeros_like(tables.slot_mappings))
     assert_same(tables.slot_mappings, want)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "first_local"), [(12, 0), (48, 8)], ids=["whole", "expert parallel"])
-def test_int8_experts_match_vllm(gpu, monkeypatch, tokens, first_local):
-    stock = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe").fused_experts_impl
-    monkeypatch.setattr(experts, "warmup", lambda *arguments, **options: None)  # It compiles for every batch size.
-    torch.manual_seed(0)
-    whole = ExpertWeights.quantize(torch.randn(16, 512, 512) / 512**0.5, torch.randn(16, 512, 256) / 256**0.5)
-    banks = (whole.w13, whole.w2, whole.w13_scale[..., None], whole.w2_scale[..., None])
-    w13, w2, w13_scale, w2_scale = banks = [bank.to(gpu.device) for bank in banks]
-    x = torch.randn(tokens, 512).to(gpu.device, torch.bfloat16)
-    factors, ids = torch.randn(tokens, 16).softmax(1).to(gpu.device).topk(4)
-    ids = ids.int()
-    # vLLM runs all the experts, with no weight on another rank's routes or on the last token, which is padding.
-    kept = factors * (ids >= first_local)
-    kept[-1] = 0
-    scales = {"w1_scale": w13_scale, "w2_scale": w2_scale}
-    want = stock(x, w13, w2, kept, ids, use_int8_w8a8=True, per_channel_quant=True, **scales).float()
-
-    ids[-1] = -1
-    local = ExpertWeights(*(bank[first_local:] for bank in banks))
-    expert_map = gpu.ints([max(expert - first_local, -1) for expert in range(16)]) if first_local else None
-    ours = experts.experts_class(TritonExperts, Settings(backend=gpu.backend), False, W8A8)
-    layer = ours(LayerConfig(), QuantConfig(local.w13_scale, local.w2_scale))
-    got, _ = apply_experts(layer, x, local, ids, factors, expert_map=expert_map)
-    # vLLM rounds to bf16 before it quantises again, which moves some values by one int8 step: about 1% of a row.
-    errors, sizes = (got.float() - want).norm(dim=1), want.norm(dim=1)
-    assert (errors <= 0.03 * sizes).all(), (errors / sizes).tolist()
-    assert (sizes > 0).sum() > tokens // 2

@@ -1,0 +1,98 @@
+"""`tilestep serve-bench`."""
+
+import time
+from contextlib import closing
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilestep.cli.console import err, out, progress_bar, step
+from tilestep.cli.outputs import check_outputs, refuse
+from tilestep.harness.results import serving_report
+from tilestep.harness.results.plot import save_figure
+from tilestep.harness.results.serving_file import SIDES, ServingRun, Setup
+from tilestep.harness.results.serving_plot import draw_serving
+from tilestep.harness.serving.loads import LOADS, Load
+from tilestep.harness.serving.model import FORMATS, Model
+from tilestep.harness.serving.run import check_setup, count_steps, run_sides
+
+_REPEATS = 3
+
+
+class SideName(str, Enum):
+    stock = "stock"
+    plugin = "plugin"
+
+
+def serve_bench(
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A checkpoint's folder or hub name; or, for random weights, a config or preset."),
+    ] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(help="After `--`: for both servers' `vllm serve`.")] = None,
+    load: Annotated[
+        list[str] | None,
+        typer.Option(help=f"{', '.join(LOADS)}, or AT_ONCE:IN:OUT, and perhaps :PROMPTS. May be repeated."),
+    ] = None,
+    repeats: Annotated[int | None, typer.Option(min=1, help=f"Of each load. The default is {_REPEATS}.")] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Keep this many layers of a random model.")] = None,
+    format: Annotated[str | None, typer.Option(help=f"A random model's weights: {', '.join(FORMATS)}.")] = None,
+    side: Annotated[SideName | None, typer.Option(help="Run one side only. --from merges the two files.")] = None,
+    together: Annotated[bool, typer.Option("--together", help="Keep both servers up, and let them alternate.")] = False,
+    json: Annotated[Path | None, typer.Option(help="Also store the results in this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw them in this .png, .svg or .pdf file.")] = None,
+    stored: Annotated[list[Path] | None, typer.Option("--from", help="Show a --json file, or merge two.")] = None,
+    logs: Annotated[Path | None, typer.Option(help="Keep the servers' logs in this folder.")] = None,
+    timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds for a start, or for one repeat.")] = 1800,
+) -> None:
+    """Time a real vLLM server, stock and with the plugin. Exits 1 if their log probabilities disagree."""
+    draft = check_outputs(json, plot, stored or (), ServingRun.read)
+    if stored:
+        if model is not None:
+            raise ValueError(
+                f"--from starts no server, so it takes no model such as {model}; give --from for each file"
+            )
+        shaping = {"load": load, "repeats": repeats, "layers": layers, "format": format, "logs": logs}
+        refuse("does not go with --from, which starts no server", side=side, together=together, **shaping)
+        run = ServingRun.merged(stored)
+    elif model is None or model.startswith("-"):
+        raise ValueError("name a model, such as qwen3.5-35b, or a stored run with --from")
+    else:
+        if side is not None:
+            refuse("needs both sides, so it does not go with --side", together=together, plot=plot)
+        found, loads = Model.find(model, layers, format), list(dict.fromkeys(map(Load.parse, load or LOADS)))
+        setup = Setup(found.describe(), arguments or [], loads, repeats or _REPEATS, together)
+        check_setup(setup)
+        run = _time(found, setup, SIDES if side is None else (side.value,), logs, timeout, draft)
+    if json is not None:
+        run.write(json)
+        if draft is not None and draft != json and not stored:
+            draft.unlink(missing_ok=True)
+    out.print(serving_report.heading(run), serving_report.table(run), *serving_report.notes(run), sep="\n")
+    if run.verdict and run.verdict.kind == "disagree":
+        raise typer.Exit(1)
+    if plot is not None:
+        save_figure(plot, draw_serving(run))
+        out.print(f"drew {plot}")
+
+
+def _time(
+    model: Model, setup: Setup, sides: tuple[str, ...], logs: Path | None, timeout: float, draft: Path | None
+) -> ServingRun:
+    done: dict[Any, Any] = {}
+    with progress_bar(count_steps(setup, sides)) as progress:
+        start = time.monotonic()
+
+        def begin(description: str) -> None:
+            step(progress, description, advance=1)
+            if progress.disable:  # A run takes minutes, so a log shows its steps too.
+                err.print(f"{time.monotonic() - start:4.0f} s  {description}")
+
+        with closing(run_sides(model, setup, sides, logs, timeout, begin)) as results:
+            for name, side in results:
+                done[name] = side
+                if draft is not None:
+                    ServingRun(setup, done).write(draft)
+    return ServingRun(setup, done)

@@ -1,0 +1,1 @@
+"""`serve-bench`: a real vLLM server, stock and with the plugin, under the same loads."""

@@ -1,0 +1,52 @@
+"""The traffic that a server is timed under."""
+
+import re
+import zlib
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Load:
+    name: str
+    concurrency: int  # Requests in flight at once.
+    input_tokens: int
+    output_tokens: int
+    prompts: int  # In one repeat.
+
+    def __post_init__(self) -> None:
+        if min(self.concurrency, self.input_tokens, self.output_tokens) < 1 or self.prompts < self.concurrency:
+            raise ValueError(f"the load {self.name} needs sizes of at least 1, and a prompt for each request at once")
+
+    @classmethod
+    def parse(cls, text: str) -> "Load":
+        """A name, or "requests at once:input tokens:output tokens", and perhaps ":prompts"."""
+        if (name := text.strip().lower()) in LOADS:
+            return LOADS[name]
+        if not re.fullmatch(r"\d{1,7}(:\d{1,7}){2,3}", name):
+            raise ValueError(
+                f"--load is {text!r}; expected one of {', '.join(LOADS)}, or sizes such as 16:512:64, "
+                "which is 16 requests at once with 512 tokens in and 64 out"
+            )
+        concurrency, input_tokens, output_tokens, *prompts = map(int, name.split(":"))
+        return cls(name, concurrency, input_tokens, output_tokens, prompts[0] if prompts else 4 * concurrency)
+
+    def one_wave(self) -> "Load":
+        return replace(self, prompts=self.concurrency)
+
+    def seed(self, purpose: str) -> int:
+        """Both sides get the same prompts, and no server sees a prompt twice, so its prefix cache gives it nothing."""
+        return zlib.crc32(f"{self.name} {purpose}".encode())
+
+    def describe(self) -> str:
+        return f"{self.concurrency} at once, {self.input_tokens} in, {self.output_tokens} out"
+
+
+LOADS = {
+    load.name: load
+    for load in (
+        Load("short", 40, 64, 10, 400),  # vLLM Ascend measures its kernels with this one.
+        Load("single", 1, 64, 128, 3),
+        Load("chat", 32, 1024, 128, 32),
+        Load("long", 1, 8000, 1, 5),
+    )
+}

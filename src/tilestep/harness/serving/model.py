@@ -1,0 +1,128 @@
+"""The model that is served: a checkpoint as it is, or a folder that describes one with random weights."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilestep._core.extras import import_extra
+from tilestep._core.files import FileError, expanded
+from tilestep.harness.models.config import Config
+from tilestep.harness.models.mixers import layer_count
+from tilestep.harness.models.presets import PRESETS
+
+FORMATS = ("bf16", "fp8_block", "int4", "int8")
+_FORMAT_ALIASES = {"float": "bf16", "w8a8": "int8"}
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
+# What published FP8 checkpoints leave in bf16, in each layer.
+_KEPT_FROM_FP8 = (
+    "linear_attn.conv1d", "linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.in_proj_ba",
+    "mlp.gate", "mlp.shared_expert_gate", "block_sparse_moe.gate",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    config: dict[str, Any] | None = None  # Of a model with random weights. A checkpoint has its own.
+
+    @classmethod
+    def find(cls, name: str, layers: int | None = None, format: str | None = None) -> "Model":
+        """A folder with weights or a hub name is a checkpoint. A config.json or a preset gets random weights."""
+        path = expanded(name)
+        if name and path.exists():
+            is_checkpoint = path.is_dir() and any(file.suffix in _WEIGHT_SUFFIXES for file in path.iterdir())
+            name = str(path)
+        elif name.lower() in PRESETS:
+            is_checkpoint, name = False, name.lower()
+        elif not (is_checkpoint := bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not name.endswith(".json")):
+            raise FileError(
+                f"the model is {name!r}, and there is no such file or folder; "
+                f"expected one, or an owner/name on the Hugging Face hub, or one of {', '.join(PRESETS)}"
+            )
+        if not is_checkpoint:
+            return cls(name, _random_config(Config.find(name), layers, format))
+        if layers is not None or format is not None:
+            raise ValueError(
+                f"--layers and --format shape a random model, and {name} has weights; pass its config.json"
+            )
+        return cls(name)
+
+    def describe(self) -> str:
+        if self.config is None:
+            return self.name
+        layers = layer_count(Config(self.name, self.config))
+        return f"{self.name}, {layers} layers of random {_format_of(self.config)} weights"
+
+    def server_arguments(self, scratch: Path, max_tokens: int) -> list[str]:
+        """What `vllm serve` takes to load it. A random model's files are written to `scratch`."""
+        if self.config is None:
+            return [self.name]
+        tokenizers, folder = import_extra("tokenizers"), scratch / "model"
+        folder.mkdir()
+        positions = max(self.config.get("max_position_embeddings") or 0, max_tokens)
+        (folder / "config.json").write_text(json.dumps({**self.config, "max_position_embeddings": positions}))
+        # One word for each token, so that a prompt has the same length as text and as ids.
+        words = {f"t{token}": token for token in range(self.config["vocab_size"])}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="t0"))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+        return [str(folder), "--load-format", "dummy"]
+
+
+def _random_config(config: Config, layers: int | None, format: str | None) -> dict[str, Any]:
+    """The language model alone, cut to its first `layers`."""
+    values, depth = dict(config.values), layer_count(config)
+    if layers is not None and layers > depth:
+        raise ValueError(f"--layers is {layers}, and {config.source} has {depth}")
+    layers = layers or depth
+    for key, value in values.items():
+        if key in ("num_hidden_layers", "num_layers", "n_layer"):
+            values[key] = layers
+        elif isinstance(value, list | str) and len(value) == depth and re.search("layer|pattern", key):
+            values[key] = value[:layers]
+    # A head that is tied to the embeddings would only ever predict the token that it was given.
+    values.update(vocab_size=config.number("vocab_size"), tie_word_embeddings=False)
+    if not config.has("architectures"):
+        classes = import_extra("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        values["architectures"] = [classes.get(config.family) or config.missing("architectures")]
+    if format is not None or not config.has("dtype", "torch_dtype"):
+        values.update(dtype="bfloat16", torch_dtype="bfloat16")
+    if format is not None:
+        values["quantization_config"] = _quantization_config(format, layers)
+    if not values.get("quantization_config"):
+        values.pop("quantization_config", None)
+    # A multimodal checkpoint names its unquantised modules by their place in the whole model.
+    return json.loads(json.dumps(values).replace("model.language_model.", "model."))
+
+
+def _quantization_config(given: str, layers: int) -> dict[str, Any] | None:
+    """FP8 covers the projections too. The integer formats cover only the routed experts."""
+    format = _FORMAT_ALIASES.get(given.lower(), given.lower())
+    if format not in FORMATS:
+        raise ValueError(f"--format is {given!r}; expected one of {', '.join(FORMATS)}")
+    if format == "bf16":
+        return None
+    if format == "fp8_block":
+        kept = [f"model.layers.{layer}.{module}" for layer in range(layers) for module in _KEPT_FROM_FP8]
+        scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+        return {**scheme, "modules_to_not_convert": ["lm_head", *kept]}
+    integer = {"type": "int", "symmetric": True}
+    group: dict[str, Any] = {"targets": [r"re:.*\.experts\..*"]}
+    if format == "int4":
+        group["weights"] = {**integer, "num_bits": 4, "strategy": "group", "group_size": 128}
+    else:
+        group["weights"] = {**integer, "num_bits": 8, "strategy": "channel"}
+        group["input_activations"] = {**integer, "num_bits": 8, "strategy": "token", "dynamic": True}
+    layout = "pack-quantized" if format == "int4" else "int-quantized"
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {format: group}}
+
+
+def _format_of(config: dict[str, Any]) -> str:
+    if not isinstance(scheme := config.get("quantization_config"), dict):
+        return str(config.get("dtype") or config.get("torch_dtype")).replace("bfloat16", "bf16")
+    if scheme.get("quant_method") == "fp8" and scheme.get("weight_block_size"):
+        return "fp8_block"
+    return next((name for name in FORMATS if name in scheme.get("config_groups", ())), str(scheme.get("quant_method")))

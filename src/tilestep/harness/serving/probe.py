@@ -1,0 +1,69 @@
+"""What `serve-bench` adds to vLLM's workers, on both sides alike, through `--worker-extension-cls`."""
+
+import importlib.metadata
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from tilestep._core.version import __version__
+from tilestep.harness.measure.machine import Machine
+from tilestep.harness.serving.busy_time import busy_by_kernel
+from tilestep.harness.serving.random_weights import redraw
+from tilestep.integrations.vllm import counts
+
+_PACKAGES = ("torch", "triton", "python")
+
+
+@register_model_loader("dummy")
+class RandomModelLoader(DummyModelLoader):  # type: ignore[misc]
+    @torch.no_grad()
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        # A norm is built as the identity, whether that is a weight of 1 or of 0.
+        modules = [module for module in model.modules() if "Norm" in type(module).__name__]
+        norms = [(weight, weight.clone()) for module in modules for weight in module.parameters(recurse=False)]
+        super().load_weights(model, model_config)
+        for weight, identity in norms:
+            weight.copy_(identity)
+        redraw(model, model_config.get_total_num_hidden_layers())
+
+
+class Probe:
+    """vLLM mixes this class into its worker, and `/collective_rpc` calls these methods by name."""
+
+    device: torch.device
+    model_config: Any
+
+    def tilestep_describe(self) -> dict[str, Any]:
+        config, device = self.model_config, torch.device(self.device or "cpu")
+        machine = Machine(device, "", "")
+        versions = {name: str(value) for name, value in machine.describe().items() if name in _PACKAGES}
+        return {
+            "machine": {"device": machine.name, "vllm": importlib.metadata.version("vllm"), **versions},
+            "tilestep": __version__,
+            "has_card": device.type == "cuda",
+            "vocabulary": config.get_vocab_size(),
+            "tokenizer": [
+                *("--tokenizer", config.tokenizer, "--tokenizer-mode", config.tokenizer_mode),
+                *["--trust-remote-code"] * config.trust_remote_code,
+            ],
+        }
+
+    def tilestep_parts(self) -> dict[str, Any]:
+        return counts()
+
+    def tilestep_start_profile(self) -> None:
+        torch.cuda.synchronize()
+        self._tilestep_profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._tilestep_profile.start()
+
+    def tilestep_stop_profile(self) -> dict[str, Any]:
+        torch.cuda.synchronize()
+        profile: Any = vars(self).pop("_tilestep_profile")
+        profile.stop()
+        # The raw events, since `profile.events()` takes many seconds to build a tree of a few decode steps.
+        events = profile.profiler.kineto_results.events()
+        on_card = [event for event in events if event.device_type().name == "CUDA"]
+        spans = [(e.start_ns(), e.duration_ns(), e.name()) for e in on_card if not e.is_user_annotation()]
+        return {"launches": len(spans), "kernel_ms": busy_by_kernel(spans)}

@@ -1,0 +1,128 @@
+"""One `vllm serve` on loopback: starting it, asking it things, and saying why it failed."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+HOST = "127.0.0.1"
+COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+_PROBE = "tilestep.harness.serving.probe.Probe"
+# The flags that we set ourselves, or that would put the server out of our reach.
+_RESERVED = (
+    "--host", "--port", "--uds", "--api-key", "--served-model-name", "--model", "--worker-extension-cls", "--headless",
+    "--ssl-keyfile", "--ssl-certfile", "--skip-tokenizer-init",
+)  # fmt: skip
+# What vLLM puts before a line, such as "(EngineCore pid=7) ERROR 12-26 10:00:00 [core.py:9] ".
+_LOG_PREFIX = re.compile(r"(\(\w+ pid=\d+\) ?)?((?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^\]]*\] ?)?")
+# A traceback's frames are indented, and so are the further lines of its message. vLLM also prints a harmless one for
+# each optional package that it "failed to import".
+_TRACEBACK = re.compile(r"(?<!failed to import\n)Traceback \(most recent call last\):\n(?: .*\n)+(.+(?:\n .*){0,8})")
+_MOST_ERRORS = 4
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class ServerFailed(ValueError):
+    """The server ended, refused a request or did not answer."""
+
+
+def has_flag(arguments: Sequence[str], flag: str) -> bool:
+    return any(argument.partition("=")[0].replace("_", "-") == flag for argument in arguments)
+
+
+def check_arguments(arguments: Sequence[str]) -> None:
+    for flag in _RESERVED:
+        if has_flag(arguments, flag):
+            raise ValueError(f"{flag} cannot be passed on, since serve-bench starts and reaches the servers itself")
+
+
+class Server:
+    """It starts at once, and ends with the `with` block or with this process. `timeout` bounds each wait for it."""
+
+    def __init__(
+        self, side: str, arguments: Sequence[str], environment: Mapping[str, str], log: Path, timeout: float
+    ) -> None:
+        self.side, self._log, self._timeout, self._started = side, log, timeout, time.monotonic()
+        # Requests carry this name, so another server that took the port first could not answer them.
+        self.model = f"{side}-{uuid.uuid4().hex[:8]}"
+        with socket.socket() as free:
+            free.bind((HOST, 0))
+            self.port = free.getsockname()[1]
+        ours = ["--host", HOST, "--port", str(self.port), "--served-model-name", self.model]
+        command = [*COMMAND, *arguments, *ours, "--worker-extension-cls", _PROBE]
+        with log.open("wb") as output:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env={**environment, "VLLM_SERVER_DEV_MODE": "1"},  # This opens /collective_rpc.
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._keeper.communicate()
+
+    def wait_until_ready(self) -> None:
+        while time.monotonic() - self._started < self._timeout:
+            if (status := self._keeper.poll()) is not None:
+                raise self.failure(f"ended with status {status} before it was ready")
+            with suppress(OSError, HTTPException), _direct.open(self._url("/health"), timeout=5):
+                return
+            time.sleep(0.2)
+        raise self.failure(f"was not ready after {self._timeout:g} s; --timeout gives it longer")
+
+    def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        return json.loads(self._ask(path, json.dumps(body).encode()))
+
+    def call(self, method: str) -> Any:
+        """What a method of the probe returns in the first worker."""
+        return self.post("/collective_rpc", {"method": method})["results"][0]
+
+    def counter(self, name: str) -> int:
+        """A Prometheus counter, summed over its labels."""
+        values = re.findall(rf"^vllm:{name}_total(?:\{{.*\}})? (\S+)$", self._ask("/metrics").decode(), re.MULTILINE)
+        return round(sum(map(float, values)))
+
+    def failure(self, what: str) -> ServerFailed:
+        cause = cause_in_log(self._log.read_text("utf-8", errors="replace"))
+        return ServerFailed(f"the {self.side} server {what}\n{cause}\nIts whole log is {self._log}")
+
+    def _url(self, path: str) -> str:
+        return f"http://{HOST}:{self.port}{path}"
+
+    def _ask(self, path: str, data: bytes | None = None) -> bytes:
+        request = urllib.request.Request(self._url(path), data, {"Content-Type": "application/json"})
+        try:
+            with _direct.open(request, timeout=self._timeout) as response:
+                return response.read()
+        except urllib.error.HTTPError as error:
+            raise self.failure(f"refused {path}: {error.read().decode(errors='replace')[:400]}") from error
+        except (OSError, HTTPException) as error:
+            raise self.failure(f"did not answer {path}: {error}") from error
+
+
+def cause_in_log(log: str) -> str:
+    """The exceptions that end the log's tracebacks, each once and in order, or else the log's last lines."""
+    log, lines = _COLOUR.sub("", log), []
+    for line in log.splitlines():
+        prefix: Any = _LOG_PREFIX.match(line)
+        if prefix["level"] not in ("DEBUG", "INFO", "WARNING") and line[prefix.end() :].strip():
+            lines.append(line[prefix.end() :].rstrip())
+    errors = list(dict.fromkeys(_TRACEBACK.findall("\n".join(lines))))[:_MOST_ERRORS]
+    shown = "\n".join(errors).splitlines() or log.strip().splitlines()[-8:] or ["(its log is empty)"]
+    return "\n".join(f"  {line[:600]}" for line in shown)

@@ -1,0 +1,54 @@
+"""One vLLM engine in a process of its own: `python driver.py job.json result.json`."""
+
+import json
+import sys
+from pathlib import Path
+
+
+def generate(llm, prompts, sampling, lose=None):
+    """`lose` is 0 or 1: as each request's prefill ends, its conv states or its recurrent states are zeroed."""
+    engine, finished, robbed = llm.llm_engine, {}, set()
+    for index, prompt in enumerate(prompts):
+        engine.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
+    while engine.has_unfinished_requests():
+        finished.update((int(output.request_id), output) for output in engine.step() if output.finished)
+        if lose is not None:
+            scheduler = engine.engine_core.engine_core.scheduler
+            layers = engine.vllm_config.compilation_config.static_forward_context
+            for request in scheduler.running:
+                if request.num_output_tokens and request.request_id not in robbed:
+                    robbed.add(request.request_id)
+                    blocks = scheduler.kv_cache_manager.get_block_ids(request.request_id)
+                    for group, lines in zip(scheduler.kv_cache_config.kv_cache_groups, blocks, strict=True):
+                        for name in [name for name in group.layer_names if "linear_attn" in name]:
+                            layers[name].kv_cache[lose][lines] = 0
+    return [finished[index] for index in range(len(prompts))]
+
+
+def describe(output):
+    (answer,) = output.outputs
+    steps = [sorted((token, entry.logprob) for token, entry in step.items()) for step in answer.logprobs or ()]
+    return {"text": answer.text, "tokens": list(answer.token_ids), "steps": steps, "cached": output.num_cached_tokens}
+
+
+def main(job):
+    from vllm import LLM, SamplingParams
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    llm = LLM(**job["engine"], disable_log_stats=False)
+    sampling, result = SamplingParams(temperature=0, **job["sampling"]), {}
+    if "questions" in job:
+        outputs = llm.chat([[{"role": "user", "content": question}] for question in job["questions"]], sampling)
+    else:
+        outputs = [output for wave in job["waves"] for output in generate(llm, wave, sampling)]
+    result["answers"] = list(map(describe, outputs))
+    result["metrics"] = {m.name: getattr(m, "values", None) or getattr(m, "value", None) for m in llm.get_metrics()}
+    for state, index in {"conv": 0, "recurrent": 1}.items() if job.get("lose_states") else ():
+        assert llm.reset_prefix_cache()
+        result[f"lost {state}"] = list(map(describe, generate(llm, job["waves"][0], sampling, index)))
+    result["counts"] = llm.collective_rpc("tilestep_counts")[0] if hasattr(WorkerBase, "tilestep_counts") else None
+    return result
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(main(json.loads(Path(sys.argv[1]).read_text()))))

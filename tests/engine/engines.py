@@ -1,0 +1,43 @@
+"""Starting real vLLM engines."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+ON_CPU = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    # vLLM's model runner is written in Triton, so without a GPU it runs in the interpreter.
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "PYTHONPATH": os.pathsep.join(filter(None, (str(HERE / "avx2_only"), os.environ.get("PYTHONPATH")))),
+}
+
+
+def environment(**changes):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TILESTEP_")}
+    return {**inherited, **LOOPBACK, **changes}
+
+
+def run_engine(folder, job, **changes):
+    """What the engine generated and counted, with its log."""
+    folder.mkdir(exist_ok=True)
+    (folder / "job.json").write_text(json.dumps(job))
+    command = [sys.executable, HERE / "driver.py", folder / "job.json", folder / "result.json"]
+    with (folder / "log").open("w") as log:
+        env = environment(**{"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **changes})
+        status = subprocess.run(command, env=env, stdout=log, stderr=subprocess.STDOUT, check=False).returncode
+    assert status == 0, (folder / "log").read_text()[-8000:]
+    return {**json.loads((folder / "result.json").read_text()), "log": (folder / "log").read_text()}
+
+
+def assert_served(result, names):
+    print({name: (result["counts"][name]["served"], result["counts"][name]["declined"]) for name in names})
+    assert "is switched on for" in result["log"]
+    for name in names:
+        assert result["counts"][name]["served"] > 0 and result["counts"][name]["declined"] == 0, result["counts"]
+        assert result["log"].count(f"tilestep is serving {name}\n") == 1

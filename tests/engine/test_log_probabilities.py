@@ -1,0 +1,156 @@
+"""A real engine on a GPU, with graphs, chunked prefill, prefix caching and MTP, against transformers in fp32."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from engines import assert_served, run_engine
+from safetensors.torch import load_file, save_file
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1800)]
+
+sys.modules["fla"] = None  # The reference must be plain PyTorch, and transformers would take these kernels.
+
+LIMIT = 1.25  # Times stock's own distance from transformers.
+VOCABULARY, HIDDEN, NEW_TOKENS = 512, 512, 24
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_experts": 8,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+}
+CONFIGS = {
+    "qwen3.5": lambda: transformers.Qwen3_5MoeTextConfig(**SIZES, mtp_num_hidden_layers=1),
+    "qwen3-next": lambda: transformers.Qwen3NextConfig(**SIZES, num_nextn_predict_layers=1),
+}
+ENGINE = {
+    "skip_tokenizer_init": True,
+    "max_model_len": 2048,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 384,
+    "enable_prefix_caching": True,
+    "mamba_ssm_cache_dtype": "float32",
+    "gpu_memory_utilization": 0.02,
+    "kv_cache_memory_bytes": 2**28,
+    "compilation_config": {"cudagraph_capture_sizes": [3, 6, 12, 24, 96]},
+    "kernel_config": {"moe_backend": "triton", "enable_flashinfer_autotune": False, "enable_jit_warmup": False},
+    # A random drafter is almost never right, so vLLM is told how often to accept it.
+    "speculative_config": {
+        "method": "mtp",
+        "num_speculative_tokens": 2,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": [0.67, 0.33],
+    },
+}
+PARTS = ("causal_conv1d_fn", "causal_conv1d_update", "compute_slot_mappings", "moe_layers", "fused_moe")
+
+
+@torch.no_grad()
+def checkpoint(config, folder):
+    """Save a bf16 model whose layers all matter, with a drafter. Returns the same model in fp32."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # Slow decays, or a lost state would not show.
+            weight.uniform_(0.005, 0.05).log_()
+        elif weight.dim() > 1:
+            gain = 3 if name.endswith("mlp.gate.weight") else 1  # A sharp router makes near ties harmless.
+            weight.normal_(0, 1 if "embed" in name else gain / weight.shape[-1] ** 0.5)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    # transformers builds no drafter, so a copy of the attention layer becomes one.
+    drafter = {
+        re.sub(r".*layers\.3\.", "mtp.layers.0.", name): t.clone() for name, t in tensors.items() if "layers.3." in name
+    }
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        drafter[f"mtp.{norm}.weight"] = torch.zeros(HIDDEN, dtype=torch.bfloat16)
+    drafter["mtp.fc.weight"] = (torch.randn(HIDDEN, 2 * HIDDEN) / 32).bfloat16()
+    save_file(tensors | drafter, folder / "model.safetensors")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+
+
+def waves():
+    """More prompts than rows, so prefills share steps with decodes. The second wave extends the first one's prompts."""
+    random = torch.Generator().manual_seed(1)
+
+    def tokens(count):
+        return torch.randint(VOCABULARY, (count,), generator=random).tolist()
+
+    first = [tokens(length) for length in (900, 1, 2, 37, 700, 64, 5, 130, 385, 3, 250, 17)]
+    return [first, [prompt + tokens(7 * index + 1) for index, prompt in enumerate(first)]]
+
+
+@torch.no_grad()
+def distance(model, prompts, answers):
+    """The mean error of the log probabilities at each generated token, given what the engine itself had generated."""
+    errors = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert len(answer["tokens"]) == len(answer["steps"]) == NEW_TOKENS
+        text = torch.tensor([prompt + answer["tokens"][:-1]], device=model.device)
+        want = model(text, use_cache=False).logits[0, -NEW_TOKENS:].log_softmax(1).tolist()
+        errors += [
+            abs(got - row[token]) for row, step in zip(want, answer["steps"], strict=True) for token, got in step
+        ]
+    return sum(errors) / len(errors)
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def run(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    model, prompts = checkpoint(CONFIGS[request.param](), folder / "model"), waves()
+    sampling = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": 20, "detokenize": False}
+    job = {"engine": {**ENGINE, "model": str(folder / "model")}, "sampling": sampling, "waves": prompts}
+    with ThreadPoolExecutor(2) as pool:
+        stock = pool.submit(run_engine, folder / "stock", job)
+        ours = pool.submit(run_engine, folder / "plugin", {**job, "lose_states": True}, TILESTEP_VLLM="all")
+    return SimpleNamespace(name=request.param, model=model, waves=prompts, stock=stock.result(), ours=ours.result())
+
+
+def test_the_plugin_is_as_close_to_transformers_as_stock(run):
+    prompts = [prompt for wave in run.waves for prompt in wave]
+    stock, ours = (distance(run.model, prompts, side["answers"]) for side in (run.stock, run.ours))
+    print(f"{run.name}: stock is off by {stock:.4f}, and the plugin by {ours:.4f}")
+    assert_served(run.ours, PARTS)
+    assert stock < 0.1, "stock itself is far off, so the comparison says nothing"
+    assert ours <= LIMIT * stock
+
+
+@pytest.mark.parametrize("state", ["conv", "recurrent"])
+def test_a_lost_state_would_fail_that_comparison(run, state):
+    first = run.waves[0]
+    stock = distance(run.model, first, run.stock["answers"][: len(first)])
+    robbed = distance(run.model, first, run.ours[f"lost {state}"])
+    print(f"{run.name}: stock is off by {stock:.4f}, and a lost {state} state by {robbed:.4f}")
+    assert robbed > LIMIT * stock
+
+
+def test_both_engines_used_graphs_the_cache_and_every_accepted_count(run):
+    for side in (run.stock, run.ours):
+        drafts = side["metrics"]["vllm:spec_decode_num_drafts"]
+        at_least_one, both = side["metrics"]["vllm:spec_decode_num_accepted_tokens_per_pos"]
+        cached = [answer["cached"] for answer in side["answers"]]
+        print(f"{run.name}: {drafts - at_least_one}, {at_least_one - both} and {both} steps kept 0, 1 and 2 drafts")
+        print(f"{run.name}: tokens from the cache: {cached}")
+        assert drafts > at_least_one > both > 0
+        assert sum(map(bool, cached)) >= 2
+        assert "Graph capturing finished" in side["log"]
+        assert ("torch.compile took" in side["log"]) == (run.name == "qwen3-next")
+
+
+def test_none_of_our_kernels_is_compiled_while_serving(run):
+    assert "Kernel JIT monitor activated" in run.ours["log"]
+    late = re.findall(r"JIT compilation during inference: (\w+)", run.ours["log"])
+    assert [name for name in late if name.startswith(("conv_", "moe_", "slot_"))] == []

@@ -1,0 +1,111 @@
+"""The plugin inside vLLM's own modules, with no engine. Without a GPU, vLLM takes its CPU platform."""
+
+import functools
+import importlib
+import inspect
+import logging
+import os
+import runpy
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from helpers import ROOT
+
+from tilestep.integrations.common.seams import find, rebind
+from tilestep.integrations.vllm import plugin, register
+from tilestep.integrations.vllm.counting import logger, tally
+
+os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+if not torch.cuda.is_available():
+    # With no device visible, vLLM keeps Triton although that has no driver.
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
+    runpy.run_path(str(ROOT / "tests" / "engine" / "avx2_only" / "sitecustomize.py"))
+
+CONV = "vllm.model_executor.layers.mamba.ops"
+CONV_FUNCTIONS = {
+    "cuda": (f"{CONV}.causal_conv1d:causal_conv1d_fn", f"{CONV}.causal_conv1d:causal_conv1d_update"),
+    "cpu": (f"{CONV}.cpu.causal_conv1d:causal_conv1d_fn_cpu", f"{CONV}.cpu.causal_conv1d:causal_conv1d_update_cpu"),
+}
+REPLACED_METHODS = {
+    "vllm.v1.worker.gpu.block_table:BlockTables": ("init_block_table_layout_tensors", "compute_slot_mappings"),
+    "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts": ("_get_quant_method",),
+    "vllm.v1.worker.worker_base:WorkerBase": ("tilestep_counts",),
+}
+
+# On its CPU platform, this module would put the CPU's functions in place of its own.
+with mock.patch.object(find("vllm.platforms:current_platform"), "is_cpu", lambda: False):
+    importlib.import_module(f"{CONV}.causal_conv1d")
+
+
+def reporting(function):
+    """The same signature, over a body that only returns the arguments that reached it."""
+
+    @functools.wraps(function)
+    def report(*arguments, **keywords):
+        return SimpleNamespace(given=inspect.signature(function).bind(*arguments, **keywords).arguments)
+
+    return report
+
+
+@pytest.fixture
+def start(monkeypatch, caplog):
+    """Loads the plugin, and takes it out again after the test. Returns vLLM's conv functions as they then are.
+
+    `device` is the kind of platform that the plugin is told of. With `spy`, vLLM's own conv and slot code does not run.
+    """
+    conv = {path: find(path) for paths in CONV_FUNCTIONS.values() for path in paths}
+    for path, names in REPLACED_METHODS.items():
+        for name in names:
+            monkeypatch.setattr(find(path), name, getattr(find(path), name, None), raising=False)
+    monkeypatch.setitem(find("vllm.envs:environment_variables"), "TILESTEP_VLLM", lambda: None)
+    monkeypatch.setattr(plugin, "_installed", set())
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    tally.__init__("vLLM", logger=logger)
+    torch.manual_seed(0)
+
+    def start(parts="all", device=None, backend="", force="", spy=False):
+        for suffix, value in {"": parts, "_BACKEND": backend, "_FORCE_W8A8": force}.items():
+            monkeypatch.setenv(f"TILESTEP_VLLM{suffix}", value)
+        if spy:
+            for function in conv.values():
+                rebind(function, reporting(function))
+            tables = find("vllm.v1.worker.gpu.block_table:BlockTables")
+            monkeypatch.setattr(tables, "compute_slot_mappings", reporting(tables.compute_slot_mappings))
+        device = device or find("vllm.platforms:current_platform").device_type
+        kind = {"device_type": device, "is_cpu": lambda: device == "cpu", "is_cuda_alike": lambda: device == "cuda"}
+        with monkeypatch.context() as briefly:
+            briefly.setattr("vllm.platforms.current_platform", SimpleNamespace(**kind))
+            register()
+        prefill, update = map(find, CONV_FUNCTIONS.get(device, CONV_FUNCTIONS["cuda"]))
+        return SimpleNamespace(prefill=prefill, update=update)
+
+    for module in ("quantization.compressed_tensors.compressed_tensors_moe", "quantization.online.int8"):
+        importlib.import_module(f"vllm.model_executor.layers.{module}")  # So that it sees the real platform.
+    yield start
+    for path, function in conv.items():
+        rebind(find(path), function)
+
+
+@pytest.fixture
+def warnings(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+@pytest.fixture(autouse=True)
+def unpinned_without_a_gpu(monkeypatch):
+    """vLLM stages its metadata in pinned memory, which needs a GPU."""
+    if torch.cuda.is_available():
+        return
+
+    def plain_buffer(size, dtype):
+        tensor = torch.zeros(size, dtype=dtype)
+        return SimpleNamespace(cpu=tensor, np=tensor.numpy(), uva=lambda count=None: tensor[:count])
+
+    metadata = importlib.import_module("vllm.v1.attention.backends.utils")
+    monkeypatch.setattr(metadata, "PIN_MEMORY", False)
+    monkeypatch.setattr(metadata, "np_to_pinned_tensor", torch.from_numpy)
+    monkeypatch.setattr(importlib.import_module("vllm.v1.worker.gpu.buffer_utils"), "UvaBuffer", plain_buffer)
