@@ -6,10 +6,11 @@ TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1; sys_platform == "linux"
 BIN := $(VENV)/bin
 
+VLLM_VENV ?= .venv-vllm
 ASCEND_VENV ?= .venv-ascend
 ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
 
-.PHONY: bench test lint ascend ascend-execute test-versions test-vllm
+.PHONY: bench test lint ascend ascend-execute test-versions test-plugin test-vllm
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
@@ -32,8 +33,16 @@ ascend-execute: $(ASCEND_VENV)/.ready
 test-versions: $(VENV)/.dev
 	VENV=$(VENV) .ci/test-versions $(ARGS)
 
-test-vllm:
-	.ci/test-vllm $(ARGS)
+test-plugin: $(VLLM_VENV)/.ready
+	$(VLLM_VENV)/bin/pytest -q tests/plugin $(ARGS)
+	$(VLLM_VENV)/bin/pytest -q -n auto --maxprocesses 8 tests/test_compile.py $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.ready
+	$(VLLM_VENV)/bin/pytest -v -rP tests/engine $(ARGS)
+
+$(VLLM_VENV)/.ready: .ci/vllm-venv pyproject.toml
+	PYTHON=$(PYTHON) .ci/vllm-venv $(VLLM_VENV)
+	touch $@
 
 # triton-ascend installs under the name `triton`, so it gets an environment of its own.
 $(ASCEND_VENV)/.ready: $(VENV)/.dev

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -19,6 +19,8 @@ jobs:
           python-version: "3.11" # The newest that triton-ascend 3.2 has a wheel for.
       - name: Install a CPU build of torch
         run: |
-          python -m venv .venv
-          .venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+          for venv in .venv .venv-vllm; do
+            python -m venv $venv
+            $venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+          done
       - run: .ci/run

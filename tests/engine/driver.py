@@ -31,12 +31,28 @@ def describe(output):
     return {"text": answer.text, "tokens": list(answer.token_ids), "steps": steps, "cached": output.num_cached_tokens}
 
 
+def watch_routers(llm):
+    """For each layer, a list that gains each token's best expert."""
+    routes = {}
+
+    def watch(model):
+        for name, module in model.named_modules():
+            if name.endswith("mlp.gate"):
+                best = routes[name] = []
+                module.register_forward_hook(lambda _, x, logits, best=best: best.extend(logits[0].argmax(1).tolist()))
+
+    llm.apply_model(watch)
+    return routes
+
+
 def main(job):
     from vllm import LLM, SamplingParams
     from vllm.v1.worker.worker_base import WorkerBase
 
     llm = LLM(**job["engine"], disable_log_stats=False)
     sampling, result = SamplingParams(temperature=0, **job["sampling"]), {}
+    if job.get("watch_routers"):
+        result["routes"] = watch_routers(llm)
     if "questions" in job:
         outputs = llm.chat([[{"role": "user", "content": question}] for question in job["questions"]], sampling)
     else:

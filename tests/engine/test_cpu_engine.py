@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tilestep.formats.int8 import quantize_rows
 from tilestep.harness.results.serving_file import ServingRun
+from tilestep.harness.serving.model import Model
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -196,12 +197,29 @@ def test_serve_bench_runs_granites_real_weights(tmp_path):
             assert 0 < repeat.median_ms["ttft"] < repeat.median_ms["e2el"] and repeat.cached_tokens == 0
 
 
-def test_serve_bench_gives_both_sides_the_same_random_weights(tmp_path):
+@pytest.fixture
+def sixteen_experts(tmp_path):
     sizes = {"num_experts": 16, "num_experts_per_tok": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
     config = transformers.Qwen3NextConfig(
         **ATTENTION | EXPERTS | sizes, head_dim=64, shared_expert_intermediate_size=64
     )
     config.to_json_file(tmp_path / "config.json")
+    return tmp_path / "config.json"
+
+
+def test_serve_bench_gives_both_sides_the_same_random_weights(tmp_path, sixteen_experts):
     options = ("--layers", "4", "--load", "2:16:3:2", "--repeats", "1")
-    run = serve_bench(tmp_path, tmp_path / "config.json", *options, TILESTEP_VLLM_BACKEND="torch")
+    run = serve_bench(tmp_path, sixteen_experts, *options, TILESTEP_VLLM_BACKEND="torch")
     assert run.verdict.kind == "agree" and run.sides["plugin"].parts["moe_layers"]["served"] == 4
+
+
+def test_random_weights_spread_the_routes_in_every_layer(tmp_path, sixteen_experts):
+    folder, *_ = Model.find(str(sixteen_experts), layers=12).server_arguments(tmp_path, 512)
+    job = {**logprob_job(folder), "watch_routers": True}
+    job["engine"].update(load_format="dummy", worker_extension_cls="tilestep.harness.serving.probe.Probe")
+    routes = run_engine(tmp_path, job)["routes"]
+    assert len(routes) == 12
+    for best in routes.values():
+        shares = torch.tensor(best).bincount(minlength=16) / len(best)
+        print(f"the experts' shares run from {shares.min():.3f} to {shares.max():.3f}")
+        assert (shares > 0).sum() >= 15 and shares.max() < 4 / 16

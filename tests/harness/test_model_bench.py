@@ -199,7 +199,7 @@ def test_a_wrong_result_gets_no_total(tmp_path, monkeypatch, one_call_each):
         ("--model qwen3-next --tp 3", "--tp is 3, but the 8192 conv channels"),
         ("--model qwen3-next --tp 4 --ep 6", "a multiple of the other"),
         ("--model granite --prompt-tokens 99999999 --device cpu", "expected up to"),
-        ("--model granit", "or one of qwen3-next"),
+        ("--model granit", "or one of qwen3.5-35b, qwen3-next"),
         ("--model some/config.json", "no such file or folder"),
         ("--model .", "cannot read config.json"),
     ],

@@ -1,0 +1,45 @@
+"""What is timed, and in which order. No test here depends on a time."""
+
+from itertools import groupby
+
+import pytest
+import torch
+
+from tilestep.harness.families import FAMILIES
+from tilestep.harness.families.conv import cases as conv_cases
+from tilestep.harness.measure import bench
+from tilestep.harness.measure.timing import wall_times
+
+CPU = torch.device("cpu")
+CHANGING = [case for family in FAMILIES.values() for case in family.changing]
+
+
+@pytest.mark.parametrize("case", CHANGING, ids=lambda case: case.label)
+def test_a_changing_case_is_right_when_it_is_cut_short(case):
+    shorter, arguments = case.shortened(case.arguments(CPU), 3)
+    expected = shorter.expected(arguments)
+    shorter.compare(arguments, result := shorter.run(arguments), expected)
+    assert 3 in result.shape and case.num_tokens not in result.shape
+
+
+def test_a_new_token_count_is_timed_beside_one_that_was_just_seen(monkeypatch):
+    seen, right = [], conv_cases.causal_conv1d_update
+
+    def update(**arguments):
+        seen.append(len(arguments["x"]))
+        return right(**arguments)
+
+    def time(call, device):
+        call()
+        return 9.0 if seen.count(seen[-1]) == 1 else 3.0
+
+    monkeypatch.setattr(conv_cases, "causal_conv1d_update", update)
+    monkeypatch.setattr(bench, "host_time", time)
+    result = bench.measure(bench.Changing(conv_cases.UpdateCase("update", [1] * 40, 8)), CPU)
+    assert result.eager == {"tilestep": 9, "same count again": 3} and not result.failures
+
+
+def test_contenders_take_turns():
+    order = []
+    wall_times({name: [lambda name=name: order.append(name)] for name in "ab"}, CPU)
+    assert "".join(name for name, _ in groupby(order)).startswith("abababab")

@@ -1,0 +1,208 @@
+"""`serve-bench` up to the point where it would start a server, and from where the servers have ended."""
+
+import json
+import random
+import sys
+from dataclasses import replace
+
+import pytest
+from shell import tilestep
+
+from tilestep import FileError
+from tilestep.harness.results.serving_file import Profile, Repeat, ServingRun, Setup, Side, Timings
+from tilestep.harness.results.serving_report import rows_of
+from tilestep.harness.serving.agreement import LogProbs, judge
+from tilestep.harness.serving.busy_time import busy_by_category, busy_by_kernel
+from tilestep.harness.serving.loads import LOADS, Load
+from tilestep.harness.serving.model import Model
+
+LOAD = Load("short", 2, 8, 4, 6)
+SETUP = Setup("a model", ["--enforce-eager"], [LOAD], 3, False)
+MACHINE = {"device": "a card", "vllm": "0.35.0"}
+
+
+def log_probs(context=1.0, rounding=0.02, seed=0):
+    """The same values on any side, but for each one's own rounding."""
+    model, noise = random.Random(0), random.Random(seed + 1)
+    true, other = [model.gauss(-9, 1) for _ in range(200)], [model.gauss(0, context) for _ in range(200)]
+    lists = true, true, [a + b for a, b in zip(true, other, strict=True)]
+    return LogProbs(*([value + noise.gauss(0, rounding) for value in values] for values in lists))
+
+
+def side(speeds, busy, **changes):
+    repeats = [Repeat(speed, {"ttft": 1000 / speed}, {"ttft": 2000 / speed}, 48, 12) for speed in speeds]
+    timings = Timings(repeats, Profile(7, {"fused_moe_kernel": busy, "nvjet_tst": 2.0}))
+    return replace(Side("2026-01-01", MACHINE, "1.0", {"short": timings}, log_probs(seed=speeds[0])), **changes)
+
+
+PARTS = {"moe_layers": {"served": 3, "declined": 1, "reasons": {"LoRA is enabled": 1}}}
+STOCK, PLUGIN = side([100, 200, 100], 6.0), side([150, 220, 200], 2.0, parts=PARTS)
+
+
+def stored(path, setup=SETUP, **sides):
+    ServingRun(setup, sides).write(path)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_load_is_a_name_or_sizes():
+    assert Load.parse(" Short") == Load("short", 40, 64, 10, 400)
+    assert Load.parse("16:512:64") == Load("16:512:64", 16, 512, 64, 64)
+    assert Load.parse("16:512:64:20").prompts == 20
+
+
+def test_no_two_repeats_or_loads_share_a_seed():
+    purposes = ["warm-up", "profile", *(f"repeat {number}" for number in range(50))]
+    assert len({load.seed(purpose) for load in LOADS.values() for purpose in purposes}) == 4 * len(purposes)
+
+
+def test_a_speedup_compares_the_sides_in_each_repeat():
+    rows = rows_of(ServingRun(SETUP, {"stock": STOCK, "plugin": PLUGIN}), LOAD)
+    for label in ("output tokens/s", "TTFT median, ms", "TTFT p99, ms"):
+        assert rows[label].describe_speedup() == "1.50 (1.10-2.00)"
+    assert rows["card busy, ms"].describe_speedup() == "2.00" and rows["  experts"].describe_speedup() == "3.00"
+    assert rows["prompt tokens from the cache, %"].median("stock") == 25
+
+
+def test_kernels_that_overlap_count_once():
+    million = 10**6
+    spans = [(0, 4, "a"), (1, 1, "inside"), (3, 3, "void b"), (10, 2, "a")]
+    busy = busy_by_kernel((start * million, length * million, name) for start, length, name in reversed(spans))
+    assert busy == {"a": 6, "b": 2, "inside": 0}
+
+
+@pytest.mark.parametrize(
+    ("name", "category"),
+    [
+        ("fused_moe_kernel", "experts"),
+        ("moe_matmul", "experts"),
+        ("conv_update", "delta rule and conv"),
+        ("never seen", "other"),
+    ],
+)
+def test_a_kernel_is_known_by_its_name(name, category):
+    assert {key: time for key, time in busy_by_category({name: 1.0}).items() if time} == {category: 1.0}
+
+
+@pytest.mark.parametrize(
+    ("stock", "plugin", "kind"),
+    [
+        (log_probs(), log_probs(seed=1), "agree"),
+        (log_probs(rounding=0), log_probs(seed=1), "agree"),
+        (log_probs(), log_probs(rounding=0.3), "disagree"),
+        (log_probs(), log_probs(context=0), "disagree"),
+        (log_probs(context=0.001, rounding=0.001), log_probs(0.001, 0.001, seed=1), "meaningless"),
+        (log_probs(rounding=0.5), log_probs(rounding=0.5, seed=1), "meaningless"),
+    ],
+    ids=["rounding", "stock is exact", "wrong", "ignores its context", "idle layers", "all noise"],
+)
+def test_the_verdict_on_log_probabilities(stock, plugin, kind):
+    assert judge(stock, plugin).kind == kind
+
+
+def test_two_sides_that_ran_apart_are_merged_shown_and_drawn(tmp_path):
+    files = stored(tmp_path / "a.json", stock=STOCK), stored(tmp_path / "b.json", plugin=PLUGIN)
+    code, text = tilestep("serve-bench", "--from", files[0])
+    assert code == 0 and "The plugin side has not run" in text
+    files[1].write_bytes(files[1].read_text().replace("\n", "\r\n").encode("utf-16"))
+    code, text = tilestep("serve-bench", "--from", files[0], "--from", files[1], "--json=both.json", "--plot=both.png")
+    assert code == 0 and "1.50 (1.10-2.00)" in text and "The sides agree" in text and "LoRA is enabled" in text
+    assert ServingRun.read(tmp_path / "both.json") == ServingRun(SETUP, {"stock": STOCK, "plugin": PLUGIN})
+    assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sides_that_disagree_exit_with_1_and_get_no_picture(tmp_path):
+    path = stored(tmp_path / "a.json", stock=STOCK, plugin=replace(PLUGIN, log_probs=log_probs(rounding=1)))
+    code, text = tilestep("serve-bench", "--from", path, "--plot", "a.png")
+    assert code == 1 and "THE SIDES DISAGREE" in text and not (tmp_path / "a.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("setup", "sides", "message"),
+    [
+        (SETUP, {"stock": STOCK}, "both hold the stock side"),
+        (replace(SETUP, arguments=[]), {"plugin": PLUGIN}, "differ in their arguments"),
+        (replace(SETUP, model="another"), {"plugin": PLUGIN}, "differ in their model"),
+        (SETUP, {"plugin": replace(PLUGIN, machine={**MACHINE, "device": "another"})}, "differ in their device"),
+    ],
+)
+def test_sides_of_different_runs_are_not_merged(tmp_path, setup, sides, message):
+    with pytest.raises(FileError, match=message):
+        ServingRun.merged([stored(tmp_path / "a.json", stock=STOCK), stored(tmp_path / "b.json", setup, **sides)])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "format version 2"),
+        ('"repeats": 3', '"repeats": 4', "lacks repeats"),
+        ('"output_tokens_per_second": 200', '"output_tokens_per_second": -1', "a figure is -1"),
+        ('"launches": 7', '"launches": "7"', "launches"),
+        ('"stock"', '"stok"', "stok"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, old, new, message):
+    path = stored(tmp_path / "a.json", stock=STOCK)
+    path.write_text(path.read_text().replace(old, new))
+    code, text = tilestep("serve-bench", "--from", path)
+    assert code == 2 and "a.json" in text and message in text
+
+
+def test_a_random_model_is_the_configs_own_first_layers(tmp_path):
+    kinds = ["linear_attention"] * 3 + ["full_attention"]
+    text = {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 8, "vocab_size": 8, "layer_types": kinds * 2}
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignored": ["model.language_model.layers.0.a"]}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": text, "quantization_config": scheme}))
+    model = Model.find(str(tmp_path), layers=4)
+    assert model.describe().endswith("4 layers of random fp8_block weights")
+    folder, *options = model.server_arguments(tmp_path, 9000)
+    written = json.loads((tmp_path / folder / "config.json").read_text())
+    assert options == ["--load-format", "dummy"] and written["max_position_embeddings"] == 9000
+    assert written["layer_types"] == kinds and written["architectures"] == ["Qwen3_5MoeForCausalLM"]
+    assert written["quantization_config"]["ignored"] == ["model.layers.0.a"]
+    assert "quantization_config" not in Model.find(str(tmp_path), format="bf16").config
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block", "int4", "int8"])
+def test_a_preset_takes_each_format(format):
+    assert Model.find("Qwen3.5-35B", format=format.upper()).describe() == (
+        f"qwen3.5-35b, 40 layers of random {format} weights"
+    )
+
+
+def test_a_folder_with_weights_or_a_hub_name_is_served_as_it_is(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    for name in (str(tmp_path), "Qwen/Qwen3.5-35B-A3B"):
+        assert Model.find(name).server_arguments(tmp_path, 1) == [name]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "name a model"),
+        ("-- --enforce-eager", "name a model"),
+        ("granit", "or one of qwen3.5-35b"),
+        ("granite --load fast", "expected one of short, single, chat, long"),
+        ("granite --load 0:1:1", "sizes of at least 1"),
+        ("granite --load 4:8:8:2", "a prompt for each request"),
+        ("granite --layers 25", "has 24"),
+        ("granite --format fp4", "expected one of bf16"),
+        ("owner/model --layers 2", "has weights"),
+        ("granite --together", "--kv-cache-memory-bytes"),
+        ("granite --side stock --plot a.png", "needs both sides"),
+        ("granite -- --host=example", "--host cannot be passed on"),
+        ("granite -- --api_key secret", "--api-key cannot be passed on"),
+        ("granite --from a.json", "takes no model"),
+        ("--from a.json --repeats 2", "does not go with --from"),
+        ("granite --json nowhere/a.json", "does not exist"),
+        ("granite", "pip install 'vllm==0.35.*'"),
+    ],
+)
+def test_a_mistake_is_named_before_any_server_starts(arguments, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    code, text = tilestep("serve-bench", *arguments.split())
+    assert code == 2 and message in " ".join(text.split())

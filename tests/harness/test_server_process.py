@@ -1,0 +1,96 @@
+"""A server's life as a process. A few lines of Python stand where `vllm serve` would, since only their end matters."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tilestep.harness.serving import server
+from tilestep.harness.serving.server import Server, ServerFailed, cause_in_log
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM serves on Linux")
+
+# Like vLLM, it has a worker process, and this one would live on.
+SLEEPER = """
+import os, subprocess, sys, time
+worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
+print(os.getpid(), worker.pid, flush=True)
+"""
+PARENT = f"""
+import os, pathlib, sys
+from tilestep.harness.serving import server
+server.COMMAND = (sys.executable, "-c", {SLEEPER + "time.sleep(200)"!r})
+with server.Server("stock", [], os.environ, pathlib.Path(sys.argv[1]), 200) as running:
+    running.wait_until_ready()
+"""
+
+
+def eventually(condition):
+    for _ in range(1200):
+        if result := condition():
+            return result
+        time.sleep(0.1)
+    pytest.fail("it never happened")
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def started(script, tmp_path, monkeypatch, timeout=100):
+    monkeypatch.setattr(server, "COMMAND", (sys.executable, "-c", script))
+    return Server("stock", [], os.environ, tmp_path / "log", timeout)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+def test_no_process_outlives_the_command(tmp_path, how):
+    log = tmp_path / "log"
+    script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){PARENT}"
+    with subprocess.Popen([sys.executable, "-c", script, log], stderr=subprocess.DEVNULL) as parent:
+        pids = eventually(lambda: log.exists() and log.read_text().endswith("\n") and log.read_text().split())
+        assert len(pids) == 2 and not any(map(has_ended, pids))
+        parent.send_signal(how)
+    assert eventually(lambda: all(map(has_ended, pids)))
+
+
+def test_a_crash_shows_its_cause_and_leaves_no_worker(tmp_path, monkeypatch):
+    with started(SLEEPER + "raise MemoryError('the card is full')", tmp_path, monkeypatch) as crashing:
+        message = "stock server ended with status 1 before it was ready\n  MemoryError: the card is full\nIts whole log"
+        with pytest.raises(ServerFailed, match=message):
+            crashing.wait_until_ready()
+    pids = (tmp_path / "log").read_text().split()[:2]
+    assert eventually(lambda: all(map(has_ended, pids)))
+
+
+def test_a_server_that_never_answers_is_given_up(tmp_path, monkeypatch):
+    with (
+        started("import time; time.sleep(200)", tmp_path, monkeypatch, timeout=1) as silent,
+        pytest.raises(ServerFailed, match="not ready after 1 s; --timeout"),
+    ):
+        silent.wait_until_ready()
+
+
+def test_the_cause_is_found_among_vllms_prefixes_and_harmless_tracebacks():
+    def traceback(prefix, error):
+        return [prefix + line for line in ("Traceback (most recent call last):", '  File "a.py"', "    f()", error)]
+
+    core = "\x1b[0;36m(EngineCore pid=7)\x1b[0m ERROR 01-02 10:00:00 [core.py:9] "
+    lines = [
+        *traceback("(APIServer pid=5) WARNING 01-02 10:00:00 [a.py:1] ", "OSError: an optional library is missing"),
+        *traceback(core, "torch.OutOfMemoryError: CUDA out of memory"),
+        *traceback("(EngineCore pid=7) ", "torch.OutOfMemoryError: CUDA out of memory"),
+        "(APIServer pid=5) INFO 01-02 10:00:01 [a.py:2] shutting down",
+        *traceback("(APIServer pid=5) ", "RuntimeError: Engine core initialization failed"),
+    ]
+    assert cause_in_log("\n".join(lines)).splitlines() == [
+        "  torch.OutOfMemoryError: CUDA out of memory",
+        "  RuntimeError: Engine core initialization failed",
+    ]
+    assert cause_in_log("usage: vllm\nvllm: error: no such flag\n").endswith("  vllm: error: no such flag")

@@ -1,0 +1,28 @@
+"""The files in `stored` are as earlier releases wrote them. They must keep opening, and must never be edited."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+from helpers import ROOT
+
+from tilestep import fused_moe
+from tilestep.harness.families.moe.layer_file import Layer
+from tilestep.harness.results import report
+from tilestep.harness.results.stored import Run
+
+STORED = ROOT / "tests" / "stored"
+
+
+def test_a_benchmark_of_version_1_opens_whole():
+    path = STORED / "bench-version-1.json"
+    run = Run.read(path)
+    assert [asdict(result) for result in run.results] == json.loads(path.read_text())["results"]
+    assert run.card == "AMD EPYC, 2 threads" and len(report.tables(run.results, run.on_gpu)) == 3
+
+
+def test_a_layer_of_version_1_gives_the_result_that_it_gave():
+    layer = Layer.read(STORED / "layer-version-1.safetensors")
+    assert (layer.name, layer.weights.format, layer.weights.num_experts) == ("layer 1", "int8", 4)
+    result = fused_moe(layer.x, layer.weights, layer.topk_ids, layer.topk_weights)
+    assert result[:, 0].tolist() == pytest.approx([-0.041748, -0.341797, 0.050293], rel=2**-7)
