@@ -77,9 +77,8 @@ def checkpoint(config, folder):
         drafter[f"mtp.{norm}.weight"] = torch.zeros(HIDDEN, dtype=torch.bfloat16)
     drafter["mtp.fc.weight"] = (torch.randn(HIDDEN, 2 * HIDDEN) / 32).bfloat16()
     save_file(tensors | drafter, folder / "model.safetensors")
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
+    reference = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **reference).cuda()
 
 
 def waves():
@@ -94,6 +93,7 @@ def waves():
 
 
 @torch.no_grad()
+@torch.backends.cudnn.flags(enabled=False)  # Its convs may use TF32.
 def distance(model, prompts, answers):
     """The mean error of the log probabilities at each generated token, given what the engine itself had generated."""
     errors = []

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from shell import tilestep
+from tiny_models import transformers
 
 from tilestep import FileError
 from tilestep.harness.results.serving_file import Profile, Repeat, ServingRun, Setup, Side, Timings
@@ -161,10 +162,18 @@ def test_a_random_model_is_the_configs_own_first_layers(tmp_path):
     assert model.describe().endswith("4 layers of random fp8_block weights")
     folder, *options = model.server_arguments(tmp_path, 9000)
     written = json.loads((tmp_path / folder / "config.json").read_text())
-    assert options == ["--load-format", "dummy"] and written["max_position_embeddings"] == 9000
+    assert options[2:] == ["--load-format", "dummy"] and written["max_position_embeddings"] == 9000
     assert written["layer_types"] == kinds and written["architectures"] == ["Qwen3_5MoeForCausalLM"]
     assert written["quantization_config"]["ignored"] == ["model.layers.0.a"]
     assert "quantization_config" not in Model.find(str(tmp_path), format="bf16").config
+
+
+def test_a_random_models_prompt_is_as_long_as_text_as_it_is_as_ids(tmp_path):
+    _, _, folder, *_ = Model.find("qwen3.5-35b").server_arguments(tmp_path, 512)
+    tokenizer, ids = transformers.AutoTokenizer.from_pretrained(folder), list(range(248000, 248320))
+    text = tokenizer.decode(ids)
+    assert tokenizer.encode(text) == ids
+    assert len(text) <= len(ids) * max(map(len, tokenizer.get_vocab())), "vLLM would refuse it as too long"
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8_block", "int4", "int8"])

@@ -199,7 +199,7 @@ def without_room_for_windows(where):
 def one_rank_gone(where, method):
     """The first call shows that the layer works; before the second, rank 1 dies."""
     ladder, layer = build(where, method=method, timeout=30)
-    layer(**ladder.batch([[0]]))
+    ladder.check(layer(**ladder.batch([[0]]))[0], [1])
     layer._timeout = 1.0
     dist.barrier()
     if dist.get_rank() == 1:

@@ -3,9 +3,8 @@
 import pytest
 import torch
 from helpers import assert_same
-from vllm import envs
+from vllm import distributed, envs
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -32,11 +31,12 @@ W8A8 = {
 @pytest.fixture(scope="module")
 def one_rank(tmp_path_factory):
     with set_current_vllm_config(VllmConfig()):
-        init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('rank')}/store", 0, "gloo")
-        initialize_model_parallel(1, 1)
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('rank')}/store", 0, "gloo")
+        distributed.initialize_model_parallel(1, 1)
     init_workspace_manager(DEVICE)
     yield
-    cleanup_dist_env_and_memory()
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
 
 
 @pytest.fixture

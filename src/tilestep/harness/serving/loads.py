@@ -30,6 +30,11 @@ class Load:
         concurrency, input_tokens, output_tokens, *prompts = map(int, name.split(":"))
         return cls(name, concurrency, input_tokens, output_tokens, prompts[0] if prompts else 4 * concurrency)
 
+    @property
+    def tokens(self) -> int:
+        """A request's length when it ends."""
+        return self.input_tokens + self.output_tokens
+
     def one_wave(self) -> "Load":
         return replace(self, prompts=self.concurrency)
 

@@ -15,6 +15,8 @@ from tilestep.harness.models.presets import PRESETS
 FORMATS = ("bf16", "fp8_block", "int4", "int8")
 _FORMAT_ALIASES = {"float": "bf16", "w8a8": "int8"}
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
+# vLLM refuses a text with more characters than its tokens could have if each were the longest. Spaces count too.
+_UNKNOWN = "unknown-token"
 # What published FP8 checkpoints leave in bf16, in each layer.
 _KEPT_FROM_FP8 = (
     "linear_attn.conv1d", "linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.in_proj_ba",
@@ -59,17 +61,26 @@ class Model:
         """What `vllm serve` takes to load it. A random model's files are written to `scratch`."""
         if self.config is None:
             return [self.name]
-        tokenizers, folder = import_extra("tokenizers"), scratch / "model"
-        folder.mkdir()
+        model, tokenizer = scratch / "model", scratch / "tokenizer"
+        model.mkdir()
         positions = max(self.config.get("max_position_embeddings") or 0, max_tokens)
-        (folder / "config.json").write_text(json.dumps({**self.config, "max_position_embeddings": positions}))
-        # One word for each token, so that a prompt has the same length as text and as ids.
-        words = {f"t{token}": token for token in range(self.config["vocab_size"])}
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="t0"))
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-        tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-        return [str(folder), "--load-format", "dummy"]
+        (model / "config.json").write_text(json.dumps({**self.config, "max_position_embeddings": positions}))
+        _write_tokenizer(tokenizer, self.config["vocab_size"])
+        return [str(model), "--tokenizer", str(tokenizer), "--load-format", "dummy"]
+
+
+def _write_tokenizer(folder: Path, vocabulary: int) -> None:
+    """One word for each token, so that a prompt has the same length as text and as ids.
+
+    It needs a folder of its own. Beside a config.json, transformers would rebuild it as that family's tokenizer.
+    """
+    tokenizers = import_extra("tokenizers")
+    words = {f"t{token}" if token else _UNKNOWN: token for token in range(vocabulary)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token=_UNKNOWN))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
 def _random_config(config: Config, layers: int | None, format: str | None) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Probe:
             "tilestep": __version__,
             "has_card": device.type == "cuda",
             "vocabulary": config.get_vocab_size(),
+            "max_model_len": config.max_model_len,
             "tokenizer": [
                 *("--tokenizer", config.tokenizer, "--tokenizer-mode", config.tokenizer_mode),
                 *["--trust-remote-code"] * config.trust_remote_code,

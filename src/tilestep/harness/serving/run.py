@@ -23,6 +23,9 @@ from tilestep.harness.serving.server import HOST, Server, ServerFailed, check_ar
 from tilestep.integrations.vllm.plugin import TESTED_VLLM
 from tilestep.integrations.vllm.settings import read_settings
 
+# A prompt travels as text, so a tokenizer may change its length a little.
+_LEAST_SHARE = 0.5
+
 
 def check_setup(setup: Setup) -> None:
     """Refuse what is hopeless, before anything starts."""
@@ -46,7 +49,7 @@ def run_sides(
     model: Model, setup: Setup, sides: Sequence[str], logs: Path | None, timeout: float, begin: Callable[[str], None]
 ) -> Generator[tuple[str, Side], None, None]:
     """Yields each side's name and results once it is done. `begin` is told of each step."""
-    longest = round_up(max(load.input_tokens + load.output_tokens for load in setup.loads) + 16, 512)
+    longest = round_up(max(load.tokens for load in setup.loads) + 16, 512)
     defaults = {"--max-model-len": str(longest), **({"--gpu-memory-utilization": "0.05"} if setup.together else {})}
     with tempfile.TemporaryDirectory() as scratch, _log_folder(logs) as logs, Worker(bench_serve, timeout) as client:
         arguments = [
@@ -117,6 +120,12 @@ class _Driver:
         if result["completed"] < load.prompts:
             failed, reason = load.prompts - int(result["completed"]), result["error"].strip().rpartition("\n")[2]
             raise server.failure(f"failed {failed} of the {load.prompts} requests of the load {load.name}: {reason}")
+        wanted = load.prompts * load.input_tokens
+        if not _LEAST_SHARE <= result["total_input_tokens"] / wanted <= 1 / _LEAST_SHARE:
+            raise ValueError(
+                f"the prompts of the load {load.name} came to {result['total_input_tokens']:.0f} tokens, and not "
+                f"{wanted}: the model's tokenizer does not read back what it writes"
+            )
         return result
 
     def repeat(self, load: Load, number: int) -> Repeat:
@@ -144,6 +153,9 @@ class _Driver:
 def _measure(drivers: Sequence[_Driver], setup: Setup, begin: Callable[[str], None]) -> list[Side]:
     sides = []
     for driver in drivers:
+        for load in setup.loads:  # `vllm bench serve` would report only "Bad Request".
+            if load.tokens > (most := driver.about["max_model_len"]):
+                raise ValueError(f"the load {load.name} needs {load.tokens} tokens, and --max-model-len is {most}")
         begin(f"{driver.server.side}: log probabilities")
         log_probs, about = ask_log_probs(driver.server, driver.about["vocabulary"]), driver.about
         timings = {load.name: Timings([], None) for load in setup.loads}
