@@ -47,9 +47,11 @@ def watch_routers(llm):
 
 def main(job):
     from vllm import LLM, SamplingParams
+    from vllm.utils import jit_monitor
     from vllm.v1.worker.worker_base import WorkerBase
 
     llm = LLM(**job["engine"], disable_log_stats=False)
+    jit_monitor.activate()  # vLLM leaves it off when its own slow warm-up is.
     sampling, result = SamplingParams(temperature=0, **job["sampling"]), {}
     if job.get("watch_routers"):
         result["routes"] = watch_routers(llm)

@@ -82,6 +82,13 @@ def test_kernels_that_overlap_count_once():
         ("fused_moe_kernel", "experts"),
         ("moe_matmul", "experts"),
         ("conv_update", "delta rule and conv"),
+        ("_scatter_states_kernel", "delta rule and conv"),
+        ("kernel_cutlass_kernel_flashinfergdn_kernelsdelta_rule_dsldelta_rule_sm90", "delta rule and conv"),
+        ("kernel_cutlass_kernel_flashinfernormkernelsfused_add_rmsnormFusedAddRMSNormKernel", "norms"),
+        ("cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<", "attention"),
+        ("tensorrt_llm::kernels::fp8_blockscale_gemm::scale_1x128_kernel<__nv_bfloat16", "quantising"),
+        ("deep_gemm::sm90_fp8_gemm_1d2d_impl<(cute::UMMA::Major)0, 0u, 2048u", "dense matmuls"),
+        ("nvjet_sm90_tst_64x8_64x16_1x1_h_bz_TNT", "dense matmuls"),
         ("never seen", "other"),
     ],
 )

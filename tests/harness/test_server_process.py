@@ -94,3 +94,12 @@ def test_the_cause_is_found_among_vllms_prefixes_and_harmless_tracebacks():
         "  RuntimeError: Engine core initialization failed",
     ]
     assert cause_in_log("usage: vllm\nvllm: error: no such flag\n").endswith("  vllm: error: no such flag")
+
+
+def test_the_cause_includes_what_a_compiled_operator_only_logs():
+    log = (
+        "[rank0]:[E0102 10:00:00.973240997 shim_common.cpp:523] Exception in aoti_torch: CUDA out of memory.\n"
+        "frame #0: c10::Error::Error\n"
+        'Traceback (most recent call last):\n  File "a.py"\nRuntimeError: API call failed\n'
+    )
+    assert cause_in_log(log) == "  Exception in aoti_torch: CUDA out of memory.\n  RuntimeError: API call failed"

@@ -7,11 +7,11 @@ _NAME_LENGTH = 96  # C++ templates have names of kilobytes.
 # By a kernel's name, in lower case. The first match counts.
 _CATEGORIES = {
     "experts": r"moe|topk_?gating|topksoftmax|expert|act_and_mul|silu_and_mul|silu_mul|swiglu|humming|marlin",
-    "delta rule and conv": r"gdn|delta|conv|chunk_|recurrent|mamba|selective|l2norm|layer_norm_fwd|solve_tril",
+    "delta rule and conv": r"gdn|delta|conv|chunk_|recurrent|mamba|selective|l2norm|layer_norm_fwd|solve_tril|_states_",
     "attention": r"attn|attention|flash(?!infer)|fmha|reshape_and_cache|rope|rotary|slot|block_table",
-    "dense matmuls": r"gemm|gemv|nvjet|cutlass|cublas|splitk|scaled_mm",
     "norms": r"norm|rsqrt",
     "quantising": r"quant|scale_1x128",
+    "dense matmuls": r"gemm|gemv|nvjet|cutlass|cublas|splitk|scaled_mm",  # Libraries put these in other names too.
     "other": r"",
 }
 

@@ -72,7 +72,7 @@ class Model:
 def _write_tokenizer(folder: Path, vocabulary: int) -> None:
     """One word for each token, so that a prompt has the same length as text and as ids.
 
-    It needs a folder of its own. Beside a config.json, transformers would rebuild it as that family's tokenizer.
+    It needs a folder of its own. Beside the model's config, transformers would rebuild it as that family's tokenizer.
     """
     tokenizers = import_extra("tokenizers")
     words = {f"t{token}" if token else _UNKNOWN: token for token in range(vocabulary)}
@@ -81,6 +81,8 @@ def _write_tokenizer(folder: Path, vocabulary: int) -> None:
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    # With no config here, vLLM would log errors and wait to try again. This family keeps a tokenizer as it is.
+    (folder / "config.json").write_text(json.dumps({"model_type": "gpt_neox"}))
 
 
 def _random_config(config: Config, layers: int | None, format: str | None) -> dict[str, Any]:

@@ -28,6 +28,8 @@ _LOG_PREFIX = re.compile(r"(\(\w+ pid=\d+\) ?)?((?P<level>[A-Z]+) [\d-]+ [\d:]+ 
 # A traceback's frames are indented, and so are the further lines of its message. vLLM also prints a harmless one for
 # each optional package that it "failed to import".
 _TRACEBACK = re.compile(r"(?<!failed to import\n)Traceback \(most recent call last\):\n(?: .*\n)+(.+(?:\n .*){0,8})")
+# A compiled operator logs its real error on a line of its own, and then raises one that says only that it failed.
+_NATIVE_ERROR = re.compile(r"\[E\d{4} [^\]]*\] (.+)")
 _MOST_ERRORS = 4
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -117,12 +119,13 @@ class Server:
 
 
 def cause_in_log(log: str) -> str:
-    """The exceptions that end the log's tracebacks, each once and in order, or else the log's last lines."""
+    """The log's errors, each once and in order, or else the log's last lines."""
     log, lines = _COLOUR.sub("", log), []
     for line in log.splitlines():
         prefix: Any = _LOG_PREFIX.match(line)
         if prefix["level"] not in ("DEBUG", "INFO", "WARNING") and line[prefix.end() :].strip():
             lines.append(line[prefix.end() :].rstrip())
-    errors = list(dict.fromkeys(_TRACEBACK.findall("\n".join(lines))))[:_MOST_ERRORS]
+    text = "\n".join(lines)
+    errors = list(dict.fromkeys([*_NATIVE_ERROR.findall(text)[:1], *_TRACEBACK.findall(text)]))[:_MOST_ERRORS]
     shown = "\n".join(errors).splitlines() or log.strip().splitlines()[-8:] or ["(its log is empty)"]
     return "\n".join(f"  {line[:600]}" for line in shown)
