@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -71,6 +72,17 @@ def test_a_config_gives_the_layers_that_transformers_builds(tmp_path, kind, opti
     convs, moe = layers_of(str(tmp_path))
     assert filters == ([(convs.dim, convs.width)] * convs.layers if convs else [])
     assert banks == ([(moe.experts, moe.hidden, moe.intermediate)] * moe.layers if moe else [])
+
+
+def test_transformers_reads_a_familys_own_keys(tmp_path):
+    sizes = {"model_type": "step3p5", "num_hidden_layers": 4, "hidden_size": 32, "moe_intermediate_size": 16}
+    own = {"moe_num_experts": 4, "moe_top_k": 2, "moe_layers_enum": "1,2,3"}
+    assert layers_of(written(tmp_path, sizes | own)) == (None, ExpertSizes(3, 32, 16, 4, 2))
+
+
+def test_the_usual_keys_are_read_without_transformers(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert layers_of(written(tmp_path)) == LAYERS
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

@@ -1,5 +1,6 @@
-"""Finding and reading a Hugging Face config.json. It is only ever parsed as JSON."""
+"""Finding and reading a Hugging Face config.json. None of the model's own code runs."""
 
+import copy
 import json
 import os
 import re
@@ -17,6 +18,7 @@ _LARGEST = 2**20
 # What a multimodal model says only once, and where it keeps its language model.
 _INHERITED = ("model_type", "quantization_config", "dtype", "torch_dtype")
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
+_PER_LAYER = ("layer_types", "mlp_layer_types")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Config:
         for nest in _NESTS:
             if isinstance(inner := values.get(nest), dict):
                 values = {key: values[key] for key in _INHERITED if key in values} | inner
-        return cls(source, values)
+        return cls(source, values | _implied(values))
 
     @property
     def family(self) -> str:
@@ -98,3 +100,17 @@ class Config:
 
     def _first(self, *keys: str) -> tuple[str, Any]:
         return next(((key, self.values[key]) for key in keys if self.has(key)), None) or self.missing(*keys)
+
+
+def _implied(values: dict[str, Any]) -> dict[str, Any]:
+    """The usual names of a family's own keys, and each layer's kind, as transformers' config class reads them.
+
+    Its default sizes are left out, since they belong to one model of the family.
+    """
+    try:
+        config = import_extra("transformers").CONFIG_MAPPING[values["model_type"]](**copy.deepcopy(values))
+    except Exception:  # It is not installed, lacks the family or refuses a value. We then name what is wrong.
+        return {}
+    renamed = {usual: values[own] for own, usual in config.attribute_map.items() if own in values}
+    kinds = {key: value for key, value in vars(config).items() if key in _PER_LAYER and isinstance(value, list)}
+    return {key: value for key, value in (renamed | kinds).items() if values.get(key) is None}
