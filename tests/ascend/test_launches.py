@@ -142,7 +142,7 @@ def test_the_stages_of_expert_parallelism(compiled, dtype):
 
 @pytest.mark.parametrize("compiled", ["A3"], indirect=True)
 def test_the_cases_of_tilestep_check(compiled):
-    for case in CHECKS:
+    for case in [case for case in CHECKS if case.runs_on_ascend]:
         run(replace(case, gather=None) if isinstance(case, SlotCase) else case)
     require_sound(compiled)
 

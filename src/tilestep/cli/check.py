@@ -22,12 +22,20 @@ def _mismatch(case: Case, machine: Machine) -> str:
     return ""
 
 
+def _is_served(name: str, case: Case, machine: Machine) -> bool:
+    if machine.backend == "ascend" and not case.runs_on_ascend:
+        err.print(f'skipped {name}: the "ascend" back end does not serve it')
+        return False
+    return True
+
+
 def check(family: OneFamily = None, ranks: RankCount = None, device: Device = None, backend: Backend = None) -> None:
     """Run the correctness cases against the oracle. Exits 1 on a mismatch."""
     machine = ready(device, backend)
     jobs: dict[str, tuple[Any, ...]]
     if ranks is None:
-        jobs = {f"{case.family}: {case.label}": (_mismatch, case) for case in CHECKS if family in (None, case.family)}
+        cases = {f"{case.family}: {case.label}": case for case in CHECKS if family in (None, case.family)}
+        jobs = {name: (_mismatch, case) for name, case in cases.items() if _is_served(name, case, machine)}
     else:
         jobs = {f"{how.name}: {case.label}": (parallel.check_job, case, how) for case, how in parallel_cases(ranks)}
     outcomes = []

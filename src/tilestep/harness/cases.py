@@ -41,6 +41,11 @@ class Case(ABC):
         """Raise Mismatch unless the result, and whatever was changed in place, is right."""
 
     @property
+    def runs_on_ascend(self) -> bool:
+        """If not, the "ascend" back end must refuse it."""
+        return True
+
+    @property
     def num_tokens(self) -> int:
         """Only a case that a family lists as `changing` needs this, and `shortened`."""
         raise NotImplementedError

@@ -76,6 +76,10 @@ class MoeCase(Case):
     index_dtype: torch.dtype = torch.int32
 
     @property
+    def runs_on_ascend(self) -> bool:
+        return FORMATS[self.format].runs_on_ascend
+
+    @property
     def num_tokens(self) -> int:
         return self.tokens
 
