@@ -7,13 +7,16 @@ import json
 import re
 from pathlib import Path
 
-from tilestep.harness.measure.bench import OURS, Result
+from tilestep.harness.measure.bench import OURS, REPEATED, Result
 from tilestep.harness.results.report import format_time
+from tilestep.harness.results.serving_file import SIDES, ServingRun
+from tilestep.harness.results.serving_report import BUSY, THROUGHPUT, format_figure, rows_of
 from tilestep.harness.results.stored import Run
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 PEERS = ("vLLM", "vLLM tuned", "fla")
+SERVING_ROWS = (THROUGHPUT, "TTFT median, ms", "TPOT median, ms", BUSY)
 EAGER_CASES = ("prefill D=2048, 1 x 64", "update D=8192, batch 1", "1 x 1, padded to 8192", "Qwen3-Next int8, 1 token")
 
 
@@ -50,6 +53,32 @@ def eager(results: list[Result]) -> str:
     return markdown(["Case", OURS, "vLLM", "x vLLM"], rows)
 
 
+def changing(results: list[Result]) -> str:
+    pairs = {r.case.removesuffix(", changing token counts"): (r.eager[OURS], r.eager[REPEATED]) for r in results}
+    rows = [[case, format_time(new), format_time(seen), f"{new / seen:.2f}"] for case, (new, seen) in pairs.items()]
+    return markdown(["Case", "New token count", "Repeated count", "x repeated"], rows)
+
+
+def serving(run: ServingRun) -> str:
+    rows = [
+        [f"`{load.name}`, {label}", *(format_figure(row.median(side)) for side in SIDES), row.describe_speedup()]
+        for load in run.setup.loads
+        for label, row in rows_of(run, load).items()
+        if label in SERVING_ROWS
+    ]
+    return markdown(["Load and figure", "Stock", "Plugin", "Speed-up (range)"], rows)
+
+
+def busy_shares(run: ServingRun) -> str:
+    """Where stock vLLM's busy time goes. The categories are the indented rows."""
+    rows = []
+    for load in run.setup.loads:
+        times = {label: row.median("stock") or 0 for label, row in rows_of(run, load).items()}
+        shares = {label.strip(): time / times[BUSY] for label, time in times.items() if label.startswith(" ")}
+        rows.append([f"`{load.name}`", *(f"{share:.0%}" for share in shares.values())])
+    return markdown(["Load", *map(str.capitalize, shares)], rows)
+
+
 def methods(results: list[Result]) -> str:
     names = ["fused_moe", "FUSED_MC2", "MC2"]
     rows = [[r.case.partition(" on each")[0], *(f"{r.times[name]:.1f}" for name in names)] for r in results]
@@ -71,11 +100,13 @@ def table(file: str, kind: str) -> str:
     path = DOCS / "results" / f"{file}.json"
     if kind == "models":
         return models(path)
+    if kind in ("serving", "shares"):
+        return (serving if kind == "serving" else busy_shares)(ServingRun.read(path))
     results = Run.read(path).results
     if kind == "everything":
         return race(results, ("PyTorch", "transformers"))
-    if kind in ("eager", "methods"):
-        return eager(results) if kind == "eager" else methods(results)
+    if make := {"eager": eager, "changing": changing, "methods": methods}.get(kind):
+        return make(results)
     return race([result for result in results if result.family == kind], PEERS, ("windowed",))
 
 
