@@ -11,7 +11,7 @@ import transformers
 from engines import assert_served
 from safetensors.torch import load_file, save_file
 
-from tilestep.formats.int8 import quantize_rows
+from tilestep.formats.inputs import quantize_rows
 from tilestep.harness.results.serving_file import ServingRun
 from tilestep.harness.serving.model import Model
 

@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
+from tilestep._device.e4m3 import widen
 from tilestep._runtime.triton_compat import is_interpreting
 
 _INTERPRETING = tl.constexpr(is_interpreting())
 
 
 @triton.jit
-def silu(y: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def sigmoid(y: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     if PTX:
         # Triton's exp and division guard against denormals, which makes the kernel compute-bound. Here a flushed
         # term is either added to 1 or stands for a result below 1e-36.
@@ -23,7 +24,12 @@ def silu(y: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
         )
     else:
         gate = 1.0 / (1.0 + tl.exp(-y))
-    return y * gate
+    return gate
+
+
+@triton.jit
+def silu(y: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return y * sigmoid(y, PTX)
 
 
 @triton.jit
@@ -31,4 +37,16 @@ def dot_operand(tile: tl.tensor) -> tl.tensor:
     """The tile as `tl.dot` needs it. Triton's interpreter holds bf16 as integers, and would multiply those."""
     if _INTERPRETING and tile.dtype == tl.bfloat16:
         tile = tile.to(tl.float32)
+    elif tile.dtype == tl.uint8:
+        tile = widen(tile)
     return tile
+
+
+@triton.jit
+def bits_to_bf16(bits: tl.tensor) -> tl.tensor:
+    """int16 bits as bf16 values, which the interpreter gets in fp32."""
+    if _INTERPRETING:
+        values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        values = bits.to(tl.bfloat16, bitcast=True)
+    return values

@@ -29,6 +29,7 @@ _ELEMENT_TYPES = {
     torch.uint8: "i8",
     torch.bool: "i8",
 }
+_WITHOUT_E4M3 = {**_ELEMENT_TYPES, torch.float8_e4m3fn: "u8"}
 _compiled: dict[tuple[object, ...], Any] = {}
 _compiling = threading.Lock()
 _watchers: list[list[Any]] = []
@@ -53,7 +54,7 @@ def compile_launch(launch: Launch, target: Target) -> Any:
     """The binary for `launch`, loaded on the target's device if it has one."""
     if target.vendor == "interpreter":
         return None
-    signature = _signature_of(launch)
+    signature = _signature_of(launch, target)
     # Without fusion, a result does not depend on how a tile happened to be scheduled. Kernels ask for an fma by name.
     options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
     if launch.wait is not Wait.NONE and target.supports_pdl:
@@ -68,7 +69,8 @@ def compile_launch(launch: Launch, target: Target) -> Any:
     return _compiled[key]
 
 
-def _signature_of(launch: Launch) -> triton_compat.Signature:
+def _signature_of(launch: Launch, target: Target) -> triton_compat.Signature:
+    element_types = _ELEMENT_TYPES if target.has_e4m3 else _WITHOUT_E4M3
     constants: dict[tuple[int, ...], Any] = {}
     divisors: dict[tuple[int, ...], int] = {}
 
@@ -78,7 +80,7 @@ def _signature_of(launch: Launch) -> triton_compat.Signature:
             return "constexpr"
         if isinstance(value, Pointer):
             divisors[path] = ALIGNMENT if value.aligned else value.dtype.itemsize
-            return "*" + _ELEMENT_TYPES[value.dtype]
+            return "*" + element_types[value.dtype]
         if isinstance(value, tuple):
             return same_kind(value, [type_of(item, (*path, index), "i64") for index, item in enumerate(value)])
         if isinstance(value, Multiple):

@@ -93,9 +93,10 @@ def _interpreter_call(function: Function, launch: Launch, grid: str) -> str:
 
     def argument(value: Any) -> str:
         if isinstance(value, Pointer):
+            dtype = source(torch.uint8 if value.dtype == torch.float8_e4m3fn else value.dtype)
             if value.operand is None:
-                return f"scratch.narrow(0, {source(value.offset)}, {source(value.nbytes)}).view({source(value.dtype)})"
-            return f"values[{value.operand}].detach()"
+                return f"scratch.narrow(0, {source(value.offset)}, {source(value.nbytes)}).view({dtype})"
+            return f"values[{value.operand}].detach().view({dtype})"
         if isinstance(value, tuple):
             items = (source(triton_compat.constant(v.value)) if isinstance(v, Fixed) else argument(v) for v in value)
             return f"{source(partial(same_kind, value))}([{', '.join(items)}])"

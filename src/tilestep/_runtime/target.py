@@ -39,6 +39,11 @@ class Target:
         return self.vendor == "cuda" and not self.ascend
 
     @property
+    def has_e4m3(self) -> bool:
+        """Whether it converts and multiplies `float8_e4m3fn` itself. AMD's gfx942 has another kind of e4m3."""
+        return self.has_ptx and int(self.arch) >= 89
+
+    @property
     def chip(self) -> str | None:
         """The Ascend generation, as `select_comm_method` takes it."""
         return None if self.vendor != "npu" else "a2" if str(self.arch).startswith("Ascend910B") else "a3"

@@ -1,18 +1,49 @@
 """Weight formats. Nothing outside this package decides anything from a weight's dtype."""
 
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from functools import cache
+from typing import Any
+
 from torch import Tensor
 
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.dense import Dense
+from tilestep.formats.fp4 import Mxfp4, Nvfp4
+from tilestep.formats.fp8 import Fp8, Fp8Block
+from tilestep.formats.int4 import Int4
 from tilestep.formats.int8 import Int8
 
 # A format that is listed here is served, and is checked by the tests and by `tilestep check`.
-FORMATS: dict[str, WeightFormat] = {format.name: format for format in (Int8(), Dense())}
+FORMATS: dict[str, WeightFormat] = {
+    format.name: format for format in (Int8(), Dense(), Fp8(), Fp8Block(), Int4(), Mxfp4(), Nvfp4())
+}
+_ALIASES = {"w8a8": "int8"}
 
-_BY_DTYPE = {dtype: format for format in FORMATS.values() for dtype in format.code_dtypes}
-CODE_DTYPES = tuple(_BY_DTYPE)
+# What the constructor of `ExpertWeights` recognises. The first format of a dtype wins.
+_BY_DTYPE = {dtype: each for each in reversed(FORMATS.values()) if not each.packed for dtype in each.code_dtypes}
+CODE_DTYPES = tuple(dict.fromkeys(dtype for each in FORMATS.values() if not each.packed for dtype in each.code_dtypes))
 
 
-def format_of(codes: Tensor) -> WeightFormat:
+def format_of(codes: Tensor, block_shape: Sequence[int] | None = None) -> WeightFormat:
     """The format of weights whose dtype is one of CODE_DTYPES."""
-    return _BY_DTYPE[codes.dtype]
+    format = _BY_DTYPE[codes.dtype]
+    if block_shape is None:
+        return format
+    if not isinstance(format, Fp8):
+        raise ValueError(f"block_shape is given; with {format.name} weights, expected None")
+    return Fp8Block.of(block_shape)
+
+
+def format_named(name: object, argument: str = "format", **options: Any) -> WeightFormat:
+    """From a user's word. It takes those of the `options` that are its fields."""
+    format = FORMATS.get(_ALIASES.get(name.lower(), name.lower())) if isinstance(name, str) else None
+    if format is None:
+        raise ValueError(f"{argument} is {name!r}; expected one of {', '.join(map(repr, [*FORMATS, *_ALIASES]))}")
+    return replace(format, **{field.name: options[field.name] for field in fields(format) if field.name in options})
+
+
+@cache
+def format_with_key(key: str) -> WeightFormat:
+    name, *numbers = key.split()
+    return type(FORMATS[name])(*map(int, numbers))

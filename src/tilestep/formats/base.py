@@ -3,11 +3,28 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+
+from tilestep.formats.inputs import InputFormat
+
+
+class Matrix(NamedTuple):
+    """One projection of one expert, with N outputs and K inputs."""
+
+    n: int
+    k: int
+    gated: bool = False  # Half of its rows are gate rows, and then come the up rows.
+    interleaved: bool = False  # Gate and up rows alternate instead.
+
+    def halves(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Views of the gate and the up entries of a tensor that has one for each row. Ungated, the whole of it."""
+        if not self.gated:
+            return (rows,)
+        return (rows[0::2], rows[1::2]) if self.interleaved else rows.chunk(2)
 
 
 class Part(NamedTuple):
@@ -19,50 +36,68 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """How a matrix of N outputs by K inputs is stored and multiplied. A format holds no tensor.
+    """How a matrix is stored and multiplied. A format holds no tensor, and its fields are integers.
 
-    A matrix is stored as one or more parts: the codes, and then perhaps their scales. `suffixes` names the parts, so
-    that with ("", "_scale") a layer has the tensors w13, w2, w13_scale and w2_scale.
+    A matrix is stored as one or more parts: the codes, with a row for each output, and then perhaps their scales.
+    `suffixes` names the parts, so that with ("", "_scale") a layer has the tensors w13, w2, w13_scale and w2_scale.
     """
 
     name: ClassVar[str]
-    suffixes: ClassVar[tuple[str, ...]]
-    code_dtypes: ClassVar[tuple[torch.dtype, ...]]  # `ExpertWeights` recognises the format by these.
-    # What each row of activations is quantised to before it meets the weights, or None if it is left as it is.
-    input_dtype: ClassVar[torch.dtype | None] = None
+    code_dtypes: ClassVar[tuple[torch.dtype, ...]]
+    packed: ClassVar[bool] = False  # Whether an element of the codes holds several weights.
     batch_invariant: ClassVar[bool] = False  # Whether a token's result has the same bits in any batch.
     runs_on_ascend: ClassVar[bool] = False
-    # The relative error by which a token may differ from the oracle, beyond the rounding of its own dtype.
+    # The relative errors by which any token, and the median token, may differ from the oracle beyond their rounding.
     tolerance: ClassVar[float] = 0
+    median_tolerance: ClassVar[float] = 0
 
-    def matrix_shape(self, codes: Tensor) -> tuple[int, int]:
-        """N and K, from the codes of one expert or of a stack."""
-        return codes.shape[-2], codes.shape[-1]
+    @property
+    def key(self) -> str:
+        """The name and the fields, such as "fp8_block 128 128". Only this crosses a torch op."""
+        return " ".join([self.name, *[str(getattr(self, field.name)) for field in fields(self)]])
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return "", "_scale"
+
+    @property
+    def inputs(self) -> InputFormat | None:
+        """What activations are quantised to before they meet the weights, or None if they are left as they are."""
+        return None
+
+    @property
+    def max_block_k(self) -> int | None:
+        """The most inputs that one step of the matmul may take."""
+        return None
 
     def bits(self, codes: Tensor) -> int:
         """The width of one weight, which sets the tiles."""
         return 8 * codes.element_size()
+
+    def input_bits(self, dtype: torch.dtype) -> int:
+        """The width in which inputs of this dtype are multiplied."""
+        return 8 * dtype.itemsize
 
     def activation_dtype(self, codes: Tensor) -> torch.dtype | None:
         """The dtype that x must have, or None if any float will do."""
         return None
 
     @abstractmethod
-    def parts(self, codes: Tensor, n: int, k: int) -> Sequence[Part]:
-        """What an [n, k] matrix must consist of, in a layer whose w13 has these codes."""
+    def parts(self, codes: Tensor, matrix: Matrix) -> Sequence[Part]:
+        """What the matrix must consist of, in a layer whose w13 has these codes."""
 
     @abstractmethod
-    def quantize(self, matrix: Tensor) -> tuple[Tensor, ...]:
-        """The parts of one float matrix."""
+    def quantize(self, floats: Tensor, matrix: Matrix) -> tuple[Tensor, ...]:
+        """The parts that store these [N, K] floats."""
 
     @abstractmethod
-    def dequantize(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """One expert's matrix, [N, K]. In float64 this defines the format."""
+    def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        """[N, K], in fp32 or float64, with its rows in the order of the codes'. In float64 this defines the format."""
 
-    def matmul(self, rows: Tensor, parts: Sequence[Tensor], out: Tensor, spare: Tensor) -> None:
+    def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
         """For the "torch" back end: store rows x matrix^T in fp32 `out`. `spare` is fp32 scratch, K columns wide."""
-        torch.mm(rows.float(), self.dequantize(parts, torch.float32).t(), out=out)
+        torch.mm(rows.float(), self.dequantize(parts, matrix, torch.float32).t(), out=out)
 
-    def matmul_steps(self) -> Any:
+    def matmul_steps(self, ptx: bool) -> Any:
         """The format's `MatmulSteps`, from the file of its name in `formats/gpu`. This imports Triton."""
-        return importlib.import_module(f"tilestep.formats.gpu.kernel_{self.name}").STEPS
+        return importlib.import_module(f"tilestep.formats.gpu.kernel_{self.name}").STEPS.given(self, ptx)

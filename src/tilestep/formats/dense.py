@@ -6,30 +6,33 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS
-from tilestep.formats.base import Part, WeightFormat
+from tilestep.formats.base import Matrix, Part, WeightFormat
 
 _FEW_ROWS = 32
 
 
 class Dense(WeightFormat):
     name = "float"
-    suffixes = ("",)
     code_dtypes = FLOATS
     runs_on_ascend = True
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return ("",)
 
     def activation_dtype(self, codes: Tensor) -> torch.dtype:
         return codes.dtype
 
-    def parts(self, codes: Tensor, n: int, k: int) -> Sequence[Part]:
-        return [Part((codes.dtype,), [(n, k)])]
+    def parts(self, codes: Tensor, matrix: Matrix) -> Sequence[Part]:
+        return [Part((codes.dtype,), [(matrix.n, matrix.k)])]
 
-    def quantize(self, matrix: Tensor) -> tuple[Tensor, ...]:
-        return (matrix,)
+    def quantize(self, floats: Tensor, matrix: Matrix) -> tuple[Tensor, ...]:
+        return (floats,)
 
-    def dequantize(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
         return parts[0].to(dtype)
 
-    def matmul(self, rows: Tensor, parts: Sequence[Tensor], out: Tensor, spare: Tensor) -> None:
+    def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
         widened_matmul(rows, parts[0], out, spare)
 
 

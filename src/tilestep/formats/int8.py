@@ -7,47 +7,44 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS
-from tilestep.formats.base import Part, WeightFormat
+from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.dense import widened_matmul
+from tilestep.formats.inputs import InputFormat, quantize_rows
 
 # Sums of this many int8 products stay within 2**24, where fp32 is exact.
 _EXACT_TERMS = 1024
 
 
-class Int8(WeightFormat):
+class RowScaled(WeightFormat):
+    """One code for each weight, and one scale for each row."""
+
+    @property
+    def inputs(self) -> InputFormat:
+        return InputFormat(self.code_dtypes[0])
+
+    def parts(self, codes: Tensor, matrix: Matrix) -> Sequence[Part]:
+        return [Part(self.code_dtypes, [(matrix.n, matrix.k)]), Part(FLOATS, [(matrix.n,), (matrix.n, 1)])]
+
+    def quantize(self, floats: Tensor, matrix: Matrix) -> tuple[Tensor, ...]:
+        codes, scales = quantize_rows(floats, self.code_dtypes[0])
+        return codes.contiguous(), scales[:, 0]
+
+    def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        codes, scales = parts
+        return codes.to(dtype).mul_(scales.reshape(-1, 1))
+
+
+class Int8(RowScaled):
     name = "int8"
-    suffixes = ("", "_scale")
     code_dtypes = (torch.int8,)
-    input_dtype = torch.int8
     batch_invariant = True
     runs_on_ascend = True
     # fp32 and float64 now and then put one hidden value on different sides of a rounding boundary.
     tolerance = 1 / 127
 
-    def parts(self, codes: Tensor, n: int, k: int) -> Sequence[Part]:
-        return [Part((torch.int8,), [(n, k)]), Part(FLOATS, [(n,), (n, 1)])]
-
-    def quantize(self, matrix: Tensor) -> tuple[Tensor, ...]:
-        codes, scales = quantize_rows(matrix)
-        return codes.contiguous(), scales[:, 0]
-
-    def dequantize(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        codes, scales = parts
-        return codes.to(dtype).mul_(scales.reshape(-1, 1))
-
-    def matmul(self, rows: Tensor, parts: Sequence[Tensor], out: Tensor, spare: Tensor) -> None:
+    def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
         codes, scales = parts
         torch.mul(_exact_matmul(rows, codes, out, spare), scales.flatten().float(), out=out)
-
-
-def quantize_rows(values: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 [..., n] and its fp32 scale [..., 1]. A row with NaN or infinity gives zeros and keeps that as its scale."""
-    values = values.float()
-    peak = values.abs().amax(-1, keepdim=True)
-    # Between a tensor and a number, PyTorch multiplies by a reciprocal, which rounds twice.
-    limit = torch.full_like(peak, 127)
-    scaled = (values * (limit / peak)).nan_to_num_(0, 0, 0)
-    return scaled.round_().to(torch.int8), peak / limit
 
 
 @cache

@@ -23,27 +23,29 @@ def fused_moe(
     expert_map: Tensor | None = None,
     active_mask: Tensor | None = None,
     shared: ExpertWeights | None = None,
+    shared_weight: Tensor | None = None,
     activation: str = "silu",
     swiglu_limit: float | None = None,
     counts: Tensor | None = None,
     out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Run each token through its SwiGLU experts, and sum the results in route order.
+    """Run each token through its experts, and sum the results in route order.
 
-    x is [tokens, hidden]; topk_ids and topk_weights are [tokens, top_k]. With int8 weights, activations are quantised
-    per token, and a token's result has the same bits in any batch.
+    x is [tokens, hidden]; topk_ids and topk_weights are [tokens, top_k]. With int8 or FP8 weights, activations are
+    quantised too. With int8 ones, a token's result has the same bits in any batch.
 
     A route adds nothing if its id is negative, out of range, or mapped to -1 by `expert_map` (global id to local id).
-    A token whose `active_mask` is false gives zeros. `shared` is one more expert, for every active token, with
-    weight 1. `swiglu_limit` caps the gate and clamps up. `counts`, int64 [experts], is overwritten with the number
-    of routes that each expert served. Returns [tokens, hidden] in x's dtype; `out=x` works in place.
+    A token whose `active_mask` is false gives zeros. `shared` is one more expert, for every active token, whose
+    result is multiplied by `shared_weight`, [tokens], or by 1. `activation` is "silu", "gelu", "gelu_tanh", "relu2" or
+    "swigluoai", and `swiglu_limit` caps the gate and clamps up. `counts`, int64 [experts], is overwritten with the
+    number of routes that each expert served. Returns [tokens, hidden] in x's dtype; `out=x` works in place.
     """
     check_weight_types(weights, shared)
     result: Any = packed_like(x) if out is None and torch.compiler.is_compiling() else out
     call = MoeCall(
         x, weights, topk_ids, topk_weights, expert_map, active_mask, shared, activation, swiglu_limit, counts, result,
-        backend,
+        backend, shared_weight,
     )  # fmt: skip
     return run_traced(_moe_op, _OpCall.of(call)) if torch.compiler.is_compiling() else moe_operator(call)
 
@@ -70,7 +72,7 @@ moe_operator = Operator(
     check=check_moe,
     check_values=check_moe_values,
     plan=_plan,
-    varying=("x", "topk_ids", "topk_weights", "active_mask", "out"),
+    varying=("x", "topk_ids", "topk_weights", "active_mask", "shared_weight", "out"),
     outputs={"out": lambda call: packed_like(call.x)},
     mutated=("counts", "out"),
     in_place=("out", "x"),
@@ -78,7 +80,7 @@ moe_operator = Operator(
 
 
 class _OpCall(NamedTuple):
-    """A `MoeCall` as a torch op can take it, with each `ExpertWeights` as its format's name and its tensors."""
+    """A `MoeCall` as a torch op can take it, with each `ExpertWeights` as its format's key and its tensors."""
 
     x: Tensor
     topk_ids: Tensor
@@ -90,6 +92,7 @@ class _OpCall(NamedTuple):
     counts: Tensor | None
     out: Tensor
     backend: str | None
+    shared_weight: Tensor | None
     format: str
     tensors: Sequence[Tensor]
     layouts: Sequence[int]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tilestep._core.checks import FLOATS, INDICES, MAX_COUNT, check_int, check_optional, check_tensor, refuse_values
 from tilestep.moe.activations import Activation
-from tilestep.moe.banks import first_of
 from tilestep.moe.weights import ExpertWeights
+from tilestep.moe.weights.banks import first_of
 
 MAX_TOP_K = 32
 
@@ -26,6 +26,7 @@ class MoeCall(NamedTuple):
     counts: Tensor | None
     out: Tensor  # None from the caller, until the operator allocates it.
     backend: str | None
+    shared_weight: Tensor | None = None
 
     @property
     def activation(self) -> Activation:
@@ -86,7 +87,16 @@ def check_moe(call: MoeCall) -> None:
     check_optional("expert_map", call.expert_map, INDICES, ("global experts",), device=x.device)
     check_optional("counts", call.counts, (torch.int64,), (call.weights.num_experts,), device=x.device)
     check_optional("out", call.out, (x.dtype,), x.shape, device=x.device)
-    Activation.of(call.activation_name, call.swiglu_limit)
+    if call.shared_weight is not None and call.shared is None:
+        raise ValueError("shared_weight is given, but there is no shared expert; pass shared too")
+    check_optional("shared_weight", call.shared_weight, FLOATS, (x.shape[0],), (x.shape[0], 1), device=x.device)
+    check_activation(call.activation, call.weights, call.shared)
+
+
+def check_activation(activation: Activation, weights: ExpertWeights, shared: ExpertWeights | None) -> None:
+    activation.check_serves("weights", weights.gated)
+    if shared is not None:
+        activation.check_serves("shared", shared.gated)
 
 
 def check_moe_values(call: MoeCall) -> None:

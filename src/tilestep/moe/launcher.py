@@ -24,14 +24,12 @@ def plan(call: MoeCall, target: Target) -> MoePipeline:
     routed = PlannedExperts.of(call.weights, call.activation, tokens, top_k, global_experts, target)
     shared = None if call.shared is None else PlannedExperts.of(call.shared, call.activation, tokens, 1, 1, target)
 
-    quantizes = any(experts and experts.format.input_dtype for experts in (routed, shared))
-    grouping, quantized = pipeline.group(routes, routed, Strided.optional(call.counts), x if quantizes else None)
-
-    def inputs(experts: PlannedExperts) -> Rows:
-        return quantized if quantized and experts.format.input_dtype else x
-
-    y = pipeline.run_experts(inputs(routed), grouping, routed, dtype)
-    shared_y = None if shared is None else pipeline.run_shared(inputs(shared), tokens, shared, dtype)
-    topk_weights, out = Strided.of(call.topk_weights), Rows.of(call.out)
-    pipeline.combine(y, grouping.route_experts, topk_weights, (tokens, top_k), out, shared_y, mask)
+    grouping, inputs = pipeline.group(routes, routed, Strided.optional(call.counts), x)
+    y, shared_y = pipeline.run_experts(inputs or x, grouping, routed, dtype), None
+    if shared is not None:
+        if shared.format.inputs != routed.format.inputs:
+            inputs = pipeline.inputs_for(shared, x, tokens)
+        shared_y = pipeline.run_shared(inputs or x, tokens, shared, dtype)
+    topk_weights, out, factor = Strided.of(call.topk_weights), Rows.of(call.out), Strided.optional(call.shared_weight)
+    pipeline.combine(y, grouping.route_experts, topk_weights, (tokens, top_k), out, shared_y, mask, factor)
     return pipeline

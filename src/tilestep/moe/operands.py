@@ -1,7 +1,7 @@
 """What passes between the MoE stages: tensors as pointers and strides."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,9 @@ from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.target import BackendError, Target
 from tilestep.formats.base import WeightFormat
 from tilestep.moe.activations import Activation
-from tilestep.moe.banks import first_of
 from tilestep.moe.tiles import MoeShape, MoeTiles, choose_tiles, size_class
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
+from tilestep.moe.weights.banks import first_of
 
 
 class Strided(NamedTuple):
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     pointer: Pointer
     stride: int
     columns: int
-    scales: Pointer | None = None  # One for each row, if the rows are quantised.
+    scales: Pointer | None = None  # [rows, groups], if the rows are quantised.
     # For a destination in the ranks' windows: where those windows lie, and how many rows go to each in turn.
     shifts: Pointer | None = None
     rows_per_rank: int | None = None
@@ -108,6 +108,8 @@ class WeightArgs(NamedTuple):
 
     parts: tuple[PartArgs, ...]
     table_ptr: Pointer | None
+    gate_rows: Fixed  # 0 unless the projection is gated.
+    interleaved: Fixed
 
 
 @dataclass(frozen=True)
@@ -146,11 +148,16 @@ class PlannedExperts:
 
     def weight_args(self, projection: str) -> WeightArgs:
         """Where the tensors of "w13" or "w2" lie."""
-        parts, table, count = [], self.weights._table, self.weights.num_experts
-        banks: Any = self.weights._parts(projection)
-        for index, bank in enumerate(banks):
-            table_offset = 3 * count * (index * len(PROJECTIONS) + PROJECTIONS.index(projection))
-            column_stride = bank.stride(2) if bank.dim() > 2 and (index == 0 or bank.shape[2] > 1) else 0
-            constants = (bank.stride(0), table_offset, bank.stride(1), column_stride, bank.aligned)
-            parts.append(PartArgs(pointer(bank, bank.aligned), *map(Fixed, constants)))
-        return WeightArgs(tuple(parts), pointer(table))
+        matrix, parts = self.weights._matrix(projection), [self._part(projection + end) for end in self.format.suffixes]
+        gate_rows = matrix.n // 2 if matrix.gated else 0
+        return WeightArgs(tuple(parts), pointer(self.weights._table), Fixed(gate_rows), Fixed(matrix.interleaved))
+
+    def bias_args(self, projection: str) -> PartArgs | None:
+        return self._part(f"{projection}_bias") if self.weights._layout.biased else None
+
+    def _part(self, name: str) -> PartArgs:
+        index = self.weights._layout.bank_names.index(name)
+        bank, table_offset = self.weights._banks[index], 3 * self.weights.num_experts * index
+        column_stride = bank.stride(2) if bank.dim() > 2 and (name in PROJECTIONS or bank.shape[2] > 1) else 0
+        constants = (bank.stride(0), table_offset, bank.stride(1), column_stride, bank.aligned)
+        return PartArgs(pointer(bank, bank.aligned), *map(Fixed, constants))

@@ -8,6 +8,7 @@ import torch
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import Pointer, Wait
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
+from tilestep.formats.inputs import InputFormat
 from tilestep.moe.common.kernel_combine import moe_combine
 from tilestep.moe.common.kernel_quantize import moe_requantize
 from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided
@@ -17,9 +18,12 @@ from tilestep.moe.tiles import combine_block, requantize_tiles, size_class
 class MoePipeline(Pipeline, ABC):
     """The stages are `group`, `run_experts` and `combine`. GPUs and Ascend each have a subclass."""
 
-    def scratch_rows(self, dtype: torch.dtype, rows: int, columns: int, scaled: bool = False) -> Rows:
-        scales = self.scratch(torch.float32, rows) if scaled else None
+    def scratch_rows(self, dtype: torch.dtype, rows: int, columns: int, groups: int = 0) -> Rows:
+        scales = self.scratch(torch.float32, rows * groups) if groups else None
         return Rows(self.scratch(dtype, rows * columns), columns, columns, scales)
+
+    def quantized_rows(self, format: InputFormat, rows: int, columns: int) -> Rows:
+        return self.scratch_rows(format.dtype, rows, columns, format.groups(columns))
 
     def _optional(self, vector: Strided | None, dtype: torch.dtype) -> tuple[Pointer, int]:
         """A pointer and a stride, which is -1 for a vector that is absent. Both cases then share one kernel."""
@@ -49,7 +53,7 @@ class MoePipeline(Pipeline, ABC):
     def group(
         self, routes: Routes, experts: PlannedExperts, counts: Strided | None, x: Rows | None = None
     ) -> tuple[Grouping, Rows | None]:
-        """Group the routes by expert. If x is given, it is quantised to int8 too, and returned."""
+        """Group the routes by expert. If x is given, and the experts quantise it, that is done too."""
 
     @staticmethod
     def one_group(rows: int, block_m: int = 1) -> Grouping:
@@ -59,15 +63,20 @@ class MoePipeline(Pipeline, ABC):
         self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
     ) -> Rows:
         """Each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
-        weights, requantizes = experts.weights, experts.format.input_dtype is not None
+        weights, format = experts.weights, experts.format.inputs
         discard = bool(experts.tiles.discard_from_l2) and self.target.supports_pdl
-        h = self.scratch_rows(torch.float32 if requantizes else dtype, grouping.num_routes, weights.intermediate_size)
+        h = self.scratch_rows(torch.float32 if format else dtype, grouping.num_routes, weights.intermediate_size)
         self._matmul(inputs, grouping, experts, "w13", h)
-        if requantizes:
-            h = self.quantize(h._replace(discard=discard), grouping)
+        if format:
+            h = self.quantize(h._replace(discard=discard), grouping, format)
         y = out or self.scratch_rows(dtype, grouping.num_routes, weights.hidden_size)
         self._matmul(h, grouping, experts, "w2", y)
         return y._replace(discard=discard)
+
+    def inputs_for(self, experts: PlannedExperts, x: Rows, tokens: int) -> Rows:
+        """x as these experts take it."""
+        format = experts.format.inputs
+        return self.quantize(x, self.one_group(tokens), format) if format else x
 
     def run_shared(self, inputs: Rows, tokens: int, experts: PlannedExperts, dtype: torch.dtype) -> Rows:
         return self.run_experts(inputs, self.one_group(tokens, experts.tiles.block_m), experts, dtype)
@@ -89,12 +98,13 @@ class MoePipeline(Pipeline, ABC):
             "N": out.columns,
             "K": inputs.columns,
             "ACTIVATION": experts.activation.name if projection == "w13" else None,
+            "GATED": experts.weights._matrix(projection).gated,
             "BLOCK_M": experts.tiles.block_m,
         }
 
-    def quantize(self, h: Rows, grouping: Grouping, out: Rows | None = None) -> Rows:
-        """Quantise the rows of the routes that have an expert to int8. Among sorted rows the spare ones come too."""
-        out = out or self.scratch_rows(torch.int8, grouping.num_routes, h.columns, scaled=True)
+    def quantize(self, h: Rows, grouping: Grouping, format: InputFormat, out: Rows | None = None) -> Rows:
+        """Quantise the rows of the routes that have an expert. Among sorted rows the spare ones come too."""
+        out = out or self.quantized_rows(format, grouping.num_routes, h.columns)
         most_routes = size_class(grouping.num_routes // grouping.top_k) * grouping.top_k
         rows, block, warps = requantize_tiles(most_routes, h.columns, self.target)
         route_experts = None if self.target.ascend else grouping.route_experts
@@ -105,6 +115,7 @@ class MoePipeline(Pipeline, ABC):
             "out_ptr": out.pointer,
             "scales_ptr": out.scales,
             "COLUMNS": h.columns,
+            "GROUP_SIZE": format.group_size,
             "num_routes": grouping.num_routes,
             "ROWS": rows,
             "BLOCK": block,
@@ -125,6 +136,7 @@ class MoePipeline(Pipeline, ABC):
         out: Rows,
         shared: Rows | None = None,
         active: Strided | None = None,
+        shared_weight: Strided | None = None,
     ) -> None:
         """Sum the rows of y, whose `shape` is (tokens, top_k). A route with a negative expert does not count."""
         (tokens, top_k), (mask, mask_stride) = shape, self._optional(active, torch.bool)
@@ -132,6 +144,8 @@ class MoePipeline(Pipeline, ABC):
         args = {
             "y_ptr": y.pointer,
             "shared_ptr": shared and shared.pointer,
+            "shared_weight_ptr": shared_weight and shared_weight.pointer,
+            "shared_weight_stride": shared_weight and shared_weight.strides[0],
             "route_experts_ptr": route_experts,
             "topk_weights_ptr": topk_weights and topk_weights.pointer,
             "token_stride": topk_weights.strides[0] if topk_weights else 0,

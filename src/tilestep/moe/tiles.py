@@ -1,12 +1,15 @@
 """Tiles for the MoE kernels: a pure function of the layer, the batch's size class and the target."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
 from tilestep._core.sizes import at_most
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
+from tilestep.formats import FORMATS
+from tilestep.formats.base import WeightFormat
 
 # Batches are classed by the next power of two, and all that are larger than this share its class.
 LARGEST_CLASS = 16384
@@ -117,11 +120,38 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
     )
 
 
+def _for_format(tiles: MoeTiles, format: WeightFormat, bits: int) -> MoeTiles:
+    """The tiles above are for weights that go straight to a matrix instruction. Other formats need more registers."""
+    wide = tiles.block_m > 32
+    if bits == 4 or (format.inputs and format.inputs.dtype.is_floating_point):
+        tiles = replace(tiles, block_m=max(tiles.block_m, 16))  # With 8 routes, Triton passes over Hopper's wgmma.
+    if bits == 4:  # A byte of weights meets four of inputs, and is unpacked to four.
+        step, warps = 32 if wide else 128, 8 if tiles.block_m > 64 else 4
+        tiles = replace(tiles, up_block_k_bytes=step, down_block_k_bytes=step, down_block_n=128 if wide else 64)
+        return replace(tiles, up_warps=warps, down_warps=warps, up_stages=4, down_stages=4)
+    if format.inputs and format.inputs.group_size:  # A step ends with its group, and has a sum of its own.
+        if wide:
+            return replace(tiles, block_m=64)
+        stages = {"up_stages": 2 * tiles.up_stages - 1, "down_stages": tiles.down_stages + 1}
+        return replace(tiles, **stages, prefetch_steps=4 if tiles.prefetch_steps else 0)
+    return tiles
+
+
 def choose_tiles(shape: MoeShape, target: Target) -> MoeTiles:
-    tiles = default_tiles(shape, target)
+    tiles = _for_format(default_tiles(shape, target), FORMATS[shape.format], shape.bits)
     if target.ascend:  # Only `block_m` applies there. Its matrix core takes 16 rows, and large tiles are known to hang.
         return replace(tiles, block_m=16 if tiles.block_m <= 16 else 64)
     return tuned_or(tiles, shape.key(target))
+
+
+class MatmulShape(NamedTuple):
+    """A weight matrix of n rows and k columns, and what its tiles must allow for."""
+
+    n: int
+    k: int
+    bits: int  # Of one weight.
+    input_bits: int  # The shared memory that one input takes.
+    max_block_k: int | None
 
 
 @dataclass(frozen=True)
@@ -135,22 +165,23 @@ class MatmulTiles:
     prefetch_steps: int
 
     @classmethod
-    def fit(cls, tiles: MoeTiles, is_up: bool, n: int, k: int, bits: int, target: Target) -> "MatmulTiles":
-        """For a weight matrix of n rows and k columns, with `bits` to a weight."""
+    def fit(cls, tiles: MoeTiles, is_up: bool, shape: MatmulShape, target: Target) -> "MatmulTiles":
+        n, k, bits, input_bits, max_block_k = shape
         wanted = (tiles.up_block_n, tiles.up_block_k_bytes, tiles.up_warps, tiles.up_stages)
         if not is_up:
             wanted = (tiles.down_block_n, tiles.down_block_k_bytes, tiles.down_warps, tiles.down_stages)
-        (block_n, step_bytes, warps, stages), row_bytes = wanted, k * bits // 8
+        (block_n, step_bytes, warps, stages), row_bytes = wanted, ceil_div(k * bits, 8)
         block_n = min(block_n, max(next_pow2(n), 16))
         # A matrix instruction takes at least 32 bytes and 16 elements of each row.
         least = max(32, 2 * bits)
+        if max_block_k is not None:  # fp32 inputs meet no matrix unit, so a long step would only be long code.
+            step_bytes = min(step_bytes, (0 if input_bits >= 32 else max_block_k) * bits // 8)
         step_bytes = max(min(step_bytes, next_pow2(row_bytes)), least)
         while step_bytes > 128 and row_bytes % step_bytes:
             step_bytes //= 2
         stages = min(stages, ceil_div(row_bytes, step_bytes) + 1)
-        while stages * (block_n + tiles.block_m) * step_bytes > target.shared_bytes and (
-            stages > 2 or step_bytes > least
-        ):
+        rows = block_n + tiles.block_m * input_bits // bits
+        while stages * rows * step_bytes > target.shared_bytes and (stages > 2 or step_bytes > least):
             stages, step_bytes = (stages - 1, step_bytes) if stages > 2 else (stages, step_bytes // 2)
         prefetch = min(tiles.prefetch_steps, ceil_div(row_bytes, step_bytes), stages)
         return cls(block_n, step_bytes * 8 // bits, warps, stages, prefetch if target.supports_pdl and not is_up else 0)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep.formats.int8 import quantize_rows
+from tilestep.formats.inputs import scale_groups
 from tilestep.moe.activations import Activation
 from tilestep.moe.arguments import MoeCall
-from tilestep.moe.banks import first_of
 from tilestep.moe.weights import ExpertWeights
 
 # Elements in one block of work: on a CPU the fp32 temporaries then stay in cache.
@@ -18,7 +17,7 @@ _CPU_WEIGHT_BLOCK = 2**20  # At one token, smaller blocks of weights cost a fift
 
 
 class Inputs(NamedTuple):
-    """Rows as an expert takes them: int8 with scales [rows, 1], or floats with None."""
+    """Rows as an expert takes them: codes with scales [rows, groups], or floats with None."""
 
     values: Tensor
     scales: Tensor | None
@@ -26,7 +25,14 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, weights: ExpertWeights, dtype: torch.dtype | None = None) -> "Inputs":
         """`dtype`, if given, is what rows that are not quantised are rounded to."""
-        return cls(*quantize_rows(x)) if weights._format.input_dtype else cls(x.to(dtype or x.dtype), None)
+        format = weights._format.inputs
+        return cls(*format.quantize(x)) if format else cls(x.to(dtype or x.dtype), None)
+
+    def select(self, rows: Tensor) -> "Inputs":
+        if self.scales is None:
+            return Inputs(self.values.index_select(0, rows), None)
+        codes = self.values.view(torch.int8).index_select(0, rows)  # Not every torch can index FP8.
+        return Inputs(codes.view(self.values.dtype), self.scales.index_select(0, rows))
 
 
 @torch.no_grad()
@@ -35,6 +41,9 @@ def fused_moe(call: MoeCall) -> None:
     experts = local_experts(call.topk_ids, weights.num_experts, call.expert_map, call.active_mask)
     y, counts = run_experts(Inputs.of(x, weights), experts, weights, activation, x.dtype)
     shared = None if call.shared is None else run_shared(x, call.shared, call.active_mask, activation)
+    if shared is not None and call.shared_weight is not None:
+        factors = call.shared_weight.float().reshape(-1, 1)
+        shared = shared * (factors if call.active_mask is None else factors.where(call.active_mask[:, None], 0))
     combine(y, experts >= 0, call.topk_weights, shared, call.out)
     if call.counts is not None:
         call.counts.copy_(counts)
@@ -63,11 +72,10 @@ def run_experts(
     with torch.autocast(routes.device.type, enabled=False):
         for first in range(int(counts[0]), len(routes), step):
             some = routes[first : first + step]
-            rows = some // top_k
             owners, sizes = ordered[first : first + step].unique_consecutive(return_counts=True)
             groups = owners.tolist(), sizes.tolist()
-            gathered = Inputs(*(None if part is None else part.index_select(0, rows) for part in inputs))  # type: ignore[arg-type]
-            h = activation.apply(*_grouped_matmul(gathered, *groups, weights, "w13").chunk(2, 1))
+            z = _grouped_matmul(inputs.select(some // top_k), *groups, weights, "w13")
+            h = activation.apply(*(half.t() for half in weights._matrix("w13").halves(z.t())))
             y.index_copy_(0, some, _grouped_matmul(Inputs.of(h, weights, dtype), *groups, weights, "w2").to(dtype))
     return y.unflatten(0, experts.shape), counts[1:]
 
@@ -96,11 +104,18 @@ def _grouped_matmul(
     inputs: Inputs, experts: Sequence[int], sizes: Sequence[int], weights: ExpertWeights, projection: str
 ) -> Tensor:
     """The product in fp32, [rows, N]. The first `sizes[0]` rows go to `experts[0]`, and so on."""
-    format, banks = weights._format, weights._parts(projection)
-    n, k = format.matrix_shape(first_of(banks[0]))
-    block = max((_CPU_WEIGHT_BLOCK if inputs.values.is_cpu else _DEVICE_BLOCK) // k, 1)
-    spare = inputs.values.new_empty((min(block, n), k), dtype=torch.float32)
-    result = spare.new_empty(len(inputs.values), n)
-    for expert, rows, place in zip(experts, inputs.values.split(sizes), result.split(sizes), strict=True):
-        format.matmul(rows, [bank[expert] for bank in banks], place, spare)
-    return result if inputs.scales is None else result.mul_(inputs.scales)
+    format, banks, matrix = weights._format, weights._parts(projection), weights._matrix(projection)
+    values, scales = inputs
+    if scales is not None and format.inputs and format.inputs.group_size:
+        values, scales = scale_groups(values.float(), scales, format.inputs.group_size), None
+    block = max((_CPU_WEIGHT_BLOCK if values.is_cpu else _DEVICE_BLOCK) // matrix.k, 1)
+    spare = values.new_empty((min(block, matrix.n), matrix.k), dtype=torch.float32)
+    result = spare.new_empty(len(values), matrix.n)
+    for expert, rows, place in zip(experts, values.split(sizes), result.split(sizes), strict=True):
+        format.matmul(rows, [bank[expert] for bank in banks], matrix, place, spare)
+    if scales is not None:
+        result *= scales
+    if (bias := weights._bias(projection)) is not None:
+        for expert, place in zip(experts, result.split(sizes), strict=True):
+            place += bias[expert]
+    return result

@@ -9,7 +9,7 @@ from tilestep.formats.gpu.steps import MatmulSteps
 
 
 @triton.jit
-def _locate(weights: tl.tuple, expert_id: tl.tensor, rows: tl.tensor) -> tl.tuple:
+def _locate(weights: tl.tuple, expert_id: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     return locate_part(weights.parts[0], weights.table_ptr, expert_id)
 
 
@@ -26,18 +26,29 @@ def _start(row_starts: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load(
-    cursor: tl.tuple, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION_POLICY: tl.constexpr
-) -> tl.tensor:
-    if K % BLOCK_K == 0:
-        tile = tl.load(cursor[0], eviction_policy=EVICTION_POLICY)
+def load_columns(ptrs: tl.tensor, left: tl.tensor, RAGGED: tl.constexpr, EVICTION_POLICY: tl.constexpr) -> tl.tensor:
+    """A tile with zeros after its first `left` columns. Unless it is RAGGED, all its columns exist."""
+    if RAGGED:
+        tile = tl.load(ptrs, tl.arange(0, ptrs.shape[1])[None, :] < left, 0.0, eviction_policy=EVICTION_POLICY)
     else:
-        tile = tl.load(cursor[0], mask=tl.arange(0, BLOCK_K)[None, :] < K - k, other=0, eviction_policy=EVICTION_POLICY)
+        tile = tl.load(ptrs, eviction_policy=EVICTION_POLICY)
     return tile
 
 
 @triton.jit
-def _dot(acc: tl.tensor, tile: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+def _load(
+    cursor: tl.tuple,
+    k: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVICTION_POLICY: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    return load_columns(cursor[0], K - k, K % BLOCK_K != 0, EVICTION_POLICY)
+
+
+@triton.jit
+def _dot(acc: tl.tensor, tile: tl.tensor, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr) -> tl.tensor:
     return tl.dot(dot_operand(tile), dot_operand(inputs), acc, input_precision="ieee", out_dtype=acc.dtype)
 
 

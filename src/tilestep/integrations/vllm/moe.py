@@ -15,6 +15,7 @@ from tilestep.moe.api import fused_moe
 from tilestep.moe.arguments import MoeCall
 from tilestep.moe.warmup import plan_size_classes
 from tilestep.moe.weights import ExpertWeights
+from tilestep.moe.weights.layout import Layout
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _LAYER = f"{_MOE}.routed_experts:RoutedExperts"
@@ -68,7 +69,7 @@ def prepare(settings: Settings) -> Callable[[], None]:
 
 def _our_class(path: str, scheme: Scheme, settings: Settings) -> type:
     """vLLM's method, with our kernels in place of its own."""
-    format, backend = FORMATS[scheme.format], settings.backend
+    layout, backend = Layout(FORMATS[scheme.format]), settings.backend
 
     def apply(
         self: Any,
@@ -81,7 +82,7 @@ def _our_class(path: str, scheme: Scheme, settings: Settings) -> type:
     ) -> Tensor:
         """vLLM's runner runs the shared experts itself."""
         # The tensors are looked up at each call, since offloading and reloading bring new ones.
-        weights = ExpertWeights._unchecked(format, [getattr(layer, name) for name in scheme.tensors])
+        weights = ExpertWeights._unchecked(layout, [getattr(layer, name) for name in scheme.tensors])
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         expert_map, limit = layer.expert_map, self.moe.swiglu_limit

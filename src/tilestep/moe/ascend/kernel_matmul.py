@@ -55,15 +55,21 @@ def _multiply(
     column_stride: tl.tensor,
     scale_ptr: tl.tensor,
     scale_stride: tl.tensor,
+    bias_ptr: tl.tensor,
+    bias_stride: tl.tensor,
     first: tl.tensor,
     num_columns: tl.tensor,
     k_size: tl.tensor,
+    ROW_STEP: tl.constexpr,
     INPUT_MAJOR: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """The scaled fp32 product, [BLOCK_M, BLOCK_N], of `count` inputs and `num_columns` weight rows from `first`."""
+    """The scaled fp32 product, [BLOCK_M, BLOCK_N], of `count` inputs and `num_columns` weight rows.
+
+    Those start at `first`, and are ROW_STEP apart.
+    """
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32 if scale_ptr is None else tl.int32)
     first = first.to(tl.int64)
     for k in range(0, k_size, BLOCK_K):
@@ -72,13 +78,17 @@ def _multiply(
         if INPUT_MAJOR:
             weights = _load_tile(corner, column_stride, row_stride, k_size - k, num_columns, BLOCK_K, BLOCK_N)
         else:
-            weights = tl.trans(_load_tile(corner, row_stride, column_stride, num_columns, k_size - k, BLOCK_N, BLOCK_K))
+            step = row_stride * ROW_STEP
+            weights = tl.trans(_load_tile(corner, step, column_stride, num_columns, k_size - k, BLOCK_N, BLOCK_K))
         acc = tl.dot(inputs, weights, acc, input_precision="ieee", out_dtype=acc.dtype)
     result = acc.to(tl.float32)
+    lanes = tl.arange(0, BLOCK_N)
+    rows = first + lanes.to(tl.int64) * ROW_STEP
     if scale_ptr is not None:
-        lanes = tl.arange(0, BLOCK_N)
-        scales = tl.load(scale_ptr + (first + lanes.to(tl.int64)) * scale_stride, mask=lanes < num_columns, other=0.0)
+        scales = tl.load(scale_ptr + rows * scale_stride, mask=lanes < num_columns, other=0.0)
         result = result * scales.to(tl.float32)[None, :] * input_scales[:, None]
+    if bias_ptr is not None:
+        result += tl.load(bias_ptr + rows * bias_stride, mask=lanes < num_columns, other=0.0).to(tl.float32)[None, :]
     return result
 
 
@@ -88,6 +98,7 @@ def ascend_moe_matmul(
     input_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     table_ptr: tl.tensor,
     row_ends_ptr: tl.tensor,
     tile_ends_ptr: tl.tensor,
@@ -104,11 +115,16 @@ def ascend_moe_matmul(
     SCALE_EXPERT_STRIDE: tl.constexpr,
     SCALE_TABLE_OFFSET: tl.constexpr,
     SCALE_ROW_STRIDE: tl.constexpr,
+    BIAS_EXPERT_STRIDE: tl.constexpr,
+    BIAS_TABLE_OFFSET: tl.constexpr,
+    BIAS_ROW_STRIDE: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     SEARCH_STEP: tl.constexpr,
     N: tl.constexpr,
     INPUT_MAJOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ROW_STEP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -116,7 +132,7 @@ def ascend_moe_matmul(
     """A job is one tile of an expert's inputs by BLOCK_N outputs. With no ends, expert 0 takes all `num_routes` rows.
 
     With BLOCK_M = 16, `row_ends` [20, 25], `tile_ends` [2, 3] and two blocks of outputs, jobs 2 and 3 take rows 16-19
-    for expert 0, and jobs 4 and 5 take rows 20-24 for expert 1.
+    for expert 0, and jobs 4 and 5 take rows 20-24 for expert 1. ROW_STEP is 2 if gate and up rows alternate.
 
     `n_blocks` is not a constant, since the compiler fails on a constant offset from an address in a table.
     """
@@ -140,16 +156,25 @@ def ascend_moe_matmul(
                 scale_ptr, table_ptr, expert, SCALE_EXPERT_STRIDE, SCALE_TABLE_OFFSET, SCALE_ROW_STRIDE, 0, False
             )
             input_scales = tl.load(input_scales_ptr + first + down, mask=down < count, other=0.0)
+        if bias_ptr is None:
+            biases, bias_stride = None, None
+        else:
+            biases, bias_stride, _ = locate(
+                bias_ptr, table_ptr, expert, BIAS_EXPERT_STRIDE, BIAS_TABLE_OFFSET, BIAS_ROW_STRIDE, 0, False
+            )
         inputs, num_columns = input_ptr + first.to(tl.int64) * input_stride, N - column
         result = _multiply(
-            inputs, input_stride, input_scales, count, weights, row_stride, column_stride, scales, scale_stride,
-            column, num_columns, k_size, INPUT_MAJOR, BLOCK_N, BLOCK_M, BLOCK_K,
+            inputs, input_stride, input_scales, count, weights, row_stride, column_stride, scales, scale_stride, biases,
+            bias_stride, column * ROW_STEP, num_columns, k_size, ROW_STEP, INPUT_MAJOR, BLOCK_N, BLOCK_M, BLOCK_K,
         )  # fmt: skip
-        if ACTIVATION is not None:
+        if GATED:
             up = _multiply(
                 inputs, input_stride, input_scales, count, weights, row_stride, column_stride, scales, scale_stride,
-                N + column, num_columns, k_size, INPUT_MAJOR, BLOCK_N, BLOCK_M, BLOCK_K,
+                biases, bias_stride, N + column if ROW_STEP == 1 else 2 * column + 1, num_columns, k_size, ROW_STEP,
+                INPUT_MAJOR, BLOCK_N, BLOCK_M, BLOCK_K,
             )  # fmt: skip
             result = activate(result, up, limit, ACTIVATION, False)
+        elif ACTIVATION is not None:
+            result = activate(result, None, limit, ACTIVATION, False)
         out_ptrs = out_ptr + first.to(tl.int64) * N + column + down[:, None] * N + across[None, :]
         tl.store(out_ptrs, result, mask=(down[:, None] < count) & (across[None, :] < num_columns))

@@ -56,7 +56,7 @@ class AscendPipeline(MoePipeline):
         self.add(grid_stride_launch(ascend_moe_count, parts * padded // experts_block, args, self.target))
         max_tiles = max_token_tiles(num_routes, num_experts, block_m)
         grouping = _Counted(num_routes, routes.top_k, max_tiles, route_rows, tile_ends, row_ends, parts, args)
-        return grouping, x and self.quantize(x, self.one_group(routes.tokens))
+        return grouping, x and self.inputs_for(experts, x, routes.tokens)
 
     def run_experts(
         self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
@@ -69,7 +69,7 @@ class AscendPipeline(MoePipeline):
         return out or y
 
     def _sort(self, inputs: Rows, grouping: _Counted) -> Rows:
-        out = self.scratch_rows(inputs.pointer.dtype, grouping.num_routes, inputs.columns, inputs.scales is not None)
+        out = self.scratch_rows(inputs.pointer.dtype, grouping.num_routes, inputs.columns, int(bool(inputs.scales)))
         own = {
             "input_ptr": inputs.pointer,
             "input_scales_ptr": inputs.scales,
@@ -85,13 +85,16 @@ class AscendPipeline(MoePipeline):
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows) -> None:
         weights, num_experts = experts.weight_args(projection), experts.weights.num_experts
         codes, scales = weights.parts[0], weights.parts[1] if len(weights.parts) > 1 else None
-        strided = 1 not in (codes.row_stride.value, codes.column_stride.value)
+        row_step = 2 if weights.interleaved.value else 1
+        strided = 1 not in (codes.row_stride.value * row_step, codes.column_stride.value)
         sizes = (experts.tiles.block_m, out.columns, inputs.columns, experts.bits)
         block_n, block_k = matmul_tile(*sizes, strided, self.target)
         args = {
             **self._matmul_args(inputs, grouping, experts, projection, out),
             **_flat_args("weight", codes),
             **_flat_args("scale", scales),
+            **_flat_args("bias", experts.bias_args(projection)),
+            "ROW_STEP": row_step,
             "table_ptr": weights.table_ptr,
             "tile_ends_ptr": grouping.tile_ends if isinstance(grouping, _Counted) else None,
             "row_ends_ptr": grouping.row_ends if isinstance(grouping, _Counted) else None,

@@ -3,15 +3,28 @@
 import triton
 import triton.language as tl
 
-from tilestep._device.math import silu
+from tilestep._device.math import sigmoid
 
 
 @triton.jit
-def activate(
-    gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
-    gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
-    up = tl.maximum(tl.minimum(up, limit, propagate_nan=tl.PropagateNan.ALL), -limit, propagate_nan=tl.PropagateNan.ALL)
+def activate(z: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """`z` is the gate. For experts that are not gated it is all that there is, and `up` is None."""
+    if up is not None:
+        z = tl.minimum(z, limit, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.minimum(up, limit, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.maximum(up, -limit, propagate_nan=tl.PropagateNan.ALL)
     if ACTIVATION == "silu":
-        hidden = silu(gate, PTX) * up
+        hidden = z * sigmoid(z, PTX)
+    elif ACTIVATION == "gelu":
+        hidden = (tl.erf(z * 0.7071067811865476) + 1.0) * z * 0.5
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2 t).
+        hidden = z * sigmoid((z * z * 0.044715 + 1.0) * z * 1.5957691216057308, PTX)
+    elif ACTIVATION == "relu2":
+        hidden = tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        hidden *= hidden
+    elif ACTIVATION == "swigluoai":
+        hidden = z * sigmoid(z * 1.702, PTX)
+        up += 1.0
+    if up is not None:
+        hidden *= up
     return hidden

@@ -12,6 +12,7 @@ from tilestep._device.pdl import pdl_wait_then_release
 def moe_combine(
     y_ptr: tl.tensor,
     shared_ptr: tl.tensor,
+    shared_weight_ptr: tl.tensor,
     route_experts_ptr: tl.tensor,
     topk_weights_ptr: tl.tensor,
     mask_ptr: tl.tensor,
@@ -21,6 +22,7 @@ def moe_combine(
     slot_stride: tl.int64,
     mask_stride: tl.int64,
     out_stride: tl.int64,
+    shared_weight_stride: tl.int64,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     SLOTS_BLOCK: tl.constexpr,
@@ -56,7 +58,10 @@ def moe_combine(
             acc += tl.where(tl.load(route_experts_ptr + route) >= 0, y, 0.0)
         if shared_ptr is not None:
             active = load_index(mask_ptr, token, mask_stride, mask_stride >= 0, 1) != 0
-            acc += tl.where(active, tl.load(shared_ptr + token * HIDDEN + columns, mask=mask).to(tl.float32), 0.0)
+            shared = tl.load(shared_ptr + token * HIDDEN + columns, mask=mask).to(tl.float32)
+            if shared_weight_ptr is not None:
+                shared *= tl.load(shared_weight_ptr + token * shared_weight_stride).to(tl.float32)
+            acc += tl.where(active, shared, 0.0)
         tl.store(out_ptr + token * out_stride + columns, acc, mask=mask)
         if DISCARD:
             slots = tl.arange(0, SLOTS_BLOCK)

@@ -1,9 +1,10 @@
-"""Symmetric int8 quantisation of rows."""
+"""Symmetric quantisation of rows, to int8 or to e4m3 as the destination is."""
 
 import triton
 import triton.language as tl
 
 from tilestep._device.cache import discard_rows
+from tilestep._device.e4m3 import narrow
 from tilestep._device.indexing import grid_stride_range
 from tilestep._device.pdl import pdl_release, pdl_wait
 
@@ -30,43 +31,69 @@ def _load_block(
 
 
 @triton.jit
-def _peak_bits(values: tl.tensor) -> tl.tensor:
-    """Each row's largest magnitude, as bits. Compared so, NaN is the largest, where a float maximum would drop it."""
-    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+def _peak_bits(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The largest magnitudes, as bits. Compared so, NaN is the largest, where a float maximum would drop it."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
 
 
 @triton.jit
-def _store_block(
-    ptrs: tl.tensor, live: tl.tensor, first: tl.tensor, values: tl.tensor, factors: tl.tensor, COLUMNS: tl.constexpr
-) -> None:
-    columns = first + tl.arange(0, values.shape[1])[None, :]
+def _encode(values: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The codes of values x factors. A peak of zero, infinity or NaN gives zeros."""
     usable = (factors > 0) & (factors < float("inf"))
-    # The rounded integer is the low byte of the sum.
-    rounded = tl.where(usable[:, None], (values * factors[:, None] + _ROUNDER).to(tl.int32, bitcast=True), 0)
-    tl.store(ptrs[:, None] + columns, rounded.to(tl.int8), mask=live[:, None] & (columns < COLUMNS))
+    if tl.int8 == DTYPE:  # The rounded integer is the low byte of the sum.
+        codes = tl.where(usable, (values * factors + _ROUNDER).to(tl.int32, bitcast=True), 0).to(tl.int8)
+    else:
+        codes = narrow(tl.where(usable, values * factors, 0.0), DTYPE)
+    return codes
+
+
+@triton.jit
+def _store_block(ptrs: tl.tensor, live: tl.tensor, first: tl.tensor, codes: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    columns = first + tl.arange(0, codes.shape[1])[None, :]
+    tl.store(ptrs[:, None] + columns, codes, mask=live[:, None] & (columns < COLUMNS))
 
 
 @triton.jit
 def quantize_rows(
     row_ptrs: tl.tensor,
-    out_ptrs: tl.tensor,
-    scale_ptrs: tl.tensor,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    out_rows: tl.tensor,
     live: tl.tensor,
     COLUMNS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Store int8 rows and their scales. The pointers and `live` are vectors, with an entry for each row."""
-    head = _load_block(row_ptrs, live, 0, COLUMNS, BLOCK)
-    bits = _peak_bits(head)
-    for first in range(BLOCK, COLUMNS, BLOCK):
-        bits = tl.maximum(bits, _peak_bits(_load_block(row_ptrs, live, first, COLUMNS, BLOCK)))
-    peaks = bits.to(tl.float32, bitcast=True)
-    limits = tl.full(peaks.shape, 127.0, tl.float32)
-    factors = tl.div_rn(limits, peaks)
-    _store_block(out_ptrs, live, 0, head, factors, COLUMNS)
-    for first in range(BLOCK, COLUMNS, BLOCK):
-        _store_block(out_ptrs, live, first, _load_block(row_ptrs, live, first, COLUMNS, BLOCK), factors, COLUMNS)
-    tl.store(scale_ptrs, tl.div_rn(peaks, limits), mask=live)
+    """Store codes and scales in the rows `out_rows`. That, `row_ptrs` and `live` have an entry for each row.
+
+    With COLUMNS = 320 and GROUP_SIZE = 128 a row has three scales, and with GROUP_SIZE = 0 it has one.
+    """
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    largest: tl.constexpr = 127.0 if dtype == tl.int8 else 448.0
+    out_ptrs = out_ptr + out_rows * COLUMNS
+    if GROUP_SIZE == 0 or GROUP_SIZE >= COLUMNS:
+        head = _load_block(row_ptrs, live, 0, COLUMNS, BLOCK)
+        bits = _peak_bits(head, 1)
+        for first in range(BLOCK, COLUMNS, BLOCK):
+            bits = tl.maximum(bits, _peak_bits(_load_block(row_ptrs, live, first, COLUMNS, BLOCK), 1))
+        peaks = bits.to(tl.float32, bitcast=True)
+        limits = tl.full(peaks.shape, largest, tl.float32)
+        factors = tl.div_rn(limits, peaks)[:, None]
+        _store_block(out_ptrs, live, 0, _encode(head, factors, dtype), COLUMNS)
+        for first in range(BLOCK, COLUMNS, BLOCK):
+            values = _load_block(row_ptrs, live, first, COLUMNS, BLOCK)
+            _store_block(out_ptrs, live, first, _encode(values, factors, dtype), COLUMNS)
+        tl.store(scales_ptr + out_rows, tl.div_rn(peaks, limits), mask=live)
+    else:
+        groups: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE
+        for first in range(0, COLUMNS, BLOCK):
+            values = _load_block(row_ptrs, live, first, COLUMNS, BLOCK)
+            grouped = tl.reshape(values, [values.shape[0], BLOCK // GROUP_SIZE, GROUP_SIZE])
+            peaks = _peak_bits(grouped, 2).to(tl.float32, bitcast=True)
+            limits = tl.full(peaks.shape, largest, tl.float32)
+            codes = _encode(grouped, tl.div_rn(limits, peaks)[:, :, None], dtype)
+            _store_block(out_ptrs, live, first, tl.reshape(codes, values.shape), COLUMNS)
+            _store_block(scales_ptr + out_rows * groups, live, first // GROUP_SIZE, tl.div_rn(peaks, limits), groups)
 
 
 @triton.jit
@@ -79,6 +106,7 @@ def moe_requantize(
     num_routes: tl.int32,
     h_stride: tl.int64,
     COLUMNS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DISCARD: tl.constexpr,
@@ -94,6 +122,6 @@ def moe_requantize(
         if route_experts_ptr is not None:
             live = tl.load(route_experts_ptr + routes, mask=live, other=-1, cache_modifier=".cg") >= 0
         pdl_wait(PDL)
-        quantize_rows(h_ptr + routes * h_stride, out_ptr + routes * COLUMNS, scales_ptr + routes, live, COLUMNS, BLOCK)
+        quantize_rows(h_ptr + routes * h_stride, out_ptr, scales_ptr, routes, live, COLUMNS, GROUP_SIZE, BLOCK)
         if DISCARD:
             discard_rows(h_ptr + routes * h_stride, live, 0, COLUMNS, BLOCK)

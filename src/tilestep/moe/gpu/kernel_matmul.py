@@ -7,7 +7,7 @@ the right, so a handful of tokens wastes little.
 import triton
 import triton.language as tl
 
-from tilestep._device.addresses import peer_offset
+from tilestep._device.addresses import locate_part, peer_offset
 from tilestep._device.pdl import pdl_release, pdl_wait, pdl_wait_then_release
 from tilestep.moe.common.kernel_activations import activate
 
@@ -51,7 +51,9 @@ def _read_routes(tile_routes_ptr: tl.tensor, first: tl.tensor, COUNT: tl.constex
 
 
 @triton.jit
-def _weight_rows(block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+def _weight_rows(
+    block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tensor:
     """The weight rows of a block. Past the last output they repeat it, so that loads need no mask."""
     lanes = tl.arange(0, BLOCK_N)
     if GATED:
@@ -62,28 +64,47 @@ def _weight_rows(block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED
         rows = block * BLOCK_N + lanes
     if N % BLOCK_N != 0:
         rows = tl.minimum(rows, N - 1)
-    if GATED:
+    if INTERLEAVED:
+        rows = 2 * rows + lanes // 8 % 2
+    elif GATED:
         rows += lanes // 8 % 2 * N
     return rows.to(tl.int64)
 
 
 @triton.jit
-def _load_inputs(ptrs: tl.tensor, live: tl.tensor, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+def _step(
+    acc: tl.tensor,
+    tile: tl.tensor,
+    input_ptrs: tl.tensor,
+    group_scale_ptrs: tl.tensor,
+    live: tl.tensor,
+    k: tl.tensor,
+    FORMAT: tl.constexpr,
+    K: tl.constexpr,
+    INPUT_GROUP_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Add the product of a tile of weights and the inputs from k on."""
     mask = live[None, :]
     if K % BLOCK_K != 0:
         mask &= tl.arange(0, BLOCK_K)[:, None] < K - k
-    return tl.load(ptrs, mask=mask, other=0)
+    inputs = tl.load(input_ptrs, mask=mask, other=0.0)
+    scales = tl.load(group_scale_ptrs + k // INPUT_GROUP_SIZE, mask=live, other=0.0) if INPUT_GROUP_SIZE else None
+    return FORMAT.dot(acc, tile, inputs, scales, FORMAT)
 
 
 @triton.jit
 def _multiply(
     row_starts: "tl.tuple",
     input_ptrs: tl.tensor,
+    group_scale_ptrs: tl.tensor,
     live: tl.tensor,
     FORMAT: tl.constexpr,
     K: tl.constexpr,
+    INPUT_GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH_STEPS: tl.constexpr,
+    LOOP_STAGES: tl.constexpr,
 ) -> tl.tensor:
     """The sums, [rows, routes] in fp32, from the addresses of the weights' rows and of the routes' inputs.
 
@@ -95,14 +116,17 @@ def _multiply(
     acc = tl.zeros([row_starts[0].shape[0], input_ptrs.shape[1]], dtype)
     prefetched: tl.tuple = ()
     for i in tl.static_range(PREFETCH_STEPS):
-        prefetched += (FORMAT.load(cursor, i * BLOCK_K, K, BLOCK_K, "evict_first"),)
+        prefetched += (FORMAT.load(cursor, i * BLOCK_K, K, BLOCK_K, "evict_first", FORMAT),)
         cursor = FORMAT.advance(cursor, BLOCK_K)
     pdl_wait(PREFETCH_STEPS > 0)
     for i in tl.static_range(PREFETCH_STEPS):
-        acc = FORMAT.dot(acc, prefetched[i], _load_inputs(input_ptrs, live, i * BLOCK_K, K, BLOCK_K))
+        acc = _step(
+            acc, prefetched[i], input_ptrs, group_scale_ptrs, live, i * BLOCK_K, FORMAT, K, INPUT_GROUP_SIZE, BLOCK_K
+        )
         input_ptrs += BLOCK_K
-    for k in range(PREFETCH_STEPS * BLOCK_K, K, BLOCK_K):
-        acc = FORMAT.dot(acc, FORMAT.load(cursor, k, K, BLOCK_K, ""), _load_inputs(input_ptrs, live, k, K, BLOCK_K))
+    for k in tl.range(PREFETCH_STEPS * BLOCK_K, K, BLOCK_K, num_stages=LOOP_STAGES):
+        tile = FORMAT.load(cursor, k, K, BLOCK_K, "", FORMAT)
+        acc = _step(acc, tile, input_ptrs, group_scale_ptrs, live, k, FORMAT, K, INPUT_GROUP_SIZE, BLOCK_K)
         cursor = FORMAT.advance(cursor, BLOCK_K)
         input_ptrs += BLOCK_K
     return acc.to(tl.float32)
@@ -124,6 +148,7 @@ def _run_tile(
     input_stride: tl.tensor,
     expert: "tl.tuple",
     row_starts: "tl.tuple",
+    biases: tl.tensor,
     out_ptrs: tl.tensor,
     out_mask: tl.tensor,
     shifts_ptr: tl.tensor,
@@ -136,9 +161,11 @@ def _run_tile(
     N: tl.constexpr,
     K: tl.constexpr,
     ROUTES_PER_INPUT: tl.constexpr,
+    INPUT_GROUP_SIZE: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH_STEPS: tl.constexpr,
+    LOOP_STAGES: tl.constexpr,
     PTX: tl.constexpr,
     KEEP_IN_L2: tl.constexpr,
 ) -> None:
@@ -147,16 +174,28 @@ def _run_tile(
     inputs = (routes.to(tl.uint32) // ROUTES_PER_INPUT).to(tl.int64)
     # Loading the scales first hides their latency, where there are registers to spare and nothing to wait for.
     scales_first: tl.constexpr = routes.shape[0] <= 32 and PREFETCH_STEPS == 0
-    if input_scales_ptr is not None and scales_first:
+    row_scaled: tl.constexpr = input_scales_ptr is not None and INPUT_GROUP_SIZE == 0
+    if row_scaled and scales_first:
         input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
-    acc = _multiply(row_starts, input_ptr + inputs * input_stride, live, FORMAT, K, BLOCK_K, PREFETCH_STEPS)
-    if input_scales_ptr is not None and not scales_first:
+    if INPUT_GROUP_SIZE:
+        group_scale_ptrs = input_scales_ptr + inputs * ((K + INPUT_GROUP_SIZE - 1) // INPUT_GROUP_SIZE)
+    else:
+        group_scale_ptrs = None
+    acc = _multiply(
+        row_starts, input_ptr + inputs * input_stride, group_scale_ptrs, live, FORMAT, K, INPUT_GROUP_SIZE, BLOCK_K,
+        PREFETCH_STEPS, LOOP_STAGES,
+    )  # fmt: skip
+    if row_scaled and not scales_first:
         input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
     result = FORMAT.finish(acc, expert)
-    if input_scales_ptr is not None:
+    if row_scaled:
         result *= input_scales[None, :]
+    if biases is not None:
+        result += biases.to(tl.float32)[:, None]
     if GATED:
         result = _activate_pairs(result, limit, ACTIVATION, PTX)
+    elif ACTIVATION is not None:
+        result = activate(result, None, limit, ACTIVATION, PTX)
     if shifts_ptr is None:
         places = routes.to(tl.int64)[None, :] * N
     else:
@@ -175,6 +214,7 @@ def moe_matmul(
     input_ptr: tl.tensor,
     input_scales_ptr: tl.tensor,
     weights: "tl.tuple",
+    bias: "tl.tuple",
     tiles_ptr: tl.tensor,
     tile_routes_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -189,6 +229,7 @@ def moe_matmul(
     N: tl.constexpr,
     K: tl.constexpr,
     ROUTES_PER_INPUT: tl.constexpr,
+    INPUT_GROUP_SIZE: tl.constexpr,
     GATED: tl.constexpr,
     WAIT_FIRST: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -197,11 +238,12 @@ def moe_matmul(
     GROUP_M: tl.constexpr,
     KEEP_IN_L2: tl.constexpr,
     PREFETCH_STEPS: tl.constexpr,
+    LOOP_STAGES: tl.constexpr,
     MAX_HALVINGS: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """out[route] = input[route // ROUTES_PER_INPUT] . weight[expert]^T, and then the activation if GATED.
+    """out[route] = input[route // ROUTES_PER_INPUT] . weight[expert]^T + bias[expert], and then any ACTIVATION.
 
     N counts outputs, so a GATED weight has 2 N rows. With N = 512, BLOCK_N = 64 and a list of 10 tiles, the grid is
     10 x 16 programs. Each multiplies 32 gate rows and their 32 up rows by its tile's routes, BLOCK_K inputs at a time,
@@ -223,8 +265,11 @@ def moe_matmul(
     if count <= 0:
         return
 
-    rows = _weight_rows(block, N, BLOCK_N, GATED)
-    expert = FORMAT.locate(weights, expert_id, rows)
+    rows = _weight_rows(block, N, BLOCK_N, GATED, weights.interleaved)
+    expert, biases = FORMAT.locate(weights, expert_id, rows, FORMAT), None
+    if bias is not None:
+        bias_ptr, bias_stride, _ = locate_part(bias, weights.table_ptr, expert_id)
+        biases = tl.load(bias_ptr + rows * bias_stride)
     columns = block * outputs + tl.arange(0, outputs)
     # A tile takes the narrowest product that holds its routes: 40 routes in a tile of 128 take one of 64.
     for halvings in tl.static_range(MAX_HALVINGS + 1):
@@ -232,7 +277,8 @@ def moe_matmul(
             halvings == MAX_HALVINGS or count > BLOCK_M >> (halvings + 1)
         ):
             _run_tile(
-                input_ptr, input_scales_ptr, input_stride, expert, FORMAT.find_rows(expert, rows), out_ptr + columns,
-                columns < N, shifts_ptr, routes_per_rank, routes[halvings], count, limit, FORMAT, ACTIVATION, N, K,
-                ROUTES_PER_INPUT, GATED, BLOCK_K, PREFETCH_STEPS, PTX, KEEP_IN_L2,
+                input_ptr, input_scales_ptr, input_stride, expert, FORMAT.find_rows(expert, rows), biases,
+                out_ptr + columns, columns < N, shifts_ptr, routes_per_rank, routes[halvings], count, limit, FORMAT,
+                ACTIVATION, N, K, ROUTES_PER_INPUT, INPUT_GROUP_SIZE, GATED, BLOCK_K, PREFETCH_STEPS, LOOP_STAGES, PTX,
+                KEEP_IN_L2,
             )  # fmt: skip

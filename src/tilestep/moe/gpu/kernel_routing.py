@@ -160,6 +160,7 @@ def moe_prepare(
     EXPERTS_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     HIDDEN_BLOCK: tl.constexpr,
     MAX_ROUTES: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -199,8 +200,7 @@ def moe_prepare(
     elif x_ptr is not None:
         token = (tl.program_id(0) - 1 + tl.arange(0, 1)).to(tl.int64)
         quantize_rows(
-            x_ptr + token * x_stride, quantized_ptr + token * HIDDEN, scales_ptr + token, token >= 0, HIDDEN,
-            HIDDEN_BLOCK,
+            x_ptr + token * x_stride, quantized_ptr, scales_ptr, token, token >= 0, HIDDEN, GROUP_SIZE, HIDDEN_BLOCK,
         )  # fmt: skip
 
 

@@ -10,7 +10,15 @@ from tilestep.moe.gpu.kernel_matmul import moe_matmul
 from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
 from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided
 from tilestep.moe.stages import MoePipeline
-from tilestep.moe.tiles import ONE_PROGRAM_ROUTES, PAIRWISE_ROUTES, MatmulTiles, max_token_tiles, row_block, size_class
+from tilestep.moe.tiles import (
+    ONE_PROGRAM_ROUTES,
+    PAIRWISE_ROUTES,
+    MatmulShape,
+    MatmulTiles,
+    max_token_tiles,
+    row_block,
+    size_class,
+)
 
 _ROUTE_BLOCK = 128
 
@@ -49,13 +57,16 @@ class GpuPipeline(MoePipeline):
             "BLOCK_M": block_m,
             "BLOCK": _ROUTE_BLOCK,
         }
-        quantized = x and self.scratch_rows(torch.int8, routes.tokens, x.columns, scaled=True)
+        format = experts.format.inputs
+        x = x if format else None
+        quantized = self.quantized_rows(format, routes.tokens, x.columns) if format and x else None
         own = {
             "x_ptr": x and x.pointer,
             "x_stride": x.stride_argument if x else 0,
             "quantized_ptr": quantized and quantized.pointer,
             "scales_ptr": quantized and quantized.scales,
             "HIDDEN": hidden,
+            "GROUP_SIZE": format.group_size if format else 0,
             "HIDDEN_BLOCK": row_block(hidden),
             "MAX_ROUTES": max(next_pow2(most_routes), 16) if one_program else 0,
             "BLOCK_M": block_m if one_program else 0,
@@ -70,28 +81,32 @@ class GpuPipeline(MoePipeline):
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows) -> None:
         is_up, tiles = projection == "w13", experts.tiles
-        weight_rows = out.columns * (2 if is_up else 1)
-        fitted = MatmulTiles.fit(tiles, is_up, weight_rows, inputs.columns, experts.bits, self.target)
+        format, weight_rows = experts.format, experts.weights._matrix(projection).n
+        input_bits = format.input_bits(inputs.pointer.dtype)
+        shape = MatmulShape(weight_rows, inputs.columns, experts.bits, input_bits, format.max_block_k)
+        fitted, steps = MatmulTiles.fit(tiles, is_up, shape, self.target), format.matmul_steps(self.target.has_ptx)
         lists = (grouping.tiles, grouping.tile_routes) if isinstance(grouping, _TileList) else (None, None)
         # The second matmul reads the tile list, and some of its weights, while the first is still running.
         wait = Wait.FIRST if is_up else Wait.LATE
         args = {
             **self._matmul_args(inputs, grouping, experts, projection, out),
             "weights": experts.weight_args(projection),
+            "bias": experts.bias_args(projection),
             "tiles_ptr": lists[0],
             "tile_routes_ptr": lists[1],
             "shifts_ptr": out.shifts,
             "routes_per_rank": out.rows_per_rank,
             "max_tiles": grouping.max_tiles,
-            "FORMAT": experts.format.matmul_steps(),
+            "FORMAT": steps,
+            "INPUT_GROUP_SIZE": format.inputs.group_size if format.inputs else 0,
+            "LOOP_STAGES": fitted.stages if steps.loads_scales else None,
             "ROUTES_PER_INPUT": grouping.top_k if is_up else 1,
-            "GATED": is_up,
             "WAIT_FIRST": wait is Wait.FIRST,
             "BLOCK_N": fitted.block_n,
             "BLOCK_K": fitted.block_k,
             "GROUP_M": tiles.group_m,
             # Only a requantise or a combine takes the hint back as it reads. The second matmul would leave it set.
-            "KEEP_IN_L2": bool(tiles.keep_in_l2) and (experts.format.input_dtype is not None or not is_up),
+            "KEEP_IN_L2": bool(tiles.keep_in_l2) and (format.inputs is not None or not is_up),
             "PREFETCH_STEPS": fitted.prefetch_steps,
             "MAX_HALVINGS": tiles.halvings,
             "PTX": self.target.has_ptx,

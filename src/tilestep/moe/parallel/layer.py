@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilestep._core.checks import check_int
 from tilestep._runtime.target import kernel_target
+from tilestep.moe.activations import Activation
 from tilestep.moe.parallel.methods import allgather, alltoall, fused, mc2
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommChoice, CommMethod, resolve_mode, select_comm_method
@@ -38,6 +39,7 @@ class ExpertParallelMoE:
         group: Any = None,
         shared: ExpertWeights | None = None,
         shared_expert_ranks: int = 0,
+        activation: str = "silu",
         swiglu_limit: float | None = None,
         method: CommMethod | None = None,
         fused_mode: int | None = None,
@@ -47,7 +49,14 @@ class ExpertParallelMoE:
         ranks = Ranks.of(group)
         try:
             self._shard = make_shard(
-                ranks, weights, shared, num_experts, shared_expert_ranks, top_k, swiglu_limit, backend
+                ranks,
+                weights,
+                shared,
+                num_experts,
+                shared_expert_ranks,
+                top_k,
+                Activation.of(activation, swiglu_limit),
+                backend,
             )
             self._max_decode_tokens = check_int("max_decode_tokens", max_decode_tokens, 1, _MAX_CAPACITY)
             self._method, self._fused_mode = _check_method(method), resolve_mode(fused_mode)
@@ -75,10 +84,12 @@ class ExpertParallelMoE:
         return {
             **shard.layout,
             "max_decode_tokens": self._max_decode_tokens,
+            "activation": shard.activation.name,
             "swiglu_limit": shard.activation.limit,
             "method": self._method,
             "fused_mode": self._fused_mode,
             "the weights' format": shard.weights.format,
+            "how activations are quantised": shard.weights._format.inputs,
             "the weights' dtype": shard.weights.dtype,
             "the routed experts' intermediate size" if routed else "the shared expert's intermediate size": (
                 shard.weights.intermediate_size
@@ -91,7 +102,9 @@ class ExpertParallelMoE:
         shard, forced = self._shard, self._method is CommMethod.FUSED_MC2
         if not fused.serves(shard.weights):
             if forced:
-                raise ValueError(f"method FUSED_MC2 needs int8 weights, and these are {shard.weights.format}")
+                raise ValueError(
+                    f"method FUSED_MC2 needs int8 weights or FP8 ones, and these are {shard.weights.format}"
+                )
             return
         try:
             self._windows = fused.open_windows(shard, self._max_decode_tokens)

@@ -13,13 +13,13 @@ from tilestep._runtime.target import choose_backend
 from tilestep.formats import FORMATS
 from tilestep.moe import arguments
 from tilestep.moe.activations import Activation
-from tilestep.moe.banks import Bank
 from tilestep.moe.parallel.methods import fused, mc2
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import Shard, require_agreement
 from tilestep.moe.parallel.step import Step, check_step
 from tilestep.moe.parallel.windows import NoPeerMemory
 from tilestep.moe.weights import ExpertWeights
+from tilestep.moe.weights.banks import Bank
 
 _CAPACITY, _TIMEOUT = 256, 60.0
 _NAMES = ("gmm1_permuted_weight", "gmm2_weight", "gmm1_permuted_weight_scale", "gmm2_weight_scale")

@@ -68,9 +68,9 @@ def select_comm_method(
     if not fits:
         return CommChoice(CommMethod.ALLTOALL, f"{num_tokens} tokens exceed the decode capacity of {capacity}")
     if mode and fusable:
-        return CommChoice(CommMethod.FUSED_MC2, f"fused mode {mode} takes an int8 layer's decode batches")
+        return CommChoice(CommMethod.FUSED_MC2, f"fused mode {mode} takes an int8 or FP8 layer's decode batches")
     if not mode:
         return CommChoice(CommMethod.MC2, "fusing is off (mode 0)")
     if not quantized:
-        return CommChoice(CommMethod.MC2, "the fused kernels take int8 weights only")
+        return CommChoice(CommMethod.MC2, "the fused kernels take int8 and FP8 weights only")
     return CommChoice(CommMethod.MC2, "the ranks have no peer memory, as when they are on different hosts")

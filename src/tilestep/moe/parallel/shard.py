@@ -63,7 +63,7 @@ def make_shard(
     num_experts: int,
     shared_ranks: int,
     top_k: int,
-    swiglu_limit: float | None,
+    activation: Activation,
     backend: str | None,
 ) -> Shard:
     shared_ranks = check_int("shared_expert_ranks", shared_ranks, 0, ranks.size - 1)
@@ -77,7 +77,7 @@ def make_shard(
     arguments.check_weight_types(own, shared)
     if ranks.rank >= shared_ranks and own.num_experts != num_experts // holders:
         raise ValueError(f"weights has {own.num_experts} experts; expected this rank's {num_experts // holders}")
-    activation = Activation.of("silu", swiglu_limit)
+    arguments.check_activation(activation, own, shared)
     kernel_target(backend, own.device)
     top_k = check_int("top_k", top_k, 1, arguments.MAX_TOP_K)
     replicated = None if shared_ranks else shared

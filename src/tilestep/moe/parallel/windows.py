@@ -12,6 +12,7 @@ from torch import Tensor
 from tilestep._core.checks import FLOATS
 from tilestep._core.intmath import round_up
 from tilestep._runtime.plans import ALIGNMENT
+from tilestep.formats.inputs import InputFormat
 from tilestep.moe.parallel.ranks import Ranks
 
 # An arrival is one integer: the number of handshakes so far, and below it this many bits that describe the call.
@@ -46,6 +47,7 @@ class WindowShape:
     capacity: int
     slots: int
     hidden: int
+    format: InputFormat
 
     @property
     def regions(self) -> dict[str, tuple[torch.dtype, int]]:
@@ -53,8 +55,8 @@ class WindowShape:
         return {
             "state": (torch.int64, 2),  # This rank's own: the number of handshakes so far, and whether one failed.
             "arrivals": (torch.int64, self.ranks),  # Each rank's last arrival.
-            "tokens": (torch.int8, rows * self.hidden),
-            "scales": (torch.float32, rows),
+            "tokens": (self.format.dtype, rows * self.hidden),
+            "scales": (torch.float32, rows * self.format.groups(self.hidden)),
             "experts": (torch.int32, rows * self.slots),
             "results": (torch.uint8, 4 * self.capacity * self.slots * self.hidden),  # Room for any dtype of x.
         }

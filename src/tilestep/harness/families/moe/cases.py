@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tilestep.formats import FORMATS
+from tilestep.formats import format_with_key
 from tilestep.harness.cases import Arguments, Case, Mismatch, Random, for_oracle, require_close
 from tilestep.harness.families.moe import oracle
 from tilestep.moe.api import fused_moe
 from tilestep.moe.parallel.layer import ExpertParallelMoE
 from tilestep.moe.parallel.operator import dispatch_gmm_combine_decode
 from tilestep.moe.parallel.selector import CommMethod
-from tilestep.moe.weights import ExpertWeights
+from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 
 BATCH = ("x", "topk_ids", "topk_weights")
 _INT8_SPREAD = 73.6  # The standard deviation of uniform int8 values.
@@ -22,23 +22,51 @@ _INT8_SPREAD = 73.6  # The standard deviation of uniform int8 values.
 
 @lru_cache(maxsize=2)
 def random_experts(
-    experts: int, hidden: int, intermediate: int, format: str, device: torch.device, dtype: torch.dtype = torch.bfloat16
+    experts: int,
+    hidden: int,
+    intermediate: int,
+    format: str,
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
+    gated: bool = True,
+    interleaved: bool = False,
+    biased: bool = False,
 ) -> ExpertWeights:
-    """Zero-mean weights that bring unit inputs to gates near 1, where exchanging gate and up shows. Do not modify."""
+    """Zero-mean weights that bring unit inputs to gates near 1, where exchanging gate and up shows. Do not modify.
+
+    `format` is a format's name or its key.
+    """
     random = Random(device, experts + hidden + intermediate)
-    shapes = ((experts, 2 * intermediate, hidden), (experts, hidden, intermediate))
+    shapes = ((experts, (2 if gated else 1) * intermediate, hidden), (experts, hidden, intermediate))
     if format == "int8":  # Drawn directly, so that the codes use their whole range and the scales differ.
-        codes = [random.integers(-127, 128, *shape, dtype=torch.int8) for shape in shapes]
-        scales = [(random.uniform(*shape[:2]) + 0.5) / (_INT8_SPREAD * shape[2] ** 0.5) for shape in shapes]
-        return ExpertWeights(*codes, *scales)
-    floats = ExpertWeights(*(random.normal(*shape, dtype=dtype).mul_(shape[2] ** -0.5) for shape in shapes))
-    return floats if format == "float" else floats._converted(FORMATS[format])
+        banks = [random.integers(-127, 128, *shape, dtype=torch.int8) for shape in shapes]
+        banks += [(random.uniform(*shape[:2]) + 0.5) / (_INT8_SPREAD * shape[2] ** 0.5) for shape in shapes]
+    else:
+        banks = [random.normal(*shape, dtype=dtype).mul_(shape[2] ** -0.5) for shape in shapes]
+    biases: Any = {
+        f"{name}_bias": random.normal(*shape[:2], dtype=dtype) / 2
+        for name, shape in zip(PROJECTIONS, shapes, strict=True)
+        if biased
+    }
+    weights = ExpertWeights(*banks, **biases, gated=gated, interleaved=interleaved)
+    if format in ("int8", "float"):
+        return weights
+    for bank in banks:  # Rows and columns get sizes of their own, so that a kernel which reads the wrong scale shows.
+        rows, columns = (_sizes_in_runs(random, experts, count) for count in bank.shape[1:])
+        bank.mul_(rows[:, :, None]).mul_(columns[:, None])
+    return weights._converted(format_with_key(format))
 
 
-def require_close_tokens(got: Tensor, want: Tensor, format: str) -> None:
+def _sizes_in_runs(random: Random, experts: int, count: int) -> Tensor:
+    """Factors from 0.4 to 1.7, which change every 16 places and, by more, every 128."""
+    fine, coarse = (random.uniform(experts, count // run + 1).repeat_interleave(run, 1)[:, :count] for run in (16, 128))
+    return (fine + coarse * 1.1 - 1.3).exp2()
+
+
+def require_close_tokens(got: Tensor, want: Tensor, *formats: str) -> None:
     """Compare by each token's relative error.
 
-    The typical token must be within the rounding of its dtype. Any one token may be off by the format's tolerance more.
+    Each token, and the median one, may be off by the rounding of its dtype and by what the formats allow.
     """
     if got.shape != want.shape:
         raise Mismatch(f"out has shape {list(got.shape)}, and the oracle's has {list(want.shape)}")
@@ -48,9 +76,9 @@ def require_close_tokens(got: Tensor, want: Tensor, format: str) -> None:
         torch.inf, torch.inf
     )
     rounding = max(2 * torch.finfo(got.dtype).eps, 1e-5)
-    if errors.max() > rounding + FORMATS[format].tolerance:
+    if errors.max() > rounding + max(format_with_key(format).tolerance for format in formats):
         raise Mismatch(f"token {errors.argmax().item()} differs from the oracle by {errors.max().item():.2%}")
-    if len(got) > 4 and errors.median() > rounding:
+    if len(got) > 4 and errors.median() > rounding + max(format_with_key(f).median_tolerance for f in formats):
         raise Mismatch(f"the median token differs from the oracle by {errors.median().item():.3%}")
 
 
@@ -65,11 +93,16 @@ class MoeCase(Case):
     experts: int
     top_k: int
     dtype: torch.dtype = torch.bfloat16
-    format: str = "int8"
+    format: str = "int8"  # A name, or a key such as "int4 32 1".
+    gated: bool = True
+    interleaved: bool = False
+    biased: bool = False
     skew: float = 0  # Expert e is picked in proportion to (e + 1) ** -skew.
     ranks: int = 1  # The ids cover this many times our experts, and `expert_map` finds ours.
     ragged: bool = False  # Some tokens are masked and some routes are padding. Both hold NaN.
     shared: int = 0  # The shared expert's intermediate size.
+    shared_format: str | None = None  # If it is not the routed experts'.
+    shared_weighted: bool = False
     swiglu_limit: float | None = None
     activation: str = "silu"
     listed: bool = False  # A tensor per expert.
@@ -77,15 +110,23 @@ class MoeCase(Case):
 
     @property
     def runs_on_ascend(self) -> bool:
-        return FORMATS[self.format].runs_on_ascend
+        return all(format_with_key(format).runs_on_ascend for format in self.formats)
+
+    @property
+    def formats(self) -> tuple[str, str]:
+        return self.format, self.shared_format or self.format
 
     @property
     def num_tokens(self) -> int:
         return self.tokens
 
     def weights(self, device: torch.device) -> ExpertWeights:
-        weights = random_experts(self.experts, self.hidden, self.intermediate, self.format, device, self.dtype)
+        weights = self._experts(self.experts, self.intermediate, self.format, device)
         return copy_of(weights, listed=True) if self.listed else weights
+
+    def _experts(self, count: int, intermediate: int, format: str, device: torch.device) -> ExpertWeights:
+        flags = (self.gated, self.interleaved, self.biased)
+        return random_experts(count, self.hidden, intermediate, format, device, self.dtype, *flags)
 
     def batch(self, random: Random) -> Arguments:
         """x and its routes."""
@@ -112,7 +153,9 @@ class MoeCase(Case):
             arguments["topk_weights"][padding] = torch.nan
             arguments.update(active_mask=active, counts=torch.full((self.experts,), -7, device=device))
         if self.shared:
-            arguments["shared"] = random_experts(1, self.hidden, self.shared, self.format, device, self.dtype)
+            arguments["shared"] = self._experts(1, self.shared, self.formats[1], device)
+        if self.shared_weighted:
+            arguments["shared_weight"] = arguments["x"][:, 0].sigmoid()
         if self.swiglu_limit is not None:
             arguments["swiglu_limit"] = self.swiglu_limit
         if self.activation != "silu":
@@ -126,7 +169,7 @@ class MoeCase(Case):
         return oracle.moe(**for_oracle(arguments))
 
     def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
-        require_close_tokens(result, expected[0], self.format)
+        require_close_tokens(result, expected[0], *self.formats)
         if "counts" in arguments:
             require_close("counts", arguments["counts"], expected[1])
 

@@ -4,38 +4,56 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-_ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "silu": lambda gate, up: gate * torch.sigmoid(gate) * up,
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": lambda z: z * torch.sigmoid(z),
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "relu2": lambda z: z.clamp(min=0) ** 2,
+    "swigluoai": lambda z: z * torch.sigmoid(1.702 * z),
 }
 
 
-def _quantized(rows: Tensor) -> Tensor:
-    """What is left of float64 rows after int8. The scaling is in fp32 by definition: it decides the ties."""
-    single = rows.float()
+def _quantized(rows: Tensor, fp8: bool) -> Tensor:
+    """What is left of float64 rows after int8 or e4m3. The scaling is in fp32 by definition: it decides the ties."""
+    single, largest = rows.float(), 448 if fp8 else 127
     peak = single.abs().amax(1, keepdim=True)
-    factor = (127 / peak.double()).float()
-    steps = torch.where(factor.isfinite(), (single * factor).round(), 0)
-    return steps.double() * peak.double() / 127
+    factor = (largest / peak.double()).float()
+    scaled = (single * factor).double()
+    # An e4m3 has four significant bits, and no step below 2**-9.
+    step = (scaled.frexp().exponent.clamp(min=-5) - 4).double().exp2() if fp8 else 1
+    return torch.where(factor.isfinite(), (scaled / step).round() * step, 0) * peak.double() / largest
 
 
-def _matrix(weights: Any, projection: str, index: int) -> Tensor:
+def _as_input(rows: Tensor, weights: Any, dtype: torch.dtype) -> Tensor:
+    if weights.format not in ("int8", "fp8", "fp8_block"):
+        return rows.to(dtype).double()
+    groups = rows.split(weights.block_shape[1] if weights.block_shape else rows.shape[1], 1)
+    return torch.cat([_quantized(group, weights.format != "int8") for group in groups], 1)
+
+
+def _linear(rows: Tensor, weights: Any, projection: str, index: int) -> Tensor:
     """Float and int8 weights are spelled out here. Any other format is defined by its own `dequantize`."""
-    parts = weights._expert(projection, index)
-    if weights.format == "int8":
-        return parts[0].double() * parts[1].double().reshape(-1, 1)
-    return parts[0].double() if weights.format == "float" else weights._format.dequantize(parts, torch.float64)
+    parts, bias = weights._expert(projection, index), getattr(weights, f"{projection}_bias")
+    if weights.format in ("float", "int8"):
+        matrix = parts[0].double() * (parts[1].double().reshape(-1, 1) if parts[1:] else 1)
+    else:
+        matrix = weights._format.dequantize(parts, weights._matrix(projection), torch.float64)
+    return rows @ matrix.t() + (0 if bias is None else bias[index].double())
 
 
 def _expert(x: Tensor, weights: Any, index: int, activation: str, limit: float | None) -> Tensor:
-    def as_input(rows: Tensor) -> Tensor:
-        return _quantized(rows) if weights.format == "int8" else rows.to(x.dtype).double()
-
-    gate, up = (as_input(x.double()) @ _matrix(weights, "w13", index).t()).chunk(2, 1)
-    if limit is not None:
-        gate, up = gate.clamp(max=float(limit)), up.clamp(-float(limit), float(limit))
-    return (as_input(_ACTIVATIONS[activation](gate, up)) @ _matrix(weights, "w2", index).t()).to(x.dtype).double()
+    z, act = _linear(_as_input(x.double(), weights, x.dtype), weights, "w13", index), _ACTIVATIONS[activation]
+    if weights.gated:
+        gate, up = (z[:, 0::2], z[:, 1::2]) if weights.interleaved else z.chunk(2, 1)
+        offset, default_limit = (1, 7) if activation == "swigluoai" else (0, torch.inf)
+        limit = default_limit if limit is None else float(limit)
+        hidden = act(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + offset)
+    else:
+        hidden = act(z)
+    return _linear(_as_input(hidden, weights, x.dtype), weights, "w2", index).to(x.dtype).double()
 
 
 def moe(
@@ -48,6 +66,7 @@ def moe(
     shared: Any = None,
     swiglu_limit: float | None = None,
     activation: str = "silu",
+    shared_weight: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The float64 result and each expert's count. An expert's tokens are multiplied together, to read it once."""
     experts = len(weights.w13)
@@ -66,5 +85,6 @@ def moe(
             out.index_add_(0, tokens, y * topk_weights[tokens, slots, None].double())
     if shared is not None:
         chosen = torch.tensor(active, dtype=torch.bool, device=x.device)
-        out[chosen] += _expert(x[chosen], shared, 0, activation, swiglu_limit)
+        factors = 1 if shared_weight is None else shared_weight.reshape(-1, 1)[chosen].double()
+        out[chosen] += factors * _expert(x[chosen], shared, 0, activation, swiglu_limit)
     return out, torch.tensor([len(routes) for routes in served], device=x.device)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilestep.formats import FORMATS
+from tilestep.formats import format_with_key
 from tilestep.harness.cases import Arguments, Mismatch, Random, poisoned_allocations, require_close
 from tilestep.harness.families.moe.cases import MoeCase, require_close_tokens
 from tilestep.moe.api import fused_moe
@@ -46,6 +46,7 @@ class ParallelCase:
             max_decode_tokens=self.capacity,
             shared=arguments.get("shared"),
             shared_expert_ranks=self.shared_ranks,
+            activation=whole.activation,
             swiglu_limit=whole.swiglu_limit,
             backend=backend,
             **options,
@@ -73,9 +74,9 @@ class ParallelCase:
                 )
             methods.append(layer.last_choice.method)  # type: ignore[union-attr]
             try:
-                if FORMATS[whole.format].batch_invariant and methods[-1] is not CommMethod.ALLGATHER:
+                if format_with_key(whole.format).batch_invariant and methods[-1] is not CommMethod.ALLGATHER:
                     require_close("out", out, fused_moe(**ours))
-                require_close_tokens(out, whole.expected(ours)[0], whole.format)
+                require_close_tokens(out, whole.expected(ours)[0], *whole.formats)
                 require_close("counts", counts, self._counts(whole, batches, ranks))
             except Mismatch as error:
                 mismatches.append(f"step {number}: {error}")
@@ -110,6 +111,9 @@ PARALLEL = [
         "log2phy, odd sizes", replace(_LAYER, hidden=75, intermediate=21, dtype=torch.float32), _UNEQUAL, remapped=True
     ),
     ParallelCase("bf16", replace(_LAYER, format="float", shared=16, ragged=True), _UNEQUAL),
+    ParallelCase("FP8 blocks", replace(_LAYER, format="fp8_block 32 32", hidden=80, shared=40, ragged=True), _UNEQUAL),
+    ParallelCase("FP8, not gated", replace(_LAYER, format="fp8", gated=False, activation="relu2"), _UNEQUAL[:1]),
+    ParallelCase("MXFP4", replace(_LAYER, format="mxfp4", biased=True, activation="swigluoai"), _UNEQUAL[:1]),
 ]
 
 
@@ -119,5 +123,6 @@ def parallel_cases(ranks: int) -> list[tuple[ParallelCase, CommMethod]]:
         (case, method)
         for case in PARALLEL
         for method in CommMethod
-        if case.shared_ranks < ranks and (case.layer.format == "int8" or method is not CommMethod.FUSED_MC2)
+        if case.shared_ranks < ranks
+        and (format_with_key(case.layer.format).inputs or method is not CommMethod.FUSED_MC2)
     ]

@@ -33,6 +33,25 @@ CHECKS: list[Case] = [
     replace(_SMALL, label="fp32, a tensor per expert", format="float", dtype=torch.float32, listed=True),
 ]
 
+_ODD = replace(_SMALL, hidden=176, intermediate=80, experts=3, top_k=2, biased=True)
+CHECKS += [
+    replace(
+        _ODD, label="int8, interleaved with biases", interleaved=True, shared=16, shared_weighted=True, ragged=True
+    ),
+    replace(_ODD, label="int8, not gated", gated=False, activation="relu2", listed=True),
+    replace(_ODD, label="fp8, a large batch", format="fp8", tokens=70, dtype=torch.float16),
+    replace(_ODD, label="fp8_block, a cut block", format="fp8_block", intermediate=192, tokens=1, listed=True),
+    replace(_ODD, label="fp8_block, small blocks", format="fp8_block 64 32", interleaved=True, tokens=70, ragged=True),
+    replace(_ODD, label="fp8_block, an int8 shared expert", format="fp8_block 32 64", shared=48, shared_format="int8"),
+    replace(_ODD, label="int4, zero points in fp16", format="int4 32 1", dtype=torch.float16, tokens=70, ragged=True),
+    replace(_ODD, label="int4, whole rows in fp32", format="int4 -1 1", dtype=torch.float32, hidden=75, listed=True),
+    replace(_ODD, label="int4, a bf16 shared expert", format="int4 16 0", tokens=1, shared=48, shared_format="float"),
+    replace(_ODD, label="mxfp4, as in gpt-oss", format="mxfp4", hidden=352, interleaved=True, activation="swigluoai"),
+    replace(
+        _ODD, label="nvfp4, not gated in fp16", format="nvfp4", gated=False, activation="relu2", dtype=torch.float16
+    ),
+]
+
 # Every format and every activation that is registered is checked, with no further entry here.
 _BUSY = replace(_SMALL, tokens=20, hidden=256, intermediate=128, experts=3, top_k=2, shared=128, ragged=True)
 CHECKS += [replace(_BUSY, label=f"the {name} format", format=name) for name in FORMATS]

@@ -4,6 +4,7 @@ import torch
 
 from tilestep._runtime.target import Target
 from tilestep.formats import FORMATS
+from tilestep.formats.base import Matrix
 from tilestep.harness.families.base import Search, TuneSizes, grid
 from tilestep.harness.families.moe.cases import MoeCase, in_words
 from tilestep.moe import tiles
@@ -21,7 +22,7 @@ def searches(sizes: TuneSizes, target: Target) -> list[Search]:
         grid(group_m=(1, 4, 16)),
     ]
     format = FORMATS[sizes.format]
-    bits = format.bits(format.quantize(torch.ones(128, 128, dtype=sizes.dtype, device="cpu"))[0])
+    bits = format.bits(format.quantize(torch.ones(128, 128, dtype=sizes.dtype, device="cpu"), Matrix(128, 128))[0])
     found = []
     for tokens in sorted({tiles.size_class(count) for count in sizes.tokens}):
         shape = tiles.MoeShape(sizes.hidden, sizes.intermediate, sizes.experts, sizes.top_k, format.name, bits, tokens)

@@ -59,6 +59,7 @@ def ep_send(
     SLOTS: tl.constexpr,
     SLOTS_BLOCK: tl.constexpr,
     HIDDEN: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     HIDDEN_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -98,9 +99,9 @@ def ep_send(
         one = tl.arange(0, 1)
         quantize_rows(
             x_ptr + (token + one).to(tl.int64) * x_stride,
-            tokens_ptr + peer_offset(tokens_ptr, shifts_ptr, rank, True) + (row + one) * HIDDEN,
-            scales_ptr + peer_offset(scales_ptr, shifts_ptr, rank, True) + row + one,
-            one == 0, HIDDEN, HIDDEN_BLOCK,
+            tokens_ptr + peer_offset(tokens_ptr, shifts_ptr, rank, True),
+            scales_ptr + peer_offset(scales_ptr, shifts_ptr, rank, True),
+            row + one, one == 0, HIDDEN, GROUP_SIZE, HIDDEN_BLOCK,
         )  # fmt: skip
 
 

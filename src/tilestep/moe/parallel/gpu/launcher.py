@@ -110,6 +110,7 @@ class _Planner:
 
     def _send(self, mask: Strided | None) -> None:
         call, settings, weights = self.call, self.settings, Strided.of(self.call.topk_weights)
+        format: Any = call.weights._format.inputs
         log2phy, map_size = Strided.optional(call.log2phy), 0 if call.log2phy is None else call.log2phy.shape[0]
         routes = Routes(self.tokens, settings.top_k, Strided.of(call.topk_ids), mask, log2phy, map_size)
         args = {
@@ -127,17 +128,17 @@ class _Planner:
             "SLOTS": settings.slots,
             "SLOTS_BLOCK": next_pow2(settings.slots),
             "HIDDEN": self.hidden,
+            "GROUP_SIZE": format.group_size,
             "HIDDEN_BLOCK": row_block(self.hidden),
         }
         self.pipeline.add(Launch(ep_send, (call.rows * settings.world_size,), args, warps=8, wait=Wait.FIRST))
 
     def _run_replicated(self) -> Rows | None:
-        pipeline, weights, inputs = self.pipeline, self.call.replicated, self.x
+        pipeline, weights = self.pipeline, self.call.replicated
         if weights is None:
             return None
         experts = PlannedExperts.of(weights, self.settings.activation, self.tokens, 1, 1, pipeline.target)
-        if experts.format.input_dtype is not None:
-            inputs = pipeline.quantize(inputs, pipeline.one_group(self.tokens))
+        inputs = pipeline.inputs_for(experts, self.x, self.tokens)
         return pipeline.run_shared(inputs, self.tokens, experts, self.call.x.dtype)
 
     def _run_experts(self) -> Rows:

@@ -14,7 +14,7 @@ def run(shard: Shard, step: Step, rows: int) -> tuple[Tensor, Tensor]:
     counts = x.new_empty(shard.weights.num_experts, dtype=torch.int64)
     options = {
         "activation": shard.activation.name,
-        "swiglu_limit": shard.activation.swiglu_limit,
+        "swiglu_limit": shard.activation.limit,
         "backend": shard.backend,
     }
     if ranks.size == 1:

@@ -12,11 +12,11 @@ from tilestep.moe.weights import ExpertWeights
 
 def quantize(shard: Shard, x: Tensor, weights: ExpertWeights) -> Inputs:
     """The rows of x as `weights` takes them."""
-    if shard.backend == "torch" or weights._format.input_dtype is None:
+    if shard.backend == "torch" or (format := weights._format.inputs) is None:
         return Inputs.of(x, weights)
     from tilestep.moe.parallel.methods import launchers
 
-    return Inputs(*launchers.quantize(launchers.QuantizeCall(launchers.dense(x), shard.backend)))
+    return Inputs(*launchers.quantize(launchers.QuantizeCall(launchers.dense(x), format, shard.backend)))
 
 
 def run_experts(

@@ -8,6 +8,7 @@ first has shown that we have combined the old ones.
 """
 
 import time
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,15 +47,16 @@ def obstacle(ranks: Ranks, device: torch.device, backend: str) -> str | None:
 
 
 def serves(weights: ExpertWeights) -> bool:
-    """The windows hold int8 tokens, so the weights' format must take those."""
-    return weights._format.input_dtype == torch.int8
+    """The windows hold quantised tokens, so the weights' format must take those."""
+    return weights._format.inputs is not None
 
 
 def open_windows(shard: Shard, capacity: int) -> Windows:
     """Collective. Raises NoPeerMemory on every rank or on none."""
     if reason := obstacle(shard.ranks, shard.weights.device, shard.backend):
         raise NoPeerMemory(reason)
-    shape = WindowShape(shard.ranks.size, capacity, shard.slots, shard.weights.hidden_size)
+    format: Any = shard.weights._format.inputs
+    shape = WindowShape(shard.ranks.size, capacity, shard.slots, shard.weights.hidden_size, format)
     return Windows.of(shard.ranks, shape, shard.weights.device)
 
 
@@ -87,16 +89,16 @@ def _round_on_host(
 ) -> tuple[Tensor, Tensor]:
     ranks, addresses, (tokens, hidden), dtype = shard.ranks, Addresses.of(shard, step), step.x.shape, step.x.dtype
     (values, scales), experts = Inputs.of(step.x, shard.weights), addresses.by_rank(ranks.size, rows)
-    first = ranks.rank * rows
+    first, groups = ranks.rank * rows, windows.shape.format.groups(hidden)
     for peer, wanted in zip(windows.peers, experts, strict=True):
         sent = (wanted >= 0).any(1).nonzero()[:, 0]
-        peer["tokens"].view(-1, hidden)[first + sent] = values[sent]
-        peer["scales"].view(-1, 1)[first + sent] = scales[sent]  # type: ignore[index]
+        peer["tokens"].view(torch.int8).view(-1, hidden)[first + sent] = values.view(torch.int8)[sent]
+        peer["scales"].view(-1, groups)[first + sent] = scales[sent]  # type: ignore[index]
         peer["experts"].view(-1, shard.slots)[first : first + rows] = wanted
     _handshake(windows, ranks.rank, handshake)
 
     own, total = windows.own, ranks.size * rows
-    received = Inputs(own["tokens"].view(-1, hidden)[:total], own["scales"].view(-1, 1)[:total])
+    received = Inputs(own["tokens"].view(-1, hidden)[:total], own["scales"].view(-1, groups)[:total])
     wanted = own["experts"].view(-1, shard.slots)[:total]
     y, counts = compute.run_experts(shard, received, wanted, shard.weights, dtype)
     results = [peer["results"].view(dtype).view(-1, shard.slots, hidden) for peer in windows.peers]

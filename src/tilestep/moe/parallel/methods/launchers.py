@@ -10,6 +10,7 @@ from tilestep._runtime.launch import pointer
 from tilestep._runtime.operator import Operator
 from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.target import kernel_target
+from tilestep.formats.inputs import InputFormat
 from tilestep.moe.activations import Activation
 from tilestep.moe.launcher import new_pipeline
 from tilestep.moe.operands import PlannedExperts, Routes, Rows, Strided
@@ -32,6 +33,7 @@ def pipeline_for(backend: str, device: torch.device) -> MoePipeline:
 
 class QuantizeCall(NamedTuple):
     x: Tensor
+    format: InputFormat
     backend: str
     codes: Any = None
     scales: Any = None
@@ -40,7 +42,7 @@ class QuantizeCall(NamedTuple):
 def _plan_quantize(call: QuantizeCall) -> MoePipeline:
     pipeline, hidden = pipeline_for(call.backend, call.x.device), exact(call.x.shape[1])
     out = Rows.packed(call.codes, hidden, call.scales)
-    pipeline.quantize(Rows.packed(call.x, hidden), pipeline.one_group(call.x.shape[0]), out)
+    pipeline.quantize(Rows.packed(call.x, hidden), pipeline.one_group(call.x.shape[0]), call.format, out)
     return pipeline
 
 
@@ -49,8 +51,10 @@ quantize = Operator(
     plan=_plan_quantize,
     varying=("x", "codes", "scales"),
     outputs={
-        "codes": lambda call: call.x.new_empty(call.x.shape, dtype=torch.int8),
-        "scales": lambda call: call.x.new_empty((call.x.shape[0], 1), dtype=torch.float32),
+        "codes": lambda call: call.x.new_empty(call.x.shape, dtype=call.format.dtype),
+        "scales": lambda call: call.x.new_empty(
+            (len(call.x), call.format.groups(call.x.shape[1])), dtype=torch.float32
+        ),
     },
 )
 

@@ -11,6 +11,10 @@ from tilestep._core.checks import Shape, check_tensor
 Bank = Tensor | Sequence[Tensor]
 
 
+def frozen(bank: Any) -> Any:
+    return tuple(bank) if isinstance(bank, list) else bank
+
+
 def first_of(bank: Any) -> Tensor:
     """The stack, or the first expert's tensor."""
     return bank[0] if isinstance(bank, (list, tuple)) else bank

@@ -1,0 +1,85 @@
+"""e4m3 weights with a scale for each row or for each block. Activations are quantised to e4m3 too."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import FLOATS
+from tilestep._core.intmath import ceil_div
+from tilestep.formats.base import Matrix, Part, WeightFormat
+from tilestep.formats.inputs import E4M3, LARGEST, InputFormat, in_groups, scale_groups
+from tilestep.formats.int8 import RowScaled
+
+BLOCK_SIDES = (32, 64, 128)
+# Hopper's FP8 instructions keep about 14 bits of a sum. That moves some hidden values by a whole step of e4m3.
+_TOLERANCE, _MEDIAN_TOLERANCE = 0.04, 0.015
+
+
+def widen(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """`codes.to(dtype)`, which is slow on a CPU. An e4m3's bits, moved into an fp16, are 1/256 of it."""
+    if not codes.is_cpu:
+        return codes.to(dtype)
+    bits = codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    bits |= (bits + 0x80).bitwise_and_(0x4000)  # Only a NaN carries into the exponent's top bit, and so stays one.
+    return bits.view(torch.float16).to(dtype).mul_(256)
+
+
+class Fp8(RowScaled):
+    name = "fp8"
+    code_dtypes = (E4M3,)
+    tolerance, median_tolerance = _TOLERANCE, _MEDIAN_TOLERANCE
+
+    def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        codes, scales = parts
+        return widen(codes, dtype).mul_(scales.reshape(-1, 1))
+
+
+@dataclass(frozen=True)
+class Fp8Block(WeightFormat):
+    """Gate and up have their own blocks, gate's first. Two times 192 rows in blocks of 128 have 4 rows of scales."""
+
+    name = "fp8_block"
+    code_dtypes = (E4M3,)
+    tolerance, median_tolerance = _TOLERANCE, _MEDIAN_TOLERANCE
+
+    block_n: int = 128
+    block_k: int = 128
+
+    @classmethod
+    def of(cls, shape: object, argument: str = "block_shape") -> "Fp8Block":
+        if not isinstance(shape, list | tuple) or len(shape) != 2 or not all(side in BLOCK_SIDES for side in shape):
+            raise ValueError(f"{argument} is {shape!r}; expected two sides, each 32, 64 or 128")
+        return cls(int(shape[0]), int(shape[1]))
+
+    @property
+    def inputs(self) -> InputFormat:
+        return InputFormat(E4M3, self.block_k)
+
+    @property
+    def max_block_k(self) -> int:
+        return self.block_k
+
+    def parts(self, codes: Tensor, matrix: Matrix) -> Sequence[Part]:
+        halves = 2 if matrix.gated else 1
+        grid = (halves * ceil_div(matrix.n // halves, self.block_n), ceil_div(matrix.k, self.block_k))
+        return [Part(self.code_dtypes, [(matrix.n, matrix.k)]), Part(FLOATS, [grid])]
+
+    def quantize(self, floats: Tensor, matrix: Matrix) -> tuple[Tensor, ...]:
+        groups = in_groups(floats.float(), self.block_k)
+        row_peaks = matrix.halves(groups.abs().amax(2))
+        scales = torch.cat([in_groups(half.t(), self.block_n).amax(2).t() for half in row_peaks]) / LARGEST[E4M3]
+        scaled = (groups / self._by_row(scales, matrix)[..., None]).nan_to_num_(0).clamp_(-448, 448)
+        return scaled.flatten(1)[:, : matrix.k].to(E4M3).contiguous(), scales.contiguous()
+
+    def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        codes, scales = parts
+        return scale_groups(widen(codes, dtype), self._by_row(scales, matrix), self.block_k)
+
+    def _by_row(self, scales: Tensor, matrix: Matrix) -> Tensor:
+        """The grid, with a row of scales for each row of codes."""
+        result = scales.new_empty(matrix.n, scales.shape[1])
+        for rows, grid in zip(matrix.halves(result), scales.chunk(2 if matrix.gated else 1), strict=True):
+            rows.copy_(grid.repeat_interleave(self.block_n, 0)[: len(rows)])
+        return result

@@ -1,0 +1,52 @@
+"""What the 4-bit formats share: the order in which their codes are packed.
+
+A row is cut into runs of 32 inputs, and each run into four int32 words. From its low end, word 0 holds the inputs
+0, 8, 16, 24, 1, 9, 17, 25, and word t those plus 2 t. One shift and one mask then leave two adjacent inputs in a word's
+halves, and a word is just what one thread gives to a matrix instruction. Zeros fill the last run.
+"""
+
+import torch
+from torch import Tensor
+
+from tilestep._core.intmath import round_up
+from tilestep.formats.base import Matrix, Part, WeightFormat
+from tilestep.formats.inputs import in_groups
+
+RUN = 32
+
+
+class FourBit(WeightFormat):
+    code_dtypes = (torch.int32,)
+    packed = True
+
+    @property
+    def max_block_k(self) -> int:
+        return 256  # A step's weights are unpacked into registers.
+
+    def bits(self, codes: Tensor) -> int:
+        return 4
+
+    def _words(self, matrix: Matrix) -> Part:
+        return Part(self.code_dtypes, [(matrix.n, round_up(matrix.k, RUN) // 8)])
+
+
+def pack(nibbles: Tensor) -> Tensor:
+    """Our words, from uint8 values of 0 to 15, [N, K]."""
+    ordered = in_groups(nibbles, RUN).unflatten(2, (4, 4, 2)).permute(0, 1, 3, 4, 2).flatten(1)
+    return join_nibbles(ordered).view(torch.int32)
+
+
+def unpack(words: Tensor, k: int) -> Tensor:
+    """The reverse of `pack`."""
+    return split_nibbles(words).unflatten(1, (-1, 4, 2, 4)).permute(0, 1, 4, 2, 3).flatten(1)[:, :k]
+
+
+def split_nibbles(packed: Tensor) -> Tensor:
+    """Every nibble of the last axis as a uint8, lowest first."""
+    octets = packed.new_empty(packed.shape).copy_(packed).view(torch.uint8)
+    return torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+
+
+def join_nibbles(nibbles: Tensor) -> Tensor:
+    """Bytes, with each even value of the last axis in the low half."""
+    return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous()
