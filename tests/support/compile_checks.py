@@ -21,12 +21,14 @@ from tilestep._runtime import programs, triton_compat
 from tilestep._runtime.compiler import watch_compiles
 from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
+from tilestep.formats import FORMATS, format_of
 from tilestep.harness.cases import Random
 from tilestep.harness.families import CHECKS
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
+from tilestep.moe.weights.layout import Layout
 
 TARGETS = {
     "sm_80": Target("A100", "cuda", 80, 108, 166912),
@@ -35,6 +37,7 @@ TARGETS = {
     "gfx942": Target("MI300X", "hip", "gfx942", 304, 65536, warp_size=64),
 }
 EVERY_KERNEL = ("ragged", "packed and speculative", "mixed groups", "shared expert and", "int8, a tensor per expert")
+HOPPER_MMA = (r"wgmma\S*e4m3\.e4m3", r"wgmma\S*bf16\.bf16")  # With quantised inputs, and without.
 INT8_MMA = {"cuda": r"mma\S*\.s32\.s8\.s8|kind::i8", "hip": r"v_mfma_i32\w+_i8"}
 
 
@@ -42,19 +45,21 @@ def run(case):
     case.run(case.arguments(CPU, "triton"))
 
 
-def real_moe(shape, tokens, dtype):
+def real_moe(shape, tokens, dtype, format=None):
     """On tensors with no storage."""
     hidden, intermediate, experts, top_k = shape
 
     def empty(*sizes, dtype=torch.float32):
         return torch.empty(sizes, dtype=dtype, device="meta")
 
-    scales = (empty(experts, 2 * intermediate), empty(experts, hidden)) if dtype == torch.int8 else ()
-    banks = empty(experts, 2 * intermediate, hidden, dtype=dtype), empty(experts, hidden, intermediate, dtype=dtype)
+    codes = empty(dtype=dtype)
+    layout = Layout(format or format_of(codes))
+    parts = zip(*(layout.format.parts(codes, m) for m in layout.matrices(2 * intermediate, hidden)), strict=True)
+    banks = [empty(experts, *part.shapes[0], dtype=part.dtypes[0]) for pair in parts for part in pair]
     batch = empty(tokens, top_k, dtype=torch.int32), empty(tokens, top_k)
     x = empty(tokens, hidden, dtype=torch.bfloat16)
     with Work() as work:
-        fused_moe(x, ExpertWeights(*banks, *scales), *batch, backend="triton")
+        fused_moe(x, ExpertWeights._of(layout, banks), *batch, backend="triton")
     return work.total
 
 
@@ -63,10 +68,26 @@ def only_the_variant_that_runs():
     programs.build_program = lambda pipeline: pipeline.variants.clear() or build(pipeline)
 
 
-def every_case(target):
+def every_case(target, ascend_serves=True):
     only_the_variant_that_runs()
     for case in CHECKS:
-        run(case)
+        if case.runs_on_ascend == ascend_serves:
+            run(case)
+
+
+def every_narrow_case(target):
+    every_case(target, ascend_serves=False)
+
+
+def every_format(target):
+    """A decode and a prefill at a real size, on the matrix units."""
+    for format, tokens in product(FORMATS.values(), (1, 4096)):
+        if not format.runs_on_ascend:
+            with watch_compiles() as compiled:
+                real_moe(MOE_SHAPES["Qwen3-Next"], tokens, format.code_dtypes[0], format)
+            wanted = HOPPER_MMA[format.inputs is None] if target.arch == 90 else "mma|mfma"
+            for binary in [binary for binary in compiled if binary.name == "moe_matmul"]:
+                assert re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]), format
 
 
 def ascend_kernels(target):

@@ -68,7 +68,14 @@ def moe(device):
     layer = MoeCase("", 1, 64, 32, 16, 3, shared=16)
     arguments = layer.arguments(device)
     warmup(arguments["weights"], 3, max_tokens=600, shared=arguments["shared"], backend="triton")
+    narrow = MoeCase(
+        "", 1, 128, 64, 4, 2, format="fp8_block 64 64", shared=64, shared_format="int4", shared_weighted=True
+    )
+    arguments = narrow.arguments(device)
+    warmup(arguments["weights"], 2, max_tokens=8, shared=arguments["shared"], backend="triton")
     yield
+    for tokens in (1, 3, 8):
+        _run(replace(narrow, tokens=tokens, shared_weighted=tokens > 1), device, tokens % 4)
     for tokens in (0, 2, *BATCHES, 33, 100, 130, 256, 257, 600):
         varied = {"ragged": tokens % 2 == 0, "swiglu_limit": 7.0 if tokens % 3 else None}
         _run(
