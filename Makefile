@@ -57,5 +57,5 @@ $(VENV)/.runtime: pyproject.toml Makefile
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install -q '$(TRITON)'
-	$(BIN)/python -m pip install -q -e '.[dev]'
+	$(BIN)/python -m pip install -q -e '.[dev,writers]'
 	touch $@

@@ -16,6 +16,7 @@ from helpers import ROOT
 from tilestep.integrations.common.seams import find, rebind
 from tilestep.integrations.vllm import plugin, register
 from tilestep.integrations.vllm.counting import logger, tally
+from tilestep.integrations.vllm.schemes import SCHEMES
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
 if not torch.cuda.is_available():
@@ -83,8 +84,8 @@ def start(monkeypatch, caplog):
         prefill, update = map(find, CONV_FUNCTIONS.get(device, CONV_FUNCTIONS["cuda"]))
         return SimpleNamespace(prefill=prefill, update=update)
 
-    for module in ("quantization.compressed_tensors.compressed_tensors_moe", "quantization.online.int8"):
-        importlib.import_module(f"vllm.model_executor.layers.{module}")  # So that it sees the real platform.
+    for path in SCHEMES:
+        find(path)  # So that its module sees the real platform.
     yield start
     for path, function in conv.items():
         rebind(find(path), function)
@@ -109,3 +110,26 @@ def unpinned_without_a_gpu(monkeypatch):
     monkeypatch.setattr(metadata, "PIN_MEMORY", False)
     monkeypatch.setattr(metadata, "np_to_pinned_tensor", torch.from_numpy)
     monkeypatch.setattr(importlib.import_module("vllm.v1.worker.gpu.buffer_utils"), "UvaBuffer", plain_buffer)
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    distributed, configs = find("vllm.distributed"), find("vllm.config")
+    with configs.set_current_vllm_config(configs.VllmConfig()):
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('rank')}/store", 0, "gloo")
+        distributed.initialize_model_parallel(1, 1)
+    device = torch.device(find("vllm.platforms:current_platform").device_type)
+    find("vllm.v1.worker.workspace:init_workspace_manager")(device)
+    yield device
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
+
+
+@pytest.fixture
+def engine(one_rank):
+    """The config under which a model builds its MoE layers."""
+    config = find("vllm.config:VllmConfig")()
+    config.scheduler_config.max_num_batched_tokens = 16
+    config.kernel_config.moe_backend = "auto" if one_rank.type == "cpu" else "triton"
+    with find("vllm.config:set_current_vllm_config")(config), one_rank:
+        yield config

@@ -1,57 +1,27 @@
 """vLLM's own MoE layer, built and loaded as a model does it."""
 
+import copy
+
 import pytest
 import torch
 from helpers import assert_same
-from vllm import distributed, envs
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.forward_context import set_forward_context
+from plugin.moe_layers import BACKEND, ON_CPU, forward, score
+from plugin.published import CHECKPOINTS
+from vllm import envs
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.experts_int8 import ExpertsInt8Config
-from vllm.platforms import current_platform
-from vllm.v1.worker.workspace import init_workspace_manager
 
 from tilestep import ExpertWeights, fused_moe
-from tilestep.integrations.vllm import counts
 
-DEVICE = torch.device(current_platform.device_type)
-ON_CPU = DEVICE.type == "cpu"
-BACKEND = "torch" if ON_CPU else ""  # On a CPU, float experts are served only if a back end is named.
 EXPERTS, HIDDEN, INTERMEDIATE = 4, 256, 128
-INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
-W8A8 = {
-    "targets": ["re:.*experts.*"],
-    "weights": {**INT8, "strategy": "channel", "dynamic": False},
-    "input_activations": {**INT8, "strategy": "token", "dynamic": True},
-}
-
-
-@pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
-    with set_current_vllm_config(VllmConfig()):
-        distributed.init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('rank')}/store", 0, "gloo")
-        distributed.initialize_model_parallel(1, 1)
-    init_workspace_manager(DEVICE)
-    yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
-
-
-@pytest.fixture
-def engine(one_rank):
-    config = VllmConfig()
-    config.scheduler_config.max_num_batched_tokens = 16
-    config.kernel_config.moe_backend = "auto" if ON_CPU else "triton"
-    with set_current_vllm_config(config), DEVICE:
-        yield config
 
 
 def build(engine, format="float", top_k=2, dtype=torch.bfloat16, **options):
     quantization = None
     if format == "int8":
-        quantization = CompressedTensorsConfig.from_config({"format": "int-quantized", "config_groups": {"0": W8A8}})
+        quantization = CompressedTensorsConfig.from_config(copy.deepcopy(CHECKPOINTS["int8"][1]))
     elif format == "weight-only":
         quantization = ExpertsInt8Config()
     prefix = f"model.layers.{len(engine.compilation_config.static_forward_context)}.mlp.experts"
@@ -77,11 +47,6 @@ def load(layer, weights):
     return layer
 
 
-def forward(engine, layer, x, logits):
-    with set_forward_context(None, engine, num_tokens=len(x)):
-        return layer(x.clone(), logits)
-
-
 def batch(dtype=torch.bfloat16, top_k=2, tokens=9):
     x, logits = torch.randn(tokens, HIDDEN, dtype=dtype), torch.randn(tokens, EXPERTS)
     chosen, ids = logits.topk(top_k)
@@ -90,10 +55,6 @@ def batch(dtype=torch.bfloat16, top_k=2, tokens=9):
 
 def distance(got, want):
     return ((got.float() - want.float()).norm(dim=1) / want.float().norm(dim=1)).max()
-
-
-def score(name):
-    return counts()[name]["served"], counts()[name]["declined"]
 
 
 @pytest.mark.parametrize("format", ["float", "int8"])
@@ -159,7 +120,7 @@ def is_declined(engine, warnings, reason, **options):
     """The layer is then wholly vLLM's. On a CPU, vLLM has no kernel for some layers, and says so as it would alone."""
     for _ in range(2):
         try:
-            assert not hasattr(build(engine, **options).routed_experts.quant_method, "_tilestep_warm")
+            assert not hasattr(build(engine, **options).routed_experts.quant_method, "_tilestep")
         except NotImplementedError:
             assert ON_CPU
     return score("moe_layers") == (0, 2) and len(warnings()) == 1 and reason in warnings()[0]
@@ -169,8 +130,8 @@ def is_declined(engine, warnings, reason, **options):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation": "gelu"}, "the activation is gelu"),
-        ({"has_bias": True}, "biases"),
+        ({"activation": "swiglustep"}, "the activation is swiglustep"),
+        ({"activation": "gelu", "swiglu_limit": 3.0}, "gelu with a limit of 3.0"),
         ({"swiglu_alpha": 1.702}, "alpha or a beta"),
         ({"swiglu_beta": 1.0}, "alpha or a beta"),
         ({"apply_router_weight_on_input": True}, "several routes"),

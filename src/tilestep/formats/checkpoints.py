@@ -1,6 +1,5 @@
 """Reading one projection as a published checkpoint stores it. It has N outputs and K inputs."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -14,7 +13,7 @@ from tilestep.formats.dense import Dense
 from tilestep.formats.fp4 import Mxfp4, Nvfp4
 from tilestep.formats.fp8 import Fp8, Fp8Block
 from tilestep.formats.inputs import E4M3
-from tilestep.formats.int4 import GROUP_SIZES, WHOLE_ROW, Int4
+from tilestep.formats.int4 import GROUP_SIZES, WHOLE_ROW, Int4, our_group_size
 from tilestep.formats.int8 import Int8
 from tilestep.formats.nibbles import pack, split_nibbles
 from tilestep.formats.schemes import Scheme
@@ -23,6 +22,7 @@ from tilestep.formats.schemes import Scheme
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 # Static scales for the activations, which we work out as we go.
 _NOT_NEEDED = {"input_scale", "input_zero_point", "input_global_scale", "activation_scale"}
+_SCALES = (*FLOATS, torch.float8_e8m0fnu)
 _ANY = (*FLOATS, *INDICES, torch.int8, E4M3)
 _ONE_NUMBER: list[Shape] = [(), (1,), (1, 1)]
 
@@ -42,20 +42,32 @@ class Stored:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def _whole_name(self, name: str) -> str:
+        """Stacked tensors are named like gate_up_proj and gate_up_proj_scale_inv, with no word "weight"."""
+        return (self.prefix + name).replace("_proj_weight", "_proj")
+
     def take(self, name: str, dtypes: Sequence[torch.dtype], *shapes: Shape) -> Tensor:
         if name not in self._tensors:
-            raise ValueError(f"{self.prefix}{name} is missing; that projection has only {', '.join(self._tensors)}")
-        check_tensor(self.prefix + name, self._tensors[name], dtypes, *shapes)
+            raise ValueError(
+                f"{self._whole_name(name)} is missing; that projection has only {', '.join(self._tensors)}"
+            )
+        check_tensor(self._whole_name(name), self._tensors[name], dtypes, *shapes)
         self._unread.discard(name)
         return self._tensors[name]
 
     def refuse(self, name: str, why: str) -> NoReturn:
-        raise ValueError(f"{self.prefix}{name} {why}")
+        raise ValueError(f"{self._whole_name(name)} {why}")
 
     def require_all_read(self, format: WeightFormat) -> None:
         """A tensor that we passed over could change the weights' meaning."""
         for name in sorted(self._unread):
             self.refuse(name, f"is no part of {format.name} weights, so their scheme is not served")
+
+
+def fit_scheme(scheme: Scheme, projections: Sequence[Projection]) -> Scheme:
+    """One group fits any size that is large enough, so an expert's other projections say which it is."""
+    sizes = {each.format.group_size for each in projections if isinstance(each.format, Int4)}
+    return scheme._replace(group_sizes=[max(sizes)]) if len(sizes) == 2 and WHOLE_ROW in sizes else scheme
 
 
 def read_projection(stored: Stored, scheme: Scheme) -> Projection:
@@ -75,28 +87,21 @@ def read_projection(stored: Stored, scheme: Scheme) -> Projection:
 
 
 def _read_8_bit(stored: Stored, scheme: Scheme, weight: Tensor) -> Projection:
-    (n, k), blocks = weight.shape, Fp8Block.of(scheme.block_shape or (128, 128), "the config's block size")
+    (n, k), fp8 = weight.shape, weight.dtype == E4M3
+    blocks = Fp8Block.of(scheme.block_shape or (128, 128), "the config's block size")
     grid = (ceil_div(n, blocks.block_n), ceil_div(k, blocks.block_k))
-    if (
-        "weight_zero_point" in stored
-        and stored.take("weight_zero_point", _ANY, *_ONE_NUMBER, (n, 1), grid).float().any()
-    ):
+    shapes: list[Shape] = [*_ONE_NUMBER, (n,), (n, 1), *[grid] * fp8]
+    if "weight_zero_point" in stored and stored.take("weight_zero_point", _ANY, *shapes).float().any():
         stored.refuse("weight_zero_point", "is not zero, and asymmetric 8-bit weights are not served")
-    if weight.dtype == E4M3 and (
-        "weight_scale_inv" in stored or ("weight_scale" not in stored and scheme.method == "fp8")
-    ):
-        shapes = [grid] if scheme.block_shape else [grid, *_ONE_NUMBER]
-        scales = stored.take("weight_scale_inv", FLOATS, *shapes)
-    else:
-        scales = stored.take("weight_scale", FLOATS, *_ONE_NUMBER, (n,), (n, 1), *[grid] * (weight.dtype == E4M3))
-    # One block may be the whole matrix, and one number is then either format.
-    if (
-        weight.dtype == E4M3
-        and scales.shape == grid
-        and (scales.numel() > 1 or scheme.block_shape or "weight_scale_inv" in stored)
-    ):
-        return Projection(blocks, (weight, scales.float()), k)
-    return Projection(Fp8() if weight.dtype == E4M3 else Int8(), (weight, scales.float().flatten().expand(n)), k)
+    # Despite its name, this scale multiplies the codes too.
+    inverse = fp8 and ("weight_scale_inv" in stored or (scheme.method == "fp8" and bool(scheme.block_shape)))
+    if inverse and scheme.block_shape:
+        shapes = [grid]
+    scales = stored.take("weight_scale_inv" if inverse else "weight_scale", _SCALES, *shapes).float()
+    # A small matrix is one block, and its one number could be of either format.
+    if fp8 and scales.shape == grid and (scales.numel() > 1 or inverse or scheme.block_shape):
+        return Projection(blocks, (weight, scales), k)
+    return Projection(Fp8() if fp8 else Int8(), (weight, scales.flatten().expand(n)), k)
 
 
 def _read_compressed_int4(stored: Stored, scheme: Scheme) -> Projection:
@@ -153,13 +158,13 @@ def _awq_columns(words: Tensor) -> Tensor:
 
 
 def _group_size(stored: Stored, name: str, k: int, groups: int, scheme: Scheme) -> int:
-    sizes = [size if size > 0 else k for size in scheme.group_sizes] or [*GROUP_SIZES[:-1], k // max(groups, 1)]
-    fitting = [size for size in sizes if size > 0 and ceil_div(k, size) == groups]
+    sizes = scheme.group_sizes or [WHOLE_ROW, *GROUP_SIZES, k // max(groups, 1)]
+    fitting = [size for size in sizes if groups == (ceil_div(k, size) if size > 0 else 1)]
     if not fitting:
-        expected = f"groups of {' or '.join(map(str, sizes))}" if scheme.group_sizes else "groups of 16 to 128"
-        stored.refuse(name, f"has {groups} groups for {k} inputs; expected {expected}")
+        expected = " or ".join(map(str, scheme.group_sizes)) or "16 to 128"
+        stored.refuse(name, f"has {groups} groups for {k} inputs; expected a group size of {expected}")
     size = next((size for size in fitting if k % size == 0), fitting[0])
-    if groups > 1 and size % 16:
+    if size != WHOLE_ROW and (size < 16 or size % 16):
         stored.refuse(name, f"has groups of {size} inputs, and only multiples of 16 are served")
     return size
 
@@ -167,18 +172,15 @@ def _group_size(stored: Stored, name: str, k: int, groups: int, scheme: Scheme) 
 def _require_in_order(stored: Stored, name: str, k: int, size: int) -> None:
     if name in stored:
         groups = stored.take(name, INDICES, (k,), (0,))
-        if (groups != torch.arange(len(groups), device=groups.device) // size).any():
+        if (groups != torch.arange(len(groups), device=groups.device) // (size if size > 0 else k)).any():
             stored.refuse(name, "is shuffled, and activation order (desc_act, actorder) is not served")
 
 
 def _int4(nibbles: Tensor, scales: Tensor, zeros: Tensor | None, size: int) -> Projection:
-    """A group of another size, such as 96, becomes several of a size that we have."""
-    k, ours = nibbles.shape[1], math.gcd(size, 128)
+    k, ours = nibbles.shape[1], our_group_size(size)
     grids = [scales] if zeros is None else [scales, zeros]
-    if size in GROUP_SIZES or scales.shape[1] > 1:
+    if ours != size:
         grids = [grid.repeat_interleave(size // ours, 1)[:, : ceil_div(k, ours)] for grid in grids]
-    else:
-        ours = WHOLE_ROW
     return Projection(Int4(ours, int(zeros is not None)), (pack(nibbles), *grids), k)
 
 

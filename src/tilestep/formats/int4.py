@@ -1,5 +1,6 @@
 """4-bit integers with a scale, and perhaps a zero point, for each group of inputs. Activations stay as they are."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,11 @@ from tilestep.formats.nibbles import FourBit, pack, unpack
 WHOLE_ROW = -1
 GROUP_SIZES = (16, 32, 64, 128, WHOLE_ROW)
 SYMMETRIC_ZERO = 8
+
+
+def our_group_size(size: int) -> int:
+    """A checkpoint's group of another size, such as 96, becomes several of a size that we have."""
+    return size if size == WHOLE_ROW else math.gcd(size, 128)
 
 
 @dataclass(frozen=True)

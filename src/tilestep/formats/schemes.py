@@ -3,6 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from tilestep.formats import format_named
+from tilestep.formats.base import WeightFormat
+from tilestep.formats.fp8 import Fp8Block
+from tilestep.formats.int4 import our_group_size
+
 _METHODS = ("fp8", "compressed-tensors", "gptq", "awq", "mxfp4", "modelopt")
 
 
@@ -13,6 +18,13 @@ class Scheme(NamedTuple):
     group_sizes: Sequence[int] = ()
     symmetric: bool | None = None
     zeros_less_one: bool = False  # GPTQ's first checkpoint format stores each zero point minus one.
+
+    def weight_format(self) -> WeightFormat:
+        if self.format is None or len(set(self.group_sizes)) > 1:
+            raise ValueError("quantization_config does not give all its layers one format")
+        sizes: Any = {"group_size": our_group_size(self.group_sizes[0])} if self.group_sizes else {}
+        blocks = Fp8Block.of(self.block_shape or (128, 128), "the config's block size")
+        return format_named(self.format, zero_points=int(not self.symmetric), **sizes, **vars(blocks))
 
 
 def read_scheme(config: Any) -> Scheme:

@@ -3,19 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tilestep.formats import FORMATS
 from tilestep.integrations.common.seams import find, find_like, namesake, require_fields
+from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.vllm.counting import tally
-from tilestep.integrations.vllm.schemes import CONFIG_FIELDS, PARALLEL_FIELDS, SCHEMES, Scheme, refusal
+from tilestep.integrations.vllm.experts import REPLACE_PARAMETER, ServedExperts
+from tilestep.integrations.vllm.refusals import CONFIG_FIELDS, PARALLEL_FIELDS, refusal
+from tilestep.integrations.vllm.schemes import SCHEMES, Scheme
 from tilestep.integrations.vllm.settings import Settings
-from tilestep.moe.api import fused_moe
-from tilestep.moe.arguments import MoeCall
-from tilestep.moe.warmup import plan_size_classes
-from tilestep.moe.weights import ExpertWeights
-from tilestep.moe.weights.layout import Layout
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _LAYER = f"{_MOE}.routed_experts:RoutedExperts"
@@ -28,8 +24,9 @@ def prepare(settings: Settings) -> Callable[[], None]:
     require_fields(f"{_MOE}.config:FusedMoEConfig", CONFIG_FIELDS)
     require_fields(f"{_MOE}.config:FusedMoEParallelConfig", PARALLEL_FIELDS)
     require_fields(f"{_MOE}.runner.moe_runner:MoERunner", ("do_naive_dispatch_combine",))
+    find_like(REPLACE_PARAMETER, "(layer, param_name, new_tensor)")
     without_a_kernel = find_like(_WITHOUT_A_KERNEL, "()")
-    served = {find(path): (scheme, _our_class(path, scheme, settings)) for path, scheme in SCHEMES.items()}
+    served = {find(path): (scheme, _our_class(path, scheme)) for path, scheme in SCHEMES.items()}
 
     def _get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         def build_bare() -> Any:
@@ -40,22 +37,29 @@ def prepare(settings: Settings) -> Callable[[], None]:
         no_kernel = None
         try:
             method = stock(self, prefix, quant_config, moe_config)
-        except NotImplementedError as error:  # vLLM has no kernel for this layer here, but we may have one.
-            method, no_kernel = build_bare(), error
-        if type(method) not in served:
-            reason: str | None = f"vLLM loads it with {type(method).__name__}, whose format we do not serve"
-        else:
+        # vLLM has no kernel for this layer here, or `--moe-backend` names one that cannot run it. We may have one.
+        except (NotImplementedError, ValueError) as error:
+            try:
+                method, no_kernel = build_bare(), error
+            except (AssertionError, NotImplementedError, ValueError):
+                raise error from None  # The trouble was not only the kernel.
+        try:
+            if type(method) not in served:
+                raise Declined(f"vLLM loads it with {type(method).__name__}, whose format we do not serve")
             scheme, ours = served[type(method)]
-            if (reason := refusal(self, scheme, settings)) is None:
-                tally.serve(_LAYERS)
-                method = build_bare()
-                method.__class__ = ours
-                # Another process may have repacked such weights for vLLM's kernel, so vLLM must refuse them.
-                method.supports_pre_processed_weights = False
-                return method
-        tally.hand_back(_LAYERS, str(reason))
-        if no_kernel is not None:
-            raise no_kernel
+            if reason := refusal(self, scheme, scheme.storage(method), settings, no_kernel is None):
+                raise Declined(reason)
+        except Declined as declined:
+            tally.hand_back(_LAYERS, str(declined))
+            if no_kernel is not None:
+                raise no_kernel from None
+            return method
+        tally.serve(_LAYERS)
+        method = build_bare()
+        method.__class__ = ours
+        method._tilestep = ServedExperts(moe_config, scheme.storage(method), settings.backend)
+        # Another process may have repacked such weights for vLLM's kernel, so vLLM must refuse them.
+        method.supports_pre_processed_weights = False
         return method
 
     stock = find_like(f"{_LAYER}._get_quant_method", _get_quant_method)
@@ -67,9 +71,8 @@ def prepare(settings: Settings) -> Callable[[], None]:
     return install
 
 
-def _our_class(path: str, scheme: Scheme, settings: Settings) -> type:
+def _our_class(path: str, scheme: Scheme) -> type:
     """vLLM's method, with our kernels in place of its own."""
-    layout, backend = Layout(FORMATS[scheme.format]), settings.backend
 
     def apply(
         self: Any,
@@ -81,24 +84,21 @@ def _our_class(path: str, scheme: Scheme, settings: Settings) -> type:
         shared_experts_input: Tensor | None,
     ) -> Tensor:
         """vLLM's runner runs the shared experts itself."""
-        # The tensors are looked up at each call, since offloading and reloading bring new ones.
-        weights = ExpertWeights._unchecked(layout, [getattr(layer, name) for name in scheme.tensors])
-        if layer.apply_router_weight_on_input:
-            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        expert_map, limit = layer.expert_map, self.moe.swiglu_limit
-        if not torch.compiler.is_compiling() and not self._tilestep_warm:
-            # A layer's first call is vLLM's profiling run. Planning every batch size now spares the first requests.
-            call = MoeCall(x, weights, topk_ids, topk_weights, expert_map, None, None, "silu", limit, None, x, backend)
-            plan_size_classes(call, self.moe.max_num_tokens * self.moe.dp_size)
-            self._tilestep_warm = True
-        out = fused_moe(x, weights, topk_ids, topk_weights, expert_map=expert_map, swiglu_limit=limit, backend=backend)
+        out: Tensor = self._tilestep.run(layer, x, topk_weights, topk_ids)
         tally.serve(_CALLS)
         return out
 
-    def keep_the_weights(self: Any, layer: Any) -> None:
-        """Our kernels read them as they were loaded."""
+    def take_loaded_weights(self: Any, layer: Any) -> None:
+        self._tilestep.take_loaded_weights(layer)
 
-    find_like(f"{path}.apply", apply)
-    find_like(f"{path}.{scheme.repack}", keep_the_weights)
-    members = {"apply": apply, scheme.repack: keep_the_weights, "is_monolithic": False, "_tilestep_warm": False}
-    return namesake(find(path), members)
+    def get_fused_moe_quant_config(self: Any, layer: Any) -> None:
+        """That would describe the weights to a kernel of vLLM's, and the layer has none."""
+
+    members = {
+        "apply": apply,
+        scheme.last_step: take_loaded_weights,
+        "get_fused_moe_quant_config": get_fused_moe_quant_config,
+    }
+    for name, member in members.items():
+        find_like(f"{path}.{name}", member)  # type: ignore[arg-type]
+    return namesake(find(path), {**members, "is_monolithic": False})

@@ -1,128 +1,165 @@
-"""Which of vLLM's MoE methods hold weights in one of our formats, and which of their layers we serve."""
+"""Which of vLLM's MoE methods hold weights in one of our formats, and in which of a layer's tensors."""
 
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-
-from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.formats import FORMATS
-from tilestep.integrations.common.seams import find
-from tilestep.integrations.vllm.settings import Settings
-from tilestep.moe.arguments import MAX_TOP_K
-from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
+from tilestep.formats.base import WeightFormat
+from tilestep.formats.fp4 import Nvfp4
+from tilestep.formats.fp8 import BLOCK_SIDES, Fp8Block
+from tilestep.formats.int4 import GROUP_SIZES, WHOLE_ROW, Int4
+from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm import repack
 
 _LAYERS = "vllm.model_executor.layers"
-_COMPRESSED = f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+_QUANTIZATION = f"{_LAYERS}.quantization"
+_COMPRESSED = f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+
+
+class Storage(NamedTuple):
+    """How one layer's weights lie once vLLM has loaded them."""
+
+    format: WeightFormat
+    # For each part of the format, the name of its tensor after "w13_" or "w2_", and the conversion if it needs one.
+    parts: Mapping[str, repack.Convert | None]
+
+    @property
+    def repacked(self) -> bool:
+        return any(self.parts.values())
 
 
 class Scheme(NamedTuple):
     """vLLM's method still creates and loads the weights. We then use them where they lie."""
 
-    format: str
-    tensors: tuple[str, ...]  # The layer's attributes, in the order of `bank_names`.
-    # The step of the method that would repack the weights for vLLM's kernel, and that we skip.
-    repack: str = "process_weights_after_loading"
-    weight_only: bool = False  # vLLM's GPU kernel would not quantise the activations, and ours does.
+    storage: Callable[[Any], Storage]  # It takes the method, and raises `Declined` for a variant that we do not serve.
+    # The step of the method that would repack the weights for vLLM's kernel, and that we replace.
+    last_step: str = "process_weights_after_loading"
+    weight_only: bool = False  # vLLM's GPU kernel would not quantise the activations, and our int8 one does.
+    loads_biases: bool = False
+    # With swigluoai, its gate and up rows alternate. For other methods, vLLM's own kernels disagree on their order.
+    interleaves: bool = False
+
+
+def _float(method: Any) -> Storage:
+    return Storage(FORMATS["float"], {"weight": None})
+
+
+def _compressed_int8(method: Any) -> Storage:
+    return Storage(FORMATS["int8"], {"weight": None, "weight_scale": None})
+
+
+def _online_int8(method: Any) -> Storage:
+    return Storage(FORMATS["int8"], {"weight": None, "scale": None})
+
+
+def _fp8_by_tensor(method: Any) -> Storage:
+    """Gate and up keep their own scales, so no code is rounded again."""
+    return Storage(FORMATS["fp8"], {"weight": None, "weight_scale": repack.scale_for_each_row})
+
+
+def _fp8_by_block(shape: list[int], scales: str) -> Storage:
+    if not all(side in BLOCK_SIDES for side in shape):
+        raise Declined(f"its FP8 blocks are {shape[0]} x {shape[1]}, and a side must be 32, 64 or 128")
+    return Storage(Fp8Block.of(shape), {"weight": None, scales: None})
+
+
+def _fp8(method: Any) -> Storage:
+    """If tensor parallelism cuts the checkpoint's blocks, `moe_block_shape` is the finer grid that vLLM loads."""
+    return _fp8_by_block(method.moe_block_shape, "weight_scale_inv") if method.block_quant else _fp8_by_tensor(method)
+
+
+def _compressed_fp8(method: Any) -> Storage:
+    if method.block_quant:
+        return _fp8_by_block(method.weight_block_size, "weight_scale")
+    if method.weight_quant.strategy == "tensor":
+        return _fp8_by_tensor(method)
+    return Storage(FORMATS["fp8"], {"weight": None, "weight_scale": None})
+
+
+def _int4(method: Any, bits: int, group_size: int, zero_points: bool) -> Int4:
+    if bits != 4:
+        raise Declined(f"its weights are weight-only int{bits}, not int4")
+    if group_size not in GROUP_SIZES:
+        raise Declined(f"its int4 groups have {group_size} inputs, not 16, 32, 64 or 128")
+    if method.moe.hidden_dim % group_size or method.moe.intermediate_size_per_partition % group_size:
+        raise Declined(f"its int4 groups of {group_size} do not divide this rank's part of the layer")
+    return Int4(group_size, int(zero_points))
+
+
+def _compressed_int4(method: Any) -> Storage:
+    weights = method.weight_quant
+    if weights.actorder in ("group", "dynamic"):
+        raise Declined("its groups are in activation order (actorder)")
+    if weights.type != "int":
+        raise Declined(f"its packed weights are of the type {weights.type}, not int")
+    if weights.strategy != "group":
+        raise Declined("vLLM loads packed weights with a scale for each channel only for its Marlin kernel")
+    format = _int4(method, method.num_bits, method.group_size, not method.symmetric)
+    zeros = {} if method.symmetric else {"weight_zero_point": repack.column_major_zeros}
+    return Storage(format, {"weight_packed": repack.row_major_codes, "weight_scale": None, **zeros})
+
+
+def _gptq(method: Any) -> Storage:
+    """vLLM's config has already refused activation order (desc_act) and zero points."""
+    config = method.quant_config
+    format = _int4(method, config.quant_type.size_bits, config.group_size, zero_points=False)
+    return Storage(format, {"qweight": repack.gptq_codes, "scales": repack.transposed})
+
+
+def _awq(method: Any) -> Storage:
+    config = method.quant_config
+    if not config.zero_point or config.group_size == WHOLE_ROW:
+        raise Declined("its AWQ weights have no zero points or no groups")
+    format = _int4(method, config.weight_bits, config.group_size, zero_points=True)
+    return Storage(format, {"qweight": repack.awq_codes, "scales": repack.transposed, "qzeros": repack.awq_nibbles})
+
+
+def _moe_wna16(method: Any) -> Storage:
+    """Its loader brings GPTQ and AWQ into one layout, and halves the groups until they divide the layer."""
+    config, layer = method.quant_config, method.moe
+    if config.group_size == WHOLE_ROW:
+        raise Declined("moe_wna16 cannot load int4 weights that have no groups")
+    if config.has_zp and config.full_config.get("checkpoint_format") == "gptq_v2":
+        raise Declined("moe_wna16 reads the zero points of gptq_v2 as those of gptq")
+    size = config.group_size
+    if size & (size - 1) == 0:
+        size = math.gcd(size, layer.hidden_dim, layer.intermediate_size_per_partition)
+    zeros = {"qzeros": repack.column_major_zeros} if config.has_zp else {}
+    format = _int4(method, config.weight_bits, size, config.has_zp)
+    return Storage(format, {"qweight": repack.row_major_codes, "scales": None, **zeros})
+
+
+def _mxfp4(method: Any) -> Storage:
+    """vLLM pads the layer with zeros, which add nothing to the result."""
+    return Storage(FORMATS["mxfp4"], {"weight": repack.row_major_codes, "weight_scale": None})
+
+
+def _nvfp4(method: Any) -> Storage:
+    size = method.quant_config.group_size
+    if size != Nvfp4.group_size:
+        raise Declined(f"its NVFP4 groups have {size} inputs, not {Nvfp4.group_size}")
+    if method.moe.hidden_dim % size or method.moe.intermediate_size_per_partition % size:
+        raise Declined(f"its NVFP4 groups of {size} do not divide this rank's part of the layer")
+    parts = {"weight": repack.row_major_codes, "weight_scale": None, "weight_scale_2": repack.scale_for_each_row}
+    return Storage(FORMATS["nvfp4"], parts)
 
 
 SCHEMES = {
     f"{_LAYERS}.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod": Scheme(
-        "float", ("w13_weight", "w2_weight")
+        _float, loads_biases=True, interleaves=True
     ),
-    f"{_COMPRESSED}_w8a8_int8:CompressedTensorsW8A8Int8MoEMethod": Scheme(
-        "int8", ("w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale")
+    f"{_COMPRESSED}_w8a8_int8:CompressedTensorsW8A8Int8MoEMethod": Scheme(_compressed_int8, loads_biases=True),
+    f"{_QUANTIZATION}.online.int8:Int8OnlineMoEMethod": Scheme(
+        _online_int8, "_setup_kernel", weight_only=True, loads_biases=True, interleaves=True
     ),
-    f"{_LAYERS}.quantization.online.int8:Int8OnlineMoEMethod": Scheme(
-        "int8", ("w13_weight", "w2_weight", "w13_scale", "w2_scale"), "_setup_kernel", weight_only=True
-    ),
+    f"{_QUANTIZATION}.fp8:Fp8MoEMethod": Scheme(_fp8, loads_biases=True),
+    f"{_COMPRESSED}_w8a8_fp8:CompressedTensorsW8A8Fp8MoEMethod": Scheme(_compressed_fp8),
+    f"{_QUANTIZATION}.modelopt:ModelOptFp8MoEMethod": Scheme(_fp8_by_tensor),
+    f"{_COMPRESSED}_wna16:CompressedTensorsWNA16MoEMethod": Scheme(_compressed_int4, loads_biases=True),
+    f"{_QUANTIZATION}.auto_gptq:AutoGPTQMoEMethod": Scheme(_gptq, loads_biases=True),
+    f"{_QUANTIZATION}.auto_awq:AutoAWQMoEMethod": Scheme(_awq),
+    f"{_QUANTIZATION}.moe_wna16:MoeWNA16Method": Scheme(_moe_wna16),
+    f"{_QUANTIZATION}.mxfp4:GptOssMxfp4MoEMethod": Scheme(_mxfp4, loads_biases=True, interleaves=True),
+    f"{_QUANTIZATION}.modelopt:ModelOptNvFp4FusedMoE": Scheme(_nvfp4),
 }
-
-# What `refusal` reads of vLLM's descriptions of a layer.
-CONFIG_FIELDS = (
-    "activation", "device", "experts_per_token", "has_bias", "has_hash_routing", "hidden_dim",
-    "in_dtype", "intermediate_size_per_partition", "is_lora_enabled", "max_num_tokens", "moe_backend",
-    "moe_parallel_config", "num_local_experts", "swiglu_alpha", "swiglu_beta", "swiglu_limit",
-)  # fmt: skip
-PARALLEL_FIELDS = ("all2all_backend", "dp_size", "is_sequence_parallel", "pcp_size", "use_passthrough_all2all")
-# Other subclasses belong to models that reach into vLLM's kernel.
-_PLAIN_LAYERS = ("RoutedExperts", "TransformersRoutedExperts")
-_NEED_VLLMS_KERNEL = ("flint",)
-
-
-def refusal(layer: Any, scheme: Scheme, settings: Settings) -> str | None:
-    """Why a `RoutedExperts` that is being built stays with vLLM, or None if we serve it."""
-    config = layer.moe_config
-    return (
-        _wrong_arithmetic(layer, config)
-        or _wrong_deployment(layer, config)
-        or _not_wanted(config, scheme, settings)
-        or _no_kernels(config, settings)
-    )
-
-
-def _wrong_arithmetic(layer: Any, config: Any) -> str | None:
-    if config.activation.value != "silu":
-        return f"the activation is {config.activation.value}, not silu"
-    if config.swiglu_alpha not in (None, 1) or config.swiglu_beta not in (None, 0):
-        return "the activation has an alpha or a beta"
-    if config.swiglu_limit is not None and not config.swiglu_limit > 0:
-        return f"the SwiGLU limit is {config.swiglu_limit}"
-    if config.has_bias:
-        return "the experts have biases"
-    if config.experts_per_token > MAX_TOP_K:
-        return f"top-k is {config.experts_per_token}, above {MAX_TOP_K}"
-    if layer.apply_router_weight_on_input and config.experts_per_token > 1:
-        return "the weights of several routes apply to one input"
-    widest = max(config.hidden_dim, config.intermediate_size_per_partition)
-    if not 0 < config.num_local_experts <= MAX_EXPERTS or widest >= MAX_FEATURES:
-        return "the layer is outside tilestep's size limits"
-    return None
-
-
-def _wrong_deployment(layer: Any, config: Any) -> str | None:
-    parallel, engine = config.moe_parallel_config, find("vllm.config:get_current_vllm_config")()
-    if type(layer).__name__ not in _PLAIN_LAYERS:
-        return f"the model has its own kind of layer, {type(layer).__name__}"
-    if engine.model_config and engine.model_config.hf_text_config.model_type in _NEED_VLLMS_KERNEL:
-        return "the model's own kernels need vLLM's layout of the weights"
-    if layer.expert_map_manager.num_fused_shared_experts:
-        return "the shared experts are stored among the routed ones"
-    if config.is_lora_enabled:
-        return "LoRA is enabled"
-    if engine.parallel_config.enable_elastic_ep:
-        return "elastic expert parallelism is enabled"
-    if parallel.pcp_size > 1:
-        return "prefill context parallelism is enabled"
-    # For a method with no modular kernel, vLLM's runner gathers every rank's tokens, but not their ids.
-    gathers = parallel.dp_size > 1 or parallel.is_sequence_parallel
-    if parallel.use_passthrough_all2all or (gathers and parallel.all2all_backend != "allgather_reducescatter"):
-        return f"the all-to-all back end is {parallel.all2all_backend}"
-    if gathers and config.has_hash_routing:
-        return "the router reads the token ids of other ranks"
-    return None
-
-
-def _not_wanted(config: Any, scheme: Scheme, settings: Settings) -> str | None:
-    """Where we would override the user's choice, break a promise of vLLM's, or be slower than it."""
-    on_cpu = find("vllm.platforms:current_platform").is_cpu()
-    if config.moe_backend not in ("auto", "triton"):
-        return f"--moe-backend is {config.moe_backend}"
-    if find("vllm.envs:VLLM_BATCH_INVARIANT") and not FORMATS[scheme.format].batch_invariant:
-        return f"VLLM_BATCH_INVARIANT is set, and our {scheme.format} experts round differently in other batch sizes"
-    # On a CPU, vLLM's own experts quantise the activations of a weight-only layer too.
-    if scheme.weight_only and not on_cpu and not settings.force_w8a8:
-        return "the layer is W8A16; TILESTEP_VLLM_FORCE_W8A8=1 would run it as W8A8"
-    if scheme.format == "float" and settings.backend is None:
-        if on_cpu:
-            return "on a CPU, vLLM's float experts are faster than ours"
-        if config.in_dtype == torch.float32:
-            return "in fp32, vLLM's experts use the matrix units and ours do not"
-    return None
-
-
-def _no_kernels(config: Any, settings: Settings) -> str | None:
-    try:
-        kernel_target(settings.backend, torch.empty(0, device=config.device).device)
-    except BackendError as error:
-        return str(error)
-    return None

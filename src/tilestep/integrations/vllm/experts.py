@@ -1,0 +1,68 @@
+"""The experts of a layer that we serve: vLLM's parameters, run by our kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep.formats.base import Matrix
+from tilestep.integrations.common.seams import find
+from tilestep.integrations.vllm.refusals import ACTIVATION_NAMES
+from tilestep.integrations.vllm.repack import repacked
+from tilestep.integrations.vllm.schemes import Storage
+from tilestep.moe.api import fused_moe
+from tilestep.moe.arguments import MoeCall
+from tilestep.moe.warmup import plan_size_classes
+from tilestep.moe.weights import ExpertWeights
+from tilestep.moe.weights.layout import PROJECTIONS, Layout
+
+REPLACE_PARAMETER = "vllm.model_executor.utils:replace_parameter"
+
+
+class ServedExperts:
+    """It holds no tensor. They are looked up at each call, since offloading and reloading bring new ones."""
+
+    def __init__(self, config: Any, storage: Storage, backend: str | None) -> None:
+        self._storage, self._backend, self._warm = storage, backend, False
+        self._activation = ACTIVATION_NAMES[config.activation.value]
+        self._describe(Layout(storage.format, config.is_act_and_mul, self._activation == "swigluoai", config.has_bias))
+
+    def _describe(self, layout: Layout) -> None:
+        parts = [*self._storage.parts, *["bias"] * layout.biased]
+        self._layout, self._names = layout, [f"{projection}_{part}" for part in parts for projection in PROJECTIONS]
+
+    def take_loaded_weights(self, layer: Any) -> None:
+        """Bring the parameters into our format. vLLM calls this after each load, with them in the checkpoint's."""
+        config = layer.moe_config
+        # A GPTQ checkpoint may bring biases that its model does not declare.
+        if layer._loaded_expert_biases and hasattr(layer, "w13_bias"):
+            self._describe(self._layout._replace(biased=True))
+        rows = config.intermediate_size_per_partition * (2 if self._layout.gated else 1)
+        for projection, matrix in zip(PROJECTIONS, self._layout.matrices(rows, config.hidden_dim), strict=True):
+            self._repack(layer, projection, matrix)
+        self._weights(layer)._check()
+
+    def _repack(self, layer: Any, projection: str, matrix: Matrix) -> None:
+        for part, convert in self._storage.parts.items():
+            if convert is not None:
+                name = f"{projection}_{part}"
+                find(REPLACE_PARAMETER)(layer, name, repacked(getattr(layer, name).data, matrix, convert))
+
+    def _weights(self, layer: Any) -> ExpertWeights:
+        return ExpertWeights._unchecked(self._layout, [getattr(layer, name) for name in self._names])
+
+    def run(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        if layer.apply_router_weight_on_input:
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        config, weights, expert_map = layer.moe_config, self._weights(layer), layer.expert_map
+        activation, limit, backend = self._activation, config.swiglu_limit, self._backend
+        if not torch.compiler.is_compiling() and not self._warm:
+            # A layer's first call is vLLM's profiling run. Planning every batch size now spares the first requests.
+            routes = topk_ids, topk_weights, expert_map
+            call = MoeCall(x, weights, *routes, None, None, activation, limit, None, x, backend)
+            plan_size_classes(call, config.max_num_tokens * config.dp_size)
+            self._warm = True
+        return fused_moe(
+            x, weights, topk_ids, topk_weights,
+            expert_map=expert_map, activation=activation, swiglu_limit=limit, backend=backend,
+        )  # fmt: skip

@@ -1,0 +1,146 @@
+"""Why a MoE layer that vLLM is building must stay with vLLM, although we know its format."""
+
+from typing import Any
+
+import torch
+
+from tilestep._runtime.target import BackendError, kernel_target
+from tilestep.integrations.common.seams import find
+from tilestep.integrations.vllm.schemes import Scheme, Storage
+from tilestep.integrations.vllm.settings import Settings
+from tilestep.moe.arguments import MAX_TOP_K
+from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
+
+# The formats that we take from a working kernel of vLLM's without being asked. Add one once it is measured as faster.
+SERVED_BY_DEFAULT = ("float", "int8")
+
+# vLLM's names, and ours. Its kernels disagree on what a gated "relu2" is.
+ACTIVATION_NAMES = {
+    **{name: name for name in ("silu", "gelu", "gelu_tanh", "swigluoai")},
+    **{f"{name}_no_mul": name for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+}
+
+# What the plugin reads of vLLM's descriptions of a layer.
+CONFIG_FIELDS = (
+    "activation", "device", "experts_per_token", "has_bias", "has_hash_routing", "hidden_dim", "in_dtype",
+    "intermediate_size_per_partition", "is_act_and_mul", "is_lora_enabled", "max_num_tokens", "moe_backend",
+    "moe_parallel_config", "num_local_experts", "swiglu_alpha", "swiglu_beta", "swiglu_limit",
+)  # fmt: skip
+PARALLEL_FIELDS = ("all2all_backend", "dp_size", "is_sequence_parallel", "pcp_size", "use_passthrough_all2all")
+# Other subclasses belong to models that reach into vLLM's kernel.
+_PLAIN_LAYERS = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
+_NEED_VLLMS_KERNEL = ("flint",)
+# These loaders read what a running engine has saved, which is already in the order of some kernel.
+_SAVED_BY_AN_ENGINE = ("sharded_state", "runai_streamer_sharded", "tensorizer")
+_FP8 = ("fp8", "fp8_block")
+
+
+def refusal(layer: Any, scheme: Scheme, storage: Storage, settings: Settings, vllm_has_kernel: bool) -> str | None:
+    """Why a `RoutedExperts` stays with vLLM, or None if we serve it."""
+    config = layer.moe_config
+    return (
+        _wrong_activation(config, scheme)
+        or _wrong_arithmetic(layer, config, scheme)
+        or _wrong_deployment(layer, config)
+        or _wrong_storage(storage)
+        or _not_wanted(config, scheme, storage, settings)
+        or _no_kernels(config, settings)
+        or _not_asked_for(storage, settings, vllm_has_kernel)
+    )
+
+
+def _wrong_activation(config: Any, scheme: Scheme) -> str | None:
+    name, limit = config.activation.value, config.swiglu_limit
+    if name not in ACTIVATION_NAMES:
+        return f"the activation is {name}"
+    if name == "swigluoai" and not scheme.interleaves:
+        return "the activation is swigluoai, and in this format the order of the gate and up rows is not known"
+    alpha, beta, fixed_limit = (1.702, 1, 7) if name == "swigluoai" else (1, 0, None)
+    if config.swiglu_alpha not in (None, alpha) or config.swiglu_beta not in (None, beta):
+        return "the activation has an alpha or a beta of its own"
+    # Only with SiLU do all of vLLM's kernels apply the layer's own limit.
+    if limit not in (None, fixed_limit) and not (name == "silu" and limit > 0):
+        return f"the activation is {name} with a limit of {limit}"
+    return None
+
+
+def _wrong_arithmetic(layer: Any, config: Any, scheme: Scheme) -> str | None:
+    if config.has_bias and not scheme.loads_biases:
+        return "the experts have biases, which vLLM does not load in this format"
+    if config.experts_per_token > MAX_TOP_K:
+        return f"top-k is {config.experts_per_token}, above {MAX_TOP_K}"
+    if layer.apply_router_weight_on_input and config.experts_per_token > 1:
+        return "the weights of several routes apply to one input"
+    widest = max(config.hidden_dim, config.intermediate_size_per_partition)
+    if not 0 < config.num_local_experts <= MAX_EXPERTS or widest >= MAX_FEATURES:
+        return "the layer is outside tilestep's size limits"
+    return None
+
+
+def _wrong_deployment(layer: Any, config: Any) -> str | None:
+    parallel, engine = config.moe_parallel_config, find("vllm.config:get_current_vllm_config")()
+    if type(layer).__name__ not in _PLAIN_LAYERS:
+        return f"the model has its own kind of layer, {type(layer).__name__}"
+    if engine.model_config and engine.model_config.hf_text_config.model_type in _NEED_VLLMS_KERNEL:
+        return "the model's own kernels need vLLM's layout of the weights"
+    if layer.expert_map_manager.num_fused_shared_experts:
+        return "the shared experts are stored among the routed ones"
+    if config.is_lora_enabled:
+        return "LoRA is enabled"
+    if engine.parallel_config.enable_elastic_ep:
+        return "elastic expert parallelism is enabled"
+    if parallel.pcp_size > 1:
+        return "prefill context parallelism is enabled"
+    # For a method with no modular kernel, vLLM's runner gathers every rank's tokens, but not their ids.
+    gathers = parallel.dp_size > 1 or parallel.is_sequence_parallel
+    if parallel.use_passthrough_all2all or (gathers and parallel.all2all_backend != "allgather_reducescatter"):
+        return f"the all-to-all back end is {parallel.all2all_backend}"
+    if gathers and config.has_hash_routing:
+        return "the router reads the token ids of other ranks"
+    return None
+
+
+def _wrong_storage(storage: Storage) -> str | None:
+    if storage.format.name in _FP8 and find("vllm.platforms:current_platform").is_fp8_fnuz():
+        return "this card's FP8 is e4m3fnuz, and our experts are e4m3fn"
+    load_format = find("vllm.config:get_current_vllm_config")().load_config.load_format
+    if storage.repacked and load_format in _SAVED_BY_AN_ENGINE:
+        return f"--load-format is {load_format}, whose weights may be repacked already"
+    return None
+
+
+def _not_wanted(config: Any, scheme: Scheme, storage: Storage, settings: Settings) -> str | None:
+    """Where we would override the user's choice, break a promise of vLLM's, or be slower than it."""
+    on_cpu, format = find("vllm.platforms:current_platform").is_cpu(), storage.format
+    if config.moe_backend not in ("auto", "triton"):
+        return f"--moe-backend is {config.moe_backend}"
+    if find("vllm.envs:VLLM_BATCH_INVARIANT") and not format.batch_invariant:
+        return f"VLLM_BATCH_INVARIANT is set, and our {format.name} experts round differently in other batch sizes"
+    if find("vllm.envs:VLLM_STRICT_QUANT_SCHEME") and format.name in ("fp8", "nvfp4"):
+        return f"VLLM_STRICT_QUANT_SCHEME is set, and our {format.name} experts ignore the checkpoint's input scales"
+    # On a CPU, vLLM's own experts quantise the activations of a weight-only layer too.
+    if scheme.weight_only and not on_cpu and not settings.force_w8a8:
+        return "the layer is W8A16; TILESTEP_VLLM_FORCE_W8A8=1 would run it as W8A8"
+    if format.name == "float" and settings.backend is None:
+        if on_cpu:
+            return "on a CPU, vLLM's float experts are faster than ours"
+        if config.in_dtype == torch.float32:
+            return "in fp32, vLLM's experts use the matrix units and ours do not"
+    return None
+
+
+def _no_kernels(config: Any, settings: Settings) -> str | None:
+    try:
+        kernel_target(settings.backend, torch.empty(0, device=config.device).device)
+    except BackendError as error:
+        return str(error)
+    return None
+
+
+def _not_asked_for(storage: Storage, settings: Settings, vllm_has_kernel: bool) -> str | None:
+    """This comes last, so that its advice is given only where following it works."""
+    name = storage.format.name
+    if name in SERVED_BY_DEFAULT or settings.backend is not None or not vllm_has_kernel:
+        return None
+    backend = "torch" if find("vllm.platforms:current_platform").is_cpu() else "triton"
+    return f"our {name} experts are not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} would serve them"

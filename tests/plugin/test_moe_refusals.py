@@ -1,0 +1,109 @@
+"""Which FP8 and 4-bit layers are left to vLLM, and what the log says of them."""
+
+import contextlib
+
+import pytest
+from plugin.moe_layers import ON_CPU, build, score
+from plugin.published import CHECKPOINTS, packed_config
+from vllm import envs
+from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
+from vllm.platforms import current_platform
+
+BACKEND = "torch" if ON_CPU else "triton"
+
+
+@pytest.fixture
+def vllm_has_every_kernel(monkeypatch):
+    """Every choice of a kernel ends as it does when none is needed: at once, with a placeholder."""
+    monkeypatch.setattr(f"{is_requantization_source.__module__}.is_requantization_source", lambda: True)
+
+
+def is_served(layer):
+    return hasattr(layer.routed_experts.quant_method, "_tilestep")
+
+
+@pytest.mark.parametrize("kind", ["fp8 by block", "modelopt fp8", "compressed int4", "awq", "mxfp4", "nvfp4"])
+def test_by_default_a_layer_keeps_vllms_kernel(start, engine, warnings, vllm_has_every_kernel, kind):
+    start("moe")
+    assert not is_served(build(engine, kind))
+    assert len(warnings()) == 1 and f"TILESTEP_VLLM_BACKEND={BACKEND} would serve them" in warnings()[0]
+
+
+@pytest.mark.parametrize("error", [NotImplementedError, ValueError])
+def test_a_layer_for_which_vllm_has_no_kernel_is_served_unasked(start, engine, monkeypatch, error):
+    choose = fp8.select_fp8_moe_backend
+
+    def choose_none(**arguments):
+        if not is_requantization_source():
+            raise error("no kernel")
+        return choose(**arguments)
+
+    monkeypatch.setattr(fp8, "select_fp8_moe_backend", choose_none)
+    start("moe")
+    assert is_served(build(engine, "fp8 by block"))
+    with pytest.raises(error, match="no kernel"):  # If we cannot serve it either, vLLM's own error stands.
+        build(engine, "fp8 by block", activation="swiglustep")
+
+
+def changed(kind, **changes):
+    return {"config": CHECKPOINTS[kind][1] | changes}
+
+
+def assert_declined(engine, warnings, reason, kind, **options):
+    with contextlib.suppress(NotImplementedError):  # vLLM may have no kernel for it either.
+        assert not is_served(build(engine, kind, **options))
+    assert score("moe_layers") == (0, 1) and reason in warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("fp8 by block", changed("fp8 by block", weight_block_size=[16, 128]), "blocks are 16 x 128"),
+        ("fp8 by block", {"activation": "swigluoai"}, "the order of the gate and up rows"),
+        ("modelopt fp8", {"has_bias": True}, "biases"),
+        ("compressed int4", {"config": packed_config(num_bits=8)}, "weight-only int8"),
+        ("compressed int4", {"config": packed_config(group_size=256), "intermediate": 256}, "have 256 inputs"),
+        ("gptq", changed("gptq", bits=8), "weight-only int8"),
+        ("awq", changed("awq", zero_point=False), "no zero points"),
+        ("moe_wna16 gptq", changed("moe_wna16 gptq", sym=False, checkpoint_format="gptq_v2"), "gptq_v2"),
+        ("nvfp4", changed("nvfp4", group_size=32), "have 32 inputs"),
+    ],
+)
+def test_a_variant_that_we_do_not_serve_is_named(start, engine, warnings, kind, options, reason):
+    start("moe", backend=BACKEND)
+    assert_declined(engine, warnings, reason, kind, **options)
+
+
+def test_fnuz_is_declined(start, engine, warnings, monkeypatch):
+    start("moe", backend=BACKEND)
+    monkeypatch.setattr(current_platform, "is_fp8_fnuz", lambda: True)
+    assert_declined(engine, warnings, "e4m3fnuz", "fp8 by block")
+
+
+def test_weights_that_an_engine_saved_are_not_repacked_again(start, engine, warnings):
+    start("moe", backend=BACKEND)
+    engine.load_config.load_format = "sharded_state"
+    assert_declined(engine, warnings, "sharded_state", "compressed int4")
+    assert is_served(build(engine, "fp8 by block"))
+
+
+def test_a_strict_scheme_is_kept(start, engine, warnings, monkeypatch):
+    start("moe", backend=BACKEND)
+    monkeypatch.setitem(envs.environment_variables, "VLLM_STRICT_QUANT_SCHEME", lambda: True)
+    assert_declined(engine, warnings, "VLLM_STRICT_QUANT_SCHEME", "nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "word"),
+    [
+        ("gptq", changed("gptq", desc_act=True), "desc_act"),
+        ("moe_wna16 gptq", changed("gptq", desc_act=True), "desc_act"),
+        ("compressed int4", {"config": packed_config(actorder="group")}, "actorder"),
+    ],
+)
+def test_activation_order_stops_the_load(start, engine, kind, options, word):
+    """We rely on the configs to refuse it, since vLLM drops every `g_idx` before a layer could see it."""
+    start("moe", backend=BACKEND)
+    with pytest.raises(ValueError, match=word):
+        build(engine, kind, **options)
