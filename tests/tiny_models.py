@@ -24,9 +24,13 @@ FAMILIES = {
     "mixtral": _LOCAL_EXPERTS,
     "qwen3_moe": _EXPERTS,
     "gpt_oss": {**_LOCAL_EXPERTS, "head_dim": 16},
+    "nemotron_h": {
+        **_ATTENTION, "head_dim": 16, "layers_block_type": ["attention", "moe", "moe"], "num_hidden_layers": 3,
+        "n_routed_experts": 4, "moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 8,
+    },
     "llama4_text": {**_LOCAL_EXPERTS, "head_dim": 16, "intermediate_size_mlp": 16},
     "llama": _ATTENTION,
-}
+}  # fmt: skip
 
 
 def tiny(kind, **options):
@@ -37,6 +41,9 @@ def tiny(kind, **options):
         if isinstance(module, torch.nn.Conv1d):  # Fresh filters are faint, and their biases are zero.
             for parameter in module.parameters():
                 torch.nn.init.normal_(parameter, std=0.5)
+        for name in ("gate_up_proj_bias", "down_proj_bias"):
+            if getattr(module, name, None) is not None:
+                torch.nn.init.normal_(getattr(module, name), std=0.1)
     return model
 
 
@@ -55,6 +62,22 @@ def prompts(*lengths, seed=0):
     """Tokens padded on the left with 0, which no prompt holds."""
     tokens = torch.randint(1, VOCABULARY, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(seed))
     return tokens * (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None])
+
+
+def logits(model, tokens=None, **options):
+    tokens = prompts(7, 2, 5) if tokens is None else tokens
+    with torch.no_grad():
+        return model(tokens.to(model.device), use_cache=False, **options).logits
+
+
+def relative_error(got, want):
+    return ((got.float() - want.float()).norm() / want.float().norm()).item()
+
+
+def structure(model):
+    """All that a patch may change."""
+    modules = [(type(module), sorted(vars(module))) for module in model.modules()]
+    return modules, {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
 
 
 def generated_logits(model, tokens, steps=4, **options):

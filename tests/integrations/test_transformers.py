@@ -10,30 +10,16 @@ from types import MethodType
 import pytest
 import torch
 from helpers import ROOT, assert_same
-from tiny_models import generated_logits, prompts, tiny, transformers
+from tiny_models import generated_logits, logits, prompts, relative_error, structure, tiny, transformers
 
 from tilestep import BackendError, ExpertWeights
 from tilestep.integrations.transformers import patch
 
 # Each tiny family's conv layers and MoE layers.
 LAYERS = {"qwen3_next": (1, 2), "mamba2": (2, 0), "lfm2": (1, 0), "granitemoe": (0, 2), "mixtral": (0, 2)}
+LAYERS.update(gpt_oss=(0, 2), nemotron_h=(0, 2))
 EXPERTS = "model.layers.0.mlp.experts"
 TOKENS = prompts(7, 2, 5)
-
-
-def logits(model, tokens=TOKENS, **options):
-    with torch.no_grad():
-        return model(tokens.to(model.device), use_cache=False, **options).logits
-
-
-def relative_error(got, want):
-    return ((got.float() - want.float()).norm() / want.float().norm()).item()
-
-
-def structure(model):
-    """All that a patch may change."""
-    modules = [(type(module), sorted(vars(module))) for module in model.modules()]
-    return modules, {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
 
 
 def test_an_old_transformers_is_refused_by_name(monkeypatch):
@@ -55,7 +41,7 @@ def test_logits_are_kept_over_a_padded_batch_and_cached_steps(kind):
     assert not handle.declined and not handle.handed_back and not handle.methods
 
 
-@pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
+@pytest.mark.parametrize("kind", ["qwen3_next", "mamba2", "gpt_oss", "nemotron_h"])
 def test_the_kernels_serve_transformers_layouts(kernels, kind):
     model, tokens = tiny(kind).to(kernels.device), prompts(5, 2)
     want = generated_logits(model, tokens, 3)
@@ -101,9 +87,9 @@ def test_a_patched_model_can_be_cast_and_is_as_accurate_as_stock(dtype):
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
-        ("gpt_oss", {}, "its gate and up rows are interleaved"),
+        ("gpt_oss", {"swiglu_alpha": 1.5}, "its activation is none of ours"),
         ("llama4_text", {}, "it does not use transformers' experts interface"),
-        ("granitemoe", {"hidden_act": "gelu"}, "its activation is not SwiGLU"),
+        ("granitemoe", {"hidden_act": "relu"}, "its activation is none of ours"),
         ("mixtral", {"num_local_experts": 40, "num_experts_per_tok": 33}, "33 routes"),
         ("mamba2", {"hidden_act": "gelu"}, "its activation is gelu"),
         ("lfm2", {"conv_L_cache": 9}, "its conv is 9 wide"),
@@ -122,7 +108,7 @@ def test_a_layout_that_we_do_not_handle_is_declined_and_left_alone(kind, options
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda experts: setattr(experts, "is_transposed", True), "transposed"),
+        (lambda experts: setattr(experts, "is_transposed", True), "do not fit our layout"),
         (lambda experts: setattr(experts, "has_something_new", True), "it sets has_something_new"),
         (lambda experts: experts.register_buffer("scale", torch.ones(1)), "it also holds scale"),
         (lambda experts: experts.to("meta"), "not plain floats in memory"),
@@ -245,16 +231,14 @@ def test_quantising_frees_the_float_experts_and_stays_close(kind):
     assert relative_error(logits(model.half()), want) < 0.02
 
 
-def test_a_quantised_model_refuses_undo_and_saving(tmp_path):
+def test_a_quantised_model_refuses_undo():
     model = tiny("qwen3_next")
     handle = patch(model, "w8a8")
     want = logits(model)
     with pytest.raises(RuntimeError, match="cannot be undone"):
         handle.undo()
-    with pytest.raises(RuntimeError, match="cannot be saved"):
-        model.save_pretrained(tmp_path)
     assert_same(logits(model), want)
-    assert handle.calls == {"conv": 2, "moe": 4} and not list(tmp_path.iterdir())
+    assert handle.calls == {"conv": 2, "moe": 4}
 
 
 def test_keep_float_names_a_layer_and_not_those_that_start_like_it():
@@ -283,7 +267,8 @@ def test_old_tensors_are_freed_without_the_garbage_collector():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"quantize": "int4"}, ValueError, "quantize is 'int4'"),
+        ({"quantize": "int3"}, ValueError, "quantize is 'int3'"),
+        ({"quantize": "int4", "group_size": 48}, ValueError, "group_size is 48"),
         ({"keep_float": ["model.layers.7"]}, ValueError, "keep_float has 'model.layers.7'.*such as"),
         ({"keep_float": "model.layers.0"}, TypeError, "list of module names"),
         ({"keep_float": [0]}, TypeError, "must hold module names"),
@@ -310,15 +295,15 @@ def test_a_back_end_that_cannot_run_is_refused_before_the_weights_are_freed(monk
 
 
 def test_running_out_of_memory_on_the_last_layer_changes_nothing(monkeypatch):
-    model, quantize = tiny("qwen3_next"), ExpertWeights.quantize
+    model, quantize = tiny("qwen3_next"), ExpertWeights._converted
     before, last = structure(model), model.model.layers[1].mlp.experts.gate_up_proj
 
-    def until_full(w13, w2):
-        if w13 is last:
+    def until_full(weights, format):
+        if weights.w13 is last:
             raise torch.OutOfMemoryError
-        return quantize(w13, w2)
+        return quantize(weights, format)
 
-    monkeypatch.setattr(ExpertWeights, "quantize", until_full)
+    monkeypatch.setattr(ExpertWeights, "_converted", until_full)
     with pytest.raises(torch.OutOfMemoryError):
         patch(model, "w8a8")
     assert structure(model) == before

@@ -3,17 +3,20 @@
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tilestep._core.extras import import_extra
 from tilestep._runtime.target import kernel_target
-from tilestep.integrations.transformers.experts import PatchedExperts, remove_experts
+from tilestep.formats import format_named
+from tilestep.formats.base import WeightFormat
+from tilestep.integrations.transformers.experts.layer import PatchedExperts, remove_experts
+from tilestep.integrations.transformers.experts.layout import is_experts_layer
+from tilestep.integrations.transformers.experts.saving import take_over_saving
+from tilestep.integrations.transformers.experts.sharding import ExpertSplit, together
 from tilestep.integrations.transformers.handle import Patch, new_tally
-from tilestep.integrations.transformers.layout import PROJECTIONS
-from tilestep.integrations.transformers.sharding import Sharding, together
 from tilestep.integrations.transformers.survey import Survey
 from tilestep.integrations.transformers.swap import restore_methods, swap_methods
 from tilestep.moe.parallel.ranks import Ranks
@@ -25,59 +28,60 @@ def patch(
     model: nn.Module,
     quantize: str | None = None,
     *,
+    group_size: int = 128,
     group: Any = None,
     keep_float: Iterable[str] = (),
     max_decode_tokens: int = 256,
     fused_mode: int | None = None,
     backend: str | None = None,
 ) -> Patch:
-    """Run this model's causal convs and SwiGLU experts through tilestep. If it raises, the model is as it was.
+    """Run this model's causal convs and routed experts through tilestep. If it raises, the model is as it was.
 
-    `quantize="w8a8"` replaces the float experts with int8 ones, except under the modules that `keep_float` names.
+    `quantize` names a format, such as "int8", "fp8" or "int4", that replaces the float experts, except under the
+    modules that `keep_float` names. `group_size` is int4's. The model then saves as a compressed-tensors checkpoint.
+
     With a process `group`, each rank keeps only its own experts, and this call and every forward pass are collective;
     `max_decode_tokens` and `fused_mode` then go to each layer's `ExpertParallelMoE`.
     """
     ranks, tally = None if group is None else Ranks.of(group), new_tally()
     with together(ranks) as layers:
-        _check_arguments(model, quantize)
+        format = _check_arguments(model, quantize, group_size)
         import_extra("transformers")  # This checks its version.
         survey = Survey.of(model, tally, backend)
         floats = _named_layers(keep_float, survey)
-        sharding = None if ranks is None else Sharding(ranks, max_decode_tokens, resolve_mode(fused_mode))
+        split = None if ranks is None else ExpertSplit(ranks, max_decode_tokens, resolve_mode(fused_mode))
         _check_backend(model, survey, backend)
         layers += survey.experts
-        staged = {
-            name: _new_weights(name, model.get_submodule(name), bool(quantize) and name not in floats, sharding)
-            for name in survey.experts
-        }
+        stock = {name: served.parameters.of(model.get_submodule(name)) for name, served in survey.experts.items()}
+        staged = {name: _new_weights(name, stock[name], None if name in floats else format, split) for name in stock}
     for name, weights in staged.items():
-        if sharding is not None and weights is not None:
-            sharding.check(weights, survey.experts[name], backend)
-    if not survey.convs and not survey.experts:
-        why = next((f"{name} is left as it is, since {reason}" for name, reason in survey.declined.items()), None)
-        warnings.warn(f"tilestep replaced nothing: {why or 'the model has no causal conv or experts'}", stacklevel=2)
+        if split is not None and weights is not None:
+            split.check(weights, survey.experts[name].activation, backend)
+    if warning := _shortfall(model, survey, format, stock):
+        warnings.warn(warning, stacklevel=2)
 
     restorers: list[Callable[[], None]] = []
     for name, forward in survey.convs.items():
         swap_methods(model.get_submodule(name), forward=forward)
         restorers.append(partial(restore_methods, model.get_submodule(name)))
-    experts = {name: PatchedExperts(tally, backend, limit, sharding) for name, limit in survey.experts.items()}
+    experts = {name: PatchedExperts(tally, backend, served, split) for name, served in survey.experts.items()}
     for name, layer in experts.items():
         layer.install(model.get_submodule(name), staged[name])
         restorers.append(partial(remove_experts, model.get_submodule(name)))
     if permanent := any(weights is not None for weights in staged.values()):
         restorers.clear()
-        _forbid_saving(model)
+        take_over_saving(model)
     replaced = {**dict.fromkeys(survey.convs, "conv"), **dict.fromkeys(experts, "moe")}
-    methods = {name: layer.methods for name, layer in experts.items() if sharding is not None}
+    methods = {name: layer.methods for name, layer in experts.items() if split is not None}
     return Patch(tally.served, tally.handed_back, replaced, survey.declined, methods, restorers, permanent)
 
 
-def _check_arguments(model: object, quantize: object) -> None:
+def _check_arguments(model: object, quantize: object, group_size: object) -> WeightFormat | None:
+    """Returns the format to quantise to, if there is one."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if quantize not in (None, "w8a8"):
-        raise ValueError(f'quantize is {quantize!r}; expected None or "w8a8"')
+    format = format_named("float" if quantize is None else quantize, "quantize", group_size=group_size)
+    return None if format.name == "float" else format
 
 
 def _check_backend(model: nn.Module, survey: Survey, backend: str | None) -> None:
@@ -102,26 +106,34 @@ def _named_layers(names: Iterable[str], survey: Survey) -> set[str]:
     return found
 
 
-def _new_weights(name: str, module: nn.Module, int8: bool, sharding: Sharding | None) -> ExpertWeights | None:
+def _new_weights(
+    name: str, stock: ExpertWeights, format: WeightFormat | None, split: ExpertSplit | None
+) -> ExpertWeights | None:
     """What is to take the place of the module's parameters, or None to use those as they are."""
-    banks = [getattr(module, projection) for projection in PROJECTIONS]
-    if sharding is not None:
-        banks = [sharding.own(name, bank) for bank in banks]
+    weights = stock if split is None else split.own(name, stock)
     with torch.inference_mode(False):
-        if int8:
-            return ExpertWeights.quantize(*banks)
-        # A view would keep the other ranks' experts alive.
-        return None if sharding is None else ExpertWeights(*(bank.clone() for bank in banks))
+        if format is None or stock.quantized:
+            return None if split is None else weights._map(_copy)
+        converted = weights._converted(format)
+        # The biases are still the module's, or views of them.
+        banks = [_copy(bank) if key.endswith("_bias") else bank for key, bank in converted._named().items()]
+        return ExpertWeights._of(converted._layout, banks)
 
 
-def _forbid_saving(model: nn.Module) -> None:
-    for module in model.modules():
-        if hasattr(module, "save_pretrained"):
-            vars(module)["save_pretrained"] = _refuse_to_save
+def _copy(bank: Tensor) -> Tensor:
+    """A view would keep the other ranks' experts alive."""
+    return bank.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _refuse_to_save(*arguments: object, **options: object) -> NoReturn:
-    raise RuntimeError(
-        "this model cannot be saved: tilestep has quantised or sharded its experts, and transformers would load "
-        "random ones in their place; keep the original checkpoint, and patch it after loading"
-    )
+def _shortfall(
+    model: nn.Module, survey: Survey, format: WeightFormat | None, stock: dict[str, ExpertWeights]
+) -> str | None:
+    """A warning, if the patch does nothing of what was asked."""
+    reasons = {name: f"{name} is left as it is, since {reason}" for name, reason in survey.declined.items()}
+    if not survey.convs and not survey.experts:
+        return f"tilestep replaced nothing: {next(iter(reasons.values()), 'the model has no causal conv or experts')}"
+    if format is None or any(weights.format in ("float", format.name) for weights in stock.values()):
+        return None
+    why = [f"{name} is already {weights.format}, and is served as that" for name, weights in stock.items()]
+    why += [reason for name, reason in reasons.items() if is_experts_layer(name, model.get_submodule(name))]
+    return f"tilestep quantised nothing: {next(iter(why), 'the model has no experts')}"

@@ -8,14 +8,14 @@ from torch import nn
 
 from tilestep.integrations.common.tally import Declined, Tally
 from tilestep.integrations.transformers.conv import conv_forward, is_conv_layer
-from tilestep.integrations.transformers.layout import check_layout, is_experts_layer, swiglu_limit
+from tilestep.integrations.transformers.experts.layout import ServedExperts, is_experts_layer, read_experts
 from tilestep.integrations.transformers.swap import is_swapped
 
 
 @dataclass
 class Survey:
     convs: dict[str, Callable[..., Any]] = field(default_factory=dict)  # Each layer's new forward.
-    experts: dict[str, float | None] = field(default_factory=dict)  # Each layer's SwiGLU limit.
+    experts: dict[str, ServedExperts] = field(default_factory=dict)
     declined: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -28,8 +28,7 @@ class Survey:
                 if is_conv_layer(module):
                     found.convs[name] = conv_forward(module, tally, backend)
                 elif is_experts_layer(name, module):
-                    check_layout(module)
-                    found.experts[name] = swiglu_limit(module)
+                    found.experts[name] = read_experts(name, module)
             except Declined as reason:
                 found.declined[name] = str(reason)
         return found

@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,18 +10,16 @@ import torch
 from torch import Tensor
 
 from tilestep.integrations.common.tally import Tally
+from tilestep.integrations.transformers.experts.layout import ServedExperts
+from tilestep.integrations.transformers.experts.sharding import ExpertSplit
+from tilestep.integrations.transformers.experts.storage import OwnBuffers, StockParameters
 from tilestep.integrations.transformers.gradients import without_backward
-from tilestep.integrations.transformers.layout import PROJECTIONS
-from tilestep.integrations.transformers.sharding import Sharding
 from tilestep.integrations.transformers.swap import restore_methods, swap_methods
 from tilestep.moe.api import fused_moe
 from tilestep.moe.arguments import activation_dtype
 from tilestep.moe.parallel.layer import ExpertParallelMoE
 from tilestep.moe.parallel.selector import CommMethod
 from tilestep.moe.weights import ExpertWeights
-
-# The scales are held as integers, so that casting the model to another float type leaves them in fp32.
-_BUFFERS = ("w13", "w2", "w13_scale_bits", "w2_scale_bits")
 
 
 @dataclass
@@ -29,57 +28,55 @@ class PatchedExperts:
 
     tally: Tally
     backend: str | None
-    limit: float | None
-    sharding: Sharding | None
+    stock: ServedExperts
+    split: ExpertSplit | None
     methods: Counter[CommMethod] = field(default_factory=Counter)
-    _names: tuple[str, ...] = PROJECTIONS
+    own: OwnBuffers | None = None
     # The module's tensors when they were last wrapped, and what was built on them.
     _tensors: list[Tensor] = field(default_factory=list)
+    _addresses: list[int] = field(default_factory=list)
     _weights: ExpertWeights | None = None
     _layer: ExpertParallelMoE | None = None
 
     def install(self, module: Any, own: ExpertWeights | None) -> None:
         """`own`, if given, takes the place of the module's parameters. This allocates nothing."""
         if own is not None:
-            scales: list[Any] = [own.w13_scale, own.w2_scale] if own.quantized else []
-            banks = [own.w13, own.w2, *(scale.view(torch.int32) for scale in scales)]
-            self._names = _BUFFERS[: len(banks)]
-            for name in PROJECTIONS:
-                delattr(module, name)
-            for name, bank in zip(self._names, banks, strict=True):
-                module.register_buffer(name, bank)
+            self.own = OwnBuffers.install(module, own)
         module.tilestep = self
-        swap_methods(module, forward=_forward, _apply=_apply)
+        swap_methods(module, forward=_forward, _apply=_apply, _load_from_state_dict=_load_from_state_dict)
+
+    @property
+    def _storage(self) -> StockParameters | OwnBuffers:
+        return self.stock.parameters if self.own is None else self.own
 
     def weights(self, module: Any) -> ExpertWeights:
         """The module's tensors as they are now."""
         if torch.compiler.is_compiling():
-            return _wrap(*(getattr(module, name) for name in self._names))
+            return self._storage.wrap([getattr(module, name) for name in self._storage.names])
         self.follow(module)
-        if self._weights is None:
-            self._weights = _wrap(*self._tensors)
+        if self._weights is None or self._storage.converts(self._tensors):
+            self._weights = self._storage.wrap(self._tensors)
         return self._weights
 
     def follow(self, module: Any) -> None:
         """Drop whatever was built on tensors that the module no longer has."""
-        tensors = [getattr(module, name) for name in self._names]
-        if not self._tensors or not all(map(operator.is_, tensors, self._tensors)):
-            self._tensors, self._weights, self._layer = tensors, None, None
+        tensors = [getattr(module, name) for name in self._storage.names]
+        # A move or a cast gives the same parameter new data, which a transposed view of it would not see.
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if addresses != self._addresses or not all(map(operator.is_, tensors, self._tensors)):
+            self._tensors, self._addresses, self._weights, self._layer = tensors, addresses, None, None
 
     def run(self, weights: ExpertWeights, x: Tensor, ids: Tensor, factors: Tensor) -> Tensor:
         self.tally.serve("moe")
-        if self.sharding is None:
-            return fused_moe(x, weights, ids, factors, swiglu_limit=self.limit, backend=self.backend)
+        if self.split is None:
+            name, limit = self.stock.activation
+            return fused_moe(x, weights, ids, factors, activation=name, swiglu_limit=limit, backend=self.backend)
         if self._layer is None:  # Only a call tells the top-k, and the device that the model has ended up on.
-            self._layer = self.sharding.layer(weights, ids.shape[1], self.limit, self.backend)
+            self._layer = self.split.layer(weights, ids.shape[1], self.stock.activation, self.backend)
         out, _ = self._layer(x, ids, factors)
         if self._layer.last_choice is not None:
             self.methods[self._layer.last_choice.method] += 1
         return out
-
-
-def _wrap(w13: Tensor, w2: Tensor, *scale_bits: Tensor) -> ExpertWeights:
-    return ExpertWeights(w13, w2, *(bits.view(torch.float32) for bits in scale_bits))
 
 
 def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -87,7 +84,7 @@ def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weight
     # Under autocast, or with a float32 residual stream, the input need not have the weights' dtype.
     x = hidden_states.to(activation_dtype(weights) or hidden_states.dtype)
     out = self.tilestep.run(weights, x, top_k_index, top_k_weights).to(hidden_states.dtype)
-    return without_backward(out, hidden_states, top_k_weights, weights.w13, weights.w2)
+    return without_backward(out, hidden_states, top_k_weights, weights.w13, weights.w2, *self._parameters.values())
 
 
 def _apply(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -95,6 +92,18 @@ def _apply(self: Any, *arguments: Any, **options: Any) -> Any:
     self._tilestep_stock._apply(self, *arguments, **options)
     self.tilestep.follow(self)
     return self
+
+
+def _load_from_state_dict(self: Any, state: Mapping[str, Tensor], prefix: str, *arguments: Any) -> None:
+    """With `strict=False`, float experts or an adapter's would be passed over, and the old experts would stay."""
+    if (own := self.tilestep.own) is not None:
+        names = [name for name in state if name.startswith(prefix) and name.removeprefix(prefix) not in own.names]
+        if names:
+            errors = arguments[-1]  # torch raises these when it has been through the whole model.
+            errors.append(
+                f"{names[0]} must be loaded before tilestep quantises or shards those experts"
+            )
+    self._tilestep_stock._load_from_state_dict(self, state, prefix, *arguments)
 
 
 def remove_experts(module: Any) -> None:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
+from tilestep.moe.activations import Activation
 from tilestep.moe.parallel.layer import ExpertParallelMoE
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommMethod
@@ -14,22 +14,24 @@ from tilestep.moe.weights import ExpertWeights
 
 
 @dataclass(frozen=True)
-class Sharding:
+class ExpertSplit:
+    """An equal share of every layer's experts for each rank."""
+
     ranks: Ranks
     max_decode_tokens: int
     fused_mode: int
 
-    def own(self, name: str, bank: Tensor) -> Tensor:
+    def own(self, name: str, weights: ExpertWeights) -> ExpertWeights:
         """A view of this rank's experts."""
-        if len(bank) % self.ranks.size:
-            raise ValueError(f"{name} has {len(bank)} experts; expected a multiple of the {self.ranks.size} ranks")
-        return bank.detach().chunk(self.ranks.size)[self.ranks.rank]
+        if (count := weights.num_experts) % self.ranks.size:
+            raise ValueError(f"{name} has {count} experts; expected a multiple of the {self.ranks.size} ranks")
+        return weights._map(lambda bank: bank.detach().chunk(self.ranks.size)[self.ranks.rank])
 
     def layer(
         self,
         weights: ExpertWeights,
         top_k: int,
-        limit: float | None,
+        activation: Activation,
         backend: str | None,
         method: CommMethod | None = None,
     ) -> ExpertParallelMoE:
@@ -41,15 +43,16 @@ class Sharding:
                 top_k=top_k,
                 max_decode_tokens=self.max_decode_tokens,
                 group=self.ranks.group,
-                swiglu_limit=limit,
+                activation=activation.name,
+                swiglu_limit=activation.limit,
                 method=method,
                 fused_mode=self.fused_mode,
                 backend=backend,
             )
 
-    def check(self, weights: ExpertWeights, limit: float | None, backend: str | None) -> None:
+    def check(self, weights: ExpertWeights, activation: Activation, backend: str | None) -> None:
         """Collective. Raise on every rank if they could not run this layer together. MC2 allocates nothing."""
-        self.layer(weights, 1, limit, backend, CommMethod.MC2)
+        self.layer(weights, 1, activation, backend, CommMethod.MC2)
 
 
 @contextmanager

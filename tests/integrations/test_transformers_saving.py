@@ -1,0 +1,126 @@
+"""A quantised model as a compressed-tensors checkpoint."""
+
+import copy
+import json
+import re
+
+import pytest
+import torch
+from helpers import assert_same
+from tiny_models import logits, structure, tiny, transformers
+
+from tilestep import ExpertWeights
+from tilestep.integrations.transformers import patch
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+SAVED = ["int8", "fp8", "fp8_block", "int4"]
+SIZES = {"hidden_size": 256, "intermediate_size": 128}
+# Where each family's checkpoints have a layer's experts, and what they call the first of its projections.
+NAMES = {
+    "qwen3_moe": ("model.layers.1.mlp.experts.", "gate_proj"),
+    "mixtral": ("model.layers.1.block_sparse_moe.experts.", "w1"),
+    "nemotron_h": ("backbone.layers.1.mixer.experts.", "up_proj"),
+    "granitemoe": ("model.layers.1.block_sparse_moe.experts.", "gate_proj"),
+}
+
+
+def quantised(kind, format, **options):
+    """The model, and the weights of its layer 1."""
+    model = tiny(kind, **SIZES, moe_intermediate_size=128)
+    name = next(name for name in patch(model, format, **options).replaced if ".1." in name)
+    return model, model.get_submodule(name).tilestep.weights(model.get_submodule(name))
+
+
+def read(folder, prefix=""):
+    """The tensors below `prefix`, and the quantization_config."""
+    tensors = {name: t for file in folder.glob("*.safetensors") for name, t in safetensors.load_file(file).items()}
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}, config
+
+
+@pytest.mark.filterwarnings("ignore:transformers reads granitemoe")
+@pytest.mark.parametrize("format", SAVED)
+@pytest.mark.parametrize("kind", NAMES)
+def test_a_checkpoint_has_the_familys_names_and_reads_back_exactly(tmp_path, kind, format):
+    model, weights = quantised(kind, format)
+    before = structure(model)
+    model.save_pretrained(tmp_path, max_shard_size="500KB")
+    assert structure(model) == before and not hasattr(model.config, "quantization_config")
+    prefix, first = NAMES[kind]
+    tensors, config = read(tmp_path, prefix)
+    loaded = ExpertWeights.from_checkpoint(tensors, config)
+    assert loaded.format == format and f"3.{first}.weight_scale" in tensors
+    for got, want in zip(loaded.dequantize(), weights.dequantize(), strict=True):
+        assert_same(got, want)
+    (target,) = config["config_groups"]["group_0"]["targets"]
+    for name in read(tmp_path)[0]:
+        assert bool(re.match(target.removeprefix("re:"), name.rpartition(".")[0])) == (".experts." in name)
+
+
+@pytest.mark.parametrize(("format", "group_size"), [*((format, 32) for format in SAVED), ("int4", -1)])
+def test_compressed_tensors_reads_the_same_numbers(tmp_path, format, group_size):
+    compressors = pytest.importorskip("compressed_tensors.compressors")
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    model, weights = quantised("qwen3_moe", format, group_size=group_size)
+    model.save_pretrained(tmp_path)
+    w13, w2 = weights.dequantize()
+    for name, want in {"gate_proj": w13[2, :128], "up_proj": w13[2, 128:], "down_proj": w2[2]}.items():
+        tensors, config = read(tmp_path, f"{NAMES['qwen3_moe'][0]}2.{name}.")
+        scheme = quantization.QuantizationConfig.model_validate(config).config_groups["group_0"]
+        compressor = compressors.BaseCompressor.get_value_from_registry(config["format"])
+        assert_same(compressor.decompress(tensors, scheme)["weight"], want)
+
+
+@pytest.mark.parametrize("format", SAVED)
+@pytest.mark.parametrize("keep", [[], ["model.layers.0"]])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_transformers_loads_the_model_again(tmp_path, kind, format, keep):
+    pytest.importorskip("compressed_tensors")
+    model, weights = quantised(kind, format, keep_float=keep)
+    model.save_pretrained(tmp_path)
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    experts = loaded.model.layers[1].mlp.experts
+    for got, want in zip((experts.gate_up_proj, experts.down_proj), weights.dequantize(), strict=True):
+        assert_same(got.detach(), want)
+    if format == "int4":  # Its activations are not rounded.
+        torch.testing.assert_close(logits(loaded), logits(model), rtol=1e-4, atol=1e-4)
+
+
+def test_a_family_that_transformers_could_not_load_again_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="will not load the experts of this checkpoint"):
+        quantised("granitemoe", "fp8")[0].save_pretrained(tmp_path)
+
+
+def test_a_float_layer_is_ignored_by_its_name_in_the_checkpoint(tmp_path):
+    model = tiny("mixtral", num_hidden_layers=11, tie_word_embeddings=True)
+    patch(model, "fp8", keep_float=["model.layers.1"])
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    tensors, config = read(tmp_path)
+    (pattern,) = config["ignore"]
+    ignored = {name for name in tensors if re.match(pattern.removeprefix("re:"), name)}
+    assert ignored == {name for name in tensors if name.startswith(NAMES["mixtral"][0])}
+    assert len(ignored) == 12 and {tensors[name].dtype for name in ignored} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "options", "reason"),
+    [
+        ("mixtral", "mxfp4", {}, "mxfp4 weights are not written"),
+        ("mixtral", "nvfp4", {}, "nvfp4 weights are not written"),
+        ("mixtral", "int4", {}, "32 inputs.*group_size that divides them"),
+        ("mixtral", "fp8_block", {}, "needs whole blocks"),
+        ("gpt_oss", "int8", {}, "biased, interleaved or transposed"),
+        ("mixtral", "int8", {"state_dict": {}}, "state_dict cannot be changed"),
+        ("mixtral", "int8", {"save_original_format": False}, "save_original_format cannot be changed"),
+    ],
+)
+def test_what_cannot_be_saved_is_refused_and_nothing_is_written(tmp_path, kind, format, options, reason):
+    model = tiny(kind)
+    patch(model, format)
+    want = logits(model)
+    with pytest.raises(RuntimeError, match=f"cannot be saved: .*{reason}"):
+        model.save_pretrained(tmp_path / "new", **options)
+    assert not list(tmp_path.iterdir())
+    assert_same(logits(model), want)
