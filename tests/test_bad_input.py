@@ -191,6 +191,16 @@ def call_layer(method):
 OTHERS = {
     "ExpertWeights": (ExpertWeights, {name: getattr(INT8, name) for name in ("w13", "w2", "w13_scale", "w2_scale")}),
     "quantize": (ExpertWeights.quantize, {"w13": INT8.w13.float(), "w2": INT8.w2.float()}),
+    "quantize with options": (
+        ExpertWeights.quantize,
+        {"w13": INT8.w13.float(), "w2": INT8.w2.float(), "format": "int4", "group_size": 16, "symmetric": False}
+        | {"block_shape": [32, 32], "w13_bias": INT8.w13_scale, "w2_bias": INT8.w2_scale}
+        | {"gated": True, "interleaved": False},
+    ),
+    "from_checkpoint": (
+        lambda quantization_config, **tensors: ExpertWeights.from_checkpoint(tensors, quantization_config),
+        {"gate_up_proj": INT8.w13.float(), "down_proj": INT8.w2.float(), "quantization_config": None},
+    ),
     "warmup": (
         warmup,
         {"weights": INT8, "top_k": 2, "dtype": None, "max_tokens": 4, "expert_map": torch.arange(4), "shared": None},

@@ -1,6 +1,7 @@
 """The kernels compile for GPUs that are not here, within their shared memory."""
 
 import shutil
+from itertools import product
 
 import pytest
 from helpers import ROOT, run_python
@@ -9,11 +10,12 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
 
 CHECKS = [
-    *(("every_kernel", target) for target in ("sm_80", "sm_90", "sm_100", "gfx942")),
+    *product(("every_kernel", "every_format"), ("sm_80", "sm_90", "sm_100", "gfx942")),
     *(
         (check, "sm_90")
         for check in (
             "every_case",
+            "every_narrow_case",
             "ascend_kernels",
             "every_dtype_triple",
             "wide_accesses",
@@ -34,5 +36,5 @@ CHECKS = [
 def test_compiles_with_no_device(check, target):
     if check == "launch_paths" and not shutil.which("cc"):
         pytest.skip("Triton builds its launcher with a C compiler")
-    done = run_python(ROOT / "tests" / "compile_checks.py", check, target)
+    done = run_python(ROOT / "tests" / "support" / "compile_checks.py", check, target)
     assert done.returncode == 0, done.stderr[-4000:]

@@ -25,9 +25,9 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def ratio(ours: float, rivals: list[float]) -> str:
+def ratio(ours: float, peers: list[float]) -> str:
     """In bold where we lose."""
-    value = ours / min(rivals)
+    value = ours / min(peers)
     return f"**{value:.2f}**" if value > 1 else f"{value:.2f}"
 
 

@@ -4,14 +4,18 @@ import shutil
 
 import pytest
 import torch
+from helpers import assert_same
 from shell import tilestep
 from tiny_models import saved, tiny
 
-from tilestep import ExpertWeights, FileError
+from tilestep import ExpertWeights, FileError, fused_moe
+from tilestep.formats import FORMATS
 from tilestep.harness.compare.text_file import read_text
 from tilestep.harness.families.moe.layer_file import Layer
+from tilestep.integrations.transformers import patch
 
 safetensors = pytest.importorskip("safetensors.torch")
+safe_open = pytest.importorskip("safetensors").safe_open
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +50,17 @@ def test_a_saved_layer_is_whole_and_can_be_timed(compared):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda tensors, header: header.update(version="2"), "format version 2"),
+        (lambda tensors, header: header.update(version="3"), "format version 3"),
+        (lambda tensors, header: header.pop("activation"), 'no "activation"'),
+        (lambda tensors, header: header.update(activation="tanh"), "activation is 'tanh'"),
+        (lambda tensors, header: header.update(gated="yes"), '"gated" is .yes.'),
+        (lambda tensors, header: header.update(weight_format="int3"), '"weight_format" is .int3.'),
+        (lambda tensors, header: header.update(weight_format="fp8_block 0 0"), "expected two sides"),
+        (lambda tensors, header: header.update(weight_format="fp8"), "w13"),
+        (lambda tensors, header: header.update(weight_format="float"), "w13_scale, which its header does not call"),
+        (lambda tensors, header: (header.update(version="1"), tensors.pop("w2_scale")), "w2_scale is None"),
         (lambda tensors, header: header.pop("format"), "not a tilestep-layer file"),
-        (lambda tensors, header: tensors.pop("w2_scale"), "w2_scale is None"),
+        (lambda tensors, header: tensors.pop("w2_scale"), "no tensor w2_scale"),
         (lambda tensors, header: tensors.pop("x"), "no tensor x"),
         (lambda tensors, header: tensors["x"][5].fill_(torch.nan), "x holds NaN"),
         (lambda tensors, header: tensors["w2_scale"].fill_(torch.inf), "w2_scale holds NaN or infinity"),
@@ -57,11 +69,34 @@ def test_a_saved_layer_is_whole_and_can_be_timed(compared):
 )
 def test_a_damaged_layer_is_named(compared, tmp_path, damage, message):
     tensors = {name: tensor.clone() for name, tensor in safetensors.load_file(compared[1]).items()}
-    header, path = {"format": "tilestep-layer", "version": "1"}, tmp_path / "damaged.safetensors"
+    with safe_open(compared[1], "pt") as file:
+        header, path = file.metadata(), tmp_path / "damaged.safetensors"
     damage(tensors, header)
     safetensors.save_file(tensors, path, header)
     with pytest.raises(FileError, match=f"damaged.safetensors.*{message}"):
         Layer.read(path)
+
+
+@pytest.mark.parametrize(("kind", "format"), [*(("gpt_oss", format) for format in FORMATS), ("nemotron_h", "int4")])
+def test_a_saved_layer_of_any_format_computes_what_the_model_did(tmp_path, kind, format):
+    model, path = tiny(kind), tmp_path / "layer.out"
+    options = ["--format", format, "--max-tokens", 9, "--new-tokens", 2, "--device", "cpu"]
+    code, text = tilestep("compare", saved(model, tmp_path), "--save-layer", path, *options)
+    assert code == 0 and f"tilestep ({format})" in text, text
+    layer, handle = Layer.read(path), patch(model, format)
+    case = layer.cases(quick=True)[0]
+    options = {"activation": case.activation, "swiglu_limit": case.swiglu_limit}
+    got = fused_moe(layer.x, case.weights(layer.x.device), layer.topk_ids, layer.topk_weights, **options)
+    with torch.no_grad():
+        assert_same(got, model.get_submodule([*handle.replaced][1])(layer.x, layer.topk_ids, layer.topk_weights))
+    if format == "int4":
+        code, text = tilestep("bench", "moe", "--layer", path, "--quick", "--device", "cpu")
+        assert code == 0, text
+
+
+def test_an_unknown_format_is_refused_before_the_model_is_loaded():
+    code, text = tilestep("compare", "no-such-folder/", "--format", "int3")
+    assert code == 2 and "--format is 'int3'; expected one of" in text
 
 
 def test_a_cut_or_missing_layer_is_named(compared, tmp_path):
@@ -79,13 +114,13 @@ def test_a_model_without_experts_is_refused(tmp_path):
 
 def test_a_model_with_experts_of_another_kind_is_refused(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    tiny("granitemoe", hidden_act="gelu").save_pretrained(tmp_path)
+    tiny("granitemoe", hidden_act="relu").save_pretrained(tmp_path)
     code, text = tilestep("compare", tmp_path)
-    assert code == 2 and "its activation is not SwiGLU" in text
+    assert code == 2 and "its activation is none of ours" in text
 
 
 def test_a_device_without_room_for_both_copies_quantises_on_the_host(folder, monkeypatch):
-    quantize, attempts = ExpertWeights.quantize, []
+    quantize, attempts = ExpertWeights._converted, []
 
     def full_at_first(*banks):
         attempts.append(banks)
@@ -93,7 +128,7 @@ def test_a_device_without_room_for_both_copies_quantises_on_the_host(folder, mon
             raise torch.OutOfMemoryError
         return quantize(*banks)
 
-    monkeypatch.setattr(ExpertWeights, "quantize", full_at_first)
+    monkeypatch.setattr(ExpertWeights, "_converted", full_at_first)
     code, text = tilestep("compare", folder, "--max-tokens", 9, "--new-tokens", 2, "--device", "cpu")
     assert code == 0 and "moe: 2 layers replaced" in text and len(attempts) == 4
 

@@ -1,6 +1,6 @@
 """What is timed, and in which order. No test here depends on a time."""
 
-from itertools import groupby
+from itertools import groupby, product
 
 import pytest
 import torch
@@ -43,3 +43,13 @@ def test_contenders_take_turns():
     order = []
     wall_times({name: [lambda name=name: order.append(name)] for name in "ab"}, CPU)
     assert "".join(name for name, _ in groupby(order)).startswith("abababab")
+
+
+@pytest.mark.interpreter
+def test_the_limit_reads_every_tensor_of_the_touched_experts_alone():
+    from tilestep.harness.families.moe.kernel_roofline import reader
+
+    for bank, expert in product(range(3), range(2)):
+        stacks = [torch.zeros(2, words, dtype=torch.int32) for words in (80, 40, 3)]
+        stacks[bank][expert, -1] = 0x5EED5EED
+        assert (reader(stacks, torch.tensor([1]), 16)().item() != 0) == (expert == 1)

@@ -10,7 +10,7 @@ from tilestep import FileError
 from tilestep.harness.families.moe import cases as moe_cases
 from tilestep.harness.measure.bench import Result
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import ExpertSizes
+from tilestep.harness.models.experts import ExpertSizes, read_format
 from tilestep.harness.models.mixers import ConvSizes
 from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.models.steps import Share, totals
@@ -133,7 +133,7 @@ def test_a_file_that_is_no_config_is_named(tmp_path, data, message):
 
 
 def test_what_we_cannot_serve_is_left_out_by_name(tmp_path):
-    share = Share.of(Config.find(written(tmp_path, {**SMALL, "model_type": "gpt_oss"})))
+    share = Share.of(Config.find(written(tmp_path, {**SMALL, "model_type": "jetmoe"})))
     assert (share.convs, share.experts) == (None, None)
     assert [line.split(",")[0] for line in share.describe()] == ["left out: the conv", "left out: the experts"]
 
@@ -194,6 +194,53 @@ def test_bench_totals_a_prefill_and_a_decode_step(tmp_path, one_call_each):
         assert f"{step}: total" in text
 
 
+INT4_GROUP = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False}}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "key"),
+    [
+        (None, None),
+        ({"quant_method": "fp8", "weight_block_size": [64, 128]}, "fp8_block 64 128"),
+        ({"quant_method": "FP8"}, "fp8"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}, "int4 128 0"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}, "int4 64 1"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": INT4_GROUP}}, "int4 32 1"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+    ],
+)
+def test_a_config_gives_its_own_format(tmp_path, scheme, key):
+    assert read_format(Config.find(written(tmp_path, {"text_config": SMALL, "quantization_config": scheme}))) == key
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "expected"),
+    [
+        ({"quantization_config": {"quant_method": "awq", "group_size": 16}}, (), "top-4 int4, 4 tokens"),
+        ({"quantization_config": {"quant_method": "hqq"}}, ("--format", "FP8"), "top-4 fp8, 4 tokens"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, (), "top-4 mxfp4, 4 tokens"),
+        ({"hidden_act": "RELU2"}, (), "top-4 int8, 4 tokens"),
+    ],
+)
+def test_bench_times_that_format_unless_another_is_named(tmp_path, one_call_each, changes, options, expected):
+    code, text = tilestep("bench", "--model", written(tmp_path, SMALL | changes), "--device", "cpu", *options)
+    assert code == 0 and expected in text and "failed" not in text
+
+
+def test_a_scheme_that_we_do_not_serve_is_named(tmp_path):
+    code, text = tilestep(
+        "bench", "--model", written(tmp_path, SMALL | {"quantization_config": {"quant_method": "hqq"}})
+    )
+    assert code == 2 and "quant_method 'hqq'" in " ".join(text.split())
+
+
+def test_nemotrons_experts_are_not_gated(tmp_path):
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    transformers.AutoConfig.for_model("nemotron_h", hybrid_override_pattern="ME*E", **sizes).save_pretrained(tmp_path)
+    assert layers_of(str(tmp_path))[1] == ExpertSizes(2, 32, 16, 8, 2, "relu2", gated=False)
+
+
 def test_a_wrong_result_gets_no_total(tmp_path, monkeypatch, one_call_each):
     right = moe_cases.fused_moe
     monkeypatch.setattr(moe_cases, "fused_moe", lambda **arguments: right(**arguments) * 1.1)
@@ -211,6 +258,8 @@ def test_a_wrong_result_gets_no_total(tmp_path, monkeypatch, one_call_each):
         ("--model qwen3-next --tp 3", "--tp is 3, but the 8192 conv channels"),
         ("--model qwen3-next --tp 4 --ep 6", "a multiple of the other"),
         ("--model granite --prompt-tokens 99999999 --device cpu", "expected up to"),
+        ("--model granite --format int3", "--format is 'int3'"),
+        ("--model granite --format fp8 --float", "--float does not go with"),
         ("--model granit", "or one of qwen3.5-35b, qwen3-next"),
         ("--model some/config.json", "no such file or folder"),
         ("--model .", "cannot read config.json"),

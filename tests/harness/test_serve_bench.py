@@ -194,6 +194,8 @@ def test_a_folder_with_weights_or_a_hub_name_is_served_as_it_is(tmp_path):
     (tmp_path / "model.safetensors").touch()
     for name in (str(tmp_path), "Qwen/Qwen3.5-35B-A3B"):
         assert Model.find(name).server_arguments(tmp_path, 1) == [name]
+    with pytest.raises(FileError, match="pass its folder"):
+        Model.find(str(tmp_path / "model.safetensors"))
 
 
 @pytest.mark.parametrize(
@@ -202,6 +204,8 @@ def test_a_folder_with_weights_or_a_hub_name_is_served_as_it_is(tmp_path):
         ("", "name a model"),
         ("-- --enforce-eager", "name a model"),
         ("granit", "or one of qwen3.5-35b"),
+        ("granite chat", "'chat' is no option of `vllm serve`"),
+        (f"granite --logs {__file__}", "expected a folder"),
         ("granite --load fast", "expected one of short, single, chat, long"),
         ("granite --load 0:1:1", "sizes of at least 1"),
         ("granite --load 4:8:8:2", "a prompt for each request"),

@@ -22,6 +22,8 @@ from tilestep.harness.measure import tune
 from tilestep.harness.measure.machine import Machine
 from tilestep.harness.measure.processes import JobFailed, Worker
 from tilestep.moe import tiles as moe_tiles
+from tilestep.moe.activations import Activation
+from tilestep.moe.operands import PlannedExperts
 from tilestep.recurrent.conv.tiles import ConvShape, choose_tiles
 
 SHAPE = ConvShape("prefill", 512, 4, 2, "large")
@@ -37,6 +39,16 @@ def built_in_tiles_afterwards():
 def small_searches(target):
     targets = {"conv": replace(target, cores=1), "slots": target, "moe": target}
     return [search for name, each in targets.items() for search in FAMILIES[name].searches(SIZES, each)]
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_block 128 128", "int4 32 0", "mxfp4", "nvfp4"])
+def test_each_format_is_tuned_under_the_key_that_its_calls_look_up(format, tmp_path):
+    (search,) = FAMILIES["moe"].searches(replace(SIZES, format=format, tokens=[3]), INTERPRETER)
+    assert f"format={format.split()[0]} " in search.key.shape
+    tune.store(tmp_path / "tuned.json", search.key, {"block_m": 128})
+    load_tuned(tmp_path / "tuned.json")
+    weights = search.case.weights(torch.device("cpu"))
+    assert PlannedExperts.of(weights, Activation(), 3, 2, 8, INTERPRETER).tiles.block_m == 128
 
 
 def test_a_table_changes_the_tiles_for_its_own_card_alone(tmp_path):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from tilestep.cli.console import SPEAKS, err, out, progress_bar, ready, step
-from tilestep.cli.options import Backend, Device, Family, OneFamily, RankCount
+from tilestep.cli.options import FORMAT_HELP, Backend, Device, Family, OneFamily, RankCount, chosen_format
 from tilestep.cli.outputs import check_outputs, refuse
 from tilestep.cli.runner import runner
 from tilestep.harness.baselines import import_failures
@@ -17,6 +17,7 @@ from tilestep.harness.measure import parallel
 from tilestep.harness.measure.bench import OURS, Changing, Result, measure
 from tilestep.harness.measure.machine import Machine
 from tilestep.harness.models.config import Config
+from tilestep.harness.models.experts import read_format
 from tilestep.harness.models.steps import Share, totals
 from tilestep.harness.results import report
 from tilestep.harness.results.plot import draw, save_figure
@@ -45,13 +46,16 @@ def bench(
     ep: Annotated[int | None, _for_model(help="The expert-parallel size.", min=1)] = None,
     requests: Annotated[int | None, _for_model(help="In a step: 40, or 4 on a CPU.", min=1, max=4096)] = None,
     prompt_tokens: Annotated[int | None, _for_model(help="In each prompt: 64, or 16 on a CPU.", min=1)] = None,
-    floats: Annotated[bool, _for_model("--float", help="Time bf16 experts in place of int8 ones.")] = False,
+    floats: Annotated[bool, _for_model("--float", help="The same as --format float.")] = False,
+    format: Annotated[str | None, _for_model(help=f"{FORMAT_HELP} The default is the config's, or int8.")] = None,
     device: Device = None,
     backend: Backend = None,
 ) -> None:
     """Check each case, then time it beside its limit, plain PyTorch and the installed peers. Exits 1 on a mismatch."""
     if model is None:
-        refuse("needs --model", tp=tp, ep=ep, requests=requests, prompt_tokens=prompt_tokens, float=floats)
+        refuse(
+            "needs --model", tp=tp, ep=ep, requests=requests, prompt_tokens=prompt_tokens, float=floats, format=format
+        )
     else:
         refuse("does not go with --model", layer=layer, ranks=ranks, match=match)
         if family is not None:
@@ -61,22 +65,24 @@ def bench(
         refuse("does not go with --from, which times nothing", quick=quick, layer=layer, ranks=ranks, **others)
     if layer is not None and (ranks or family not in (None, "moe")):
         raise ValueError("--layer holds a MoE layer; use it with `tilestep bench moe`, without --ranks")
-    draft = check_outputs(json, plot, [path for path in (stored, layer) if path], Run.read)
+    draft = check_outputs(json, plot, [path for path in (stored, layer) if path], Run.read, "bench")
 
     if stored is not None:
         run = Run.read(stored)
         run = Run(run.device, _chosen([(row.family, row.case, row) for row in run.results], family, match))
         out.print(run.card)
     elif model is not None:
-        share = Share.of(Config.find(model), tp or 1, ep or 1)
+        config = Config.find(model)
+        share = Share.of(config, tp or 1, ep or 1)
+        key = chosen_format(format, floats) or (read_format(config) if share.experts else None) or "int8"
         machine = ready(device, backend)
         usual = _FULL_STEP if machine.device.type == "cuda" and not quick else _QUICK_STEP
-        run = _time_model(
-            share, requests or usual[0], prompt_tokens or usual[1], "float" if floats else "int8", machine, draft
-        )
+        run = _time_model(share, requests or usual[0], prompt_tokens or usual[1], key, machine, draft)
     else:
         machine = ready(device, backend)
         cases = _cases(machine.device.type == "cuda", quick, layer, ranks)
+        if machine.backend == "ascend" and layer is None:
+            cases = [case for case in cases if getattr(case, "runs_on_ascend", True)]
         # With --ranks every case is a MoE's, and the runner refuses another family.
         cases = _chosen([(getattr(c, "family", ""), c.label, c) for c in cases], None if ranks else family, match)
         run = _time(cases, family, ranks, machine, draft)

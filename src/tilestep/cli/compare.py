@@ -13,6 +13,7 @@ from tilestep._core.extras import import_extra
 from tilestep._core.files import check_replaceable
 from tilestep.cli.console import out, progress_bar, ready, step
 from tilestep.cli.options import Backend, Device
+from tilestep.formats import FORMATS, format_named
 from tilestep.harness.compare import scoring
 from tilestep.harness.compare.text_file import read_text
 from tilestep.harness.families.moe.layer_file import Layer
@@ -20,6 +21,7 @@ from tilestep.harness.families.moe.layer_file import Layer
 
 def compare(
     model: Annotated[str, typer.Argument(help="A Hugging Face model's name, or its folder.")],
+    format: Annotated[str, typer.Option(help=f"The experts' format: {', '.join(FORMATS)}.")] = "int8",
     text: Annotated[Path | None, typer.Option(help="The text to score. The default is a built-in sample.")] = None,
     prompt: Annotated[str, typer.Option(help="What to generate from.")] = "Why does the sea have tides?",
     new_tokens: Annotated[int, typer.Option(min=2, help="How many tokens to generate.")] = 48,
@@ -28,7 +30,8 @@ def compare(
     device: Device = None,
     backend: Backend = None,
 ) -> None:
-    """Run a model as it is, and with our conv and W8A8 experts: text, perplexity, memory and speed."""
+    """Run a model as it is, and with our conv and quantised experts: text, perplexity, memory and speed."""
+    format = format_named(format, "--format").name
     content = read_text(text)
     if save_layer is not None:
         check_replaceable(save_layer, "a saved layer", Layer.read)
@@ -37,9 +40,12 @@ def compare(
     with progress_bar(4) as progress:
         step(progress, advance=-1)
         result = scoring.compare(
-            model, content, prompt, new_tokens, max_tokens, machine, lambda stage: step(progress, stage, 1)
+            model, format, content, prompt, new_tokens, max_tokens, machine, lambda stage: step(progress, stage, 1)
         )
-    both = {f"stock ({dtype_name(result.dtype)})": result.stock, "tilestep (W8A8)": result.ours}
+    both = {
+        f"stock ({dtype_name(result.dtype)})": result.stock,
+        f"tilestep ({result.layer.weights.format})": result.ours,
+    }
     for name, scores in both.items():
         out.print(f"\n{name}:", style="bold")
         out.print(scores.generated.strip())

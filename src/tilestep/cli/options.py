@@ -1,10 +1,11 @@
 """The arguments that several commands take."""
 
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tilestep.formats import FORMATS, format_named
 from tilestep.harness.families import FAMILIES
 
 if TYPE_CHECKING:
@@ -20,3 +21,15 @@ Backend = Annotated[str | None, typer.Option(help="torch, triton or ascend. The 
 RankCount = Annotated[
     int | None, typer.Option(min=1, help="Expert parallelism over this many ranks: our own, or torchrun's.")
 ]
+
+FORMAT_HELP = f"The experts' weights: {', '.join(FORMATS)}."
+
+
+def chosen_format(name: str | None, floats: bool, **sizes: Any) -> str | None:
+    """The key of the format that --format or --float names, if either does."""
+    if name is None:
+        return "float" if floats else None
+    format = format_named(name, "--format", **sizes)
+    if floats and format.name != "float":
+        raise ValueError(f"--float does not go with --format {name}")
+    return format.key

@@ -14,14 +14,14 @@ def refuse(why: str, **options: object) -> None:
 
 
 def check_outputs(
-    json: Path | None, plot: Path | None, sources: Sequence[Path], read: Callable[[Path], object]
+    json: Path | None, plot: Path | None, sources: Sequence[Path], read: Callable[[Path], object], command: str
 ) -> Path | None:
     """Returns where results go as they come, so that an interrupted run keeps them. An earlier run stays to the end.
 
-    `read` takes the kind of file that `json` may replace.
+    `read` takes the kind of file that `command` writes, and that `json` may replace.
     """
     if json is not None:
-        check_replaceable(json, "a stored benchmark", read)
+        check_replaceable(json, f"a stored benchmark from `{command}`", read)
     if plot is not None:
         check_destination(plot)
         if json is not None and json.resolve() == plot.resolve():
@@ -31,5 +31,5 @@ def check_outputs(
     if json is None or not json.exists():
         return json
     draft = json.with_name(f"{json.name}.partial")
-    check_replaceable(draft, "a stored benchmark", read)
+    check_replaceable(draft, f"a stored benchmark from `{command}`", read)
     return draft

@@ -48,7 +48,7 @@ def serve_bench(
     timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds for a start, or for one repeat.")] = 1800,
 ) -> None:
     """Time a real vLLM server, stock and with the plugin. Exits 1 if their log probabilities disagree."""
-    draft = check_outputs(json, plot, stored or (), ServingRun.read)
+    draft = check_outputs(json, plot, stored or (), ServingRun.read, "serve-bench")
     if stored:
         if model is not None:
             raise ValueError(
@@ -60,6 +60,10 @@ def serve_bench(
     elif model is None or model.startswith("-"):
         raise ValueError("name a model, such as qwen3.5-35b, or a stored run with --from")
     else:
+        if arguments and not arguments[0].startswith("-"):
+            raise ValueError(f"{arguments[0]!r} is no option of `vllm serve`; name one model, and a load with --load")
+        if logs is not None and logs.exists() and not logs.is_dir():
+            raise ValueError(f"--logs is {logs}, which is a file; expected a folder")
         if side is not None:
             refuse("needs both sides, so it does not go with --side", together=together, plot=plot)
         found, loads = Model.find(model, layers, format), list(dict.fromkeys(map(Load.parse, load or LOADS)))

@@ -10,7 +10,7 @@ import typer
 from tilestep._core.checks import check_int
 from tilestep._core.files import check_writable
 from tilestep.cli.console import err, out, progress_bar, ready, step
-from tilestep.cli.options import Backend, Device, OneFamily
+from tilestep.cli.options import FORMAT_HELP, Backend, Device, OneFamily, chosen_format
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import TuneSizes
 from tilestep.harness.families.moe.tables import MOE_SHAPES
@@ -38,7 +38,9 @@ def tune(
     experts: Annotated[int, typer.Option(min=1, help="Experts in the layer, on all ranks.")] = _EXPERTS,
     ep: Annotated[int, typer.Option(min=1, help="Ranks that the experts are divided among.")] = 1,
     top_k: Annotated[int, typer.Option(min=1, max=32, help="Routes per token.")] = _TOP_K,
-    int8: Annotated[bool, typer.Option("--int8/--float", help="The experts' weights.")] = True,
+    int8: Annotated[bool, typer.Option("--int8/--float", help="The same as --format int8 or float.")] = True,
+    format: Annotated[str | None, typer.Option(help=FORMAT_HELP)] = None,
+    group_size: Annotated[int, typer.Option(help="The inputs that share a scale, in int4.")] = 128,
     tokens: Annotated[list[int] | None, typer.Option(min=1, help="A MoE batch size. Repeat it for more.")] = None,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds that a candidate may take.")] = 60,
     device: Device = None,
@@ -50,15 +52,14 @@ def tune(
     check_int("--top-k", top_k, 1, experts)
     if experts % ep:
         raise ValueError(f"--ep is {ep}; expected a divisor of --experts, which is {experts}")
+    key = chosen_format(format, not int8, group_size=group_size) or "int8"
     machine = ready(device, backend)
     if (target := machine.target) is None:
         raise ValueError(f'there is nothing to tune: the "torch" back end has no tiles ({machine.reason})')
     if target.ascend:
         raise ValueError('there is nothing to tune: the "ascend" back end derives its tiles from on-chip memory')
-    format, batches = "int8" if int8 else "float", tokens or [1, 4, 16, 64, 256, 4096]
-    sizes = TuneSizes(
-        getattr(torch, dtype.value), dim, width, hidden, intermediate, experts, ep, top_k, format, batches
-    )
+    batches = tokens or [1, 4, 16, 64, 256, 4096]
+    sizes = TuneSizes(getattr(torch, dtype.value), dim, width, hidden, intermediate, experts, ep, top_k, key, batches)
     wanted = [
         search for name, each in FAMILIES.items() if family in (None, name) for search in each.searches(sizes, target)
     ]

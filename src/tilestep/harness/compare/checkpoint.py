@@ -9,8 +9,8 @@ import torch
 
 from tilestep._core.extras import import_extra
 from tilestep._core.files import FileError, read_bytes
+from tilestep.integrations.transformers.experts.layout import is_experts_layer
 from tilestep.integrations.transformers.handle import new_tally
-from tilestep.integrations.transformers.layout import is_experts_layer
 from tilestep.integrations.transformers.survey import Survey
 
 _JSON_FILES = (

@@ -1,4 +1,4 @@
-"""A real model as it is, and patched with our conv and W8A8 experts."""
+"""A real model as it is, and patched with our conv and quantised experts."""
 
 import math
 import time
@@ -31,7 +31,7 @@ class Scores:
 
 
 @dataclass
-class Comparison:
+class ModelScores:
     dtype: torch.dtype
     stock: Scores
     ours: Scores
@@ -45,8 +45,15 @@ class Comparison:
 
 
 def compare(
-    name: str, text: str, prompt: str, new_tokens: int, max_tokens: int, machine: Machine, step: Callable[[str], None]
-) -> Comparison:
+    name: str,
+    format: str,
+    text: str,
+    prompt: str,
+    new_tokens: int,
+    max_tokens: int,
+    machine: Machine,
+    step: Callable[[str], None],
+) -> ModelScores:
     """`step` is told of each of the four stages as it starts."""
     step("loading the model")
     model, tokenizer, unused = load_model(name, machine.device)
@@ -60,7 +67,7 @@ def compare(
     step("running the stock model")
     stock = trial.run()
     step("quantising the experts")
-    handle = _quantize(model, machine)
+    handle = _quantize(model, format, machine)
     step("running with tilestep")
     layers = [layer for layer, operator in handle.replaced.items() if operator == "moe"]
     layer_name = layers[len(layers) // 2]
@@ -71,16 +78,17 @@ def compare(
     ):
         ours = trial.run()
     x, ids, factors = max(seen, key=lambda inputs: len(inputs[0]))
-    layer = Layer(f"{Path(name).name} {layer_name}", middle.tilestep.weights(middle), x, ids, factors)
-    return Comparison(model.dtype, stock, ours, handle, layer, unused)
+    weights, activation = middle.tilestep.weights(middle), middle.tilestep.stock.activation
+    layer = Layer(f"{Path(name).name} {layer_name}", weights, x, ids, factors, activation)
+    return ModelScores(model.dtype, stock, ours, handle, layer, unused)
 
 
-def _quantize(model: Any, machine: Machine) -> Patch:
-    """A patch holds the int8 experts beside the float ones until it is done. The host may have room for that."""
+def _quantize(model: Any, format: str, machine: Machine) -> Patch:
+    """A patch holds the new experts beside the float ones until it is done. The host may have room for that."""
     backend = None if machine.backend == choose_backend(None, machine.device) else machine.backend
     with suppress(torch.OutOfMemoryError):
-        return patch(model, "w8a8", backend=backend)
-    handle = patch(model.cpu(), "w8a8", backend=backend)
+        return patch(model, format, backend=backend)
+    handle = patch(model.cpu(), format, backend=backend)
     model.to(machine.device)
     return handle
 

@@ -85,7 +85,7 @@ def measure(case: Case | Changing, device: torch.device, backend: str | None = N
         except Exception as error:  # Whatever a peer raises, the other entries still count.
             result.failures[f"{baseline.name} {baseline.setting}".strip()] = f"{type(error).__name__}: {error}"
     if any(baseline.setting for baseline in comparison.baselines):
-        # A card's clocks drift, and a baseline with several settings has had several chances. So we get a second.
+        # A card's clocks drift, and a baseline with several settings was timed several times. So time ours again.
         _enter(result, eager, comparison, ours, device)
     result.eager.update(wall_times(eager, device))
     return result

@@ -2,19 +2,40 @@
 
 from dataclasses import dataclass
 
+from tilestep._core.files import FileError
+from tilestep.formats.schemes import read_scheme
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.mixers import layer_count
+from tilestep.moe.activations import ACTIVATIONS
 from tilestep.moe.arguments import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 
 _COUNT = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "top_k_experts")
+_ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_act", "hidden_activation")
 _SIZE = "moe_intermediate_size"
 _FIRST_SPARSE = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 # Families, by the start of `model_type`. Elsewhere a missing key is an error, since a guess would be a wrong total.
-_SIZED_AS_DENSE = ("mixtral", "olmoe", "flex_olmo", "granitemoe", "phimoe", "minimax", "jamba", "cohere2_moe")
+_SIZED_AS_DENSE = (
+    "mixtral",
+    "olmoe",
+    "flex_olmo",
+    "granitemoe",
+    "phimoe",
+    "minimax",
+    "jamba",
+    "cohere2_moe",
+    "gpt_oss",
+)
 _SPARSE_BY_DEFAULT = (*_SIZED_AS_DENSE, "qwen", "solar_open", "deepseek_v4", "kolibri", "lara", "zaya")
-_OF_ANOTHER_KIND = ("gpt_oss", "nemotron_h", "llama4", "aria", "jetmoe", "dbrx", "minimax_m3", "ergo", "inkling2")
+_OF_ANOTHER_KIND = ("llama4", "aria", "jetmoe", "dbrx", "minimax_m3", "ergo", "inkling2")
+# By transformers' names.
+_ACTIVATIONS = {
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    **{a: a for a in ACTIVATIONS},
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +45,8 @@ class ExpertSizes:
     intermediate: int
     experts: int
     top_k: int
+    activation: str = "silu"
+    gated: bool = True
 
 
 def read_experts(config: Config) -> tuple[ExpertSizes | None, str]:
@@ -33,15 +56,27 @@ def read_experts(config: Config) -> tuple[ExpertSizes | None, str]:
         return None, ""
     if (experts := config.number(*_COUNT, least=0, most=MAX_EXPERTS)) <= 1:
         return None, ""
-    activation = config.values.get("hidden_act") or config.values.get("hidden_activation") or "silu"
     if family.startswith(_OF_ANOTHER_KIND):
-        return None, f"the experts, since those of {family} are not plain SwiGLU in our layout"
-    if activation not in ("silu", "swish"):
-        return None, f"the experts, since their activation is {activation!r} and not 'silu'"
+        return None, f"the experts, since those of {family} are of a kind that we do not know"
+    activation = str(next(filter(None, map(config.values.get, _ACTIVATION_KEYS)), "silu")).lower()
+    if activation not in _ACTIVATIONS:
+        return None, f"the experts, since we do not have their activation, {activation!r}"
+    activation = "swigluoai" if family == "gpt_oss" else _ACTIVATIONS[activation]
     sizes = (_SIZE, "intermediate_size") if family.startswith(_SIZED_AS_DENSE) else (_SIZE,)
-    hidden, intermediate = (config.number(*keys, most=MAX_FEATURES - 1) for keys in (("hidden_size",), sizes))
+    widths = ("moe_latent_size",) if config.has("moe_latent_size") else ("hidden_size",)
+    hidden, intermediate = (config.number(*keys, most=MAX_FEATURES - 1) for keys in (widths, sizes))
     top_k, layers = config.number(*_TOP_K, most=min(experts, MAX_TOP_K)), _sparse_layers(config)
-    return ExpertSizes(layers, hidden, intermediate, experts, top_k) if layers else None, ""
+    found = ExpertSizes(layers, hidden, intermediate, experts, top_k, activation, family != "nemotron_h")
+    return found if layers else None, ""
+
+
+def read_format(config: Config) -> str | None:
+    """The key of the format that the config gives its quantised layers, or None if it has none."""
+    try:
+        scheme = read_scheme(config.values.get("quantization_config"))
+        return scheme.weight_format().key if scheme.method else None
+    except (TypeError, ValueError) as error:
+        raise FileError(f"{config.source}: {error}. --format times another in its place") from error
 
 
 def _sparse_layers(config: Config) -> int:
@@ -50,6 +85,10 @@ def _sparse_layers(config: Config) -> int:
         return sum(kind != "dense" for kind in config.per_layer(count, "mlp_layer_types"))
     if isinstance(config.values.get("moe_layer_freq"), list):
         return sum(map(bool, config.per_layer(count, "moe_layer_freq")))
+    if config.family == "nemotron_h":
+        return sum(
+            kind in ("E", "moe") for kind in config.per_layer(count, "layers_block_type", "hybrid_override_pattern")
+        )
     if config.family == "jamba":
         return len(range(config.number("expert_layer_offset", least=0), count, config.number("expert_layer_period")))
     if not config.has(*_FIRST_SPARSE, "mlp_only_layers") and not config.family.startswith(_SPARSE_BY_DEFAULT):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from tilestep._core.intmath import ceil_div
 from tilestep.harness.cases import Case
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.moe.cases import MoeCase
-from tilestep.harness.families.moe.tables import moe
+from tilestep.harness.families.moe.tables import GPT_OSS, moe
 from tilestep.harness.families.slots.tables import slots
 from tilestep.harness.measure.bench import OURS, Result
 from tilestep.harness.models.config import Config
@@ -22,7 +23,7 @@ _MOST_TOKENS = 2**18
 
 
 @dataclass(frozen=True)
-class Part:
+class StepCall:
     """One operator in one step."""
 
     step: str
@@ -81,7 +82,7 @@ class Share:
                 "raise --ep or --tp"
             )
 
-    def parts(self, requests: int, length: int, format: str) -> list[Part]:
+    def parts(self, requests: int, length: int, format: str) -> list[StepCall]:
         if requests * length > _MOST_TOKENS:
             raise ValueError(f"--requests times --prompt-tokens is {requests * length}; expected up to {_MOST_TOKENS}")
         parts = []
@@ -90,18 +91,20 @@ class Share:
             if convs := self.convs:
                 conv = prefill(convs.dim, requests, each)
                 case = conv if name == "prefill" else update(convs.dim, requests)
-                parts.append(Part(step, convs.layers, replace(case, width=convs.width)))
+                parts.append(StepCall(step, convs.layers, replace(case, width=convs.width)))
             if self.attends:
-                parts.append(Part(step, 1, slots(requests, each)))
+                parts.append(StepCall(step, 1, slots(requests, each)))
             if self.experts:
-                parts.append(Part(step, self.experts.layers, self._moe(self.experts, requests * each, format)))
+                parts.append(StepCall(step, self.experts.layers, self._moe(self.experts, requests * each, format)))
         return parts
 
     def _moe(self, sizes: ExpertSizes, tokens: int, format: str) -> MoeCase:
         """The routes that reach this rank: each token that is sent here brings its share of them."""
         top_k = max(sizes.top_k // self.ep, 1)
         received = ceil_div(tokens * sizes.top_k, self.ep * top_k)
-        return moe(f"top-{top_k}", (sizes.hidden, sizes.intermediate, sizes.experts, top_k), received, format)
+        case = moe(f"top-{top_k}", (sizes.hidden, sizes.intermediate, sizes.experts, top_k), received, format)
+        kind: Any = GPT_OSS if sizes.activation == "swigluoai" else {"activation": sizes.activation}
+        return replace(case, gated=sizes.gated, **kind)
 
 
 def _divided(size: int, parts: int, given: str, what: str) -> int:
@@ -110,7 +113,7 @@ def _divided(size: int, parts: int, given: str, what: str) -> int:
     return size // parts
 
 
-def totals(parts: Sequence[Part], results: Sequence[Result]) -> list[Result]:
+def totals(parts: Sequence[StepCall], results: Sequence[Result]) -> list[Result]:
     """For each step, every operator's time over all its calls, and then their sum. A wrong result has no total."""
     rows = []
     for step in dict.fromkeys(part.step for part in parts):

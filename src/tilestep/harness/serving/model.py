@@ -15,7 +15,8 @@ from tilestep.harness.models.presets import PRESETS
 FORMATS = ("bf16", "fp8_block", "int4", "int8")
 _FORMAT_ALIASES = {"float": "bf16", "w8a8": "int8"}
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
-# vLLM refuses a text with more characters than its tokens could have if each were the longest. Spaces count too.
+# vLLM refuses a prompt that has more characters than its token limit times the longest token's length. This long token
+# raises that bound, so that the spaces between our short ones fit.
 _UNKNOWN = "unknown-token"
 # What published FP8 checkpoints leave in bf16, in each layer.
 _KEPT_FROM_FP8 = (
@@ -33,6 +34,8 @@ class Model:
     def find(cls, name: str, layers: int | None = None, format: str | None = None) -> "Model":
         """A folder with weights or a hub name is a checkpoint. A config.json or a preset gets random weights."""
         path = expanded(name)
+        if path.is_file() and path.suffix in _WEIGHT_SUFFIXES:
+            raise FileError(f"{path} is one file of a checkpoint; pass its folder")
         if name and path.exists():
             is_checkpoint = path.is_dir() and any(file.suffix in _WEIGHT_SUFFIXES for file in path.iterdir())
             name = str(path)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS
-from tilestep.formats.checkpoints import Projection, Stored, read_projection
+from tilestep.formats.checkpoints import Projection, Stored, fit_scheme, read_projection
 from tilestep.formats.schemes import Scheme, read_scheme
 from tilestep.moe.weights.layout import Layout
 
@@ -40,6 +40,7 @@ def read_layer(tensors: Mapping[str, Tensor], quantization_config: Any) -> tuple
     for name in sorted(found.keys() - set(names)):
         raise ValueError(f"tensors has both gate_up_proj and {name}; expected one or the other")
     biased = any("bias" in parts for experts in found.values() for _, parts in experts.values())
+    scheme = fit_scheme(scheme, [_read(found, name, 0, scheme, biased).projection for name in names])
     first: list[_Read] = []
     banks: list[Tensor] = []
     for expert in range(count):
@@ -83,6 +84,11 @@ def _sort_by_expert(tensors: Mapping[str, Tensor]) -> tuple[_Found, bool]:
             parts = found.setdefault(projection, {}).setdefault(expert, (prefix, {}))[1]
             if parts.setdefault(part, piece) is not piece:
                 raise ValueError(f"tensors has {name} under two names")
+    devices = {tensor.device: name for name, tensor in tensors.items() if not name.endswith("weight_shape")}
+    if len(devices) > 1:
+        raise ValueError(
+            " and ".join(f"{name} is on {device}" for device, name in devices.items()) + "; expected one device"
+        )
     return found, "gate_up_proj_blocks" in tensors or (transposed and "gate_up_proj_bias" in tensors)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,10 +15,18 @@ from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer, requir
 from tilestep.harness.cases import Arguments, Random
 from tilestep.harness.families.moe.cases import MoeCase, copy_of
 from tilestep.harness.measure.timing import Calls, rotation_count
+from tilestep.moe.activations import Activation
 from tilestep.moe.weights import ExpertWeights
 
 _VLLM = "vllm.model_executor.layers.fused_moe"
 _TRANSFORMERS = "transformers.models.granitemoe.modeling_granitemoe"
+# The formats for which vLLM picks its Triton kernel on Hopper, and floats. It gives 4-bit ones to other libraries.
+_IN_VLLMS_TRITON = {
+    "float": {},
+    "int8": {"use_int8_w8a8": True, "per_channel_quant": True},
+    "fp8": {"use_fp8_w8a8": True, "per_channel_quant": True},
+    "fp8_block": {"use_fp8_w8a8": True},
+}
 # Tilings to try beside vLLM's own choice: M, N, K in bytes, stages, warps and group.
 _DECODE_TILINGS = [(16, 64, 256, 3, 4, 1), (16, 128, 128, 4, 4, 1), (16, 32, 256, 4, 4, 1), (64, 128, 128, 4, 4, 1)]
 _PREFILL_TILINGS = [
@@ -37,9 +46,10 @@ def compare(case: MoeCase, arguments: Arguments) -> Comparison:
     random = Random(device, 1)
     rotation = [{**arguments, **case.batch(random), "weights": copies[i % len(copies)]} for i in range(count)]
     baselines = [Baseline(PLAIN, _loop, graphable=False)]
-    if device.type == "cpu" and peer(_TRANSFORMERS):
+    swiglu = case.gated and case.activation == "silu" and not (case.biased or case.interleaved)
+    if swiglu and device.type == "cpu" and peer(_TRANSFORMERS):
         baselines += [Baseline("transformers", partial(_transformers, how), how) for how in ("eager", "grouped_mm")]
-    if device.type == "cuda" and case.format in ("float", "int8") and peer(f"{_VLLM}.fused_moe"):
+    if swiglu and device.type == "cuda" and weights.format in _IN_VLLMS_TRITON and peer(f"{_VLLM}.fused_moe"):
         tilings = _DECODE_TILINGS if case.tokens <= 256 else _PREFILL_TILINGS
         baselines.append(Baseline("vLLM", partial(_vllm, None)))
         baselines += [Baseline("vLLM tuned", partial(_vllm, tiling), str(tiling)) for tiling in tilings]
@@ -52,13 +62,13 @@ def _rooflines(rotation: list[Arguments]) -> list[Calls]:
         return [[partial(_read_on_host, weights, experts.tolist()) for weights, experts in touched]]
     from tilestep.harness.families.moe.kernel_roofline import reader
 
-    return [[reader(weights.w13, weights.w2, experts, block) for weights, experts in touched] for block in (1024, 4096)]
+    return [[reader(weights._banks, experts, block) for weights, experts in touched] for block in (1024, 4096)]
 
 
 def _read_on_host(weights: ExpertWeights, experts: list[int]) -> None:
-    for bank in (weights.w13, weights.w2):
+    for bank in weights._banks:
         for expert in experts:
-            bank[expert].view(torch.int8).amax()
+            bank[expert].flatten().view(torch.int8).amax()
 
 
 _widened: "WeakKeyDictionary[ExpertWeights, tuple[Tensor, Tensor]]" = WeakKeyDictionary()
@@ -66,7 +76,7 @@ _widened: "WeakKeyDictionary[ExpertWeights, tuple[Tensor, Tensor]]" = WeakKeyDic
 
 def _floats(weights: ExpertWeights, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The layer as a user without our kernels would hold it."""
-    if not weights.quantized:
+    if not (weights.quantized or weights.interleaved):
         return weights.w13, weights.w2  # type: ignore[return-value]
     if weights not in _widened:
         _widened[weights] = weights._dequantized("w13", dtype), weights._dequantized("w2", dtype)
@@ -75,15 +85,26 @@ def _floats(weights: ExpertWeights, dtype: torch.dtype) -> tuple[Tensor, Tensor]
 
 def _loop(given: Arguments) -> Callable[[], Tensor]:
     """One expert after another, in x's dtype."""
-    x, ids = given["x"], given["topk_ids"]
-    w13, w2 = _floats(given["weights"], x.dtype)
+    x, ids, weights = given["x"], given["topk_ids"], given["weights"]
+    (w13, w2), activation = _floats(weights, x.dtype), Activation.of(given.get("activation", "silu"), None)
+    biases: list[Any] = [[None] * len(w13)] * 2
+    if weights.w13_bias is not None:
+        biases = [
+            torch.cat(weights._matrix("w13").halves(weights.w13_bias.t())).t().to(x.dtype),
+            weights.w2_bias.to(x.dtype),
+        ]
+
+    def activate(z: Tensor) -> Tensor:
+        if weights.gated and activation == Activation():
+            return F.silu(z[:, : w2.shape[2]]) * z[:, w2.shape[2] :]
+        return activation.apply(*z.split(w2.shape[2], 1))
 
     def call() -> Tensor:
         out = torch.zeros_like(x)
         for expert in ids.unique().tolist():
             tokens, slots = torch.where(ids == expert)
-            gate, up = F.linear(x[tokens], w13[expert]).chunk(2, 1)
-            y = F.linear(F.silu(gate) * up, w2[expert]) * given["topk_weights"][tokens, slots, None]
+            hidden = activate(F.linear(x[tokens], w13[expert], biases[0][expert]))
+            y = F.linear(hidden, w2[expert], biases[1][expert]) * given["topk_weights"][tokens, slots, None]
             out.index_add_(0, tokens, y.to(x.dtype))
         return out
 
@@ -107,10 +128,11 @@ def _transformers(implementation: str, given: Arguments) -> Callable[[], Tensor]
 
 
 def _vllm(tiling: tuple[int, ...] | None, given: Arguments) -> Callable[[], Tensor]:
-    weights, options, config = given["weights"], {}, None
-    if weights.format == "int8":
-        w1_scale, w2_scale = (scale.reshape(len(scale), -1, 1) for scale in (weights.w13_scale, weights.w2_scale))
-        options = {"use_int8_w8a8": True, "per_channel_quant": True, "w1_scale": w1_scale, "w2_scale": w2_scale}
+    weights, config = given["weights"], None
+    options: dict[str, Any] = {**_IN_VLLMS_TRITON[weights.format]}
+    if weights.quantized:
+        options["w1_scale"], options["w2_scale"] = (torch.atleast_3d(s) for s in (weights.w13_scale, weights.w2_scale))
+        options["block_shape"] = weights.block_shape and list(weights.block_shape)
     if tiling:
         names = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_stages", "num_warps", "GROUP_SIZE_M")
         config = {

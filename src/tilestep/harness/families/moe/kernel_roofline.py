@@ -1,6 +1,6 @@
 """The MoE's limit on a GPU: a kernel that only reads the weights of the experts that a batch touches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -11,25 +11,45 @@ from tilestep._core.intmath import ceil_div
 
 
 @triton.jit
+def _read_bank(
+    ptr: tl.tensor, expert: tl.tensor, lanes: tl.tensor, WORDS: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
+    mixed = tl.zeros_like(lanes)
+    for first in tl.static_range(0, WORDS, SPAN):
+        mixed ^= tl.load(ptr + expert * WORDS + first + lanes, mask=first + lanes < WORDS, other=0)
+    return mixed
+
+
+@triton.jit
 def _read_experts(
-    w13_ptr: tl.tensor,
-    w2_ptr: tl.tensor,
+    banks: "tl.tuple",
     experts_ptr: tl.tensor,
     sink_ptr: tl.tensor,
     WORDS: tl.constexpr,
+    SPAN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """An expert has WORDS words of w2, and twice as many of w13."""
+    """An expert has WORDS[i] words of bank i, and its programs together read SPAN words at a time.
+
+    With WORDS = (4096, 2048, 8), SPAN = 2048 and BLOCK = 1024, program (1, 0) reads the first listed expert's words
+    1024-2047 and 3072-4095 of w13, words 1024-2047 of w2, and none of the scales.
+    """
     expert = tl.load(experts_ptr + tl.program_id(1)).to(tl.int64)
-    words = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mixed = tl.load(w2_ptr + expert * WORDS + words, mask=words < WORDS, other=0)
-    mixed ^= tl.load(w13_ptr + 2 * expert * WORDS + words, mask=words < WORDS, other=0)
-    mixed ^= tl.load(w13_ptr + (2 * expert + 1) * WORDS + words, mask=words < WORDS, other=0)
+    lanes, mixed = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int32)
+    for bank in tl.static_range(len(WORDS)):
+        mixed ^= _read_bank(banks[bank], expert, lanes, WORDS[bank], SPAN)
     # Almost never true, but it keeps the loads.
-    tl.store(sink_ptr + words * 0, mixed, mask=mixed == 0x5EED5EED)
+    tl.store(sink_ptr + lanes * 0, mixed, mask=mixed == 0x5EED5EED)
 
 
-def reader(w13: Tensor, w2: Tensor, experts: Tensor, block: int) -> Callable[[], object]:
-    words, sink = w2[0].nbytes // 4, experts.new_zeros(1, dtype=torch.int32)
-    banks = [bank.flatten().view(torch.uint8)[: bank.nbytes // 4 * 4].view(torch.int32) for bank in (w13, w2)]
-    return lambda: _read_experts[ceil_div(words, block), len(experts)](*banks, experts, sink, words, block)
+def reader(stacks: Sequence[Tensor], experts: Tensor, block: int) -> Callable[[], object]:
+    """`stacks` are a layer's tensors, with w2 second."""
+    words, sink = tuple(stack[0].nbytes // 4 for stack in stacks), experts.new_zeros(1, dtype=torch.int32)
+    banks = tuple(stack.flatten().view(torch.uint8)[: stack.nbytes // 4 * 4].view(torch.int32) for stack in stacks)
+    programs = ceil_div(words[1], block)
+
+    def read() -> Tensor:
+        _read_experts[programs, len(experts)](banks, experts, sink, words, programs * block, block)
+        return sink
+
+    return read

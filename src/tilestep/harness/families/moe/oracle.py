@@ -28,10 +28,10 @@ def _quantized(rows: Tensor, fp8: bool) -> Tensor:
 
 
 def _as_input(rows: Tensor, weights: Any, dtype: torch.dtype) -> Tensor:
-    if weights.format not in ("int8", "fp8", "fp8_block"):
+    if (format := weights._format.inputs) is None:
         return rows.to(dtype).double()
-    groups = rows.split(weights.block_shape[1] if weights.block_shape else rows.shape[1], 1)
-    return torch.cat([_quantized(group, weights.format != "int8") for group in groups], 1)
+    groups = rows.split(format.group_size or rows.shape[1], 1)
+    return torch.cat([_quantized(group, format.dtype.is_floating_point) for group in groups], 1)
 
 
 def _linear(rows: Tensor, weights: Any, projection: str, index: int) -> Tensor:

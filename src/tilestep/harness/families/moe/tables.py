@@ -1,6 +1,8 @@
 """The cases that are checked, and those that are timed: real layer sizes, and awkward ones between them."""
 
 from dataclasses import replace
+from itertools import product
+from typing import Any
 
 import torch
 
@@ -72,11 +74,32 @@ GRANITE = (1024, 512, 32, 8)
 
 
 def moe(name: str, shape: tuple[int, int, int, int], tokens: int, format: str = "int8", skew: float = 0) -> MoeCase:
-    label = f"{name} {'bf16' if format == 'float' else format}, {in_words(tokens)}{', skewed' if skew else ''}"
+    label = (
+        f"{name} {'bf16' if format == 'float' else format.split()[0]}, {in_words(tokens)}{', skewed' if skew else ''}"
+    )
     return MoeCase(label, tokens, *shape, format=format, skew=skew)
 
 
+_NARROW_SHAPES = {
+    "Qwen3.5-35B": (2048, 512, 256, 8),
+    "Qwen3-Next": MOE_SHAPES["Qwen3-Next"],
+    "Qwen3.5-397B on 8 ranks": (4096, 128, 512, 10),
+    "DeepSeek-V3 shard": MOE_SHAPES["DeepSeek-V3 shard"],
+}
+_NARROW_BATCHES = ((1, 0), (16, 0), (64, 0), (64, 1), (256, 0), (4096, 0), (8192, 0))  # Tokens and skew.
+GPT_OSS: dict[str, Any] = {"interleaved": True, "biased": True, "activation": "swigluoai"}
+
 _ON_GPU: list[Case] = [
+    *(
+        moe(*named, tokens, format, skew)
+        for named, format, (tokens, skew) in product(_NARROW_SHAPES.items(), ("fp8_block", "int4"), _NARROW_BATCHES)
+    ),
+    *(
+        moe("Qwen3.5-35B", _NARROW_SHAPES["Qwen3.5-35B"], tokens, f)
+        for f in ("fp8", "nvfp4")
+        for tokens in (1, 64, 4096)
+    ),
+    *(replace(moe("gpt-oss-20b", (2880, 2880, 32, 4), n, "mxfp4", skew), **GPT_OSS) for n, skew in _NARROW_BATCHES),
     *(moe(*named, tokens) for named in MOE_SHAPES.items() for tokens in (1, 4, 16, 64, 256, 4096)),
     *(moe("Qwen3-Next", MOE_SHAPES["Qwen3-Next"], tokens, skew=1) for tokens in (16, 64, 256)),
     *(moe(*named, tokens, "float") for named in MOE_SHAPES.items() for tokens in (1, 16, 256, 1024, 4096)),
@@ -84,6 +107,7 @@ _ON_GPU: list[Case] = [
 _ON_GPU.sort(key=lambda case: case.label.split(",")[0])  # So that each layer's weights are made once.
 
 _ON_CPU: list[Case] = [moe("Granite", GRANITE, tokens) for tokens in (1, 16, 64, 256, 1024)]
+_ON_CPU += [moe("Granite", GRANITE, 16, name) for name in FORMATS if name != "int8"]
 
 
 CHANGING: list[Case] = [
