@@ -6,8 +6,20 @@ from unittest import mock
 import pytest
 import torch
 from plugin.moe_layers import (
-    DEVICE, EXPERTS, FUNCTIONS, GATED, ON_CPU, UNGATED, assert_close, batch, build, forward, load, score, written,
-)  # fmt: skip
+    DEVICE,
+    EXPERTS,
+    FUNCTIONS,
+    GATED,
+    ON_CPU,
+    UNGATED,
+    assert_close,
+    batch,
+    build,
+    forward,
+    load,
+    score,
+    written,
+)
 from plugin.published import CHECKPOINTS
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.model_loader import reload
@@ -141,7 +153,8 @@ def test_biases_of_quantised_experts(engine, kind, declared):
 def load_gpt_oss(layer, checkpoint, kind):
     """As gpt-oss stores them, with gate and up rows alternating, through that model's own loader of one expert."""
     experts = layer.routed_experts
-    parts = {"bias": "bias", **({"blocks": "weight", "scales": "weight_scale"} if kind == "mxfp4" else {"weight": "weight"})}
+    parts = {"blocks": "weight", "scales": "weight_scale"} if kind == "mxfp4" else {"weight": "weight"}
+    parts["bias"] = "bias"
     for expert in range(EXPERTS):
         for part, name in parts.items():
             gate, up, down = (checkpoint.tensors[f"{expert}.{projection}.{part}"] for projection in GATED)

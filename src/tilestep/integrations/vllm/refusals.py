@@ -143,4 +143,4 @@ def _not_asked_for(storage: Storage, settings: Settings, vllm_has_kernel: bool) 
     if name in SERVED_BY_DEFAULT or settings.backend is not None or not vllm_has_kernel:
         return None
     backend = "torch" if find("vllm.platforms:current_platform").is_cpu() else "triton"
-    return f"our {name} experts are not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} would serve them"
+    return f"our {name} experts are not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves them"

@@ -120,7 +120,9 @@ def _require_alike(read: Sequence[_Read], first: Sequence[_Read]) -> None:
     """Every projection must have the format of the first expert's first, and the sizes that that one implies."""
     model = first[0]
     rows, hidden = len(model.projection.parts[0]), model.projection.k
-    intermediate = rows // 2 if "gate_up_proj" in model.prefix else rows
+    intermediate, odd = divmod(rows, 2 if "gate_up_proj" in model.prefix else 1)
+    if odd:
+        raise ValueError(f"{model.prefix[:-1]} has {rows} outputs; expected as many for gate as for up")
     for each in read:
         name, (format, parts, k) = each.prefix[:-1], each.projection
         dtypes, expected = ([part.dtype for part in one.projection.parts] for one in (each, model))
@@ -131,4 +133,7 @@ def _require_alike(read: Sequence[_Read], first: Sequence[_Read]) -> None:
             )
         shape = (hidden, intermediate) if each is read[-1] else (rows, hidden)
         if (len(parts[0]), k) != shape:
-            raise ValueError(f"{name} has {len(parts[0])} outputs and {k} inputs; expected {shape[0]} and {shape[1]}")
+            raise ValueError(
+                f"{name} has {len(parts[0])} outputs and {k} inputs; expected {shape[0]} and {shape[1]}, "
+                f"to match {model.prefix[:-1]}"
+            )

@@ -100,9 +100,7 @@ def _load_from_state_dict(self: Any, state: Mapping[str, Tensor], prefix: str, *
         names = [name for name in state if name.startswith(prefix) and name.removeprefix(prefix) not in own.names]
         if names:
             errors = arguments[-1]  # torch raises these when it has been through the whole model.
-            errors.append(
-                f"{names[0]} must be loaded before tilestep quantises or shards those experts"
-            )
+            errors.append(f"{names[0]} must be loaded before tilestep quantises or shards those experts")
     self._tilestep_stock._load_from_state_dict(self, state, prefix, *arguments)
 
 

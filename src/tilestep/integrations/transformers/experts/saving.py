@@ -96,7 +96,7 @@ def _checkpoint(model: Any, layers: dict[str, Any]) -> tuple[dict[str, Tensor], 
 
 
 def _layer_tensors(weights: ExpertWeights, names: _Names) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for expert in range(weights.num_experts):
         for projection, halves in zip(PROJECTIONS, names, strict=True):
             exported = export_matrix(weights._format, weights._expert(projection, expert), weights._matrix(projection))
