@@ -46,6 +46,10 @@ def test_the_kernels_match_one_rank_across_processes(kernels, method):
             run(2, kernels, jobs.verify, parallel_cases(2)[0][0], method)
         return
     for case in (case for case, how in parallel_cases(2) if how is method):
+        if kernels.backend == "ascend" and not case.layer.runs_on_ascend:
+            with pytest.raises(JobFailed, match="does not serve"):
+                run(2, kernels, jobs.verify, case, method)
+            continue
         assert run(2, kernels, jobs.verify, case, method) == [[method] * len(case.steps)] * 2
 
 
@@ -187,7 +191,7 @@ def test_check_starts_its_own_ranks_or_joins_torchrun(launcher):
     done = run_python(
         *launcher, *port, "-m", "tilestep", "check", "--ranks", 2, "--device", "cpu", GLOO_SOCKET_IFNAME="lo"
     )
-    assert done.returncode == 0 and done.stdout.count("23 of 23 cases match") == 1, done.stderr
+    assert done.returncode == 0 and done.stdout.count("34 of 34 cases match") == 1, done.stderr
 
 
 def test_bench_times_every_method():

@@ -37,7 +37,12 @@ def check(family: OneFamily = None, ranks: RankCount = None, device: Device = No
         cases = {f"{case.family}: {case.label}": case for case in CHECKS if family in (None, case.family)}
         jobs = {name: (_mismatch, case) for name, case in cases.items() if _is_served(name, case, machine)}
     else:
-        jobs = {f"{how.name}: {case.label}": (parallel.check_job, case, how) for case, how in parallel_cases(ranks)}
+        pairs = {f"{how.name}: {case.label}": (case, how) for case, how in parallel_cases(ranks)}
+        jobs = {
+            name: (parallel.check_job, case, how)
+            for name, (case, how) in pairs.items()
+            if _is_served(name, case.layer, machine)
+        }
     outcomes = []
     with runner(ranks, family, machine) as run, progress_bar(len(jobs)) as progress:
         for name, job in jobs.items():
