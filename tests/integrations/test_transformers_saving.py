@@ -13,6 +13,7 @@ from tilestep import ExpertWeights
 from tilestep.integrations.transformers import patch
 
 safetensors = pytest.importorskip("safetensors.torch")
+pytestmark = pytest.mark.filterwarnings("ignore:transformers reads")
 
 SAVED = ["int8", "fp8", "fp8_block", "int4"]
 SIZES = {"hidden_size": 256, "intermediate_size": 128}
@@ -39,7 +40,6 @@ def read(folder, prefix=""):
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}, config
 
 
-@pytest.mark.filterwarnings("ignore:transformers reads granitemoe")
 @pytest.mark.parametrize("format", SAVED)
 @pytest.mark.parametrize("kind", NAMES)
 def test_a_checkpoint_has_the_familys_names_and_reads_back_exactly(tmp_path, kind, format):
@@ -72,8 +72,8 @@ def test_compressed_tensors_reads_the_same_numbers(tmp_path, format, group_size)
         assert_same(compressor.decompress(tensors, scheme)["weight"], want)
 
 
-@pytest.mark.parametrize("format", SAVED)
-@pytest.mark.parametrize("keep", [[], ["model.layers.0"]])
+@pytest.mark.filterwarnings("error:transformers reads")
+@pytest.mark.parametrize(("format", "keep"), [("fp8", []), ("fp8", ["model.layers.0"]), ("int4", [])])
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
 def test_transformers_loads_the_model_again(tmp_path, kind, format, keep):
     pytest.importorskip("compressed_tensors")
@@ -88,9 +88,18 @@ def test_transformers_loads_the_model_again(tmp_path, kind, format, keep):
         torch.testing.assert_close(logits(loaded), logits(model), rtol=1e-4, atol=1e-4)
 
 
-def test_a_family_that_transformers_could_not_load_again_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="will not load the experts of this checkpoint"):
-        quantised("granitemoe", "fp8")[0].save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "format", "keep", "reason"),
+    [
+        ("granitemoe", "fp8", [], "only as stacked floats"),
+        ("mixtral", "int8", [], "no int8 experts"),
+        ("mixtral", "fp8_block", [], "no fp8_block experts"),
+        ("mixtral", "int4", ["model.layers.0"], "no float experts beside int4"),
+    ],
+)
+def test_a_checkpoint_that_transformers_could_not_load_again_gets_a_warning(tmp_path, kind, format, keep, reason):
+    with pytest.warns(UserWarning, match=f"{reason}.*will not load the experts of this checkpoint"):
+        quantised(kind, format, keep_float=keep)[0].save_pretrained(tmp_path)
 
 
 def test_a_float_layer_is_ignored_by_its_name_in_the_checkpoint(tmp_path):

@@ -17,6 +17,7 @@ from tilestep.moe.weights.layout import PROJECTIONS
 
 # The options of `save_pretrained` that would change which tensors are saved, or their names, with their defaults.
 _FIXED_OPTIONS = {"state_dict": None, "save_original_format": True, "distributed_checkpoint": False}
+_LOADED_BY_TRANSFORMERS = ("fp8", "int4")  # As of 5.27.
 _OF_EXPERT_0 = re.compile(r".*\.0\.(\w+)\.weight")
 
 
@@ -90,6 +91,10 @@ def _checkpoint(model: Any, layers: dict[str, Any]) -> tuple[dict[str, Tensor], 
         projections |= dict.fromkeys([*names.w13, *names.w2])
         tensors |= {f"{name}.{key}": tensor for key, tensor in _layer_tensors(weights, names).items()}
     floats = [name for name, module in model.named_modules() if is_experts_layer(name, module) and name not in layers]
+    if weights.format not in _LOADED_BY_TRANSFORMERS:
+        _warn_of_transformers(f"reads no {weights.format} experts from compressed-tensors")
+    elif floats and weights._format.packed:
+        _warn_of_transformers(f"reads no float experts beside {weights.format} ones")
     holders = dict.fromkeys(name.rpartition(".")[2] for name in layers)
     target = rf"re:.*\.({'|'.join(holders)})\.\d+\.({'|'.join(projections)})$"
     return tensors, export_config(weights._format, [target], [_pattern_of_layer(model, name) for name in floats])
@@ -119,12 +124,16 @@ def _projection_names(model: Any, layer: str, parameters: Sequence[str], gated: 
         found.append([match[1] for name, _ in saved if (match := _OF_EXPERT_0.fullmatch(name))])
     if [len(names) for names in found] == [2 if gated else 1, 1]:
         return _Names(*found)
-    warnings.warn(
-        f"transformers reads {model.config.model_type}'s experts only as stacked floats, so it will not load the "
-        "experts of this checkpoint; load it with vLLM or ExpertWeights.from_checkpoint",
-        stacklevel=4,
-    )
+    _warn_of_transformers(f"reads {model.config.model_type}'s experts only as stacked floats")
     return _Names(["gate_proj", "up_proj"] if gated else ["up_proj"], ["down_proj"])
+
+
+def _warn_of_transformers(reason: str) -> None:
+    warnings.warn(
+        f"transformers {reason}, so it will not load the experts of this checkpoint; "
+        "load it with vLLM or ExpertWeights.from_checkpoint",
+        stacklevel=1,
+    )
 
 
 def _pattern_of_layer(model: Any, layer: str) -> str:
