@@ -10,12 +10,13 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
 
 CHECKS = [
-    *product(("every_kernel", "every_format"), ("sm_80", "sm_90", "sm_100", "gfx942")),
+    *product(("every_kernel", "every_format", "whole_block"), ("sm_80", "sm_90", "sm_100", "gfx942")),
     *(
         (check, "sm_90")
         for check in (
             "every_case",
             "every_narrow_case",
+            "every_block_case",
             "ascend_kernels",
             "every_dtype_triple",
             "wide_accesses",

@@ -8,8 +8,9 @@ import pytest
 import torch
 from helpers import assert_same, cloned, no_sync, run_python
 
-from tilestep import ExpertWeights, compute_slot_mapping
+from tilestep import ExpertWeights, Router, compute_slot_mapping, route
 from tilestep.harness.families import CHECKS
+from tilestep.harness.families.block.cases import BlockCase, RouteCase, Routing
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.slots.cases import StepCase
@@ -19,6 +20,8 @@ FUNCTIONS = [
     PrefillCase("prefill", [3, 9], 16),
     UpdateCase("update", [2, 1], 16, form="packed", accepted=[2, 1], spare_columns=1),
     MOE,
+    BlockCase("block", 3, 64, 32, 4, 2, ragged=True, shared=16, shared_weighted=True),
+    RouteCase("route", 3, 32, 12, 2, Routing("sigmoid", False, True, True, (3, 2), 2.5), ragged=True),
     replace(MOE, label="moe with lists", listed=True),
 ]
 
@@ -26,7 +29,7 @@ FUNCTIONS = [
 def resized(case):
     return (
         replace(case, tokens=7)
-        if isinstance(case, MoeCase)
+        if isinstance(case, MoeCase | RouteCase)
         else replace(case, lengths=[1, 2] if case.label == "update" else [8, 7])
     )
 
@@ -67,6 +70,15 @@ def test_stacked_weights_may_be_wrapped_inside_a_compiled_function():
     assert_same(compiled(arguments["weights"].w13, arguments["weights"].w2), case.run(arguments))
 
 
+def test_a_router_may_be_wrapped_inside_a_compiled_function():
+    def wrap_and_route(x, weight):
+        return route(x, Router(weight, 2, scoring="sigmoid", num_groups=2, scale=2.5))
+
+    compiled = torch.compile(wrap_and_route, fullgraph=True, dynamic=True, backend="aot_eager")
+    x, weight = torch.randn(11, 16, generator=torch.Generator().manual_seed(0)).split([5, 6])
+    assert_same(compiled(x, weight), wrap_and_route(x, weight))
+
+
 def test_slots_run_under_torch_compile(where, compile_whole):
     compiled = compile_whole(lambda *batch: compute_slot_mapping(batch[0], 16, *batch[1:], backend=where.backend))
     for count in (2, 3):
@@ -74,7 +86,7 @@ def test_slots_run_under_torch_compile(where, compile_whole):
         assert got.tolist() == [80, 81, 82][:count]
 
 
-@pytest.mark.parametrize("case", FUNCTIONS[:3], ids=lambda case: case.label)
+@pytest.mark.parametrize("case", FUNCTIONS[:4], ids=lambda case: case.label)
 def test_threads_may_call_at_once_on_their_own_streams(where, case):
     on_gpu = where.device.type == "cuda"
     inputs = [case.arguments(where.device, where.backend, seed) for seed in range(4)]
@@ -103,7 +115,7 @@ def test_no_call_syncs(gpu, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["conv", "slots", "moe"])
+@pytest.mark.parametrize("family", ["conv", "slots", "moe", "block"])
 def test_nothing_compiles_after_warm_up(gpu, family):
     from serving import compiled_while_serving
 

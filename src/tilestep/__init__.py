@@ -7,10 +7,13 @@ from tilestep._runtime.tuned import load_tuned
 from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
 from tilestep.moe.api import fused_moe
+from tilestep.moe.block.api import moe_block
 from tilestep.moe.parallel.layer import ExpertParallelMoE
 from tilestep.moe.parallel.operator import dispatch_gmm_combine_decode
 from tilestep.moe.parallel.selector import CommChoice, CommMethod, select_comm_method
 from tilestep.moe.parallel.windows import RankTimeout
+from tilestep.moe.router.api import route
+from tilestep.moe.router.router import Router
 from tilestep.moe.warmup import warmup
 from tilestep.moe.weights import ExpertWeights
 from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
@@ -24,6 +27,7 @@ __all__ = [
     "ExpertWeights",
     "FileError",
     "RankTimeout",
+    "Router",
     "__version__",
     "causal_conv1d_fn",
     "causal_conv1d_update",
@@ -31,6 +35,8 @@ __all__ = [
     "dispatch_gmm_combine_decode",
     "fused_moe",
     "load_tuned",
+    "moe_block",
+    "route",
     "select_comm_method",
     "warmup",
 ]

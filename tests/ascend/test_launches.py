@@ -9,7 +9,18 @@ import torch
 import triton
 from findings import findings
 
-from tilestep import BackendError, CommMethod, ExpertParallelMoE, ExpertWeights, compute_slot_mapping, fused_moe, warmup
+from tilestep import (
+    BackendError,
+    CommMethod,
+    ExpertParallelMoE,
+    ExpertWeights,
+    Router,
+    compute_slot_mapping,
+    fused_moe,
+    moe_block,
+    route,
+    warmup,
+)
 from tilestep._core.sizes import example_of
 from tilestep._runtime import compiler, programs
 from tilestep._runtime.plans import forget_plans
@@ -105,6 +116,28 @@ def test_moe(compiled, layer, dtype):
 def test_moe_with_a_shared_expert_a_map_and_every_size(compiled):
     weights, shared = experts_of(7168, 2048, 16, INT8), experts_of(7168, 2048, 1, INT8)
     warmup(weights, 8, shared=shared, expert_map=empty(256, dtype=torch.int32), backend="ascend")
+    require_sound(compiled)
+
+
+ROUTERS = {
+    "Qwen3-Next": (2048, 512, 10, BF16, {}),
+    "DeepSeek-V3": (7168, 256, 8, FP32, {"scoring": "sigmoid", "num_groups": 8, "topk_groups": 4}),
+    "DeepSeek-V2": (5120, 160, 6, BF16, {"num_groups": 8, "topk_groups": 3, "renormalize": False}),
+    "the most lanes": (2880, 1023, 32, FP16, {"scoring": "sigmoid", "num_groups": 33, "topk_groups": 2}),
+}
+
+
+@pytest.mark.parametrize("layer", ROUTERS)
+def test_the_router_and_the_block(compiled, layer):
+    hidden, count, top_k, dtype, rule = ROUTERS[layer]
+    correction = empty(count) if "scoring" in rule else None
+    router = Router(empty(count, hidden, dtype=dtype), top_k, correction_bias=correction, **rule)
+    weights, shared = (experts_of(hidden, 512, each, INT8) for each in (count, 1))
+    for tokens in (1, 4096):
+        x = empty(tokens, hidden, dtype=BF16)
+        route(x, router, backend="ascend")
+        moe_block(x, router, weights, shared=shared, shared_gate=empty(hidden, dtype=BF16), backend="ascend")
+    assert {"router_logits", "router_select", "shared_gate"} <= {kernel.name for kernel in compiled}
     require_sound(compiled)
 
 

@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Thread
+from unittest import mock
 
 import stub_cuda
 import torch
@@ -14,11 +15,11 @@ import triton
 from helpers import CPU, Work
 from serving import compiled_while_serving, plans_over_random_steps
 
-from tilestep import CommMethod, ExpertWeights, fused_moe
+from tilestep import CommMethod, ExpertWeights, Router, fused_moe, moe_block
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
 from tilestep._runtime import programs, triton_compat
-from tilestep._runtime.compiler import watch_compiles
+from tilestep._runtime.compiler import compile_launch, watch_compiles
 from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
 from tilestep.formats import FORMATS, format_of
@@ -37,6 +38,7 @@ TARGETS = {
     "gfx942": Target("MI300X", "hip", "gfx942", 304, 65536, warp_size=64),
 }
 EVERY_KERNEL = ("ragged", "packed and speculative", "mixed groups", "shared expert and", "int8, a tensor per expert")
+EVERY_KERNEL += ("route, 3 groups", "int8, a gated shared expert")
 HOPPER_MMA = (r"wgmma\S*e4m3\.e4m3", r"wgmma\S*bf16\.bf16")  # With quantised inputs, and without.
 INT8_MMA = {"cuda": r"mma\S*\.s32\.s8\.s8|kind::i8", "hip": r"v_mfma_i32\w+_i8"}
 
@@ -45,21 +47,25 @@ def run(case):
     case.run(case.arguments(CPU, "triton"))
 
 
-def real_moe(shape, tokens, dtype, format=None):
-    """On tensors with no storage."""
-    hidden, intermediate, experts, top_k = shape
+def empty(*sizes, dtype=torch.float32):
+    """A tensor with no storage."""
+    return torch.empty(sizes, dtype=dtype, device="meta")
 
-    def empty(*sizes, dtype=torch.float32):
-        return torch.empty(sizes, dtype=dtype, device="meta")
 
+def empty_experts(hidden, intermediate, experts, dtype, format=None):
     codes = empty(dtype=dtype)
     layout = Layout(format or format_of(codes))
     parts = zip(*(layout.format.parts(codes, m) for m in layout.matrices(2 * intermediate, hidden)), strict=True)
     banks = [empty(experts, *part.shapes[0], dtype=part.dtypes[0]) for pair in parts for part in pair]
+    return ExpertWeights._of(layout, banks)
+
+
+def real_moe(shape, tokens, dtype, format=None):
+    hidden, _, _, top_k = shape
     batch = empty(tokens, top_k, dtype=torch.int32), empty(tokens, top_k)
     x = empty(tokens, hidden, dtype=torch.bfloat16)
     with Work() as work:
-        fused_moe(x, ExpertWeights._of(layout, banks), *batch, backend="triton")
+        fused_moe(x, empty_experts(*shape[:3], dtype, format), *batch, backend="triton")
     return work.total
 
 
@@ -68,15 +74,22 @@ def only_the_variant_that_runs():
     programs.build_program = lambda pipeline: pipeline.variants.clear() or build(pipeline)
 
 
-def every_case(target, ascend_serves=True):
+def _run_all(cases):
     only_the_variant_that_runs()
-    for case in CHECKS:
-        if case.runs_on_ascend == ascend_serves:
-            run(case)
+    for case in cases:
+        run(case)
+
+
+def every_case(target):
+    _run_all(case for case in CHECKS if case.family != "block" and case.runs_on_ascend)
 
 
 def every_narrow_case(target):
-    every_case(target, ascend_serves=False)
+    _run_all(case for case in CHECKS if case.family != "block" and not case.runs_on_ascend)
+
+
+def every_block_case(target):
+    _run_all(case for case in CHECKS if case.family == "block")
 
 
 def every_format(target):
@@ -90,11 +103,42 @@ def every_format(target):
                 assert re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]), format
 
 
+def real_block(tokens, format, shared_format, **rule):
+    """Qwen3.5-35B's sizes. Returns the kernels that it launches."""
+    experts = [
+        empty_experts(
+            2048, 512, count, torch.bfloat16 if name == "float" else FORMATS[name].code_dtypes[0], FORMATS[name]
+        )
+        for name, count in ((format, 256), (shared_format, 1))
+    ]
+    x, weight, gate = (empty(rows, 2048, dtype=torch.bfloat16) for rows in (tokens, 256, 1))
+    router, pipelines, build = Router(rule.pop("weight", weight), 8, **rule), [], programs.build_program
+    with mock.patch.object(programs, "build_program", lambda one: pipelines.append(one) or build(one)):
+        moe_block(x, router, experts[0], shared=experts[1], shared_gate=gate, backend="triton")
+    return [compile_launch(launch, pipelines[0].target) for launch in pipelines[0].launches]
+
+
+def whole_block(target):
+    """Up to 16 tokens take four launches, whatever the shared expert is, and every stage in them is inlined."""
+    grouped = {"weight": empty(256, 2048), "correction_bias": empty(256), "num_groups": 8, "topk_groups": 4}
+    for tokens, formats, rule, launches in (
+        (1, ("fp8_block", "fp8_block"), {}, 4),
+        (16, ("int4", "float"), grouped, 4),
+        (8000, ("fp8_block", "fp8_block"), grouped, 8),
+    ):
+        binaries = real_block(tokens, *formats, **rule)
+        assert len(binaries) == launches, [binary.name for binary in binaries]
+        assert not any("tt.call" in binary.asm["ttir"] for binary in binaries)
+
+
 def ascend_kernels(target):
     """A GPU runs them too, to show that their programs do not race."""
     with assume(replace(target, ascend=True, cores=48, shared_bytes=UNIFIED_BUFFER)):
         for case in CHECKS:
-            if any(label in case.label for label in ("ragged", "and speculative", "groups, windowed", "and limit")):
+            if any(
+                label in case.label
+                for label in ("ragged", "and speculative", "groups, windowed", "and limit", "gated sh")
+            ):
                 case.run(case.arguments(CPU, "ascend"))
 
 
@@ -157,7 +201,7 @@ def warm_layers(target):
 
 
 def nothing_while_serving(target):
-    for family in ("conv", "slots", "moe"):
+    for family in ("conv", "slots", "moe", "block"):
         assert compiled_while_serving(family, CPU) == [], family
 
 

@@ -5,9 +5,10 @@ from random import Random
 
 import torch
 
-from tilestep import BlockTables, causal_conv1d_fn, causal_conv1d_update, compute_slot_mapping, fused_moe, warmup
+from tilestep import BlockTables, causal_conv1d_fn, causal_conv1d_update, compute_slot_mapping, fused_moe, route, warmup
 from tilestep._runtime.compiler import watch_compiles
 from tilestep._runtime.plans import count_plans
+from tilestep.harness.families.block.cases import BlockCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.slots.cases import SlotCase, StepCase
@@ -85,8 +86,21 @@ def moe(device):
         )
 
 
+def block(device):
+    layer = BlockCase("", 1, 64, 32, 8, 2, shared=32, shared_weighted=True)
+    given = layer.arguments(device, "triton")
+    warmup(top_k=2, max_tokens=32, **{name: value for name, value in given.items() if name != "x"})
+    yield
+    for tokens in (0, 2, *BATCHES, 32):
+        arguments = shifted(
+            replace(layer, tokens=tokens, ragged=tokens % 2 == 0).arguments(device, "triton"), tokens % 4
+        )
+        layer.run(arguments)
+        route(arguments["x"], arguments["router"], active_mask=arguments.get("active_mask"), backend="triton")
+
+
 def compiled_while_serving(family, device):
-    phases = {"conv": conv, "slots": slots, "moe": moe}[family](device)
+    phases = {"conv": conv, "slots": slots, "moe": moe, "block": block}[family](device)
     next(phases)
     with watch_compiles() as compiled:
         next(phases, None)

@@ -36,6 +36,11 @@ class TunedKey(NamedTuple):
     kernel: str
     shape: str
 
+    @classmethod
+    def of(cls, card: str, kernel: str, shape: object) -> "TunedKey":
+        """From a dataclass of what the tiles depend on."""
+        return cls(card, kernel, " ".join(f"{name}={value}" for name, value in vars(shape).items()))
+
 
 @dataclass
 class _Entry:

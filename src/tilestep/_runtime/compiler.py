@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tilestep._runtime import triton_compat
-from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Wait, same_kind
+from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, Wait, same_kind
 from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.target import Target
 
@@ -85,7 +85,7 @@ def _signature_of(launch: Launch, target: Target) -> triton_compat.Signature:
             return same_kind(value, [type_of(item, (*path, index), "i64") for index, item in enumerate(value)])
         if isinstance(value, Multiple):
             divisors[path] = value.of
-        return scalar_type
+        return value.type if isinstance(value, Typed) else scalar_type
 
     types = {}
     for position, parameter in enumerate(launch.kernel.params):

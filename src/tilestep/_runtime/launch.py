@@ -1,14 +1,17 @@
 """Describing a kernel launch: its grid, its arguments, and what the compiler may assume of them."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
 VARIES = -1  # In place of a stride that the kernel must read from a table, since it differs from expert to expert.
+_SCALAR_TYPES = {"int32": "i32", "int64": "i64", "fp32": "fp32"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,14 @@ class Multiple:
     of: int
 
 
+@dataclass(frozen=True, eq=False)
+class Typed:
+    """A run-time scalar inside a tuple, with Triton's name for its type."""
+
+    value: Any
+    type: str
+
+
 class Wait(Enum):
     """Where a kernel waits for the one before it, under programmatic dependent launch (PDL)."""
 
@@ -51,7 +62,7 @@ class Launch:
 
     An argument is a Pointer, None, a Fixed, a Multiple, or a plain value. A plain value is a constant where the
     parameter is a `tl.constexpr`, and otherwise a run-time scalar of the annotated type. An argument may also be a
-    tuple or a NamedTuple of these, in which plain values are int64.
+    tuple or a NamedTuple of these, in which a plain value is an int64 unless it is `Typed`.
     """
 
     kernel: Any
@@ -60,6 +71,23 @@ class Launch:
     warps: int = 4
     stages: int = 1
     wait: Wait = Wait.NONE
+
+
+def nested(function: Any, args: Mapping[str, Any]) -> tuple[Any, ...]:
+    """`args` as one tuple, with which a kernel calls `function(*arguments)`. So one launch can do the work of several.
+
+    It holds the function's parameters up to the first that `args` lacks. The calling kernel adds the rest.
+    """
+
+    def argument(parameter: inspect.Parameter) -> Any:
+        value = args[parameter.name]
+        if value is None or isinstance(value, Pointer | Fixed | Multiple | tuple):
+            return value
+        scalar_type = _SCALAR_TYPES.get(str(parameter.annotation))
+        return Typed(value, scalar_type) if scalar_type else Fixed(value)
+
+    parameters = inspect.signature(function.fn).parameters.values()
+    return tuple(map(argument, takewhile(lambda parameter: parameter.name in args, parameters)))
 
 
 def pointer(tensor: Any, aligned: bool = False) -> Any:

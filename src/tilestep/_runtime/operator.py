@@ -81,7 +81,7 @@ class Operator(Generic[Call]):
                     values[position] = allocate(call)
             signature, sizes, addresses = read_call(values, self._varying)
             plan = self._plans.find(signature, sizes)
-        except (TypeError, ValueError, RuntimeError, AttributeError):
+        except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
             self._check(call)  # An argument is unhashable, or is no dense tensor. The checks can name it.
             check_backend(getattr(call, "backend", None))
             raise

@@ -16,7 +16,7 @@ import torch
 from tilestep._runtime import triton_compat
 from tilestep._runtime.codegen import Function
 from tilestep._runtime.compiler import compile_launch, device_module, is_constant
-from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, same_kind
+from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, same_kind
 from tilestep._runtime.pipeline import Pipeline
 
 
@@ -68,7 +68,7 @@ def _device_argument(function: Function, value: Any) -> str:
         return f"({''.join(f'{_device_argument(function, item)}, ' for item in value)})"
     if isinstance(value, Fixed):
         return "None"  # It is compiled in, and the launcher only counts it.
-    return function.expression(value.value if isinstance(value, Multiple) else value)
+    return function.expression(value.value if isinstance(value, Multiple | Typed) else value)
 
 
 def _gpu_call(function: Function, launch: Launch, binary: Any, grid: str) -> str:
@@ -100,7 +100,7 @@ def _interpreter_call(function: Function, launch: Launch, grid: str) -> str:
         if isinstance(value, tuple):
             items = (source(triton_compat.constant(v.value)) if isinstance(v, Fixed) else argument(v) for v in value)
             return f"{source(partial(same_kind, value))}([{', '.join(items)}])"
-        return source(value.value if isinstance(value, Fixed | Multiple) else value)
+        return source(value.value if isinstance(value, Fixed | Multiple | Typed) else value)
 
     arguments = ", ".join(argument(launch.args[name]) for name in launch.kernel.arg_names)
     return f"{source(triton_compat)}.interpret({source(launch.kernel)}, ({grid}), {arguments})"

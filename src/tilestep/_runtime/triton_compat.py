@@ -101,13 +101,14 @@ def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
 
 @contextmanager
 def _mended_interpreter() -> Iterator[None]:
-    """Two changes to the interpreter, for one launch. A Triton without these private names runs as it is."""
+    """Three changes to the interpreter, for one launch. A Triton without these private names runs as it is."""
     from triton.runtime import interpreter
 
-    if not hasattr(interpreter, "_patch_lang") or not hasattr(interpreter, "interpreter_builder"):
+    if not all(hasattr(interpreter, name) for name in ("_patch_lang", "_implicit_cvt", "interpreter_builder")):
         yield
         return
     splat, patch_language = interpreter.interpreter_builder.create_splat, interpreter._patch_lang
+    convert = interpreter._implicit_cvt
     patched: dict[str, Any] = {}
 
     def typed_splat(shape: Any, value: Any) -> Any:
@@ -120,8 +121,14 @@ def _mended_interpreter() -> Iterator[None]:
             patched[function.__module__] = patch_language(function)
         return patched[function.__module__]
 
+    def convert_argument(value: Any) -> Any:
+        """The interpreter gives a kernel its constants as plain values. Those inside a tuple must come so too."""
+        return value.value if isinstance(value, tl.constexpr) else convert(value)
+
     interpreter.interpreter_builder.create_splat, interpreter._patch_lang = typed_splat, patch_once
+    interpreter._implicit_cvt = convert_argument
     try:
         yield
     finally:
         interpreter.interpreter_builder.create_splat, interpreter._patch_lang = splat, patch_language
+        interpreter._implicit_cvt = convert

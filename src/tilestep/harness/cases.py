@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from tilestep.moe.router.router import Router
 from tilestep.moe.weights import ExpertWeights
 
 Arguments = dict[str, Any]
@@ -79,11 +79,8 @@ def for_oracle(arguments: Arguments) -> Arguments:
 
 def _with_float64(value: Any) -> Any:
     """The value on a device that has float64, which an NPU does not."""
-    if not isinstance(value, Tensor | ExpertWeights) or value.device.type in ("cpu", "cuda"):
-        return value
-    return (
-        value.cpu() if isinstance(value, Tensor) else value._map(lambda bank: tree_map_only(Tensor, Tensor.cpu, bank))
-    )
+    elsewhere = isinstance(value, Tensor | ExpertWeights | Router) and value.device.type not in ("cpu", "cuda")
+    return value.to("cpu") if elsewhere else value
 
 
 class Random:

@@ -1,6 +1,7 @@
 """The public MoE function."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from tilestep._runtime.operator import Implementation, Operator, register_op, run_traced
 from tilestep._runtime.target import kernel_target
 from tilestep.moe import torch_backend
-from tilestep.moe.arguments import MoeCall, check_moe, check_moe_values, check_weight_types
+from tilestep.moe.arguments import BlockCall, MoeCall, check_moe, check_moe_values, check_weight_types
 from tilestep.moe.operands import has_fast_rows, packed_like
 from tilestep.moe.weights import ExpertWeights
 
@@ -54,17 +55,17 @@ def _plan(call: MoeCall) -> Implementation:
     if (target := kernel_target(call.backend, call.x.device)) is None:
         return torch_backend.fused_moe
     if not (has_fast_rows(call.x) and has_fast_rows(call.out)):
-        return _run_packed
+        return partial(run_packed, moe_operator)
     from tilestep.moe.launcher import plan
 
     return plan(call, target)
 
 
 @torch.no_grad()
-def _run_packed(call: MoeCall) -> None:
+def run_packed(operator: Operator[Any], call: MoeCall | BlockCall) -> None:
     """Activations in an odd layout pass through a packed copy, so that a layer needs only one set of kernels."""
     packed = packed_like(call.x).copy_(call.x)
-    call.out.detach().copy_(moe_operator(call._replace(x=packed, out=packed)))
+    call.out.detach().copy_(operator(call._replace(x=packed, out=packed)))
 
 
 moe_operator = Operator(
@@ -77,6 +78,16 @@ moe_operator = Operator(
     mutated=("counts", "out"),
     in_place=("out", "x"),
 )
+
+
+def pack_experts(call: MoeCall | BlockCall) -> tuple[Any, ...]:
+    """The routed and the shared experts, as the last eight arguments of a torch op."""
+    return *call.weights._pack(), *(("", [], [], None) if call.shared is None else call.shared._pack())
+
+
+def unpack_experts(op_call: Sequence[Any]) -> dict[str, Any]:
+    routed, shared = op_call[-8:-4], op_call[-4:]
+    return {"weights": ExpertWeights._unpack(*routed), "shared": ExpertWeights._unpack(*shared) if shared[0] else None}
 
 
 class _OpCall(NamedTuple):
@@ -104,17 +115,11 @@ class _OpCall(NamedTuple):
 
     @staticmethod
     def of(call: MoeCall) -> "_OpCall":
-        shared = ("", [], [], None) if call.shared is None else call.shared._pack()
-        fields: list[Any] = [*[getattr(call, name) for name in _PLAIN_FIELDS], *call.weights._pack(), *shared]
+        fields: list[Any] = [*[getattr(call, name) for name in _PLAIN_FIELDS], *pack_experts(call)]
         return _OpCall(*fields)
 
     def run(self) -> None:
-        weights, shared = ExpertWeights._unpack(self.format, self.tensors, self.layouts, self.table), None
-        if self.shared_format:
-            shared = ExpertWeights._unpack(
-                self.shared_format, self.shared_tensors, self.shared_layouts, self.shared_table
-            )
-        moe_operator(MoeCall(weights=weights, shared=shared, **{name: getattr(self, name) for name in _PLAIN_FIELDS}))
+        moe_operator(MoeCall(**unpack_experts(self), **{name: getattr(self, name) for name in _PLAIN_FIELDS}))
 
 
 _PLAIN_FIELDS = tuple(name for name in _OpCall._fields if name in MoeCall._fields)

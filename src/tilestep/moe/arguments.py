@@ -5,12 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, INDICES, MAX_COUNT, check_int, check_optional, check_tensor, refuse_values
+from tilestep._core.checks import (
+    FLOATS,
+    INDICES,
+    MAX_COUNT,
+    Shape,
+    check_int,
+    check_optional,
+    check_tensor,
+    refuse_values,
+)
 from tilestep.moe.activations import Activation
+from tilestep.moe.router.arguments import check_routable
+from tilestep.moe.router.router import MAX_TOP_K, Router
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.banks import first_of
-
-MAX_TOP_K = 32
 
 
 class MoeCall(NamedTuple):
@@ -31,6 +40,30 @@ class MoeCall(NamedTuple):
     @property
     def activation(self) -> Activation:
         return Activation.of(self.activation_name, self.swiglu_limit)
+
+
+class BlockCall(NamedTuple):
+    x: Tensor
+    router: Router
+    weights: ExpertWeights
+    shared: ExpertWeights | None
+    shared_gate: Tensor | None
+    activation_name: str
+    swiglu_limit: float | None
+    expert_map: Tensor | None
+    active_mask: Tensor | None
+    counts: Tensor | None
+    out: Tensor  # None from the caller, until the operator allocates it.
+    backend: str | None
+
+    @property
+    def activation(self) -> Activation:
+        return Activation.of(self.activation_name, self.swiglu_limit)
+
+    def routed(self, topk_ids: Tensor, topk_weights: Tensor, shared_weight: Tensor | None) -> MoeCall:
+        """What is left to do once the router and the gate have run."""
+        kept = {name: value for name, value in self._asdict().items() if name in MoeCall._fields}
+        return MoeCall(topk_ids=topk_ids, topk_weights=topk_weights, shared_weight=shared_weight, **kept)
 
 
 def check_weight_types(weights: object, shared: object) -> None:
@@ -81,16 +114,38 @@ def check_routes(
 def check_moe(call: MoeCall) -> None:
     x = call.x
     check_routes(x, call.topk_ids, call.topk_weights, call.active_mask)
+    _check_layer(call)
+    _check_shared_factor(call, "shared_weight", (x.shape[0],), (x.shape[0], 1))
+
+
+def check_block(call: BlockCall) -> None:
+    check_routable(call.x, call.router, call.active_mask)
+    x, experts = call.x, call.router.num_experts
+    _check_layer(call)
+    check_optional("expert_map", call.expert_map, INDICES, (experts,))
+    if call.expert_map is None and call.weights.num_experts != experts:
+        raise ValueError(
+            f"weights has {call.weights.num_experts} experts and router has {experts}; "
+            "expected as many, or an expert_map"
+        )
+    _check_shared_factor(call, "shared_gate", (x.shape[1],), (1, x.shape[1]))
+
+
+def _check_layer(call: MoeCall | BlockCall) -> None:
+    x = call.x
     check_experts("weights", call.weights, x)
     if call.shared is not None:
         check_experts("shared", call.shared, x)
     check_optional("expert_map", call.expert_map, INDICES, ("global experts",), device=x.device)
     check_optional("counts", call.counts, (torch.int64,), (call.weights.num_experts,), device=x.device)
     check_optional("out", call.out, (x.dtype,), x.shape, device=x.device)
-    if call.shared_weight is not None and call.shared is None:
-        raise ValueError("shared_weight is given, but there is no shared expert; pass shared too")
-    check_optional("shared_weight", call.shared_weight, FLOATS, (x.shape[0],), (x.shape[0], 1), device=x.device)
     check_activation(call.activation, call.weights, call.shared)
+
+
+def _check_shared_factor(call: MoeCall | BlockCall, name: str, *shapes: Shape) -> None:
+    if getattr(call, name) is not None and call.shared is None:
+        raise ValueError(f"{name} is given, but there is no shared expert; pass shared too")
+    check_optional(name, getattr(call, name), FLOATS, *shapes, device=call.x.device)
 
 
 def check_activation(activation: Activation, weights: ExpertWeights, shared: ExpertWeights | None) -> None:
@@ -103,9 +158,18 @@ def check_moe_values(call: MoeCall) -> None:
     check_id_values(call.topk_ids, call.weights.num_experts, "expert_map", call.expert_map, call.active_mask)
 
 
+def check_block_values(call: BlockCall) -> None:
+    if call.expert_map is not None:
+        check_map_values("expert_map", call.expert_map, call.weights.num_experts)
+
+
+def check_map_values(name: str, mapping: Tensor, experts: int) -> None:
+    refuse_values(name, mapping, mapping >= experts, f"an expert below {experts}, or -1")
+
+
 def check_id_values(ids: Tensor, experts: int, map_name: str, mapping: Tensor | None, mask: Tensor | None) -> None:
     if mapping is not None:
-        refuse_values(map_name, mapping, mapping >= experts, f"an expert below {experts}, or -1")
+        check_map_values(map_name, mapping, experts)
         experts = mapping.shape[0]
     wrong = ids >= experts if mask is None else (ids >= experts) & mask[:, None]
     refuse_values("topk_ids", ids, wrong, f"an expert below {experts}, or a negative id for no route")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Fixed, Multiple, Pointer, is_aligned, pointer, stride_of
+from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.target import BackendError, Target
 from tilestep.formats.base import WeightFormat
@@ -28,6 +29,13 @@ class Strided(NamedTuple):
     @classmethod
     def optional(cls, tensor: Tensor | None) -> "Strided | None":
         return None if tensor is None else cls.of(tensor)
+
+
+def optional_vector(pipeline: Pipeline, vector: Strided | None, dtype: torch.dtype) -> tuple[Pointer, int]:
+    """A pointer and a stride, which is -1 for a vector that is absent. Both cases then share one kernel."""
+    if vector is None:
+        return pipeline.scratch(dtype, 1, aligned=False), -1
+    return vector.pointer, vector.strides[0]
 
 
 class Rows(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._runtime.launch import Pointer, Wait
+from tilestep._runtime.launch import Launch, Pointer, Wait
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep.formats.inputs import InputFormat
 from tilestep.moe.common.kernel_combine import moe_combine
 from tilestep.moe.common.kernel_quantize import moe_requantize
-from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided
+from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector
 from tilestep.moe.tiles import combine_block, requantize_tiles, size_class
 
 
@@ -25,15 +25,9 @@ class MoePipeline(Pipeline, ABC):
     def quantized_rows(self, format: InputFormat, rows: int, columns: int) -> Rows:
         return self.scratch_rows(format.dtype, rows, columns, format.groups(columns))
 
-    def _optional(self, vector: Strided | None, dtype: torch.dtype) -> tuple[Pointer, int]:
-        """A pointer and a stride, which is -1 for a vector that is absent. Both cases then share one kernel."""
-        if vector is None:
-            return self.scratch(dtype, 1, aligned=False), -1
-        return vector.pointer, vector.strides[0]
-
     def route_args(self, routes: Routes, num_experts: int) -> dict[str, Any]:
         """The arguments of `read_routes`."""
-        mask, mask_stride = self._optional(routes.mask, torch.bool)
+        mask, mask_stride = optional_vector(self, routes.mask, torch.bool)
         return {
             "ids_ptr": routes.ids.pointer,
             "token_stride": routes.ids.strides[0],
@@ -63,15 +57,21 @@ class MoePipeline(Pipeline, ABC):
         self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
     ) -> Rows:
         """Each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
-        weights, format = experts.weights, experts.format.inputs
-        discard = bool(experts.tiles.discard_from_l2) and self.target.supports_pdl
-        h = self.scratch_rows(torch.float32 if format else dtype, grouping.num_routes, weights.intermediate_size)
+        h, y = self.results_of(grouping, experts, dtype, out)
         self._matmul(inputs, grouping, experts, "w13", h)
-        if format:
-            h = self.quantize(h._replace(discard=discard), grouping, format)
-        y = out or self.scratch_rows(dtype, grouping.num_routes, weights.hidden_size)
-        self._matmul(h, grouping, experts, "w2", y)
-        return y._replace(discard=discard)
+        format = experts.format.inputs
+        self._matmul(self.quantize(h, grouping, format) if format else h, grouping, experts, "w2", y)
+        return y
+
+    def results_of(
+        self, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
+    ) -> tuple[Rows, Rows]:
+        """Where the two matmuls store. The first's results are fp32 if they are to be quantised."""
+        weights, routes = experts.weights, grouping.num_routes
+        h = self.scratch_rows(torch.float32 if experts.format.inputs else dtype, routes, weights.intermediate_size)
+        y = out or self.scratch_rows(dtype, routes, weights.hidden_size)
+        discard = bool(experts.tiles.discard_from_l2) and self.target.supports_pdl
+        return h._replace(discard=discard), y._replace(discard=discard)
 
     def inputs_for(self, experts: PlannedExperts, x: Rows, tokens: int) -> Rows:
         """x as these experts take it."""
@@ -127,7 +127,10 @@ class MoePipeline(Pipeline, ABC):
         self.add(launch, reads_early=[route_experts])
         return out
 
-    def combine(
+    def combine(self, *arguments: Any) -> None:
+        self.add(self.combine_launch(*arguments))
+
+    def combine_launch(
         self,
         y: Rows,
         route_experts: Pointer | None,
@@ -137,9 +140,9 @@ class MoePipeline(Pipeline, ABC):
         shared: Rows | None = None,
         active: Strided | None = None,
         shared_weight: Strided | None = None,
-    ) -> None:
+    ) -> Launch:
         """Sum the rows of y, whose `shape` is (tokens, top_k). A route with a negative expert does not count."""
-        (tokens, top_k), (mask, mask_stride) = shape, self._optional(active, torch.bool)
+        (tokens, top_k), (mask, mask_stride) = shape, optional_vector(self, active, torch.bool)
         block = combine_block(size_class(tokens), out.columns, top_k, self.target)
         args = {
             "y_ptr": y.pointer,
@@ -163,4 +166,4 @@ class MoePipeline(Pipeline, ABC):
             "PDL": self.target.supports_pdl,
         }
         jobs = tokens * ceil_div(out.columns, block)
-        self.add(grid_stride_launch(moe_combine, jobs, args, self.target, wait=Wait.FIRST))
+        return grid_stride_launch(moe_combine, jobs, args, self.target, wait=Wait.FIRST)

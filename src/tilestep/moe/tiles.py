@@ -65,7 +65,7 @@ class MoeShape:
     tokens: int  # The size class.
 
     def key(self, target: Target) -> TunedKey:
-        return TunedKey(target.name, "moe", " ".join(f"{name}={value}" for name, value in vars(self).items()))
+        return TunedKey.of(target.name, "moe", self)
 
 
 def size_class(tokens: int) -> int:

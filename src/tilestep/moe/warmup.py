@@ -8,9 +8,16 @@ from torch import Tensor
 
 from tilestep._core.checks import FLOATS, INDICES, check_int
 from tilestep.moe.api import moe_operator
-from tilestep.moe.arguments import MAX_TOP_K, MoeCall, activation_dtype, check_weight_types
+from tilestep.moe.arguments import BlockCall, MoeCall, activation_dtype, check_weight_types
+from tilestep.moe.block.api import block_operator
+from tilestep.moe.router.api import route_operator
+from tilestep.moe.router.arguments import RouteCall, check_router_type
+from tilestep.moe.router.router import MAX_TOP_K, Router
 from tilestep.moe.tiles import LARGEST_CLASS, size_class
 from tilestep.moe.weights import ExpertWeights
+
+_OPERATORS: dict[type, Any] = {MoeCall: moe_operator, BlockCall: block_operator, RouteCall: route_operator}
+_BATCH = ("x", "topk_ids", "topk_weights", "active_mask", "shared_weight", "out")
 
 
 def warmup(
@@ -22,11 +29,14 @@ def warmup(
     expert_map: Tensor | None = None,
     shared: ExpertWeights | None = None,
     activation: str = "silu",
+    router: Router | None = None,
+    shared_gate: Tensor | None = None,
     backend: str | None = None,
 ) -> None:
     """Compile every kernel that `fused_moe` can need for layers like this one, at up to `max_tokens` (default: any).
 
-    `dtype` is x's: by default that of float weights, and bf16 for others. Nothing is run or written.
+    With a `router`, it compiles those of `route` and `moe_block` too. `dtype` is x's: by default that of float weights,
+    and bf16 for others. Nothing is run or written.
     The conv and slot operators need no warm-up beyond one call, which compiles all their variants.
     """
     check_weight_types(weights, shared)
@@ -38,6 +48,16 @@ def warmup(
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}; expected torch.float32, torch.float16 or torch.bfloat16")
     x = torch.empty((1, weights.hidden_size), dtype=dtype, device=weights.device)
+    if router is not None:
+        check_router_type(router)
+        if router.top_k != top_k:
+            raise ValueError(f"top_k is {top_k}; expected the router's, {router.top_k}")
+        block = BlockCall(x, router, weights, shared, shared_gate, activation, None, expert_map, None, None, x, backend)
+        plan_size_classes(block, max_tokens)
+        ids, topk_weights = (x.new_empty((1, top_k), dtype=each) for each in (torch.int32, torch.float32))
+        plan_size_classes(RouteCall(x, router, None, ids, topk_weights, backend), max_tokens)
+    elif shared_gate is not None:
+        raise ValueError("shared_gate is given, but there is no router; pass router too")
     dtypes: list[Any] = [*itertools.product(INDICES, FLOATS, [None])]
     if shared is not None:  # No kernel reads both the ids and `shared_weight`.
         dtypes += itertools.product(INDICES[:1], FLOATS, FLOATS)
@@ -48,13 +68,11 @@ def warmup(
         plan_size_classes(call, max_tokens)
 
 
-def plan_size_classes(call: MoeCall, max_tokens: int | None) -> None:
+def plan_size_classes(call: MoeCall | BlockCall | RouteCall, max_tokens: int | None) -> None:
     """Compile and plan for calls like this one, with any number of tokens up to `max_tokens`. Nothing is run."""
     largest = LARGEST_CLASS if max_tokens is None else size_class(max_tokens)
-    batch = {
-        name: getattr(call, name) for name in ("x", "topk_ids", "topk_weights", "active_mask", "shared_weight", "out")
-    }
+    batch = {name: getattr(call, name, None) for name in _BATCH}
     rows = {name: tensor.new_empty((1, *tensor.shape[1:])) for name, tensor in batch.items() if tensor is not None}
     for power in range(largest.bit_length()):
         resized: Any = {name: row.expand(2**power, *row.shape[1:]) for name, row in rows.items()}
-        moe_operator.find_plan(call._replace(**resized))
+        _OPERATORS[type(call)].find_plan(call._replace(**resized))

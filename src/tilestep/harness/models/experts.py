@@ -7,7 +7,7 @@ from tilestep.formats.schemes import read_scheme
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.mixers import layer_count
 from tilestep.moe.activations import ACTIVATIONS
-from tilestep.moe.arguments import MAX_TOP_K
+from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 
 _COUNT = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")

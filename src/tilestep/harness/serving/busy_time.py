@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 _NAME_LENGTH = 96  # C++ templates have names of kilobytes.
 # By a kernel's name, in lower case. The first match counts.
 _CATEGORIES = {
-    "experts": r"moe|topk_?gating|topksoftmax|expert|act_and_mul|silu_and_mul|silu_mul|swiglu|humming|marlin",
+    "experts": r"moe|router_|topk_?gating|topksoftmax|expert|act_and_mul|silu_and_mul|silu_mul|swiglu|humming|marlin",
     "delta rule and conv": r"gdn|delta|conv|chunk_|recurrent|mamba|selective|l2norm|layer_norm_fwd|solve_tril|_states_",
     "attention": r"attn|attention|flash(?!infer)|fmha|reshape_and_cache|rope|rotary|slot|block_table",
     "norms": r"norm|rsqrt",

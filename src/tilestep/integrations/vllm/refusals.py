@@ -8,7 +8,7 @@ from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.integrations.common.seams import find
 from tilestep.integrations.vllm.schemes import Scheme, Storage
 from tilestep.integrations.vllm.settings import Settings
-from tilestep.moe.arguments import MAX_TOP_K
+from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 
 # The formats that we take from a working kernel of vLLM's without being asked. Add one once it is measured as faster.

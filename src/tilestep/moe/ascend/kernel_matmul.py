@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilestep._device.addresses import locate
 from tilestep._device.indexing import grid_stride_range
-from tilestep._device.math import dot_operand
+from tilestep._device.tiles import load_tile
 from tilestep.moe.common.kernel_activations import activate
 
 
@@ -27,21 +27,6 @@ def _find_tile(
     previous, follows = tl.maximum(expert - 1, 0), tl.minimum(expert, 1)
     first = follows * tl.load(row_ends_ptr + previous) + (tile - follows * tl.load(tile_ends_ptr + previous)) * BLOCK_M
     return expert, first, tl.load(row_ends_ptr + expert) - first
-
-
-@triton.jit
-def _load_tile(
-    ptr: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    ptrs = ptr + down.to(tl.int64) * row_stride + across.to(tl.int64) * column_stride
-    return dot_operand(tl.load(ptrs, mask=(down < rows) & (across < columns), other=0))
 
 
 @triton.jit
@@ -73,13 +58,13 @@ def _multiply(
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32 if scale_ptr is None else tl.int32)
     first = first.to(tl.int64)
     for k in range(0, k_size, BLOCK_K):
-        inputs = _load_tile(input_ptr + k, input_stride, 1, count, k_size - k, BLOCK_M, BLOCK_K)
+        inputs = load_tile(input_ptr + k, input_stride, 1, count, k_size - k, BLOCK_M, BLOCK_K)
         corner = weight_ptr + first * row_stride + k * column_stride
         if INPUT_MAJOR:
-            weights = _load_tile(corner, column_stride, row_stride, k_size - k, num_columns, BLOCK_K, BLOCK_N)
+            weights = load_tile(corner, column_stride, row_stride, k_size - k, num_columns, BLOCK_K, BLOCK_N)
         else:
             step = row_stride * ROW_STEP
-            weights = tl.trans(_load_tile(corner, step, column_stride, num_columns, k_size - k, BLOCK_N, BLOCK_K))
+            weights = tl.trans(load_tile(corner, step, column_stride, num_columns, k_size - k, BLOCK_N, BLOCK_K))
         acc = tl.dot(inputs, weights, acc, input_precision="ieee", out_dtype=acc.dtype)
     result = acc.to(tl.float32)
     lanes = tl.arange(0, BLOCK_N)

@@ -12,7 +12,7 @@ from tilestep._runtime.pipeline import grid_stride_launch
 from tilestep.moe.ascend.kernel_matmul import ascend_moe_matmul
 from tilestep.moe.ascend.kernel_routing import ascend_moe_count, ascend_moe_sort
 from tilestep.moe.ascend.tiles import matmul_tile, routing_tile
-from tilestep.moe.operands import Grouping, PartArgs, PlannedExperts, Routes, Rows, Strided
+from tilestep.moe.operands import Grouping, PartArgs, PlannedExperts, Routes, Rows, Strided, optional_vector
 from tilestep.moe.stages import MoePipeline
 from tilestep.moe.tiles import max_token_tiles, row_block
 
@@ -37,7 +37,7 @@ class AscendPipeline(MoePipeline):
         part_tokens = at_least(ceil_div(routes.tokens, self.target.cores), 1)
         parts, padded = at_least(ceil_div(routes.tokens, part_tokens), 1), round_up(num_experts, experts_block)
         route_rows, tile_ends, row_ends = (self.scratch(torch.int32, size) for size in (num_routes, padded, padded))
-        counts_pointer, counts_stride = self._optional(counts, torch.int64)
+        counts_pointer, counts_stride = optional_vector(self, counts, torch.int64)
         args = {
             **self.route_args(routes, num_experts),
             "route_experts_ptr": self.scratch(torch.int32, num_routes),

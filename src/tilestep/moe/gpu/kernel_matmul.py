@@ -13,13 +13,16 @@ from tilestep.moe.common.kernel_activations import activate
 
 
 @triton.jit
-def _pick_tile(max_tiles: tl.tensor, N_BLOCKS: tl.constexpr, GROUP_M: tl.constexpr) -> tuple[tl.tensor, ...]:
+def pick_tile(
+    first_program: tl.tensor, max_tiles: tl.tensor, N_BLOCKS: tl.constexpr, GROUP_M: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """This program's tile of routes and its block of weight rows.
 
     With GROUP_M = 2 and two blocks, programs 0-3 take (tile, block) = (0, 0), (1, 0), (0, 1), (1, 1). Tiles of one
     expert are adjacent in the list, so the two that run side by side often share their weights.
     """
-    group, within = tl.program_id(0) // (GROUP_M * N_BLOCKS), tl.program_id(0) % (GROUP_M * N_BLOCKS)
+    program = tl.program_id(0) if first_program is None else tl.program_id(0) - first_program
+    group, within = program // (GROUP_M * N_BLOCKS), program % (GROUP_M * N_BLOCKS)
     if GROUP_M == 1:
         # Of five tiles, take 0, 4, 1, 3, 2. The unused ones are at the end of the list, and each still costs the time
         # to start its programs. Mixed in among the used ones, that time is hidden.
@@ -31,7 +34,7 @@ def _pick_tile(max_tiles: tl.tensor, N_BLOCKS: tl.constexpr, GROUP_M: tl.constex
 
 
 @triton.jit
-def _read_tile(
+def read_tile(
     tiles_ptr: tl.tensor, tile: tl.tensor, num_routes: tl.tensor, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The tile's expert and its number of routes. With no list, expert 0 takes every route."""
@@ -45,7 +48,7 @@ def _read_tile(
 
 
 @triton.jit
-def _read_routes(tile_routes_ptr: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def read_tile_routes(tile_routes_ptr: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     places = first + tl.arange(0, COUNT)
     return places if tile_routes_ptr is None else tl.load(tile_routes_ptr + places, cache_modifier=".cg")
 
@@ -222,6 +225,7 @@ def moe_matmul(
     routes_per_rank: tl.int32,
     num_routes: tl.int32,
     max_tiles: tl.int32,
+    first_program: tl.int32,
     limit: tl.float32,
     input_stride: tl.int64,
     FORMAT: tl.constexpr,
@@ -232,6 +236,7 @@ def moe_matmul(
     INPUT_GROUP_SIZE: tl.constexpr,
     GATED: tl.constexpr,
     WAIT_FIRST: tl.constexpr,
+    N_BLOCKS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -248,17 +253,18 @@ def moe_matmul(
     N counts outputs, so a GATED weight has 2 N rows. With N = 512, BLOCK_N = 64 and a list of 10 tiles, the grid is
     10 x 16 programs. Each multiplies 32 gate rows and their 32 up rows by its tile's routes, BLOCK_K inputs at a time,
     and stores 32 outputs for each route. With `shifts`, each `routes_per_rank` results go to another rank's window.
+    `first_program` is None, unless the grid begins with that many programs of another matmul.
     """
     if WAIT_FIRST:
         pdl_wait_then_release(PDL)
     else:
         pdl_release(PDL)  # The pipeline has checked that the tile list is complete, so it may be read at once.
     outputs: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    tile, block = _pick_tile(max_tiles, (N + outputs - 1) // outputs, GROUP_M)
-    expert_id, count = _read_tile(tiles_ptr, tile, num_routes, BLOCK_M)
+    tile, block = pick_tile(first_program, max_tiles, N_BLOCKS, GROUP_M)
+    expert_id, count = read_tile(tiles_ptr, tile, num_routes, BLOCK_M)
     routes: tl.tuple = ()
     for halvings in tl.static_range(MAX_HALVINGS + 1):
-        routes += (_read_routes(tile_routes_ptr, tile * BLOCK_M, BLOCK_M >> halvings),)
+        routes += (read_tile_routes(tile_routes_ptr, tile * BLOCK_M, BLOCK_M >> halvings),)
     if not WAIT_FIRST:
         if PREFETCH_STEPS == 0 or count <= 0:
             pdl_wait(PDL)

@@ -135,6 +135,21 @@ def _place_counted(
 
 
 @triton.jit
+def quantize_token(
+    x_ptr: tl.tensor,
+    quantized_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    x_stride: tl.int64,
+    HIDDEN: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HIDDEN_BLOCK: tl.constexpr,
+    token: tl.tensor,
+) -> None:
+    row = (token + tl.arange(0, 1)).to(tl.int64)
+    quantize_rows(x_ptr + row * x_stride, quantized_ptr, scales_ptr, row, row >= 0, HIDDEN, GROUP_SIZE, HIDDEN_BLOCK)
+
+
+@triton.jit
 def moe_prepare(
     x_ptr: tl.tensor,
     quantized_ptr: tl.tensor,
@@ -198,10 +213,9 @@ def moe_prepare(
                     max_tiles, NUM_EXPERTS, EXPERTS_BLOCK, BLOCK_M,
                 )  # fmt: skip
     elif x_ptr is not None:
-        token = (tl.program_id(0) - 1 + tl.arange(0, 1)).to(tl.int64)
-        quantize_rows(
-            x_ptr + token * x_stride, quantized_ptr, scales_ptr, token, token >= 0, HIDDEN, GROUP_SIZE, HIDDEN_BLOCK,
-        )  # fmt: skip
+        quantize_token(
+            x_ptr, quantized_ptr, scales_ptr, x_stride, HIDDEN, GROUP_SIZE, HIDDEN_BLOCK, tl.program_id(0) - 1
+        )
 
 
 @triton.jit

@@ -1,6 +1,8 @@
 """The stages that are the GPU's own. Routes are grouped into lists, and the rows of x stay where they are."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -8,7 +10,7 @@ from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import Launch, Pointer, Wait
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
 from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
-from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided
+from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector
 from tilestep.moe.stages import MoePipeline
 from tilestep.moe.tiles import (
     ONE_PROGRAM_ROUTES,
@@ -31,10 +33,16 @@ class _TileList(Grouping):
 
 class GpuPipeline(MoePipeline):
     def group(
-        self, routes: Routes, experts: PlannedExperts, counts: Strided | None, x: Rows | None = None
+        self,
+        routes: Routes,
+        experts: PlannedExperts,
+        counts: Strided | None,
+        x: Rows | None = None,
+        extend: Callable[[Launch], Launch] = lambda prepare: prepare,
     ) -> tuple[Grouping, Rows | None]:
+        """`extend` may give the first launch more to do."""
         num_routes, num_experts = routes.tokens * routes.top_k, experts.weights.num_experts
-        block_m, hidden = experts.tiles.block_m, experts.weights.hidden_size
+        block_m = experts.tiles.block_m
         max_tiles = max_token_tiles(num_routes, num_experts, block_m)
         route_experts, tiles, tile_routes = (
             self.scratch(torch.int32, size) for size in (num_routes, 2 * max_tiles, block_m * max_tiles)
@@ -42,7 +50,7 @@ class GpuPipeline(MoePipeline):
         # The choice goes by the size class, so that a class has one set of kernels.
         most_routes = size_class(routes.tokens) * routes.top_k
         pairwise, one_program = most_routes <= PAIRWISE_ROUTES, most_routes <= ONE_PROGRAM_ROUTES
-        counts_pointer, counts_stride = self._optional(counts, torch.int64)
+        counts_pointer, counts_stride = optional_vector(self, counts, torch.int64)
         args = {
             **self.route_args(routes, num_experts),
             "route_experts_ptr": route_experts,
@@ -61,6 +69,23 @@ class GpuPipeline(MoePipeline):
         x = x if format else None
         quantized = self.quantized_rows(format, routes.tokens, x.columns) if format and x else None
         own = {
+            **self.token_args(experts, x, quantized),
+            "MAX_ROUTES": max(next_pow2(most_routes), 16) if one_program else 0,
+            "BLOCK_M": block_m if one_program else 0,
+        }
+        prepare = Launch(moe_prepare, (1 + (routes.tokens if x else 0),), {**args, **own}, warps=8, wait=Wait.FIRST)
+        self.add(extend(prepare), writes=[route_experts, tiles, tile_routes] if one_program else [])
+        if not one_program:
+            grid = (ceil_div(num_routes, _ROUTE_BLOCK),)
+            self.add(Launch(moe_count, grid, args, wait=Wait.FIRST), writes=[route_experts])
+            self.add(Launch(moe_place, grid, args, wait=Wait.FIRST), writes=[tiles, tile_routes])
+        return _TileList(num_routes, routes.top_k, max_tiles, route_experts, tiles, tile_routes), quantized
+
+    @staticmethod
+    def token_args(experts: PlannedExperts, x: Rows | None, quantized: Rows | None) -> dict[str, Any]:
+        """The arguments of `quantize_token`."""
+        format, hidden = experts.format.inputs, experts.weights.hidden_size
+        return {
             "x_ptr": x and x.pointer,
             "x_stride": x.stride_argument if x else 0,
             "quantized_ptr": quantized and quantized.pointer,
@@ -68,18 +93,19 @@ class GpuPipeline(MoePipeline):
             "HIDDEN": hidden,
             "GROUP_SIZE": format.group_size if format else 0,
             "HIDDEN_BLOCK": row_block(hidden),
-            "MAX_ROUTES": max(next_pow2(most_routes), 16) if one_program else 0,
-            "BLOCK_M": block_m if one_program else 0,
         }
-        prepare = Launch(moe_prepare, (1 + (routes.tokens if x else 0),), {**args, **own}, warps=8, wait=Wait.FIRST)
-        self.add(prepare, writes=[route_experts, tiles, tile_routes] if one_program else [])
-        if not one_program:
-            grid = (ceil_div(num_routes, _ROUTE_BLOCK),)
-            self.add(Launch(moe_count, grid, args, wait=Wait.FIRST), writes=[route_experts])
-            self.add(Launch(moe_place, grid, args, wait=Wait.FIRST), writes=[tiles, tile_routes])
-        return _TileList(num_routes, routes.top_k, max_tiles, route_experts, tiles, tile_routes), quantized
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows) -> None:
+        launch = self.matmul_launch(inputs, grouping, experts, projection, out)
+        self.add(launch, reads_early=self.read_early_by(launch))
+
+    @staticmethod
+    def read_early_by(matmul: Launch) -> Sequence[Pointer | None]:
+        return (matmul.args["tiles_ptr"], matmul.args["tile_routes_ptr"]) if matmul.wait is Wait.LATE else ()
+
+    def matmul_launch(
+        self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows
+    ) -> Launch:
         is_up, tiles = projection == "w13", experts.tiles
         format, weight_rows = experts.format, experts.weights._matrix(projection).n
         input_bits = format.input_bits(inputs.pointer.dtype)
@@ -88,6 +114,7 @@ class GpuPipeline(MoePipeline):
         lists = (grouping.tiles, grouping.tile_routes) if isinstance(grouping, _TileList) else (None, None)
         # The second matmul reads the tile list, and some of its weights, while the first is still running.
         wait = Wait.FIRST if is_up else Wait.LATE
+        n_blocks = ceil_div(weight_rows, fitted.block_n)
         args = {
             **self._matmul_args(inputs, grouping, experts, projection, out),
             "weights": experts.weight_args(projection),
@@ -97,11 +124,13 @@ class GpuPipeline(MoePipeline):
             "shifts_ptr": out.shifts,
             "routes_per_rank": out.rows_per_rank,
             "max_tiles": grouping.max_tiles,
+            "first_program": None,
             "FORMAT": steps,
             "INPUT_GROUP_SIZE": format.inputs.group_size if format.inputs else 0,
             "LOOP_STAGES": fitted.stages if steps.loads_scales else None,
             "ROUTES_PER_INPUT": grouping.top_k if is_up else 1,
             "WAIT_FIRST": wait is Wait.FIRST,
+            "N_BLOCKS": n_blocks,
             "BLOCK_N": fitted.block_n,
             "BLOCK_K": fitted.block_k,
             "GROUP_M": tiles.group_m,
@@ -112,6 +141,4 @@ class GpuPipeline(MoePipeline):
             "PTX": self.target.has_ptx,
             "PDL": self.target.supports_pdl,
         }
-        grid = (grouping.max_tiles * ceil_div(weight_rows, fitted.block_n),)
-        launch = Launch(moe_matmul, grid, args, fitted.warps, fitted.stages, wait)
-        self.add(launch, reads_early=lists if wait is Wait.LATE else ())
+        return Launch(moe_matmul, (grouping.max_tiles * n_blocks,), args, fitted.warps, fitted.stages, wait)

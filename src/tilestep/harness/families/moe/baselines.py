@@ -37,15 +37,19 @@ _PREFILL_TILINGS = [
 ]
 
 
-def compare(case: MoeCase, arguments: Arguments) -> Comparison:
+def rotation_of(case: MoeCase, arguments: Arguments) -> list[Arguments]:
     weights, device = arguments["weights"], arguments["x"].device
     touched = weights.nbytes * min(case.tokens * case.top_k, case.experts) // case.experts
     # Random routes may repeat an expert, so the weights in all must outsize the cache, as well as those that are read.
     copies = [weights, *(copy_of(weights) for _ in range(rotation_count(device, weights.nbytes // 2) - 1))]
     count = max(4 * rotation_count(device, touched) if device.type == "cuda" else 8, len(copies))
     random = Random(device, 1)
-    rotation = [{**arguments, **case.batch(random), "weights": copies[i % len(copies)]} for i in range(count)]
-    baselines = [Baseline(PLAIN, _loop, graphable=False)]
+    return [{**arguments, **case.batch(random), "weights": copies[i % len(copies)]} for i in range(count)]
+
+
+def compare(case: MoeCase, arguments: Arguments) -> Comparison:
+    weights, device, rotation = arguments["weights"], arguments["x"].device, rotation_of(case, arguments)
+    baselines = [Baseline(PLAIN, plain_experts, graphable=False)]
     swiglu = case.gated and case.activation == "silu" and not (case.biased or case.interleaved)
     if swiglu and device.type == "cpu" and peer(_TRANSFORMERS):
         baselines += [Baseline("transformers", partial(_transformers, how), how) for how in ("eager", "grouped_mm")]
@@ -53,12 +57,13 @@ def compare(case: MoeCase, arguments: Arguments) -> Comparison:
         tilings = _DECODE_TILINGS if case.tokens <= 256 else _PREFILL_TILINGS
         baselines.append(Baseline("vLLM", partial(_vllm, None)))
         baselines += [Baseline("vLLM tuned", partial(_vllm, tiling), str(tiling)) for tiling in tilings]
-    return Comparison(rotation, _rooflines(rotation), baselines)
+    limit = rooflines([(given["weights"], given["topk_ids"].unique()) for given in rotation])
+    return Comparison(rotation, limit, baselines)
 
 
-def _rooflines(rotation: list[Arguments]) -> list[Calls]:
-    touched = [(given["weights"], given["topk_ids"].unique()) for given in rotation]
-    if not rotation[0]["x"].is_cuda:
+def rooflines(touched: list[tuple[ExpertWeights, Tensor]]) -> list[Calls]:
+    """Ways of only reading these experts of these weights."""
+    if touched[0][0].device.type != "cuda":
         return [[partial(_read_on_host, weights, experts.tolist()) for weights, experts in touched]]
     from tilestep.harness.families.moe.kernel_roofline import reader
 
@@ -83,7 +88,7 @@ def _floats(weights: ExpertWeights, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     return _widened[weights]
 
 
-def _loop(given: Arguments) -> Callable[[], Tensor]:
+def plain_experts(given: Arguments) -> Callable[[], Tensor]:
     """One expert after another, in x's dtype."""
     x, ids, weights = given["x"], given["topk_ids"], given["weights"]
     (w13, w2), activation = _floats(weights, x.dtype), Activation.of(given.get("activation", "silu"), None)

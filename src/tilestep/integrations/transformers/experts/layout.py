@@ -10,7 +10,7 @@ from tilestep.integrations.transformers.experts.activation import find_activatio
 from tilestep.integrations.transformers.experts.storage import StockParameters
 from tilestep.integrations.transformers.swap import check_swappable
 from tilestep.moe.activations import Activation
-from tilestep.moe.arguments import MAX_TOP_K
+from tilestep.moe.router.router import MAX_TOP_K
 
 _INTERFACE = "transformers.integrations.moe"
 # transformers' own description of a layout. Any other flag that is set is a feature that we do not know.

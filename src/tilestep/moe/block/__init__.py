@@ -1,0 +1,1 @@
+"""The whole MoE block: the router, the routed experts and the shared expert."""

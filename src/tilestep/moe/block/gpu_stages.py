@@ -1,0 +1,204 @@
+"""A block's experts on a GPU. These are `fused_moe`'s stages, folded into fewer launches.
+
+router_logits
+router_select        up to FEW_TOKENS, inside the next launch
+moe_block_prepare    grouping, the shared expert's gate and Q(x); over 512 routes, two more launches follow
+moe_block_matmul     w13 of the shared and the routed experts, and Q(h)
+moe_block_matmul     w2 of both
+moe_combine          up to FEW_TOKENS, inside the launch before
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from tilestep._core.intmath import ceil_div
+from tilestep._runtime.launch import Launch, Pointer, nested
+from tilestep.moe.arguments import BlockCall
+from tilestep.moe.block.kernel_block import combine_when_last, moe_block_matmul, moe_block_prepare, requantize_when_last
+from tilestep.moe.common.kernel_combine import sum_routes
+from tilestep.moe.gpu.kernel_matmul import moe_matmul
+from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_prepare, quantize_token
+from tilestep.moe.gpu.stages import GpuPipeline
+from tilestep.moe.launcher import Layer
+from tilestep.moe.operands import Grouping, PlannedExperts, Rows, Strided
+from tilestep.moe.router.kernel_logits import gate_token
+from tilestep.moe.router.kernel_select import router_select
+from tilestep.moe.tiles import max_token_tiles, row_block, size_class
+
+FEW_TOKENS = 16
+# A shared expert of another format joins the routed ones' launches up to this many tokens. It must take their warps
+# and share their registers, which would cost a larger batch more than launches of its own.
+MIXED_TOKENS = 64
+
+
+class _Branch(NamedTuple):
+    """The routed experts or the shared one, and what their two matmuls read and write."""
+
+    experts: PlannedExperts
+    grouping: Grouping
+    inputs: Rows
+    h: Rows
+    quantized_h: Rows | None
+    y: Rows
+
+
+class _Counters(NamedTuple):
+    """The counters of arrivals: one for each of the first matmul's tiles, and then one for each block of columns."""
+
+    pointer: Pointer
+    tiles: int
+    count: int
+
+
+def add_fused_experts(
+    pipeline: GpuPipeline,
+    call: BlockCall,
+    layer: Layer,
+    topk_weights: Strided,
+    shared_weight: Strided | None,
+    select: Launch,
+    gate: Launch | None,
+) -> None:
+    """`select` and `gate` are the launches that would fill the routes and `shared_weight`."""
+    (routes, routed, shared), x, dtype = layer, Rows.of(call.x), call.x.dtype
+    tokens, few = routes.tokens, size_class(routes.tokens) <= FEW_TOKENS
+    rider = shared and _with_tiles_to_ride(shared, layer, pipeline)
+    counters = _new_counters(pipeline, layer, rider, few)
+    own_format = shared.format.inputs if shared and shared.format.inputs != routed.format.inputs else None
+    own_inputs = own_format and pipeline.quantized_rows(own_format, tokens, x.columns)
+
+    def extend(prepare: Launch) -> Launch:
+        every_token = {"ROWS": size_class(tokens), "PDL": False}
+        args = {
+            "prepare": nested(moe_prepare, {**prepare.args, "PDL": False}),
+            "select": nested(router_select, {**select.args, **every_token}) if few else None,
+            "gate": gate and nested(gate_token, gate.args),
+            "quantize_for_shared": shared
+            and own_inputs
+            and nested(quantize_token, pipeline.token_args(shared, x, own_inputs)),
+            "arrivals_ptr": counters.pointer,
+            "num_counters": counters.count,
+            "PDL": pipeline.target.supports_pdl,
+        }
+        grid = (1 + tokens,) if gate or own_inputs else prepare.grid
+        return replace(prepare, kernel=moe_block_prepare, grid=grid, args=args)
+
+    if not few:
+        pipeline.add(select)
+    grouping, inputs = pipeline.group(routes, routed, Strided.optional(call.counts), x, extend)
+    shared_inputs = own_inputs or (inputs if shared and shared.format.inputs else None) or x
+    branches = [_new_branch(pipeline, routed, grouping, inputs or x, dtype)]
+    if rider:
+        branches.insert(
+            0, _new_branch(pipeline, rider, pipeline.one_group(tokens, rider.tiles.block_m), shared_inputs, dtype)
+        )
+    shared_y = branches[0].y if rider else shared and pipeline.run_shared(shared_inputs, tokens, shared, dtype)
+    shape, out = (tokens, routes.top_k), Rows.of(call.out)
+    combine = pipeline.combine_launch(
+        branches[-1].y, grouping.route_experts, topk_weights, shape, out, shared_y, routes.mask, shared_weight
+    )
+    _add_first_matmul(pipeline, branches, counters)
+    _add_second_matmul(pipeline, branches, counters, combine if few else None, tokens)
+    if not few:
+        pipeline.add(combine)
+
+
+def _with_tiles_to_ride(shared: PlannedExperts, layer: Layer, pipeline: GpuPipeline) -> PlannedExperts | None:
+    """The shared expert with tiles for the routed ones' launches, or None if it is to have its own."""
+    routes, routed = layer.routes, layer.routed
+    if shared.format == routed.format:
+        return replace(shared, tiles=routed.tiles)
+    if size_class(routes.tokens) > MIXED_TOKENS:
+        return None
+    sizes = (routes.tokens, routes.top_k, routes.map_size)
+    tiles = PlannedExperts.of(shared.weights, shared.activation, *sizes, pipeline.target).tiles
+    common = {name: getattr(routed.tiles, name) for name in ("up_warps", "down_warps", "down_block_n")}
+    return replace(shared, tiles=replace(tiles, **common))
+
+
+def _new_counters(pipeline: GpuPipeline, layer: Layer, rider: PlannedExperts | None, few: bool) -> _Counters:
+    routes, weights, tiles = layer.routes, layer.routed.weights, layer.routed.tiles
+    all_tiles = max_token_tiles(routes.tokens * routes.top_k, weights.num_experts, tiles.block_m)
+    if rider:
+        all_tiles += ceil_div(routes.tokens, rider.tiles.block_m)
+    count = all_tiles + (ceil_div(weights.hidden_size, tiles.down_block_n) if few else 0)
+    return _Counters(pipeline.scratch(torch.int32, count * COUNTER_STRIDE.value), all_tiles, count)
+
+
+def _new_branch(
+    pipeline: GpuPipeline, experts: PlannedExperts, grouping: Grouping, inputs: Rows, dtype: torch.dtype
+) -> _Branch:
+    (h, y), format = pipeline.results_of(grouping, experts, dtype), experts.format.inputs
+    quantized = format and pipeline.quantized_rows(format, grouping.num_routes, h.columns)
+    return _Branch(experts, grouping, inputs, h, quantized, y)
+
+
+def _add_first_matmul(pipeline: GpuPipeline, branches: list[_Branch], counters: _Counters) -> None:
+    matmuls = _in_one_grid([pipeline.matmul_launch(b.inputs, b.grouping, b.experts, "w13", b.h) for b in branches])
+    programs, first_counter = [], 0
+    for (experts, grouping, _, h, quantized, _), matmul in zip(branches, matmuls, strict=True):
+        requantize = None
+        if quantized and experts.format.inputs:
+            block = row_block(h.columns)
+            args = {
+                **matmul.args,
+                "arrivals_ptr": counters.pointer,
+                "first_counter": first_counter,
+                "quantized_ptr": quantized.pointer,
+                "scales_ptr": quantized.scales,
+                "GROUP_SIZE": experts.format.inputs.group_size,
+                "ROWS": min(
+                    max(1024 * matmul.warps // block, 1),
+                    experts.tiles.block_m,
+                    size_class(grouping.num_routes // grouping.top_k),
+                ),
+                "BLOCK": block,
+                "DISCARD": h.discard,
+            }
+            requantize = nested(requantize_when_last, args)
+        programs.append((nested(moe_matmul, matmul.args), requantize, None))
+        first_counter += grouping.max_tiles
+    _add_together(pipeline, matmuls, programs)
+
+
+def _add_second_matmul(
+    pipeline: GpuPipeline, branches: list[_Branch], counters: _Counters, combine: Launch | None, tokens: int
+) -> None:
+    matmuls = _in_one_grid(
+        [pipeline.matmul_launch(b.quantized_h or b.h, b.grouping, b.experts, "w2", b.y) for b in branches]
+    )
+    args = combine and {
+        "combine": nested(sum_routes, combine.args),
+        "arrivals_ptr": counters.pointer,
+        "first_counter": counters.tiles,
+        "all_tiles": counters.tiles,
+        "num_tokens": tokens,
+        "TOKENS_BLOCK": size_class(tokens),
+    }
+    programs = [
+        (nested(moe_matmul, matmul.args), None, args and nested(combine_when_last, {**matmul.args, **args}))
+        for matmul in matmuls
+    ]
+    _add_together(pipeline, matmuls, programs)
+
+
+def _in_one_grid(matmuls: list[Launch]) -> list[Launch]:
+    """The shared expert's matmul, if there is one, and then the routed ones', each with its own pipelining."""
+    *shared, routed = matmuls
+    if not shared:
+        return matmuls
+    own_stages = {} if shared[0].stages == routed.stages else {"LOOP_STAGES": shared[0].stages}
+    return [
+        replace(shared[0], args={**shared[0].args, **own_stages}),
+        replace(routed, args={**routed.args, "first_program": shared[0].grid[0]}),
+    ]
+
+
+def _add_together(pipeline: GpuPipeline, matmuls: list[Launch], programs: list[Any]) -> None:
+    routed, shared_programs = matmuls[-1], matmuls[-1].args["first_program"]
+    args = {"routed": programs[-1], "shared": programs[0] if programs[1:] else None, "shared_programs": shared_programs}
+    grid = (sum(matmul.grid[0] for matmul in matmuls),)
+    launch = replace(routed, kernel=moe_block_matmul, grid=grid, args=args)
+    pipeline.add(launch, reads_early=pipeline.read_early_by(routed))

@@ -1,0 +1,1 @@
+"""The router, which chooses each token's experts."""

@@ -1,0 +1,167 @@
+"""From logits to each token's experts and their weights, for GPUs and for Ascend.
+
+Choices are compared as int32 keys that have the floats' order. An integer maximum over a warp is one instruction on
+NVIDIA, and the lowest key is free to mark a lane that is padding, in a dropped group, or taken already. So even a
+choice of minus infinity comes before those.
+"""
+
+import triton
+import triton.language as tl
+
+from tilestep._device.indexing import grid_stride_range
+from tilestep._device.math import sigmoid
+from tilestep._device.pdl import pdl_wait_then_release
+
+_EXCLUDED = tl.constexpr(-(2**31))
+_MAGNITUDE = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    """A float's bits to its key, or back."""
+    return bits ^ ((bits >> 31) & _MAGNITUDE)
+
+
+@triton.jit
+def _key_of(values: tl.tensor) -> tl.tensor:
+    return _flip_negatives(values.to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _value_of(keys: tl.tensor) -> tl.tensor:
+    return _flip_negatives(keys).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _best(keys: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Each row's largest key, the first lane that holds it, and a mask of that lane."""
+    lanes = tl.arange(0, keys.shape[1])[None, :]
+    largest = tl.max(keys, 1)
+    lane = tl.min(tl.where(keys == largest[:, None], lanes, keys.shape[1]), 1)
+    return largest, lane, lanes == lane[:, None]
+
+
+@triton.jit
+def _drop_groups(
+    keys: tl.tensor, GROUPS_BLOCK: tl.constexpr, TOPK_GROUPS: tl.constexpr, TWO: tl.constexpr
+) -> tl.tensor:
+    """Exclude all but the best groups. A group scores its best choice or, with TWO, the sum of its two best."""
+    rows: tl.constexpr = keys.shape[0]
+    grouped = tl.reshape(keys, [rows * GROUPS_BLOCK, keys.shape[1] // GROUPS_BLOCK])
+    scores, _, is_best = _best(grouped)
+    if TWO:
+        second = tl.max(tl.where(is_best, _EXCLUDED, grouped), 1)
+        scores = tl.where(scores == _EXCLUDED, _EXCLUDED, _key_of(_value_of(scores) + _value_of(second)))
+    scores = tl.reshape(scores, [rows, GROUPS_BLOCK])
+    kept = tl.zeros([rows, GROUPS_BLOCK], tl.int32)
+    for _count in range(TOPK_GROUPS):
+        _largest, _group, is_next = _best(scores)
+        scores, kept = tl.where(is_next, _EXCLUDED, scores), tl.where(is_next, 1, kept)
+    return tl.reshape(tl.where(tl.reshape(kept, [rows * GROUPS_BLOCK, 1]) != 0, grouped, _EXCLUDED), keys.shape)
+
+
+@triton.jit
+def _load_lanes(
+    ptr: tl.tensor,
+    rows: tl.tensor,
+    ROW_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS_BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """A value for each expert, [ROWS, lanes] in fp32, with zeros in the padding and past the first `rows`."""
+    if GROUPS == 1 or GROUP_SIZE == SIZE_BLOCK:
+        down, lanes = tl.arange(0, ROWS)[:, None], tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
+        ptrs = ptr + down * ROW_STRIDE + lanes.to(tl.int64) * STRIDE
+        values = tl.load(ptrs, mask=(down < rows) & (lanes < GROUPS * GROUP_SIZE), other=0.0)
+    else:
+        down, groups = tl.arange(0, ROWS)[:, None, None], tl.arange(0, GROUPS_BLOCK)[None, :, None]
+        within = tl.arange(0, SIZE_BLOCK)[None, None, :]
+        ptrs = ptr + down * ROW_STRIDE + groups.to(tl.int64) * (GROUP_SIZE * STRIDE) + within.to(tl.int64) * STRIDE
+        values = tl.load(ptrs, mask=(down < rows) & (groups < GROUPS) & (within < GROUP_SIZE), other=0.0)
+        values = tl.reshape(values, [ROWS, GROUPS_BLOCK * SIZE_BLOCK])
+    return values.to(tl.float32)
+
+
+@triton.jit
+def router_select(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    correction_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    jobs: tl.int32,
+    num_tokens: tl.int32,
+    scale: tl.float32,
+    mask_stride: tl.int64,
+    BIAS_STRIDE: tl.constexpr,
+    CORRECTION_STRIDE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TOPK_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS_BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
+    SLOTS_BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A job chooses for ROWS tokens, by taking the best remaining lane TOP_K times.
+
+    Each group is padded to SIZE_BLOCK lanes. With 3 groups of 20 experts there are 4 x 32 lanes, and lane 33 is
+    expert 21. A negative `mask_stride` means that there is no mask.
+    """
+    experts: tl.constexpr = GROUPS * GROUP_SIZE
+    down, lanes = tl.arange(0, ROWS), tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
+    slots = tl.arange(0, SLOTS_BLOCK)[None, :]
+    real = (lanes < GROUPS * SIZE_BLOCK) & (lanes & (SIZE_BLOCK - 1) < GROUP_SIZE)
+    pdl_wait_then_release(PDL)
+    first_job, end, step = grid_stride_range(jobs)
+    for job in range(first_job, end, step):
+        first, rows = tl.cast(job * ROWS, tl.int64), num_tokens - job * ROWS
+        masked = tl.where(mask_stride >= 0, rows, 0)
+        active = tl.load(mask_ptr + (first + down.to(tl.int64)) * mask_stride, mask=down < masked, other=1) != 0
+        logits = tl.zeros([ROWS, GROUPS_BLOCK * SIZE_BLOCK], tl.float32)
+        for split in tl.static_range(SPLITS):
+            corner = logits_ptr + (split * tl.cast(num_tokens, tl.int64) + first) * experts
+            logits += _load_lanes(corner, rows, experts, 1, GROUPS, GROUP_SIZE, ROWS, GROUPS_BLOCK, SIZE_BLOCK)
+        if bias_ptr is not None:
+            logits += _load_lanes(bias_ptr, 1, 0, BIAS_STRIDE, GROUPS, GROUP_SIZE, 1, GROUPS_BLOCK, SIZE_BLOCK)
+        if SOFTMAX:
+            logits = tl.where(real, logits, float("-inf"))
+            scores = tl.exp(logits - _value_of(tl.max(_key_of(logits), 1))[:, None])
+            scores /= tl.sum(scores, 1)[:, None]
+        else:
+            scores = sigmoid(logits, False)
+        choices = scores
+        if correction_ptr is not None:
+            choices += _load_lanes(
+                correction_ptr, 1, 0, CORRECTION_STRIDE, GROUPS, GROUP_SIZE, 1, GROUPS_BLOCK, SIZE_BLOCK
+            )
+        active &= tl.max(choices.to(tl.int32, bitcast=True) & _MAGNITUDE, 1) <= 0x7F800000  # No NaN.
+        keys = tl.where(real, _key_of(choices), _EXCLUDED)
+        if GROUPS > 1:
+            keys = _drop_groups(keys, GROUPS_BLOCK, TOPK_GROUPS, correction_ptr is not None)
+
+        ids, weights = tl.zeros([ROWS, SLOTS_BLOCK], tl.int32), tl.zeros([ROWS, SLOTS_BLOCK], tl.float32)
+        for slot in range(TOP_K):
+            key, lane, is_best = _best(keys)
+            if correction_ptr is not None:
+                key = tl.max(tl.where(is_best, _key_of(scores), 0), 1)
+            keys = tl.where(is_best, _EXCLUDED, keys)
+            ids = tl.where(slots == slot, lane[:, None], ids)
+            weights = tl.where(slots == slot, _value_of(key)[:, None], weights)
+        if GROUPS > 1 and GROUP_SIZE != SIZE_BLOCK:
+            ids -= ids // SIZE_BLOCK * (SIZE_BLOCK - GROUP_SIZE)
+        if RENORMALIZE:
+            weights /= tl.sum(weights, 1)[:, None] + 1e-20
+        places, mask = down[:, None] * TOP_K + slots, (down[:, None] < rows) & (slots < TOP_K)
+        tl.store(ids_ptr + first * TOP_K + places, tl.where(active[:, None], ids, -1), mask=mask)
+        tl.store(weights_ptr + first * TOP_K + places, tl.where(active[:, None], weights * scale, 0.0), mask=mask)
