@@ -23,6 +23,12 @@ FAMILIES = {
     "granitemoe": _LOCAL_EXPERTS,
     "mixtral": _LOCAL_EXPERTS,
     "qwen3_moe": _EXPERTS,
+    "qwen3_5_moe_text": {**_EXPERTS, **_LINEAR, "layer_types": ["linear_attention", "full_attention"]},
+    "deepseek_v3": {
+        **_ATTENTION, "n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2,
+        "moe_intermediate_size": 24, "n_shared_experts": 2, "first_k_dense_replace": 0, "q_lora_rank": 8,
+        "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8,
+    },
     "gpt_oss": {**_LOCAL_EXPERTS, "head_dim": 16},
     "nemotron_h": {
         **_ATTENTION, "head_dim": 16, "layers_block_type": ["attention", "moe", "moe"], "num_hidden_layers": 3,
@@ -41,7 +47,7 @@ def tiny(kind, **options):
         if isinstance(module, torch.nn.Conv1d):  # Fresh filters are faint, and their biases are zero.
             for parameter in module.parameters():
                 torch.nn.init.normal_(parameter, std=0.5)
-        for name in ("gate_up_proj_bias", "down_proj_bias"):
+        for name in ("gate_up_proj_bias", "down_proj_bias", "e_score_correction_bias"):
             if getattr(module, name, None) is not None:
                 torch.nn.init.normal_(getattr(module, name), std=0.1)
     return model

@@ -21,7 +21,9 @@ def _model(**options):
 def methods_by_phase(variable):
     """The methods of each layer in a long prefill, and in decoding. The logits must be those of one rank."""
     rank, alone, spread = dist.get_rank(), _model(), _model()
-    patch(alone, "w8a8", keep_float=[KEPT])
+    for name, operator in patch(alone, "w8a8", keep_float=[KEPT]).replaced.items():
+        if operator == "moe":  # With a hook it keeps transformers' router, as a model that is spread over ranks does.
+            alone.get_submodule(name).register_forward_hook(lambda *arguments: None)
     with mock.patch.dict(os.environ, {"VLLM_ASCEND_ENABLE_FUSED_MC2": variable or ""}):
         os.environ.pop("TILESTEP_FUSED_MC2", None)
         if variable is None:

@@ -23,6 +23,10 @@ class Patch:
     methods: dict[str, Counter[CommMethod]]  # Each expert-parallel layer's calls, by method.
     _restorers: list[Callable[[], None]] = field(repr=False)
     _permanent: bool = field(repr=False)
+    blocks: list[str] = field(default_factory=list)  # The MoE blocks that are served whole, with their routers.
+    # The calls of "moe" that were whole blocks, under "block", and by reason those in which we ran only the experts.
+    block_calls: Counter[str] = field(default_factory=Counter)
+    blocks_handed_back: Counter[str] = field(default_factory=Counter)
 
     def undo(self) -> None:
         """Give the model its own layers back. A second call does nothing."""

@@ -12,6 +12,7 @@ from tilestep._core.extras import import_extra
 from tilestep._runtime.target import kernel_target
 from tilestep.formats import format_named
 from tilestep.formats.base import WeightFormat
+from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.transformers.experts.layer import PatchedExperts, remove_experts
 from tilestep.integrations.transformers.experts.layout import is_experts_layer
 from tilestep.integrations.transformers.experts.saving import take_over_saving
@@ -35,7 +36,7 @@ def patch(
     fused_mode: int | None = None,
     backend: str | None = None,
 ) -> Patch:
-    """Run this model's causal convs and routed experts through tilestep. If it raises, the model is as it was.
+    """Run this model's causal convs and MoE layers through tilestep. If it raises, the model is as it was.
 
     `quantize` names a format, such as "int8", "fp8" or "int4", that replaces the float experts, except under the
     modules that `keep_float` names. `group_size` is int4's. The model then saves as a compressed-tensors checkpoint.
@@ -61,7 +62,9 @@ def patch(
         warnings.warn(warning, stacklevel=2)
 
     restorers: list[Callable[[], None]] = []
-    for name, forward in survey.convs.items():
+    block_tally = Tally("transformers", ["block"])
+    blocks = survey.blocks(model, block_tally) if split is None else {}
+    for name, forward in {**survey.convs, **blocks}.items():
         swap_methods(model.get_submodule(name), forward=forward)
         restorers.append(partial(restore_methods, model.get_submodule(name)))
     experts = {name: PatchedExperts(tally, backend, served, split) for name, served in survey.experts.items()}
@@ -73,7 +76,10 @@ def patch(
         take_over_saving(model)
     replaced = {**dict.fromkeys(survey.convs, "conv"), **dict.fromkeys(experts, "moe")}
     methods = {name: layer.methods for name, layer in experts.items() if split is not None}
-    return Patch(tally.served, tally.handed_back, replaced, survey.declined, methods, restorers, permanent)
+    return Patch(
+        tally.served, tally.handed_back, replaced, survey.declined, methods, restorers, permanent, list(blocks),
+        block_tally.served, block_tally.handed_back,
+    )  # fmt: skip
 
 
 def _check_arguments(model: object, quantize: object, group_size: object) -> WeightFormat | None:

@@ -1,12 +1,14 @@
 """Finding the layers of a model that we can serve. Nothing is changed."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from tilestep.integrations.common.tally import Declined, Tally
+from tilestep.integrations.transformers.block import block_forward, is_block
 from tilestep.integrations.transformers.conv import conv_forward, is_conv_layer
 from tilestep.integrations.transformers.experts.layout import ServedExperts, is_experts_layer, read_experts
 from tilestep.integrations.transformers.swap import is_swapped
@@ -32,3 +34,12 @@ class Survey:
             except Declined as reason:
                 found.declined[name] = str(reason)
         return found
+
+    def blocks(self, model: nn.Module, tally: Tally) -> dict[str, Callable[..., Any]]:
+        """The new forward of each block that we know, among those whose experts we serve."""
+        forwards = {}
+        for name in (experts.rpartition(".")[0] for experts in self.experts):
+            with suppress(Declined):
+                if is_block(model.get_submodule(name)):
+                    forwards[name] = block_forward(model.get_submodule(name), tally)
+        return forwards
