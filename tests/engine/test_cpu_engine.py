@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tilestep.formats.inputs import quantize_rows
 from tilestep.harness.results.serving_file import ServingRun
 from tilestep.harness.serving.model import Model
+from tilestep.integrations.transformers import patch
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -152,18 +153,39 @@ def test_float_experts_are_served_on_request(tmp_path):
     assert_agree(ours, stock, BF16_NOISE)
 
 
+def test_qwen3_nexts_blocks_are_served_whole(qwen, tmp_path):
+    job, stock = qwen
+    ours = run_engine(tmp_path, job, TILESTEP_VLLM="moe", TILESTEP_VLLM_BACKEND="torch")
+    assert_served(ours, ["moe_layers", "fused_moe", "moe_blocks", "moe_block"])
+    assert_agree(ours, stock, BF16_NOISE)
+
+
+@pytest.mark.filterwarnings("ignore:transformers reads")
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_granite_answers_questions_after_it_is_quantised_and_saved(tmp_path, format):
+    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE)
+    patch(model, format)
+    model.save_pretrained(tmp_path / "model")
+    del model
+    assert_granite_answers(tmp_path, {"model": str(tmp_path / "model"), "tokenizer": GRANITE}, "torch")
+
+
 def test_granite_with_int8_experts_answers_questions(tmp_path):
+    assert_granite_answers(tmp_path, {"model": GRANITE, "quantization": "experts_int8"})
+
+
+def assert_granite_answers(tmp_path, engine, backend=""):
     answers = {
         "What is the capital of France?": "Paris",
         "What is 12 times 12?": "144",
         "Which planet is the largest in our solar system?": "Jupiter",
     }
     job = {
-        "engine": {**ENGINE, "model": GRANITE, "quantization": "experts_int8", "max_num_batched_tokens": 256},
+        "engine": {**ENGINE, **engine, "max_num_batched_tokens": 256},
         "sampling": {"max_tokens": 20},
         "questions": list(answers),
     }
-    ours = run_engine(tmp_path, job, TILESTEP_VLLM="all")
+    ours = run_engine(tmp_path, job, TILESTEP_VLLM="all", TILESTEP_VLLM_BACKEND=backend)
     texts = [answer["text"] for answer in ours["answers"]]
     print(*map(repr, texts), sep="\n")
     assert_served(ours, ["moe_layers", "fused_moe", "compute_slot_mappings"])

@@ -55,6 +55,8 @@ class BlockCall(NamedTuple):
     counts: Tensor | None
     out: Tensor  # None from the caller, until the operator allocates it.
     backend: str | None
+    # For an engine that marks its padding, in place of `active_mask`. A true row gets only the shared expert.
+    padding_mask: Tensor | None = None
 
     @property
     def activation(self) -> Activation:
@@ -122,6 +124,7 @@ def check_block(call: BlockCall) -> None:
     check_routable(call.x, call.router, call.active_mask)
     x, experts = call.x, call.router.num_experts
     _check_layer(call)
+    check_optional("padding_mask", call.padding_mask, (torch.bool,), (x.shape[0],), device=x.device)
     check_optional("expert_map", call.expert_map, INDICES, (experts,))
     if call.expert_map is None and call.weights.num_experts != experts:
         raise ValueError(

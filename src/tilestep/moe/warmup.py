@@ -17,7 +17,7 @@ from tilestep.moe.tiles import LARGEST_CLASS, size_class
 from tilestep.moe.weights import ExpertWeights
 
 _OPERATORS: dict[type, Any] = {MoeCall: moe_operator, BlockCall: block_operator, RouteCall: route_operator}
-_BATCH = ("x", "topk_ids", "topk_weights", "active_mask", "shared_weight", "out")
+_BATCH = ("x", "topk_ids", "topk_weights", "active_mask", "padding_mask", "shared_weight", "out")
 
 
 def warmup(

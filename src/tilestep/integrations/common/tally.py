@@ -44,7 +44,7 @@ class Tally:
             self._logger.info("tilestep is serving %s", operator)
         self.served[operator] += 1
 
-    def hand_back(self, operator: str, reason: str) -> None:
+    def hand_back(self, operator: str, reason: str, level: int = logging.WARNING) -> None:
         if torch.compiler.is_compiling():
             return
         # Reasons that differ only in their sizes are one reason, or every new batch would add a line to the log.
@@ -52,7 +52,7 @@ class Tally:
         reasons = self._reasons.setdefault(operator, Counter())
         self.watch(operator)
         if self._logger and reason not in reasons:
-            self._logger.warning("tilestep leaves %s to %s: %s", operator, self._engine, reason)
+            self._logger.log(level, "tilestep leaves %s to %s: %s", operator, self._engine, reason)
         reasons[reason] += 1
         self.handed_back[reason] += 1
 

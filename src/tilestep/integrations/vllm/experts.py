@@ -23,9 +23,9 @@ class ServedExperts:
     """It holds no tensor. They are looked up at each call, since offloading and reloading bring new ones."""
 
     def __init__(self, config: Any, storage: Storage, backend: str | None) -> None:
-        self._storage, self._backend, self._warm = storage, backend, False
-        self._activation = ACTIVATION_NAMES[config.activation.value]
-        self._describe(Layout(storage.format, config.is_act_and_mul, self._activation == "swigluoai", config.has_bias))
+        self._storage, self.backend, self._warm = storage, backend, False
+        self.activation = ACTIVATION_NAMES[config.activation.value]
+        self._describe(Layout(storage.format, config.is_act_and_mul, self.activation == "swigluoai", config.has_bias))
 
     def _describe(self, layout: Layout) -> None:
         parts = [*self._storage.parts, *["bias"] * layout.biased]
@@ -40,7 +40,7 @@ class ServedExperts:
         rows = config.intermediate_size_per_partition * (2 if self._layout.gated else 1)
         for projection, matrix in zip(PROJECTIONS, self._layout.matrices(rows, config.hidden_dim), strict=True):
             self._repack(layer, projection, matrix)
-        self._weights(layer)._check()
+        self.weights(layer)._check()
 
     def _repack(self, layer: Any, projection: str, matrix: Matrix) -> None:
         for part, convert in self._storage.parts.items():
@@ -48,14 +48,14 @@ class ServedExperts:
                 name = f"{projection}_{part}"
                 find(REPLACE_PARAMETER)(layer, name, repacked(getattr(layer, name).data, matrix, convert))
 
-    def _weights(self, layer: Any) -> ExpertWeights:
+    def weights(self, layer: Any) -> ExpertWeights:
         return ExpertWeights._unchecked(self._layout, [getattr(layer, name) for name in self._names])
 
     def run(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        config, weights, expert_map = layer.moe_config, self._weights(layer), layer.expert_map
-        activation, limit, backend = self._activation, config.swiglu_limit, self._backend
+        config, weights, expert_map = layer.moe_config, self.weights(layer), layer.expert_map
+        activation, limit, backend = self.activation, config.swiglu_limit, self.backend
         if not torch.compiler.is_compiling() and not self._warm:
             # A layer's first call is vLLM's profiling run. Planning every batch size now spares the first requests.
             routes = topk_ids, topk_weights, expert_map

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilestep.integrations.common.seams import find, find_like, namesake, require_fields
 from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm.block import runner
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.experts import REPLACE_PARAMETER, ServedExperts
 from tilestep.integrations.vllm.refusals import CONFIG_FIELDS, PARALLEL_FIELDS, refusal
@@ -63,10 +64,12 @@ def prepare(settings: Settings) -> Callable[[], None]:
         return method
 
     stock = find_like(f"{_LAYER}._get_quant_method", _get_quant_method)
+    install_block = runner.prepare(settings)
 
     def install() -> None:
         tally.watch(_LAYERS, _CALLS)
         find(_LAYER)._get_quant_method = _get_quant_method
+        install_block()
 
     return install
 

@@ -62,9 +62,9 @@ def _plan(call: BlockCall) -> Implementation:
 
 @torch.no_grad()
 def _run_in_torch(call: BlockCall) -> None:
-    gate = call.shared_gate
+    gate, active = call.shared_gate, call.active_mask if call.padding_mask is None else ~call.padding_mask
     shared_weight = None if gate is None else torch_router.project(call.x, gate.reshape(1, -1)).sigmoid_()
-    torch_backend.fused_moe(call.routed(*torch_router.route(call.x, call.router, call.active_mask), shared_weight))
+    torch_backend.fused_moe(call.routed(*torch_router.route(call.x, call.router, active), shared_weight))
 
 
 block_operator = Operator(
@@ -72,7 +72,7 @@ block_operator = Operator(
     check=check_block,
     check_values=check_block_values,
     plan=_plan,
-    varying=("x", "active_mask", "out"),
+    varying=("x", "active_mask", "padding_mask", "out"),
     outputs={"out": lambda call: packed_like(call.x)},
     mutated=("counts", "out"),
     in_place=("out", "x"),

@@ -49,7 +49,7 @@ class _Counters(NamedTuple):
 
     pointer: Pointer
     tiles: int
-    count: int
+    total: int
 
 
 def add_fused_experts(
@@ -79,7 +79,7 @@ def add_fused_experts(
             and own_inputs
             and nested(quantize_token, pipeline.token_args(shared, x, own_inputs)),
             "arrivals_ptr": counters.pointer,
-            "num_counters": counters.count,
+            "num_counters": counters.total,
             "PDL": pipeline.target.supports_pdl,
         }
         grid = (1 + tokens,) if gate or own_inputs else prepare.grid
@@ -94,7 +94,9 @@ def add_fused_experts(
         branches.insert(
             0, _new_branch(pipeline, rider, pipeline.one_group(tokens, rider.tiles.block_m), shared_inputs, dtype)
         )
-    shared_y = branches[0].y if rider else shared and pipeline.run_shared(shared_inputs, tokens, shared, dtype)
+    shared_y = branches[0].y if rider else None
+    if shared and not rider:
+        shared_y = pipeline.run_shared(shared_inputs, tokens, shared, dtype)
     shape, out = (tokens, routes.top_k), Rows.of(call.out)
     combine = pipeline.combine_launch(
         branches[-1].y, grouping.route_experts, topk_weights, shape, out, shared_y, routes.mask, shared_weight

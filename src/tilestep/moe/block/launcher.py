@@ -23,7 +23,10 @@ def plan(call: BlockCall, target: Target) -> MoePipeline:
     )
     layer = Layer.of(call, ids, top_k, target)
     logits = multiply(pipeline, Rows.of(call.x), tokens, call.router)
-    select = select_launch(pipeline, logits, layer.routes.mask, ids.pointer, topk_weights.pointer)
+    padding = Strided.optional(call.padding_mask)
+    select = select_launch(
+        pipeline, logits, ids.pointer, topk_weights.pointer, padding or layer.routes.mask, not padding
+    )
     shared_weight = None if call.shared_gate is None else Strided(pipeline.scratch(torch.float32, tokens), (1,))
     gate = shared_weight and _gate_launch(call, shared_weight, target)
     if isinstance(pipeline, GpuPipeline):

@@ -8,6 +8,7 @@ from tilestep._runtime.target import choose_backend, kernel_target
 from tilestep.moe import arguments
 from tilestep.moe.activations import Activation
 from tilestep.moe.parallel.ranks import Ranks
+from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, ExpertWeights
 
 
@@ -79,7 +80,7 @@ def make_shard(
         raise ValueError(f"weights has {own.num_experts} experts; expected this rank's {num_experts // holders}")
     arguments.check_activation(activation, own, shared)
     kernel_target(backend, own.device)
-    top_k = check_int("top_k", top_k, 1, arguments.MAX_TOP_K)
+    top_k = check_int("top_k", top_k, 1, MAX_TOP_K)
     replicated = None if shared_ranks else shared
     return Shard(
         ranks, own, replicated, num_experts, shared_ranks, top_k, activation, choose_backend(backend, own.device)

@@ -96,6 +96,7 @@ def router_select(
     weights_ptr: tl.tensor,
     jobs: tl.int32,
     num_tokens: tl.int32,
+    routed_if: tl.int32,
     scale: tl.float32,
     mask_stride: tl.int64,
     BIAS_STRIDE: tl.constexpr,
@@ -116,7 +117,8 @@ def router_select(
     """A job chooses for ROWS tokens, by taking the best remaining lane TOP_K times.
 
     Each group is padded to SIZE_BLOCK lanes. With 3 groups of 20 experts there are 4 x 32 lanes, and lane 33 is
-    expert 21. A negative `mask_stride` means that there is no mask.
+    expert 21. A token is routed if its entry in the mask is `routed_if`. A negative `mask_stride` stands for
+    a mask of ones.
     """
     experts: tl.constexpr = GROUPS * GROUP_SIZE
     down, lanes = tl.arange(0, ROWS), tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
@@ -127,7 +129,8 @@ def router_select(
     for job in range(first_job, end, step):
         first, rows = tl.cast(job * ROWS, tl.int64), num_tokens - job * ROWS
         masked = tl.where(mask_stride >= 0, rows, 0)
-        active = tl.load(mask_ptr + (first + down.to(tl.int64)) * mask_stride, mask=down < masked, other=1) != 0
+        flags = tl.load(mask_ptr + (first + down.to(tl.int64)) * mask_stride, mask=down < masked, other=1)
+        active = (flags != 0).to(tl.int32) == routed_if
         logits = tl.zeros([ROWS, GROUPS_BLOCK * SIZE_BLOCK], tl.float32)
         for split in tl.static_range(SPLITS):
             corner = logits_ptr + (split * tl.cast(num_tokens, tl.int64) + first) * experts

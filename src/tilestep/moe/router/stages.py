@@ -32,7 +32,7 @@ def plan(call: RouteCall, target: Target) -> Pipeline:
     pipeline = Pipeline(target, call.x.device)
     logits = multiply(pipeline, Rows.of(call.x), call.x.shape[0], call.router)
     results = pointer(call.topk_ids), pointer(call.topk_weights)
-    pipeline.add(select_launch(pipeline, logits, Strided.optional(call.active_mask), *results))
+    pipeline.add(select_launch(pipeline, logits, *results, Strided.optional(call.active_mask)))
     return pipeline
 
 
@@ -67,9 +67,11 @@ def multiply(pipeline: Pipeline, x: Rows, tokens: int, router: Router) -> Logits
     return Logits(logits, splits, tokens, router, tiles)
 
 
-def select_launch(pipeline: Pipeline, logits: Logits, active: Strided | None, ids: Pointer, weights: Pointer) -> Launch:
-    """The top-k, into contiguous `ids` and `weights`."""
-    router, tiles, (mask, mask_stride) = logits.router, logits.tiles, optional_vector(pipeline, active, torch.bool)
+def select_launch(
+    pipeline: Pipeline, logits: Logits, ids: Pointer, weights: Pointer, flags: Strided | None, routed_if: bool = True
+) -> Launch:
+    """The top-k, into contiguous `ids` and `weights`, of the tokens whose flag is `routed_if`."""
+    router, tiles, (mask, mask_stride) = logits.router, logits.tiles, optional_vector(pipeline, flags, torch.bool)
     group_size = router.num_experts // router._groups
     args = {
         "logits_ptr": logits.pointer,
@@ -77,6 +79,7 @@ def select_launch(pipeline: Pipeline, logits: Logits, active: Strided | None, id
         **_vector_args("correction", router.correction_bias),
         "mask_ptr": mask,
         "mask_stride": mask_stride,
+        "routed_if": int(routed_if),
         "ids_ptr": ids,
         "weights_ptr": weights,
         "num_tokens": logits.tokens,

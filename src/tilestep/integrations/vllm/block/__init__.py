@@ -1,0 +1,1 @@
+"""Taking over a whole MoE block from vLLM's runner: its router, and its shared and routed experts."""

@@ -1,0 +1,50 @@
+"""Reading one of vLLM's routers, with its gate, as a `Router`."""
+
+from typing import Any
+
+from tilestep.integrations.common.tally import Declined
+from tilestep.moe.router.router import Router, Rule
+
+_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
+
+
+def is_float_linear(linear: Any) -> bool:
+    return type(linear.quant_method).__name__ in ("UnquantizedLinearMethod", "_GateLinearMethod")
+
+
+def is_plain_gate(gate: Any) -> bool:
+    return (
+        type(gate).__name__ in ("GateLinear", "ReplicatedLinear") and is_float_linear(gate) and not gate.skip_bias_add
+    )
+
+
+class ServedRouter:
+    """It holds no tensor, since offloading and reloading bring new ones. Raises Declined for a router that differs."""
+
+    def __init__(self, runner: Any) -> None:
+        router, kind = runner.router, type(runner.router).__name__
+        if runner.gate is None:
+            raise Declined("the model computes the router's logits itself")
+        if not is_plain_gate(runner.gate) or runner.shared_expert_gate is not None:
+            raise Declined("the router's gate is not a plain float one")
+        special = ("custom_routing_function", "_hash_indices_table", "bias_vl")
+        if kind not in _ROUTERS or any(getattr(router, name, None) is not None for name in special):
+            raise Declined("the model has its own way of routing")
+        if router.eplb_state is not None:
+            raise Declined("EPLB needs vLLM's own top-k")
+        grouped = getattr(router, "use_grouped_topk", kind == "GroupedTopKRouter")
+        if grouped and router.num_expert_group >= router.global_num_experts:
+            raise Declined("the router has no more experts than groups")
+        # On a CPU, vLLM's plain softmax passes over its bias and its scale.
+        self._corrects = kind != "FusedTopKRouter" and (
+            kind != "CPURouter" or grouped or router.scoring_func != "softmax"
+        )
+        # A model's scale is in one of the two. The runner's multiplies the routed experts' sum, and not the shared one.
+        scale = (router.routed_scaling_factor if self._corrects else 1) * runner.routed_scaling_factor
+        groups, kept = (router.num_expert_group, router.topk_group) if grouped else (1, 1)
+        self._rule = Rule(router.top_k, router.scoring_func, bool(router.renormalize), groups, kept, float(scale))
+        self.of(runner)._check()
+
+    def of(self, runner: Any) -> Router:
+        correction = runner.router.e_score_correction_bias if self._corrects else None
+        return Router._unchecked(runner.gate.weight, runner.gate.bias, correction, self._rule)

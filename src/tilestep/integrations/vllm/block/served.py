@@ -1,0 +1,76 @@
+"""A block that we serve, and why one must stay with vLLM."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep.integrations.common.seams import find
+from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm.block.router import ServedRouter
+from tilestep.integrations.vllm.block.shared import ServedShared
+from tilestep.integrations.vllm.settings import Settings
+from tilestep.moe.arguments import BlockCall
+from tilestep.moe.block.api import block_operator
+from tilestep.moe.warmup import plan_size_classes
+
+PADDING_MASK = "vllm.model_executor.layers.fused_moe.router.base_router:get_moe_padding_mask"
+# Whether we take blocks from vLLM without being asked. Set it once they are measured as faster.
+SERVED_BY_DEFAULT = False
+
+
+class ServedBlock:
+    """For a runner whose routed experts we serve. Raises ValueError or TypeError if we cannot serve the rest."""
+
+    def __init__(self, runner: Any, settings: Settings) -> None:
+        self._router = ServedRouter(runner)
+        self._shared = None if runner.shared_experts is None else ServedShared(runner.shared_experts._layer)
+        if reason := _wrong_arithmetic(runner) or _not_wanted(runner, settings):
+            raise Declined(reason)
+        self._padding_mask, self._warm = find(PADDING_MASK), False
+        for linear in (runner.gate, *(runner.shared_experts.modules() if self._shared else ())):
+            linear._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.
+
+    def run(self, runner: Any, x: Tensor) -> Tensor:
+        """This rank's share of the block's result."""
+        if runner.router.capture_fn is not None or runner.router._routing_replay_out is not None:
+            raise Declined("the routed experts are being recorded")
+        layer, experts = runner.routed_experts, runner.routed_experts.quant_method._tilestep
+        shared, gate = self._shared.of(runner.shared_experts._layer) if self._shared else (None, None)
+        unallocated: Any = None
+        call = BlockCall(
+            x, self._router.of(runner), experts.weights(layer), shared, gate, experts.activation,
+            layer.moe_config.swiglu_limit, layer.expert_map, None, None, unallocated, experts.backend,
+            self._padding_mask(len(x)),
+        )  # fmt: skip
+        if not self._warm:  # A layer's first call is vLLM's profiling run.
+            plan_size_classes(call._replace(out=x), layer.moe_config.max_num_tokens)
+            self._warm = True
+        return block_operator(call)
+
+
+def _wrong_arithmetic(runner: Any) -> str | None:
+    config = runner.moe_config
+    if runner.routed_input_transform is not None or runner.routed_output_transform is not None:
+        return "the routed experts work on a projection of the hidden state"
+    if runner.routed_experts.apply_router_weight_on_input:
+        return "a route's weight applies to its input"
+    if runner.gate.weight.shape != (config.num_experts, config.hidden_dim):
+        return "the experts are padded, or are not the router's"
+    if runner.shared_experts is None:
+        return None
+    if config.activation.value != "silu" or config.swiglu_limit is not None:
+        return "the shared expert has another activation than the routed ones"
+    guarded = runner.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and runner.routed_scaling_factor != 1
+    return "in fp16, the model scales its shared expert down" if guarded and config.in_dtype == torch.float16 else None
+
+
+def _not_wanted(runner: Any, settings: Settings) -> str | None:
+    if runner.do_naive_dispatch_combine:
+        return "the ranks exchange their router's logits"
+    if find("vllm.envs:VLLM_BATCH_INVARIANT"):
+        return "VLLM_BATCH_INVARIANT is set, and our router rounds differently in other batch sizes"
+    if settings.backend is None and not SERVED_BY_DEFAULT:
+        backend = "torch" if find("vllm.platforms:current_platform").is_cpu() else "triton"
+        return f"our block is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves it"
+    return None

@@ -1,0 +1,220 @@
+"""vLLM's own MoE blocks, beside twins of which we serve only the routed experts."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from plugin.moe_layers import ON_CPU, quant_config, score
+from vllm import envs
+from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.model_executor.layers.fused_moe import config as moe_config
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.router import router_factory
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
+
+from tilestep import ExpertWeights, Router, moe_block
+from tilestep.integrations.vllm import counts
+
+BACKEND = "torch" if ON_CPU else "triton"
+EXPERTS, HIDDEN, WIDTH = 8, 256, 128
+MODES = moe_config.RoutedScaleMode
+GROUPED = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+DEEPSEEK = {**GROUPED, "scoring_func": "sigmoid", "corrected": True, "shared": "deepseek"}
+BLOCKS = {
+    "Qwen3-MoE": {"renormalize": False},
+    "Qwen3.5": {"shared": "qwen"},
+    "DeepSeek-V2": {**GROUPED, "renormalize": False, "shared": "deepseek"},
+    "DeepSeek-V3, scaled in the router": DEEPSEEK,
+    "DeepSeek-V3, scaled afterwards": {**DEEPSEEK, "routed_scale_mode": MODES.OUTPUT_FP16_GUARD},
+    "sigmoid with no groups": {"scoring_func": "sigmoid", "corrected": True, "routed_scaling_factor": 2, "bias": True},
+}
+
+
+def build(engine, shared=None, corrected=False, bias=False, dtype=torch.bfloat16, **options):
+    """Its router's weights are small integers, so that no rounding of the logits can flip a route."""
+    torch.manual_seed(0)
+    prefix, stock_dtype = (
+        f"model.layers.{len(engine.compilation_config.static_forward_context)}.mlp",
+        torch.get_default_dtype(),
+    )
+    torch.set_default_dtype(dtype)
+    try:
+        options.setdefault("gate", GateLinear(HIDDEN, EXPERTS, bias=bias))
+        if shared == "qwen":
+            gate = ReplicatedLinear(HIDDEN, 1, bias=False)
+            options["shared_experts"] = Qwen3MoeMLP(HIDDEN, WIDTH, "silu", reduce_results=False, expert_gate=gate)
+        elif shared == "deepseek":
+            options["shared_experts"] = DeepseekV2MLP(HIDDEN, 2 * WIDTH, "silu", reduce_results=False)
+        if corrected:
+            options["e_score_correction_bias"] = torch.randn(EXPERTS, dtype=torch.float32) / 10
+        if edit := options.pop("edit", None):
+            edit(options)
+        runner = FusedMoEFactory(EXPERTS, 2, HIDDEN, WIDTH, prefix=f"{prefix}.experts", **options)
+    finally:
+        torch.set_default_dtype(stock_dtype)
+    for name, parameter in runner.named_parameters():
+        if parameter.dtype == dtype:
+            parameter.data.normal_(std=parameter.shape[-1] ** -0.5)
+        if name == "gate.weight":
+            parameter.data.copy_(torch.eye(EXPERTS, HIDDEN))
+        elif name == "gate.bias":
+            parameter.data.copy_(torch.arange(EXPERTS) % 3 * 2)
+    for module in runner.modules():
+        if type(getattr(module, "quant_method", None)).__name__.startswith("Unquantized"):
+            module.quant_method.process_weights_after_loading(module)
+    return runner
+
+
+def batch(tokens=9):
+    x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16)
+    x[:, :EXPERTS] = torch.rand(tokens, EXPERTS).argsort(1) / 4 - 1
+    return x
+
+
+def forward(engine, runner, x, padding=None):
+    with set_forward_context(None, engine, num_tokens=len(x)):
+        get_forward_context().is_padding = padding
+        return runner(x, x)
+
+
+def by_vllm(engine, runner, x):
+    with set_forward_context(None, engine, num_tokens=len(x)):
+        return type(runner).__base__.forward(runner, x.clone(), x)
+
+
+def assert_close(got, want, limit=0.015):
+    assert ((got.float() - want.float()).norm(dim=1) / want.float().norm(dim=1)).max() < limit
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_the_block_equals_vllms(start, engine, kind):
+    start("moe", backend=BACKEND)
+    runner, x = build(engine, **BLOCKS[kind]), batch()
+    assert_close(forward(engine, runner, x), by_vllm(engine, runner, x))
+    assert (score("moe_blocks"), score("moe_block"), score("fused_moe")) == ((1, 0), (1, 0), (2, 0))
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_the_routers_of_a_gpu_are_read_as_those_of_a_cpu_are(start, engine, kind, monkeypatch):
+    start("moe", backend=BACKEND)
+    first = build(engine, **BLOCKS[kind])
+    monkeypatch.setattr(router_factory, "current_platform", SimpleNamespace(is_cpu=lambda: not ON_CPU))
+    second, x = build(engine, **BLOCKS[kind]), batch()
+    assert type(first.router) is not type(second.router)
+    assert torch.equal(forward(engine, first, x), forward(engine, second, x)) and score("moe_block") == (2, 0)
+
+
+@pytest.mark.parametrize("backend", {BACKEND, "triton"})
+def test_padding_gets_no_routed_expert(start, engine, backend):
+    start("moe", backend=backend)
+    runner, x = build(engine), batch(3)
+    want = forward(engine, runner, x)
+    want[1] = 0
+    assert torch.equal(forward(engine, runner, x, torch.tensor([False, True, False, True])), want)
+
+
+def test_it_is_one_op_under_torch_compile(start, engine):
+    start("moe", backend=BACKEND)
+    runner, x, graphs = build(engine, **DEEPSEEK), batch(), []
+    compiled = torch.compile(runner, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert torch.equal(forward(engine, compiled, x), forward(engine, runner, x))
+    assert [str(node.target) for node in graphs[0].graph.nodes if node.op == "call_function"] == [
+        "vllm.tilestep_moe_block"
+    ]
+
+
+@pytest.mark.parametrize("kind", ["Qwen3-MoE", "DeepSeek-V3, scaled afterwards"])
+def test_routes_that_are_recorded_come_from_vllms_router(start, engine, kind):
+    start("moe", backend=BACKEND)
+    runner, x, recorded = build(engine, **BLOCKS[kind]), batch(), []
+    want = by_vllm(engine, runner, x)
+    runner.router.set_capture_fn(recorded.append)
+    assert torch.equal(forward(engine, runner, x), want)
+    assert len(recorded) == 1 and counts()["moe_block"]["reasons"] == {"the routed experts are being recorded": 1}
+
+
+def as_quantised(kernel, weights, transposed):
+    """Gives a shared MLP the tensors that `kernel` leaves after loading, which a CPU cannot build."""
+
+    def edit(options):
+        mlp = options["shared_experts"]
+        for linear, name in ((mlp.gate_up_proj, "w13"), (mlp.down_proj, "w2")):
+            codes, scales = getattr(weights, name)[0], getattr(weights, f"{name}_scale")[0]
+            linear.weight = torch.nn.Parameter(codes.t() if transposed else codes, False)
+            linear.weight_scale = scales if weights.block_shape else scales.reshape(-1, 1)
+            linear.quant_method = SimpleNamespace(fp8_linear=type(kernel, (), {})())
+            linear.weight_block_size = weights.block_shape
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("format", "kernel"),
+    [
+        ("fp8_block", "CutlassFp8BlockScaledMMKernel"),
+        ("fp8", "CutlassFP8ScaledMMLinearKernel"),
+        ("int8", "TritonInt8ScaledMMLinearKernel"),
+    ],
+)
+def test_a_quantised_shared_expert_is_used_where_it_lies(start, engine, format, kernel):
+    start("moe", backend=BACKEND)
+    shared = ExpertWeights.quantize(torch.randn(1, 2 * WIDTH, HIDDEN) / 16, torch.randn(1, HIDDEN, WIDTH) / 11, format)
+    runner, x = build(engine, "qwen", edit=as_quantised(kernel, shared, format != "fp8_block")), batch()
+    routed, gate = runner.routed_experts, runner.shared_experts._layer.expert_gate.weight
+    weights = ExpertWeights(routed.w13_weight, routed.w2_weight)
+    want = moe_block(x, Router(runner.gate.weight, 2), weights, shared=shared, shared_gate=gate)
+    assert torch.equal(forward(engine, runner, x), want) and score("moe_block") == (1, 0)
+
+
+def test_the_kernels_whose_layouts_we_read_are_vllms():
+    from vllm.model_executor.kernels import linear
+
+    from tilestep.integrations.vllm.block.shared import _KERNELS
+
+    modules = [getattr(linear.scaled_mm, name) for name in ("cutlass", "deep_gemm", "flashinfer", "triton")]
+    assert [name for name in _KERNELS if not any(hasattr(module, name) for module in modules)] == []
+
+
+def _marlin(options):
+    options["shared_experts"].down_proj.quant_method = SimpleNamespace(kernel=type("Marlin", (), {})())
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"gate": None}, "computes the router's logits itself"),
+        ({"gate": torch.nn.Linear(HIDDEN, EXPERTS)}, "gate is not a plain float one"),
+        ({"custom_routing_function": print}, "its own way of routing"),
+        ({"scoring_func": "sqrtsoftplus"}, "scoring is 'sqrtsoftplus'"),
+        ({"enable_eplb": True}, "EPLB"),
+        ({**GROUPED, "num_expert_group": 3}, "num_groups is 3"),
+        ({**GROUPED, "num_expert_group": 8}, "no more experts than groups"),
+        ({"shared_experts": torch.nn.Identity()}, "of another kind, Identity"),
+        ({"shared": "qwen", "edit": _marlin}, "laid out for Marlin"),
+        ({"shared": "qwen", "swiglu_limit": 7.0}, "another activation"),
+        ({"routed_output_transform": torch.nn.Identity()}, "a projection of the hidden state"),
+        ({**BLOCKS["DeepSeek-V3, scaled afterwards"], "dtype": torch.float16}, "in fp16"),
+    ],
+)
+def test_what_needs_vllms_block_keeps_it_and_we_serve_the_experts(start, engine, warnings, options, reason):
+    start("moe", backend=BACKEND)
+    runner = build(engine, **options)
+    (given,) = counts()["moe_blocks"]["reasons"]
+    assert reason in given and score("moe_layers") == (1, 0) and not hasattr(runner, "_tilestep")
+    assert not any("tilestep" in warning for warning in warnings())
+
+
+def test_batch_invariance_keeps_vllms_router(start, engine, monkeypatch):
+    start("moe", backend=BACKEND)
+    monkeypatch.setattr(envs, "VLLM_BATCH_INVARIANT", True)
+    build(engine, quant_config=quant_config("int8"))
+    assert "VLLM_BATCH_INVARIANT" in next(iter(counts()["moe_blocks"]["reasons"]))
+
+
+def test_a_block_is_served_only_on_request(start, engine):
+    start("moe")
+    build(engine, quant_config=quant_config("int8"))
+    assert f"TILESTEP_VLLM_BACKEND={BACKEND} serves it" in next(iter(counts()["moe_blocks"]["reasons"]))
