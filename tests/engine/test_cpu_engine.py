@@ -156,7 +156,7 @@ def test_float_experts_are_served_on_request(tmp_path):
 def test_qwen3_nexts_blocks_are_served_whole(qwen, tmp_path):
     job, stock = qwen
     ours = run_engine(tmp_path, job, TILESTEP_VLLM="moe", TILESTEP_VLLM_BACKEND="torch")
-    assert_served(ours, ["moe_layers", "fused_moe", "moe_blocks", "moe_block"])
+    assert_served(ours, engines.BLOCKS)
     assert_agree(ours, stock, BF16_NOISE)
 
 

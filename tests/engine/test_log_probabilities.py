@@ -1,22 +1,18 @@
 """A real engine on a GPU, with graphs, chunked prefill, prefix caching and MTP, against transformers in fp32."""
 
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from engines import assert_served, run_engine
+from engines import BLOCKS, assert_served, run_engine
+from reference import HIDDEN, LIMIT, SAMPLING, VOCABULARY, distance, in_fp32, random_model, waves
 from safetensors.torch import load_file, save_file
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1800)]
 
-sys.modules["fla"] = None  # The reference must be plain PyTorch, and transformers would take these kernels.
-
-LIMIT = 1.25  # Times stock's own distance from transformers.
-VOCABULARY, HIDDEN, NEW_TOKENS = 512, 512, 24
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": HIDDEN,
@@ -53,21 +49,14 @@ ENGINE = {
         "synthetic_acceptance_rates": [0.67, 0.33],
     },
 }
-PARTS = ("causal_conv1d_fn", "causal_conv1d_update", "compute_slot_mappings", "moe_layers", "fused_moe")
+EVERYTHING = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
+PARTS = ("causal_conv1d_fn", "causal_conv1d_update", "compute_slot_mappings", *BLOCKS)
 
 
 @torch.no_grad()
 def checkpoint(config, folder):
     """Save a bf16 model whose layers all matter, with a drafter. Returns the same model in fp32."""
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):  # Slow decays, or a lost state would not show.
-            weight.uniform_(0.005, 0.05).log_()
-        elif weight.dim() > 1:
-            gain = 3 if name.endswith("mlp.gate.weight") else 1  # A sharp router makes near ties harmless.
-            weight.normal_(0, 1 if "embed" in name else gain / weight.shape[-1] ** 0.5)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    random_model(config).save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     # transformers builds no drafter, so a copy of the attention layer becomes one.
     drafter = {
@@ -77,45 +66,17 @@ def checkpoint(config, folder):
         drafter[f"mtp.{norm}.weight"] = torch.zeros(HIDDEN, dtype=torch.bfloat16)
     drafter["mtp.fc.weight"] = (torch.randn(HIDDEN, 2 * HIDDEN) / 32).bfloat16()
     save_file(tensors | drafter, folder / "model.safetensors")
-    reference = {"dtype": torch.float32, "experts_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **reference).cuda()
-
-
-def waves():
-    """More prompts than rows, so prefills share steps with decodes. The second wave extends the first one's prompts."""
-    random = torch.Generator().manual_seed(1)
-
-    def tokens(count):
-        return torch.randint(VOCABULARY, (count,), generator=random).tolist()
-
-    first = [tokens(length) for length in (900, 1, 2, 37, 700, 64, 5, 130, 385, 3, 250, 17)]
-    return [first, [prompt + tokens(7 * index + 1) for index, prompt in enumerate(first)]]
-
-
-@torch.no_grad()
-@torch.backends.cudnn.flags(enabled=False)  # Its convs may use TF32.
-def distance(model, prompts, answers):
-    """The mean error of the log probabilities at each generated token, given what the engine itself had generated."""
-    errors = []
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert len(answer["tokens"]) == len(answer["steps"]) == NEW_TOKENS
-        text = torch.tensor([prompt + answer["tokens"][:-1]], device=model.device)
-        want = model(text, use_cache=False).logits[0, -NEW_TOKENS:].log_softmax(1).tolist()
-        errors += [
-            abs(got - row[token]) for row, step in zip(want, answer["steps"], strict=True) for token, got in step
-        ]
-    return sum(errors) / len(errors)
+    return in_fp32(folder, "cuda")
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     model, prompts = checkpoint(CONFIGS[request.param](), folder / "model"), waves()
-    sampling = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": 20, "detokenize": False}
-    job = {"engine": {**ENGINE, "model": str(folder / "model")}, "sampling": sampling, "waves": prompts}
+    job = {"engine": {**ENGINE, "model": str(folder / "model")}, "sampling": SAMPLING, "waves": prompts}
     with ThreadPoolExecutor(2) as pool:
         stock = pool.submit(run_engine, folder / "stock", job)
-        ours = pool.submit(run_engine, folder / "plugin", {**job, "lose_states": True}, TILESTEP_VLLM="all")
+        ours = pool.submit(run_engine, folder / "plugin", {**job, "lose_states": True}, **EVERYTHING)
     return SimpleNamespace(name=request.param, model=model, waves=prompts, stock=stock.result(), ours=ours.result())
 
 
@@ -153,4 +114,4 @@ def test_both_engines_used_graphs_the_cache_and_every_accepted_count(run):
 def test_none_of_our_kernels_is_compiled_while_serving(run):
     assert "Kernel JIT monitor activated" in run.ours["log"]
     late = re.findall(r"JIT compilation during inference: (\w+)", run.ours["log"])
-    assert [name for name in late if name.startswith(("conv_", "moe_", "slot_"))] == []
+    assert [name for name in late if name.startswith(("conv_", "moe_", "router_", "slot_"))] == []
