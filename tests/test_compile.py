@@ -11,6 +11,7 @@ pytestmark = pytest.mark.compiles
 
 CHECKS = [
     *product(("every_kernel", "every_format", "whole_block"), ("sm_80", "sm_90", "sm_100", "gfx942")),
+    ("old_card", "sm_75"),
     *(
         (check, "sm_90")
         for check in (

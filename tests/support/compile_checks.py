@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -9,13 +10,14 @@ from tempfile import TemporaryDirectory
 from threading import Thread
 from unittest import mock
 
+import pytest
 import stub_cuda
 import torch
 import triton
 from helpers import CPU, Work
 from serving import compiled_while_serving, plans_over_random_steps
 
-from tilestep import CommMethod, ExpertWeights, Router, fused_moe, moe_block
+from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe, moe_block
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
 from tilestep._runtime import programs, triton_compat
@@ -32,6 +34,7 @@ from tilestep.harness.families.moe.tables import MOE_SHAPES
 from tilestep.moe.weights.layout import Layout
 
 TARGETS = {
+    "sm_75": Target("T4", "cuda", 75, 40, 65536),
     "sm_80": Target("A100", "cuda", 80, 108, 166912),
     "sm_90": Target("H100", "cuda", 90, 132, 232448),
     "sm_100": Target("B200", "cuda", 100, 148, 232448),
@@ -101,6 +104,15 @@ def every_format(target):
             wanted = HOPPER_MMA[format.inputs is None] if target.arch == 90 else "mma|mfma"
             for binary in [binary for binary in compiled if binary.name == "moe_matmul"]:
                 assert re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]), format
+
+
+def old_card(target):
+    """Each format compiles, or is refused by name."""
+    only_the_variant_that_runs()
+    for name, format in FORMATS.items():
+        refused = pytest.raises(BackendError, match=f"{name} weights need sm_80")
+        with refused if name in ("int8", "mxfp4", "nvfp4") else nullcontext():
+            real_moe((256, 128, 8, 2), 4, torch.bfloat16 if name == "float" else format.code_dtypes[0], format)
 
 
 def real_block(tokens, format, shared_format, **rule):

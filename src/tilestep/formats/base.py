@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from tilestep._runtime.target import BackendError, Target
 from tilestep.formats.inputs import InputFormat
 
 
@@ -47,6 +48,7 @@ class WeightFormat(ABC):
     packed: ClassVar[bool] = False  # Whether an element of the codes holds several weights.
     batch_invariant: ClassVar[bool] = False  # Whether a token's result has the same bits in any batch.
     runs_on_ascend: ClassVar[bool] = False
+    oldest_sm: ClassVar[int] = 0  # The first NVIDIA architecture that has the instructions of its kernels.
     # The relative errors by which any token, and the median token, may differ from the oracle beyond their rounding.
     tolerance: ClassVar[float] = 0
     median_tolerance: ClassVar[float] = 0
@@ -69,6 +71,16 @@ class WeightFormat(ABC):
     def max_block_k(self) -> int | None:
         """The most inputs that one step of the matmul may take."""
         return None
+
+    def check_target(self, target: Target) -> None:
+        """Raise BackendError unless this format's kernels can run there."""
+        if target.ascend and not self.runs_on_ascend:
+            raise BackendError(f'backend "ascend" does not serve {self.name} weights; pass backend="torch"')
+        if target.vendor == "cuda" and int(target.arch) < self.oldest_sm:
+            raise BackendError(
+                f"the kernels for {self.name} weights need sm_{self.oldest_sm} or later, "
+                f'but the {target.name} is sm_{target.arch}; pass backend="torch"'
+            )
 
     def bits(self, codes: Tensor) -> int:
         """The width of one weight, which sets the tiles."""

@@ -29,6 +29,8 @@ def _decode(words: Tensor, k: int, dtype: torch.dtype) -> Tensor:
 
 
 class _E2m1(FourBit):
+    oldest_sm = 80  # The codes are widened with bf16 arithmetic.
+
     def input_bits(self, dtype: torch.dtype) -> int:
         return 16 if dtype == torch.bfloat16 else 32  # The scales need bf16's range.
 

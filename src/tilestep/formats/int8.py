@@ -39,6 +39,7 @@ class Int8(RowScaled):
     code_dtypes = (torch.int8,)
     batch_invariant = True
     runs_on_ascend = True
+    oldest_sm = 80
     # fp32 and float64 now and then put one hidden value on different sides of a rounding boundary.
     tolerance = 1 / 127
 

@@ -10,7 +10,7 @@ from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Fixed, Multiple, Pointer, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import ALIGNMENT
-from tilestep._runtime.target import BackendError, Target
+from tilestep._runtime.target import Target
 from tilestep.formats.base import WeightFormat
 from tilestep.moe.activations import Activation
 from tilestep.moe.tiles import MoeShape, MoeTiles, choose_tiles, size_class
@@ -140,8 +140,7 @@ class PlannedExperts:
     ) -> "PlannedExperts":
         """`global_experts` is the number of experts, on all ranks, that the tokens choose among."""
         format = weights._format
-        if target.ascend and not format.runs_on_ascend:
-            raise BackendError(f'backend "ascend" does not serve {format.name} weights; pass backend="torch"')
+        format.check_target(target)
         sizes = (weights.hidden_size, weights.intermediate_size, max(global_experts, 1), top_k)
         shape = MoeShape(*sizes, format.name, format.bits(first_of(weights.w13)), size_class(tokens))
         return cls(weights, activation, choose_tiles(shape, target))

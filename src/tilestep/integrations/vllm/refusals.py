@@ -44,7 +44,7 @@ def refusal(layer: Any, scheme: Scheme, storage: Storage, settings: Settings, vl
         or _wrong_deployment(layer, config)
         or _wrong_storage(storage)
         or _not_wanted(config, scheme, storage, settings)
-        or _no_kernels(config, settings)
+        or _no_kernels(config, storage, settings)
         or _not_asked_for(storage, settings, vllm_has_kernel)
     )
 
@@ -129,9 +129,10 @@ def _not_wanted(config: Any, scheme: Scheme, storage: Storage, settings: Setting
     return None
 
 
-def _no_kernels(config: Any, settings: Settings) -> str | None:
+def _no_kernels(config: Any, storage: Storage, settings: Settings) -> str | None:
     try:
-        kernel_target(settings.backend, torch.empty(0, device=config.device).device)
+        if target := kernel_target(settings.backend, torch.empty(0, device=config.device).device):
+            storage.format.check_target(target)
     except BackendError as error:
         return str(error)
     return None
