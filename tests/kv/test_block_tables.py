@@ -152,3 +152,26 @@ def test_staging_is_safe_while_earlier_steps_are_in_flight(gpu):
         tables.apply_staged_writes()
         seen.append(tables.gather_block_tables(batch, 1)[0].clone())
     assert torch.cat(seen).tolist() == [[step, step + 1, 0, 0] for step in range(50)]
+
+
+def test_value_checks_refuse_a_request_whose_blocks_are_still_staged(where, monkeypatch):
+    monkeypatch.setenv("TILESTEP_CHECK_VALUES", "1")
+    tables = BlockTables([4], 2, 8, [2], where.device, backend=where.backend)
+    tables.append_block_ids(0, [[1]], True)
+    tables.append_block_ids(1, [[2]], True)
+    tables.apply_staged_writes()
+    tables.append_block_ids(0, [[3]], True)  # A new request takes the first row.
+
+    def slots(requests):
+        return tables.compute_slot_mappings(requests, where.ints([0, 1]), where.ints([0]), 1).item()
+
+    for call in (
+        lambda: slots(where.ints([0])),
+        lambda: slots(None),
+        lambda: tables.gather_block_tables(where.ints([0]), 1),
+    ):
+        with pytest.raises(ValueError, match="apply_staged_writes"):
+            call()
+    assert slots(where.ints([1])) == 8
+    tables.apply_staged_writes()
+    assert slots(where.ints([0])) == 12

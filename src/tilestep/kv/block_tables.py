@@ -106,14 +106,14 @@ class BlockTables:
         self._gather = Operator(
             GatherCall,
             check=partial(check_gather_call, self.max_num_reqs),
-            check_values=partial(check_gather_values, self.max_num_reqs),
+            check_values=partial(_check_gather_values, self.max_num_reqs, self._records),
             plan=partial(_plan_gather, self._groups, target),
             varying=("idx_mapping", "num_reqs_padded"),
         )
         self._slots = Operator(
             AllGroupsCall,
             check=lambda call: check_batch(call, count),
-            check_values=partial(torch_backend.check_slot_values, self._groups),
+            check_values=partial(_check_slot_values, self._groups, self._records),
             plan=partial(plan_groups, self._groups, gather, target),
             varying=BATCH_FIELDS,
             mutated=("out",),
@@ -174,6 +174,16 @@ class BlockTables:
         """The buffer that `compute_slot_mappings` returns, all of it set to -1, for warm-up and graph capture."""
         num_tokens = check_int("num_tokens", num_tokens, 0, self.max_num_batched_tokens)
         return self.slot_mappings.fill_(PAD_SLOT)[:, :num_tokens]
+
+
+def _check_gather_values(max_num_reqs: int, records: Records, call: GatherCall) -> None:
+    check_gather_values(max_num_reqs, call)
+    records.check_applied("idx_mapping", call.idx_mapping)
+
+
+def _check_slot_values(groups: Sequence[Group], records: Records, call: AllGroupsCall) -> None:
+    records.check_applied("idx_mapping, by token, ", torch_backend.token_requests(call))
+    torch_backend.check_slot_values(groups, call)
 
 
 def _plan_gather(groups: Sequence[Group], target: Target | None, call: GatherCall) -> Implementation:

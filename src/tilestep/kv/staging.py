@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import INT32_MAX
+from tilestep._core.checks import INT32_MAX, refuse_values
 from tilestep._core.intmath import next_pow2
 
 # Marks a table entry past a request's blocks. It is negative, so its slot is padding, and it gathers as 0.
@@ -40,6 +40,12 @@ class Records:
     @property
     def count(self) -> int:
         return len(self.headers) // self.header_size
+
+    def check_applied(self, name: str, requests: Tensor) -> None:
+        """Refuse requests whose newest blocks have not reached the tables. Reads the device."""
+        staged = torch.tensor(list(self._pending), dtype=requests.dtype, device=requests.device)
+        expected = "a request with no staged blocks; call apply_staged_writes first"
+        refuse_values(name, requests, torch.isin(requests, staged), expected)
 
     def message(self) -> "array[int]":
         return array("i", self.headers) + self._ids

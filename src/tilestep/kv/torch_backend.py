@@ -18,7 +18,7 @@ class _Lookup(NamedTuple):
     slot: Tensor
 
 
-def _requests(call: SlotCall) -> Tensor:
+def token_requests(call: SlotCall) -> Tensor:
     """Each token's table row, or -1."""
     rows = batch_rows(call)
     given = call.query_start_loc[: rows + 1].long()
@@ -54,7 +54,7 @@ def _too_large(lookup: _Lookup, out_dtype: torch.dtype) -> Tensor:
 
 
 def slot_mappings(groups: Sequence[Group], call: SlotCall) -> None:
-    request, position, out = _requests(call), call.positions.long(), call.out
+    request, position, out = token_requests(call), call.positions.long(), call.out
     for group, slots in zip(groups, torch.atleast_2d(out), strict=True):
         lookup = _look_up(call.block_table, group, request, position)
         valid = lookup.found & (lookup.entry >= 0) & ~_too_large(lookup, out.dtype)
@@ -64,7 +64,7 @@ def slot_mappings(groups: Sequence[Group], call: SlotCall) -> None:
 
 def check_slot_values(groups: Sequence[Group], call: SlotCall) -> None:
     check_start_values(call.query_start_loc[: batch_rows(call) + 1], call.positions.shape[0])
-    request, position = _requests(call), call.positions.long()
+    request, position = token_requests(call), call.positions.long()
     dtype = torch.int64 if call.out is None else call.out.dtype
     for group in groups:
         refuse_values("idx_mapping, by token, ", request, request >= group.rows, f"a row below {group.rows}")
