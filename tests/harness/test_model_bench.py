@@ -51,6 +51,7 @@ def layers_of(name, **sizes):
     [
         ("qwen3_next", {"decoder_sparse_step": 2, "mlp_only_layers": [3]}),
         ("qwen3_5_moe_text", {}),
+        ("kimi_linear", {}),
         ("mixtral", {}),
         ("deepseek_v3", {}),
         ("ernie4_5_moe", {"moe_layer_interval": 2, "moe_layer_end_index": 5}),
@@ -78,6 +79,26 @@ def test_transformers_reads_a_familys_own_keys(tmp_path):
     sizes = {"model_type": "step3p5", "num_hidden_layers": 4, "hidden_size": 32, "moe_intermediate_size": 16}
     own = {"moe_num_experts": 4, "moe_top_k": 2, "moe_layers_enum": "1,2,3"}
     assert layers_of(written(tmp_path, sizes | own)) == (None, ExpertSizes(3, 32, 16, 4, 2))
+
+
+@pytest.mark.parametrize("installed", [transformers, None], ids=["with transformers", "without"])
+def test_a_nested_conv_is_sized(tmp_path, monkeypatch, installed):
+    monkeypatch.setitem(sys.modules, "transformers", installed)
+    full = [4, 8, 12, 16, 20, 24, 27]
+    nested = {"full_attn_layers": full, "kda_layers": [layer for layer in range(1, 28) if layer not in full]}
+    nested |= {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
+    values = {"model_type": "kimi_linear", "num_hidden_layers": 27, "linear_attn_config": nested}
+    assert layers_of(written(tmp_path, values)) == (ConvSizes(20, 12288, 4), None)
+    del nested["head_dim"]
+    with pytest.raises(FileError, match=r'"linear_attn_config" in .*config.json has no "head_dim"'):
+        layers_of(written(tmp_path, values))
+
+
+@pytest.mark.parametrize(("key", "named"), [("short_conv_kernel_size", True), ("modules_to_not_convert", False)])
+def test_a_nested_conv_of_an_unknown_family_is_named(tmp_path, key, named):
+    values = {"model_type": "unknown", "num_hidden_layers": 2, "outer": {"inner": {key: 4}}}
+    lines = Share.of(Config.find(written(tmp_path, values))).describe()
+    assert any(line.startswith("left out: the conv") for line in lines) == named
 
 
 def test_the_usual_keys_are_read_without_transformers(tmp_path, monkeypatch):

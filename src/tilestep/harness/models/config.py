@@ -69,6 +69,12 @@ class Config:
     def has(self, *keys: str) -> bool:
         return any(self.values.get(key) is not None for key in keys)
 
+    def section(self, key: str) -> "Config":
+        """A nested object's keys."""
+        if not isinstance(values := self._first(key)[1], dict):
+            self.refuse(key, "an object")
+        return Config(f'"{key}" in {self.source}', values)
+
     def number(self, *keys: str, default: int | None = None, least: int = 1, most: int = _LARGEST) -> int:
         """The first of `keys` that is there."""
         if default is not None and not self.has(*keys):

@@ -1,5 +1,6 @@
 """A config's conv and attention layers."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
 _LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
 _CONV_KINDS = ("linear_attention", "mamba", "conv", "M")
+_KIMI = "linear_attn_config"
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,21 @@ def read_mixers(config: Config) -> Mixers:
     family, count = config.family, layer_count(config)
     sizes = next((sizes for prefixes, sizes in _FAMILIES if family.startswith(prefixes)), None)
     if sizes is None:
-        known = not any("conv" in key and config.has(key) for key in config.values)
-        return Mixers(None, True, "" if known else f"the conv, since we cannot size that of {family}")
+        unknown = _mentions_a_conv(config.values)
+        return Mixers(None, True, f"the conv, since we cannot size that of {family}" if unknown else "")
     dim, width = sizes(config)
     convs, attends = _placement(config, count)
     if width > MAX_WIDTH:
         return Mixers(None, attends, f"the conv, since it is {width} wide and ours go up to {MAX_WIDTH}")
     return Mixers(ConvSizes(convs, dim, width) if convs else None, attends)
+
+
+def _mentions_a_conv(values: object) -> bool:
+    """Whether a key at any depth does. A quantised model's "modules_to_not_convert" does not count."""
+    return isinstance(values, dict) and any(
+        value is not None and (bool(re.search("conv(?!er)", key)) or _mentions_a_conv(value))
+        for key, value in values.items()
+    )
 
 
 def _placement(config: Config, count: int) -> tuple[int, bool]:
@@ -54,6 +64,8 @@ def _placement(config: Config, count: int) -> tuple[int, bool]:
         return count - len(others), any(kind not in ("mlp", "moe", "-", "E") for kind in others)
     if family.startswith("qwen"):
         attention = count // config.number("full_attention_interval", default=4)
+    elif config.has(_KIMI):
+        attention = count - len(config.section(_KIMI).indices("kda_layers") or config.missing("layer_types"))
     elif family == "jamba":
         attention = len(range(config.number("attn_layer_offset", least=0), count, config.number("attn_layer_period")))
     elif key := next((key for key in ("full_attn_idxs", "attn_layer_indices") if key in config.values), None):
@@ -73,6 +85,15 @@ def _gated_delta(config: Config) -> tuple[int, int]:
         for part in ("key", "value")
     )
     return 2 * keys + values, config.number("linear_conv_kernel_dim")
+
+
+def _kimi_delta(config: Config) -> tuple[int, int]:
+    """q, k and v are equally wide. The published configs nest their sizes, and transformers' own do not."""
+    keys = ("linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim")
+    if config.has(_KIMI):
+        config, keys = config.section(_KIMI), ("num_heads", "head_dim", "short_conv_kernel_size")
+    heads, size, width = map(config.number, keys)
+    return 3 * heads * size, width
 
 
 def _short_conv(config: Config) -> tuple[int, int]:
@@ -99,6 +120,7 @@ def _mamba2(config: Config) -> tuple[int, int]:
 # By the start of `model_type`. The first match counts.
 _FAMILIES: list[tuple[tuple[str, ...], Callable[[Config], tuple[int, int]]]] = [
     (("qwen3_next", "qwen3_5", "qwen4", "olmo_hybrid"), _gated_delta),
+    (("kimi_linear", "glm5_next"), _kimi_delta),
     (("lfm",), _short_conv),
     (("mamba2", "bamba", "granitemoehybrid", "falcon_h1", "nemotron_h"), _mamba2),
     (("mamba", "falcon_mamba", "jamba"), _mamba),
