@@ -71,11 +71,13 @@ def test_an_interrupted_run_keeps_its_own_results_and_the_earlier_ones(tmp_path,
     for name, kept in (("new.json", "new.json"), ("old.json", "old.json.partial")):
         monkeypatch.setattr("tilestep.cli.bench.measure", mock.Mock(side_effect=[result, KeyboardInterrupt]))
         assert tilestep(*command, name)[0] != 0 and Run.read(tmp_path / kept).results == [result]
+        assert "this run is incomplete" in tilestep("bench", "conv", "--from", kept)[1]
     assert (tmp_path / "old.json").read_bytes() == STORED.read_bytes()
 
     monkeypatch.setattr("tilestep.cli.bench.measure", mock.Mock(return_value=result))
     assert tilestep(*command, "old.json")[0] == 0 and Run.read(tmp_path / "old.json").results[-1] == result
     assert not (tmp_path / "old.json.partial").exists()
+    assert Run.read(tmp_path / "old.json").complete and Run.read(STORED).complete
 
 
 def test_json_that_another_program_saved_is_read_or_named(tmp_path):

@@ -91,6 +91,8 @@ def table_text(tiles, **changes):
         (table_text({}, entries=[entry({}, kernel="MoE")]), "no call has the kernel 'MoE'"),
         (table_text({}, entries=[entry({}, shape="dim=512\xa0width=4")]), "no call has the shape"),
         (table_text({}, entries=[entry({"tokens": 8}), entry({"tokens": 4})]), "entry 2 repeats an earlier one"),
+        (table_text({}, entries=[entry({"tokens": 8}), entry({}, card="Interpreter")]), "entry 2 repeats"),
+        (table_text({}, entries=[entry({"tokens": 24}, card="Interpreter")]), "tokens is 24"),
         (table_text({"tokens": 24}), "tokens is 24; expected a power of two"),
         (table_text({"colour": 1}), "colour"),
     ],
@@ -100,6 +102,22 @@ def test_a_damaged_table_is_named(tmp_path, text, message):
     with pytest.raises(FileError, match=f"mine.json.*{message}"):
         load_tuned(tmp_path / "mine.json")
         choose_tiles(SHAPE, INTERPRETER)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_card_may_be_typed_in_any_letter_case(tmp_path):
+    path, key = tmp_path / "tuned.json", SHAPE.key(INTERPRETER)
+    path.write_text(table_text({}, entries=[entry({"tokens": 32}, card=key.card.upper())]))
+    load_tuned(path)
+    assert choose_tiles(SHAPE, INTERPRETER).tokens == 32
+    tune.store(path, key, {"tokens": 8})
+    assert TunedTable.read(path).entries == {key: {"tokens": 8}}
+
+
+def test_an_empty_file_becomes_a_table(tmp_path):
+    (tmp_path / "tuned.json").touch()
+    tune.store(tmp_path / "tuned.json", SHAPE.key(INTERPRETER), {"tokens": 8})
+    assert TunedTable.read(tmp_path / "tuned.json").entries == {SHAPE.key(INTERPRETER): {"tokens": 8}}
 
 
 def test_a_wrong_entry_for_a_later_batch_size_raises_at_the_first_call(tmp_path):

@@ -44,10 +44,15 @@ def _obstacle(path: Path) -> str:
     return "" if os.access(folder, os.W_OK) else f"the folder {path.parent} is not writable"
 
 
+def has_content(path: Path) -> bool:
+    """An empty file, as `touch` and `mktemp` make, counts as no file."""
+    return path.exists() and path.stat().st_size > 0
+
+
 def check_replaceable(path: Path, kind: str, read: Callable[[Path], object]) -> None:
     """As `check_writable`, but also refuse to replace a file that `read` does not take, which may be an input."""
     check_writable(path)
-    if path.exists() and path.stat().st_size:
+    if has_content(path):
         try:
             read(path)
         except FileError as error:

@@ -41,6 +41,11 @@ class TunedKey(NamedTuple):
         """From a dataclass of what the tiles depend on."""
         return cls(card, kernel, " ".join(f"{name}={value}" for name, value in vars(shape).items()))
 
+    @property
+    def folded(self) -> "TunedKey":
+        """What keys are compared by. People type a card's name in any letter case."""
+        return self._replace(card=self.card.casefold())
+
 
 @dataclass
 class _Entry:
@@ -64,9 +69,11 @@ def read_entries(path: Path) -> dict[TunedKey, Mapping[str, int]]:
     """The tiles of a file of any version, as the newest version has them."""
     content, version = read_json(path, _FORMAT, _VERSION, _File)
     entries: dict[TunedKey, Mapping[str, int]] = {}
+    spellings: dict[TunedKey, TunedKey] = {}
     for number, stored in enumerate(content.entries, 1):
         entry = _from_version_1(stored) if version == 1 else stored
-        if entries.setdefault(TunedKey(entry.card, entry.kernel, entry.shape), entry.tiles) != entry.tiles:
+        key = TunedKey(entry.card, entry.kernel, entry.shape)
+        if entries.setdefault(spellings.setdefault(key.folded, key), entry.tiles) != entry.tiles:
             raise FileError(f"{path} is damaged: entry {number} repeats an earlier one with other tiles; keep one")
     return entries
 

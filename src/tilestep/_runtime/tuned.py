@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,6 +40,10 @@ class TunedTable:
     checked: set[tuple[str, str]] = field(
         default_factory=set, compare=False
     )  # The (card, kernel) pairs already checked.
+
+    @cached_property
+    def folded(self) -> dict[TunedKey, Mapping[str, int]]:
+        return {key.folded: tiles for key, tiles in self.entries.items()}
 
     @classmethod
     def read(cls, path: Path) -> "TunedTable":
@@ -79,18 +84,19 @@ def tuned_or(default: T, key: TunedKey) -> T:
     if (key.card, key.kernel) not in table.checked:
         _check_entries(table, default, key)
         table.checked.add((key.card, key.kernel))
-    entry = table.entries.get(key)
+    entry = table.folded.get(key.folded)
     return default if entry is None else dataclasses.replace(default, **entry)
 
 
 def _check_entries(table: TunedTable, default: Tiles, wanted: TunedKey) -> None:
     """Check all of a kernel's entries at its first call, so that a wrong one cannot lie in wait for its batch size."""
-    if (cards := {key.card for key in table.entries}) and wanted.card not in cards:
-        others = ", ".join(map(repr, sorted(cards)))
+    card = wanted.folded.card
+    if table.entries and all(key.card != card for key in table.folded):
+        others = ", ".join(map(repr, sorted({key.card for key in table.entries})))
         warnings.warn(f"{table.source} has no tiles for {wanted.card!r}, only for {others}", stacklevel=1)
-    for key, entry in table.entries.items():
+    for key, entry in table.folded.items():
         try:
-            if (key.card, key.kernel) == (wanted.card, wanted.kernel):
+            if (key.card, key.kernel) == (card, wanted.kernel):
                 dataclasses.replace(default, **entry)
         except (TypeError, ValueError) as error:
             raise FileError(

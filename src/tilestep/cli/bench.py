@@ -1,6 +1,7 @@
 """`tilestep bench`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -69,7 +70,7 @@ def bench(
 
     if stored is not None:
         run = Run.read(stored)
-        run = Run(run.device, _chosen([(row.family, row.case, row) for row in run.results], family, match))
+        run = replace(run, results=_chosen([(row.family, row.case, row) for row in run.results], family, match))
         out.print(run.card)
     elif model is not None:
         config = Config.find(model)
@@ -128,7 +129,7 @@ def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machin
             job = (parallel.bench_job, case, machine) if ranks else (measure, case, machine.device, machine.backend)
             results.append(run(*job)[0])
             if draft is not None and SPEAKS:
-                report.write_results(draft, machine, results)
+                report.write_results(draft, machine, results, complete=False)
             step(progress, advance=1)
     return Run(machine.describe()["device"], results)
 
@@ -147,6 +148,8 @@ def _time_model(share: Share, requests: int, length: int, format: str, machine: 
 def _show(run: Run) -> None:
     for table in report.tables(run.results, run.on_gpu):
         out.print(table)
+    if not run.complete:
+        err.print("this run is incomplete: it was stopped before its end", style="yellow")
     for package, reason in import_failures.items():
         err.print(f"{package} is installed but does not import: {reason}")
     for result in run.results:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._core.files import has_content
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.tuned import TunedTable, use_table
 from tilestep.harness.cases import Case, poisoned_allocations
@@ -54,11 +55,12 @@ def run_search(search: Search, machine: Machine, trial: Callable[..., float], tr
 
 def store(path: Path, key: TunedKey, tiles: Change) -> None:
     """Add one entry to a table, keeping those that it has."""
-    TunedTable({**existing(path).entries, key: tiles}).write(path)
+    kept = {other: entry for other, entry in existing(path).entries.items() if other.folded != key.folded}
+    TunedTable({**kept, key: tiles}).write(path)
 
 
 def existing(path: Path) -> TunedTable:
-    return TunedTable.read(path) if path.exists() else TunedTable()
+    return TunedTable.read(path) if has_content(path) else TunedTable()
 
 
 _prepared: list[Any] = []  # The child's current case, its inputs and its answer.

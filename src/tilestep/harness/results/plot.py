@@ -64,7 +64,8 @@ def draw(run: Run) -> Any:
     keys = {label: key for axis in figure.axes for key, label in zip(*axis.get_legend_handles_labels(), strict=True)}
     figure.legend(keys.values(), keys, loc="outside lower center", ncols=7, frameon=False, fontsize=9, columnspacing=1)
     clock = "device time" if run.on_gpu else "wall time"
-    figure.suptitle(f"{run.card}: {clock}. Further left is faster.", fontsize=11, parse_math=False)
+    note = "" if run.complete else " The run is incomplete."
+    figure.suptitle(f"{run.card}: {clock}. Further left is faster.{note}", fontsize=11, parse_math=False)
     return figure
 
 

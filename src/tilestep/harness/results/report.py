@@ -19,13 +19,14 @@ UNIT = "microseconds"
 _PEER_MODULES = ("vllm", "fla", "transformers")
 
 
-def write_results(path: Path, machine: Machine, results: Sequence[Result]) -> None:
+def write_results(path: Path, machine: Machine, results: Sequence[Result], *, complete: bool = True) -> None:
     peers = {name: getattr(sys.modules[name], "__version__", "?") for name in _PEER_MODULES if name in sys.modules}
     content = {
         "date": datetime.date.today().isoformat(),
         "machine": machine.describe(),
         "peers": peers,
         "unit": UNIT,
+        "complete": complete,
         "results": [asdict(result) for result in results],
     }
     write_json(path, FORMAT, VERSION, content)

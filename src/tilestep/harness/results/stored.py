@@ -15,6 +15,7 @@ _SHORTEST, _LONGEST = 1e-6, 1e12  # Microseconds.
 class Run:
     device: str  # As `Machine.describe` gives it, such as "cuda:0 (NVIDIA H200)".
     results: list[Result]
+    complete: bool = True  # False if it was stopped before its end.
 
     @property
     def on_gpu(self) -> bool:
@@ -27,7 +28,7 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         content, _ = read_json(path, FORMAT, VERSION, _File)
-        return cls(content.machine.device, [Result(**vars(row)) for row in content.results])
+        return cls(content.machine.device, [Result(**vars(row)) for row in content.results], content.complete)
 
 
 @dataclass
@@ -59,6 +60,7 @@ class _File:
     machine: _Machine
     results: list[_Row]
     unit: str = UNIT
+    complete: bool = True
 
     def __post_init__(self) -> None:
         if not self.results:
