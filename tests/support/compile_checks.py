@@ -66,9 +66,9 @@ def empty_experts(hidden, intermediate, experts, dtype, format=None):
 def real_moe(shape, tokens, dtype, format=None):
     hidden, _, _, top_k = shape
     batch = empty(tokens, top_k, dtype=torch.int32), empty(tokens, top_k)
-    x = empty(tokens, hidden, dtype=torch.bfloat16)
+    x, weights = empty(tokens, hidden, dtype=torch.bfloat16), empty_experts(*shape[:3], dtype, format)
     with Work() as work:
-        fused_moe(x, empty_experts(*shape[:3], dtype, format), *batch, backend="triton")
+        fused_moe(x, weights, *batch, backend="triton")
     return work.total
 
 
