@@ -51,7 +51,7 @@ def test_a_checkpoint_gives_what_its_tensors_stand_for(engine, kind):
     assert_runs(engine, layer, checkpoint, kind)
     assert (score("moe_layers"), score("fused_moe")) == ((1, 0), (1, 0))
     gate, up, down = (checkpoint.weights[name].float() for name in GATED)
-    held = layer.routed_experts.quant_method._tilestep._weights(layer.routed_experts).to("cpu")
+    held = layer.routed_experts.quant_method._tilestep.weights(layer.routed_experts).to("cpu")
     torch.testing.assert_close(held.dequantize(), (torch.cat([gate, up], 1), down), rtol=1e-6, atol=0)
 
 
