@@ -141,6 +141,15 @@ def test_the_router_and_the_block(compiled, layer):
     require_sound(compiled)
 
 
+@pytest.mark.parametrize("compiled", ["A3"], indirect=True)
+@pytest.mark.parametrize("stored", [(1, 64), (8, 1), (1, 1)])
+@pytest.mark.parametrize("expanded", [False, True])
+def test_a_router_with_a_stride_of_zero(compiled, stored, expanded):
+    weight = empty(*stored, dtype=BF16).expand((8, 64) if expanded else stored)
+    route(empty(5, weight.shape[1], dtype=BF16), Router(weight, 1), backend="ascend")
+    require_sound(compiled)
+
+
 LAYOUTS = {
     "input-major": lambda rows, columns, expert: torch.empty(columns, rows, dtype=INT8).t(),
     "every other column": lambda rows, columns, expert: torch.empty(rows, 2 * columns, dtype=INT8)[:, ::2],

@@ -17,8 +17,8 @@ def router_logits(
     jobs: tl.int32,
     num_tokens: tl.int32,
     x_stride: tl.int64,
-    ROW_STRIDE: tl.constexpr,
-    COLUMN_STRIDE: tl.constexpr,
+    row_stride: tl.int64,
+    column_stride: tl.int64,
     NUM_EXPERTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -43,14 +43,14 @@ def router_logits(
         expert, split, token = job % n_blocks * BLOCK_N, job // n_blocks % SPLITS, job // (n_blocks * SPLITS) * BLOCK_M
         tokens_left, experts_left = num_tokens - token, NUM_EXPERTS - expert
         rows_ptr = x_ptr + tl.cast(token, tl.int64) * x_stride
-        experts_ptr = weight_ptr + tl.cast(expert, tl.int64) * ROW_STRIDE
+        experts_ptr = weight_ptr + tl.cast(expert, tl.int64) * row_stride
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for offset in range(0, SPLIT_SIZE, BLOCK_K):
             k = split * SPLIT_SIZE + offset
             k_left = tl.maximum(HIDDEN - k, 0) if HIDDEN % SPLIT_SIZE != 0 else BLOCK_K
             rows = load_tile(rows_ptr + k, x_stride, 1, tokens_left, k_left, BLOCK_M, BLOCK_K)
-            corner = experts_ptr + tl.cast(k, tl.int64) * COLUMN_STRIDE
-            weights = load_tile(corner, ROW_STRIDE, COLUMN_STRIDE, experts_left, k_left, BLOCK_N, BLOCK_K)
+            corner = experts_ptr + tl.cast(k, tl.int64) * column_stride
+            weights = load_tile(corner, row_stride, column_stride, experts_left, k_left, BLOCK_N, BLOCK_K)
             if rows.dtype != weights.dtype:
                 rows, weights = rows.to(tl.float32), weights.to(tl.float32)
             acc = tl.dot(rows, tl.trans(weights), acc, input_precision=PRECISION)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2, round_up
-from tilestep._runtime.launch import Launch, Pointer, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep._runtime.target import Target
 from tilestep.moe.operands import Rows, Strided, optional_vector
@@ -48,8 +48,8 @@ def multiply(pipeline: Pipeline, x: Rows, tokens: int, router: Router) -> Logits
         "weight_ptr": pointer(weight, is_aligned(weight)),
         "logits_ptr": logits,
         "num_tokens": tokens,
-        "ROW_STRIDE": stride_of(weight),
-        "COLUMN_STRIDE": stride_of(weight, 1),
+        "row_stride": _matrix_stride(weight, 0),
+        "column_stride": _matrix_stride(weight, 1),
         "NUM_EXPERTS": experts,
         "HIDDEN": x.columns,
         "SPLITS": splits,
@@ -99,6 +99,12 @@ def select_launch(
     }
     jobs = ceil_div(logits.tokens, tiles.select_rows)
     return grid_stride_launch(router_select, jobs, args, pipeline.target, warps=tiles.select_warps, wait=Wait.FIRST)
+
+
+def _matrix_stride(matrix: Tensor, axis: int) -> Fixed | int:
+    """A stride is compiled in unless it is 0, which Ascend's compiler refuses as a constant of a matmul's operand."""
+    stride = stride_of(matrix, axis)
+    return Fixed(stride) if stride else 0
 
 
 def _vector_args(name: str, vector: Tensor | None) -> dict[str, Any]:
