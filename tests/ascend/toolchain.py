@@ -41,7 +41,8 @@ class Kernel:
 
 
 def _run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False, **options)
+    # The limit is for a compiler that hangs. The slowest kernel, a combine of 32 routes, takes 25 s on an idle core.
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)
 
 
 def to_linalg(source, target, options):
