@@ -54,4 +54,8 @@ def add_experts(
             inputs = pipeline.inputs_for(shared, x, routes.tokens)
         shared_y = pipeline.run_shared(inputs or x, routes.tokens, shared, dtype)
     shape, out = (routes.tokens, routes.top_k), Rows.of(call.out)
-    pipeline.combine(y, grouping.route_experts, topk_weights, shape, out, shared_y, routes.mask, shared_weight)
+    pipeline.add(
+        pipeline.combine_launch(
+            y, grouping.route_experts, topk_weights, shape, out, shared_y, routes.mask, shared_weight
+        )
+    )

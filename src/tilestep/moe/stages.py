@@ -127,9 +127,6 @@ class MoePipeline(Pipeline, ABC):
         self.add(launch, reads_early=[route_experts])
         return out
 
-    def combine(self, *arguments: Any) -> None:
-        self.add(self.combine_launch(*arguments))
-
     def combine_launch(
         self,
         y: Rows,

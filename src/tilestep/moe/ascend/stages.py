@@ -65,7 +65,7 @@ class AscendPipeline(MoePipeline):
             return super().run_experts(inputs, grouping, experts, dtype, out)
         y = super().run_experts(self._sort(inputs, grouping), grouping, experts, dtype)._replace(sorted=True)
         if out is not None:  # A caller that names a destination wants it in route order.
-            self.combine(y, grouping.route_experts, None, (grouping.num_routes, 1), out)
+            self.add(self.combine_launch(y, grouping.route_experts, None, (grouping.num_routes, 1), out))
         return out or y
 
     def _sort(self, inputs: Rows, grouping: _Counted) -> Rows:

@@ -105,7 +105,9 @@ class _Planner:
         results = self._run_experts()
         pipeline.add(handshake)
         route_weights, out = Strided(self.route_weights, (slots, 1)), Rows.packed(self.call.out, self.hidden)
-        pipeline.combine(results, self.owners, route_weights, (self.tokens, slots), out, shared, mask)
+        pipeline.add(
+            pipeline.combine_launch(results, self.owners, route_weights, (self.tokens, slots), out, shared, mask)
+        )
         return pipeline
 
     def _send(self, mask: Strided | None) -> None:

@@ -109,7 +109,7 @@ def _plan_combine(call: CombineCall) -> MoePipeline:
         Rows.packed(call.out, hidden),
         pointer(call.route_experts, True),
     )
-    pipeline.combine(y, route_experts, Strided.of(call.topk_weights), (tokens, slots), out)
+    pipeline.add(pipeline.combine_launch(y, route_experts, Strided.of(call.topk_weights), (tokens, slots), out))
     return pipeline
 
 
