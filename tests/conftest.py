@@ -78,6 +78,12 @@ def gpu_kernels(request):
     return PLACES[request.param]
 
 
+@pytest.fixture(params=_places("torch", "interpreter", "gpu", "torch-on-gpu"))
+def off_ascend(request):
+    """The back ends that serve everything."""
+    return PLACES[request.param]
+
+
 @pytest.fixture
 def gpu():
     return PLACES["gpu"]

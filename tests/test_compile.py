@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
 
 CHECKS = [
-    *product(("every_kernel", "every_format", "whole_block"), ("sm_80", "sm_90", "sm_100", "gfx942")),
+    *product(("every_kernel", "every_format", "whole_block", "delta_rule"), ("sm_80", "sm_90", "sm_100", "gfx942")),
     ("old_card", "sm_75"),
     *(
         (check, "sm_90")
@@ -18,6 +18,7 @@ CHECKS = [
             "every_case",
             "every_narrow_case",
             "every_block_case",
+            "every_delta_case",
             "ascend_kernels",
             "every_dtype_triple",
             "wide_accesses",
@@ -25,6 +26,7 @@ CHECKS = [
             "system_scope",
             "warm_layers",
             "nothing_while_serving",
+            "no_delta_kernel_while_serving",
             "flat_plan_cache",
             "launch_paths",
             "other_threads_do_not_wait",

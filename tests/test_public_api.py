@@ -72,7 +72,9 @@ def keeps(current, promised):
         return current == promised
     (old_positional, old_keywords), (positional, keywords) = parameters_of(promised), parameters_of(current)
     added = {*positional, *keywords} - {*old_positional, *old_keywords}
-    in_order = positional[: len(old_positional)] == old_positional
+    in_order = len(positional) >= len(old_positional) and all(
+        new == old or (new[0], None) == old for new, old in zip(positional, old_positional, strict=False)
+    )  # A parameter that was required may gain a default.
     return in_order and set(old_keywords) <= {*positional, *keywords} and all(default for _, default in added)
 
 
@@ -92,6 +94,8 @@ def test_everything_public_is_promised():
     ("current", "kept"),
     [
         ("f(a, b=1, d=3, *, e=4, c=2)", True),
+        ("f(a=0, b=1, *, c=2)", True),
+        ("f(a, b, *, c=2)", False),
         ("f(a, d=3, b=1, *, c=2)", False),
         ("f(a, b=0, *, c=2)", False),
         ("f(a, b=1, *, c=2, e)", False),

@@ -12,6 +12,7 @@ from tilestep import ExpertWeights, Router, compute_slot_mapping, route
 from tilestep.harness.families import CHECKS
 from tilestep.harness.families.block.cases import BlockCase, RouteCase, Routing
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.delta import cases as delta
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.slots.cases import StepCase
 
@@ -19,6 +20,8 @@ MOE = MoeCase("moe", 5, 64, 32, 4, 2, ragged=True, shared=16, swiglu_limit=2.0)
 FUNCTIONS = [
     PrefillCase("prefill", [3, 9], 16),
     UpdateCase("update", [2, 1], 16, form="packed", accepted=[2, 1], spare_columns=1),
+    delta.PrefillCase("delta prefill", [3, 1], checkpoints=[0, 0], interleaved=True),
+    delta.UpdateCase("delta update", [2, 1], accepted=[2, 1], other_rows=1),
     MOE,
     BlockCase("block", 3, 64, 32, 4, 2, ragged=True, shared=16, shared_weighted=True),
     RouteCase("route", 3, 32, 12, 2, Routing("sigmoid", False, True, True, (3, 2), 2.5), ragged=True),
@@ -30,8 +33,13 @@ def resized(case):
     return (
         replace(case, tokens=7)
         if isinstance(case, MoeCase | RouteCase)
-        else replace(case, lengths=[1, 2] if case.label == "update" else [8, 7])
+        else replace(case, lengths=[1, 2] if "update" in case.label else [8, 7])
     )
+
+
+def skip_unless_served(case, where):
+    if where.backend == "ascend" and not case.runs_on_ascend:
+        pytest.skip("Ascend does not serve it")
 
 
 @pytest.fixture
@@ -44,6 +52,7 @@ def compile_whole(where):
 
 @pytest.mark.parametrize("case", FUNCTIONS, ids=lambda case: case.label)
 def test_it_runs_under_torch_compile(where, compile_whole, case):
+    skip_unless_served(case, where)
     compiled = compile_whole(lambda arguments: case.run(arguments))
     for variant in (case, resized(case)):
         arguments = variant.arguments(where.device, where.backend)
@@ -86,8 +95,9 @@ def test_slots_run_under_torch_compile(where, compile_whole):
         assert got.tolist() == [80, 81, 82][:count]
 
 
-@pytest.mark.parametrize("case", FUNCTIONS[:4], ids=lambda case: case.label)
+@pytest.mark.parametrize("case", FUNCTIONS[:6], ids=lambda case: case.label)
 def test_threads_may_call_at_once_on_their_own_streams(where, case):
+    skip_unless_served(case, where)
     on_gpu = where.device.type == "cuda"
     inputs = [case.arguments(where.device, where.backend, seed) for seed in range(4)]
     wanted = [case.run(cloned(arguments)) for arguments in inputs]
@@ -115,7 +125,7 @@ def test_no_call_syncs(gpu, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["conv", "slots", "moe", "block"])
+@pytest.mark.parametrize("family", ["conv", "slots", "moe", "block", "delta"])
 def test_nothing_compiles_after_warm_up(gpu, family):
     from serving import compiled_while_serving
 

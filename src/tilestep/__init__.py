@@ -4,6 +4,7 @@ from tilestep._core.files import FileError
 from tilestep._core.version import __version__
 from tilestep._runtime.target import BackendError
 from tilestep._runtime.tuned import load_tuned
+from tilestep._warmup import warmup
 from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
 from tilestep.moe.api import fused_moe
@@ -14,9 +15,10 @@ from tilestep.moe.parallel.selector import CommChoice, CommMethod, select_comm_m
 from tilestep.moe.parallel.windows import RankTimeout
 from tilestep.moe.router.api import route
 from tilestep.moe.router.router import Router
-from tilestep.moe.warmup import warmup
 from tilestep.moe.weights import ExpertWeights
 from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
+from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
+from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 __all__ = [
     "BackendError",
@@ -26,6 +28,7 @@ __all__ = [
     "ExpertParallelMoE",
     "ExpertWeights",
     "FileError",
+    "GatedDeltaWeights",
     "RankTimeout",
     "Router",
     "__version__",
@@ -34,6 +37,8 @@ __all__ = [
     "compute_slot_mapping",
     "dispatch_gmm_combine_decode",
     "fused_moe",
+    "gated_delta_fn",
+    "gated_delta_update",
     "load_tuned",
     "moe_block",
     "route",

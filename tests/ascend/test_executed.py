@@ -1,4 +1,4 @@
-"""The conv and slot kernels as Ascend's adapter rewrites them, run on the CPU and held to the oracle."""
+"""The conv, delta-rule and slot kernels as Ascend's adapter rewrites them, run on the CPU and held to the oracle."""
 
 from dataclasses import replace
 
@@ -25,6 +25,7 @@ CASES = [
     *FAMILIES["conv"].checks,
     PrefillCase("prefill, real width", [70, 1, 33], 2048, margin=512),
     UpdateCase("update, real width", [1] * 3, 2048),
+    *(case for case in FAMILIES["delta"].checks if case.runs_on_ascend),
     *(case for case in FAMILIES["slots"].checks if case.gather == "windowed"),
     SlotCase("large tiles", [3000, 1, 500], (16, 3)),
     StepCase("decode step", [1] * 9, (16, 48), (16, 12)),

@@ -27,6 +27,7 @@ from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import kernel_target
 from tilestep.harness.families import CHECKS
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.delta import tables as delta
 from tilestep.harness.families.moe.tables import GRANITE, MOE_SHAPES
 from tilestep.harness.families.slots.cases import SlotCase, StepCase
 
@@ -76,6 +77,21 @@ def test_conv(compiled, layer):
     run(PrefillCase("", [3], **options))
     run(UpdateCase("", [1], **options))
     run(UpdateCase("", [3], form="packed", accepted=[1], spare_columns=2, **options))
+    require_sound(compiled)
+
+
+DELTA_LAYERS = {
+    "Qwen3.5": {"heads": delta.QWEN},
+    "Qwen3-Next on 8 ranks, bf16 state": {"heads": (2, 4, 128, 128), "interleaved": True, "state_dtype": BF16},
+    "the widest heads": {"heads": (1, 3, 256, 256), "dtype": FP16, "gate": "sigmoid"},
+}
+
+
+@pytest.mark.parametrize("layer", DELTA_LAYERS)
+def test_the_delta_rules_update(compiled, layer):
+    run(delta.UpdateCase("", [1], **DELTA_LAYERS[layer]))
+    run(delta.UpdateCase("", [3], accepted=[1], other_rows=1, **DELTA_LAYERS[layer]))
+    assert "ascend_delta_update" in {kernel.name for kernel in compiled}
     require_sound(compiled)
 
 

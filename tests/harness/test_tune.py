@@ -27,7 +27,7 @@ from tilestep.moe.operands import PlannedExperts
 from tilestep.recurrent.conv.tiles import ConvShape, choose_tiles
 
 SHAPE = ConvShape("prefill", 512, 4, 2, "large")
-SIZES = TuneSizes(torch.bfloat16, 1024, 4, 64, 32, 8, 2, 2, "int8", [3, 40])
+SIZES = TuneSizes(torch.bfloat16, 1024, 4, 64, 32, 8, 2, 2, "int8", [3, 40], (1, 2, 16, 128))
 
 
 @pytest.fixture(autouse=True)

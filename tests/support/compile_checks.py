@@ -17,7 +17,7 @@ import triton
 from helpers import CPU, Work
 from serving import compiled_while_serving, plans_over_random_steps
 
-from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe, moe_block
+from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe, gated_delta_fn, moe_block
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
 from tilestep._runtime import programs, triton_compat
@@ -29,6 +29,7 @@ from tilestep.harness.cases import Random
 from tilestep.harness.families import CHECKS
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
+from tilestep.harness.families.delta import tables as delta
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
 from tilestep.moe.weights.layout import Layout
@@ -42,6 +43,7 @@ TARGETS = {
 }
 EVERY_KERNEL = ("ragged", "packed and speculative", "mixed groups", "shared expert and", "int8, a tensor per expert")
 EVERY_KERNEL += ("route, 3 groups", "int8, a gated shared expert")
+TENSOR_MEMORY_COLUMNS = 512  # Beyond Blackwell's, Triton compiles a kernel that only traps.
 HOPPER_MMA = (r"wgmma\S*e4m3\.e4m3", r"wgmma\S*bf16\.bf16")  # With quantised inputs, and without.
 INT8_MMA = {"cuda": r"mma\S*\.s32\.s8\.s8|kind::i8", "hip": r"v_mfma_i32\w+_i8"}
 
@@ -84,15 +86,33 @@ def _run_all(cases):
 
 
 def every_case(target):
-    _run_all(case for case in CHECKS if case.family != "block" and case.runs_on_ascend)
+    _run_all(case for case in CHECKS if case.family not in ("block", "delta") and case.runs_on_ascend)
 
 
 def every_narrow_case(target):
-    _run_all(case for case in CHECKS if case.family != "block" and not case.runs_on_ascend)
+    _run_all(case for case in CHECKS if case.family not in ("block", "delta") and not case.runs_on_ascend)
 
 
 def every_block_case(target):
     _run_all(case for case in CHECKS if case.family == "block")
+
+
+def every_delta_case(target):
+    _run_all(case for case in CHECKS if case.family == "delta")
+
+
+def delta_rule(target):
+    """At Qwen's heads a prefill is on the matrix units and an update is one launch. The widest heads fit too."""
+    with watch_compiles() as compiled:
+        run(delta.update(delta.QWEN, 1, 2))
+    assert [binary.name for binary in compiled] == ["delta_update"]
+    with watch_compiles() as compiled:
+        run(replace(delta.prefill(delta.QWEN, 1, 2), interleaved=True))
+    matmuls = [binary for binary in compiled if binary.name in ("delta_solve", "delta_scan")]
+    wanted = HOPPER_MMA[1] if target.arch == 90 else "mma|mfma"
+    assert matmuls and all(re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]) for binary in matmuls)
+    only_the_variant_that_runs()
+    run(delta.prefill((1, 1, 256, 256), 1, 2))
 
 
 def every_format(target):
@@ -109,6 +129,9 @@ def every_format(target):
 def old_card(target):
     """Each format compiles, or is refused by name."""
     only_the_variant_that_runs()
+    run(replace(delta.update(delta.QWEN, 1), dtype=torch.float16))
+    with pytest.raises(BackendError, match="gated_delta_fn needs sm_80"):
+        run(delta.prefill(delta.QWEN, 1, 2))
     for name, format in FORMATS.items():
         refused = pytest.raises(BackendError, match=f"{name} weights need sm_80")
         with refused if name in ("int8", "mxfp4", "nvfp4") else nullcontext():
@@ -147,7 +170,7 @@ def ascend_kernels(target):
     """A GPU runs them too, to show that their programs do not race."""
     with assume(replace(target, ascend=True, cores=48, shared_bytes=UNIFIED_BUFFER)):
         for case in CHECKS:
-            if any(
+            if case.runs_on_ascend and any(
                 label in case.label
                 for label in ("ragged", "and speculative", "groups, windowed", "and limit", "gated sh")
             ):
@@ -156,7 +179,7 @@ def ascend_kernels(target):
 
 def every_kernel(target):
     for case in CHECKS:
-        if any(label in case.label for label in EVERY_KERNEL):
+        if case.family != "delta" and any(label in case.label for label in EVERY_KERNEL):
             run(case)
     with watch_compiles() as compiled:
         for tokens in (1, 64, 4096):
@@ -183,12 +206,27 @@ def wide_accesses(target):
         assert not re.search(r"(ld|st)\.global\.b16", fast.asm["ptx"]) and fast.metadata.shared == 0
 
 
+def delta_scratch(tokens, sequences):
+    given = delta.prefill(delta.QWEN, 1, 1).arguments(CPU, "triton")
+    layer = given["weights"].to("meta"), given["conv_states"].to("meta"), given["states"].to("meta")
+    qkvz, ba, out = (empty(tokens, columns, dtype=torch.bfloat16) for columns in (12288, 64, 4096))
+    starts, lines = (empty(count, dtype=torch.int32) for count in (sequences + 1, sequences))
+    with Work() as work:
+        gated_delta_fn(qkvz, ba, *layer, starts, lines, out=out, backend="triton")
+    return work.total
+
+
 def linear_scratch(target):
     small, longer, wider = (
         real_moe((2048, 512, experts, 8), tokens, torch.int8)
         for experts, tokens in ((64, 4096), (64, 40960), (512, 4096))
     )
     assert longer <= 10 * small and wider <= 1.01 * small
+    only_the_variant_that_runs()
+    assert delta_scratch(65536, 1) <= 16 * delta_scratch(4096, 1) and delta_scratch(4096, 2048) == delta_scratch(
+        4096, 1
+    )
+    assert delta_scratch(64, 1) < 32 * 128 * 128 * 4, "a chunk takes less than its fp32 states would"
 
 
 def system_scope(target):
@@ -217,6 +255,10 @@ def nothing_while_serving(target):
         assert compiled_while_serving(family, CPU) == [], family
 
 
+def no_delta_kernel_while_serving(target):
+    assert compiled_while_serving("delta", CPU) == []
+
+
 def flat_plan_cache(target):
     warm, later = plans_over_random_steps(CPU)
     assert later == warm < 200, (warm, later)
@@ -237,7 +279,7 @@ def launch_paths(target):
             runs.append(launches.copy())
             launches.clear()
     given = {value.data_ptr() for arguments in inputs for value in arguments.values() if torch.is_tensor(value)}
-    weights = [arguments["weights"].w13 for arguments in inputs if "weights" in arguments]
+    weights = [arguments["weights"].w13 for arguments in inputs if "x" in arguments and "weights" in arguments]
     given |= {(w13 if torch.is_tensor(w13) else w13[0]).data_ptr() for w13 in weights}
     assert len(runs[0]) > len(cases)
     for direct, public in zip(*runs, strict=True):
@@ -286,3 +328,4 @@ if __name__ == "__main__":
     assert binaries
     for each in binaries:
         assert each.metadata.shared <= chosen.shared_bytes, (each.name, each.metadata.shared)
+        assert (getattr(each.metadata, "tmem_size", 0) or 0) <= TENSOR_MEMORY_COLUMNS, each.name

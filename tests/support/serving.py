@@ -10,6 +10,7 @@ from tilestep._runtime.compiler import watch_compiles
 from tilestep._runtime.plans import count_plans
 from tilestep.harness.families.block.cases import BlockCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.delta import cases as delta_cases
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.slots.cases import SlotCase, StepCase
 
@@ -99,8 +100,26 @@ def block(device):
         route(arguments["x"], arguments["router"], active_mask=arguments.get("active_mask"), backend="triton")
 
 
+def delta(device):
+    heads = (1, 2, 16, 128)
+    prefill, update = delta_cases.PrefillCase("", [2], heads), delta_cases.UpdateCase("", [3], heads, accepted=[1])
+    given = update.arguments(device, "triton")
+    pools = {"conv_states": given["conv_states"].mT.repeat(99, 1, 1).mT, "states": given["states"].repeat(99, 1, 1, 1)}
+    warmup(given["weights"], **pools, backend="triton")
+    yield
+    for batch in (*BATCHES, 200):
+        varied = {"margin": batch % 4, "other_rows": 2 if batch % 2 else None, "fresh": [0] * (batch > 3)}
+        for case in (
+            replace(prefill, lengths=[1] * batch),
+            replace(prefill, lengths=[70] * batch, checkpoints=[64] * batch),
+            replace(update, lengths=[1] * batch, accepted=None),
+            replace(update, lengths=[2] * batch, accepted=[1] * batch),
+        ):
+            case.run(shifted(replace(case, **varied).arguments(device, "triton"), batch % 4) | pools)
+
+
 def compiled_while_serving(family, device):
-    phases = {"conv": conv, "slots": slots, "moe": moe, "block": block}[family](device)
+    phases = {"conv": conv, "slots": slots, "moe": moe, "block": block, "delta": delta}[family](device)
     next(phases)
     with watch_compiles() as compiled:
         next(phases, None)

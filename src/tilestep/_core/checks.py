@@ -100,6 +100,12 @@ def refuse_values(name: str, values: Tensor, wrong: Tensor, expected: str) -> No
         raise ValueError(f"{name}{where} is {values[tuple(where)].item()}; expected {expected}")
 
 
+def refuse_repeats(name: str, values: Tensor, used: Tensor, expected: str) -> None:
+    """Raise if two of the values that `used` marks are equal. Reads the device."""
+    _, owner, uses = torch.where(used, values, -1).unique(return_inverse=True, return_counts=True)
+    refuse_values(name, values, used & (uses[owner] > 1), expected)
+
+
 def check_start_values(starts: Tensor, tokens: int) -> None:
     """Require `query_start_loc` to rise within 0 to `tokens`, before any padding. Reads the device."""
     padding = (starts == -1).flip(0).cumprod(0).flip(0).bool()

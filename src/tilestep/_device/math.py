@@ -43,6 +43,16 @@ def dot_operand(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 values rounded to the nearest of `dtype`. Triton's interpreter would truncate them to bf16."""
+    if _INTERPRETING and dtype == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16
+        values = tl.where(values == values, nearest.to(tl.float32, bitcast=True), values)
+    return values.to(dtype)
+
+
+@triton.jit
 def bits_to_bf16(bits: tl.tensor) -> tl.tensor:
     """int16 bits as bf16 values, which the interpreter gets in fp32."""
     if _INTERPRETING:

@@ -59,6 +59,8 @@ def compile_launch(launch: Launch, target: Target) -> Any:
     options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
     if launch.wait is not Wait.NONE and target.supports_pdl:
         options["launch_pdl"] = True
+    if launch.registers and target.has_ptx:
+        options["maxnreg"] = launch.registers
     key = (id(launch.kernel), target, *(tuple(part.items()) for part in (*signature, options)))
     if key not in _compiled:  # Asked outside the lock, so that a kernel which is ready never waits for another.
         with _compiling:

@@ -71,6 +71,7 @@ class Launch:
     warps: int = 4
     stages: int = 1
     wait: Wait = Wait.NONE
+    registers: int | None = None  # The most that a thread may have on NVIDIA, so that more programs share a core.
 
 
 def nested(function: Any, args: Mapping[str, Any]) -> tuple[Any, ...]:

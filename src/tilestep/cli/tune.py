@@ -13,12 +13,15 @@ from tilestep.cli.console import err, out, progress_bar, ready, step
 from tilestep.cli.options import FORMAT_HELP, Backend, Device, OneFamily, chosen_format
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import TuneSizes
+from tilestep.harness.families.delta.tables import QWEN
 from tilestep.harness.families.moe.tables import MOE_SHAPES
 from tilestep.harness.measure import tune as tuning
 from tilestep.harness.measure.processes import Worker
 from tilestep.harness.results import report
+from tilestep.recurrent.gated_delta.heads import MAX_HEAD_DIM
 
 _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = MOE_SHAPES["Qwen3-Next"]
+_K_HEADS, _V_HEADS, _K, _V = QWEN
 
 
 class Dtype(str, Enum):
@@ -33,6 +36,10 @@ def tune(
     dtype: Annotated[Dtype, typer.Option(help="The activations' dtype.")] = Dtype.bfloat16,
     dim: Annotated[int, typer.Option(min=1, help="Conv channels.")] = 8192,
     width: Annotated[int, typer.Option(min=1, max=8, help="Conv width.")] = 4,
+    k_heads: Annotated[int, typer.Option(min=1, help="The delta rule's key heads, on one rank.")] = _K_HEADS,
+    v_heads: Annotated[int, typer.Option(min=1, help="Its value heads, on one rank.")] = _V_HEADS,
+    head_k_dim: Annotated[int, typer.Option(min=1, max=MAX_HEAD_DIM, help="The size of a key head.")] = _K,
+    head_v_dim: Annotated[int, typer.Option(min=1, max=MAX_HEAD_DIM, help="The size of a value head.")] = _V,
     hidden: Annotated[int, typer.Option(min=1, help="MoE hidden size.")] = _HIDDEN,
     intermediate: Annotated[int, typer.Option(min=1, help="An expert's intermediate size.")] = _INTERMEDIATE,
     experts: Annotated[int, typer.Option(min=1, help="Experts in the layer, on all ranks.")] = _EXPERTS,
@@ -52,6 +59,8 @@ def tune(
     check_int("--top-k", top_k, 1, experts)
     if experts % ep:
         raise ValueError(f"--ep is {ep}; expected a divisor of --experts, which is {experts}")
+    if v_heads % k_heads:
+        raise ValueError(f"--v-heads is {v_heads}; expected a multiple of --k-heads, which is {k_heads}")
     key = chosen_format(format, not int8, group_size=group_size) or "int8"
     machine = ready(device, backend)
     if (target := machine.target) is None:
@@ -59,7 +68,8 @@ def tune(
     if target.ascend:
         raise ValueError('there is nothing to tune: the "ascend" back end derives its tiles from on-chip memory')
     batches = tokens or [1, 4, 16, 64, 256, 4096]
-    sizes = TuneSizes(getattr(torch, dtype.value), dim, width, hidden, intermediate, experts, ep, top_k, key, batches)
+    moe, heads = (hidden, intermediate, experts, ep, top_k, key, batches), (k_heads, v_heads, head_k_dim, head_v_dim)
+    sizes = TuneSizes(getattr(torch, dtype.value), dim, width, *moe, heads)
     wanted = [
         search for name, each in FAMILIES.items() if family in (None, name) for search in each.searches(sizes, target)
     ]

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tilestep.moe.router.router import Router
 from tilestep.moe.weights import ExpertWeights
+from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 Arguments = dict[str, Any]
 
@@ -79,8 +80,8 @@ def for_oracle(arguments: Arguments) -> Arguments:
 
 def _with_float64(value: Any) -> Any:
     """The value on a device that has float64, which an NPU does not."""
-    elsewhere = isinstance(value, Tensor | ExpertWeights | Router) and value.device.type not in ("cpu", "cuda")
-    return value.to("cpu") if elsewhere else value
+    movable = isinstance(value, Tensor | ExpertWeights | Router | GatedDeltaWeights)
+    return value.to("cpu") if movable and value.device.type not in ("cpu", "cuda") else value
 
 
 class Random:

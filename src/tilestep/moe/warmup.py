@@ -20,33 +20,23 @@ _OPERATORS: dict[type, Any] = {MoeCall: moe_operator, BlockCall: block_operator,
 _BATCH = ("x", "topk_ids", "topk_weights", "active_mask", "padding_mask", "shared_weight", "out")
 
 
-def warmup(
+def plan_layer(
     weights: ExpertWeights,
-    top_k: int,
-    *,
-    dtype: torch.dtype | None = None,
-    max_tokens: int | None = None,
-    expert_map: Tensor | None = None,
-    shared: ExpertWeights | None = None,
-    activation: str = "silu",
-    router: Router | None = None,
-    shared_gate: Tensor | None = None,
-    backend: str | None = None,
+    top_k: int | None,
+    dtype: torch.dtype | None,
+    max_tokens: int | None,
+    expert_map: Tensor | None,
+    shared: ExpertWeights | None,
+    activation: str,
+    router: Router | None,
+    shared_gate: Tensor | None,
+    backend: str | None,
 ) -> None:
-    """Compile every kernel that `fused_moe` can need for layers like this one, at up to `max_tokens` (default: any).
-
-    With a `router`, it compiles those of `route` and `moe_block` too. `dtype` is x's: by default that of float weights,
-    and bf16 for others. Nothing is run or written.
-    The conv and slot operators need no warm-up beyond one call, which compiles all their variants.
-    """
+    """`tilestep.warmup` for experts."""
     check_weight_types(weights, shared)
     top_k = check_int("top_k", top_k, 1, MAX_TOP_K)
-    if max_tokens is not None:
-        max_tokens = check_int("max_tokens", max_tokens, 0)
     if dtype is None:
         dtype = activation_dtype(weights) or (shared and activation_dtype(shared)) or torch.bfloat16
-    if dtype not in FLOATS:
-        raise TypeError(f"dtype is {dtype}; expected torch.float32, torch.float16 or torch.bfloat16")
     x = torch.empty((1, weights.hidden_size), dtype=dtype, device=weights.device)
     if router is not None:
         check_router_type(router)

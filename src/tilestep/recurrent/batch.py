@@ -1,5 +1,6 @@
 """Which tokens belong to which sequence, and which line of a state pool each sequence uses."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from tilestep._core.checks import (
     check_optional,
     check_start_values,
     check_tensor,
+    refuse_repeats,
     refuse_values,
 )
 from tilestep._runtime.launch import pointer, stride_of
@@ -30,6 +32,17 @@ class LiveSequences(NamedTuple):
     line: Tensor
     has_initial: Tensor
     accepted: Tensor | None
+
+
+class LiveSequence(NamedTuple):
+    """One such sequence, on the host."""
+
+    number: int
+    start: int
+    length: int
+    line: int
+    has_initial: bool
+    accepted: int | None
 
 
 def check_starts(query_start_loc: Tensor, device: torch.device) -> None:
@@ -73,7 +86,7 @@ class StateBatch(NamedTuple):
     def check_values(self, device: torch.device) -> None:
         """This reads the device."""
         lines, name = self._lines(device), self.indices_name
-        used = self._is_real(lines)
+        used = self.is_real(lines)
         if self.query_start_loc is not None:
             check_start_values(self.query_start_loc, self.num_tokens)
             lengths = self.query_start_loc.diff()
@@ -85,8 +98,7 @@ class StateBatch(NamedTuple):
         refuse_values(name, lines, used & (lines >= self.num_lines), f"a line below {self.num_lines}, or padding")
         if self.query_start_loc is not None:
             used &= lengths > 0
-        _, owner, uses = torch.where(used, lines, -1).unique(return_inverse=True, return_counts=True)
-        refuse_values(name, lines, used & (uses[owner] > 1), "a line that no other sequence uses")
+        refuse_repeats(name, lines, used, "a line that no other sequence uses")
 
     def live_sequences(self, device: torch.device) -> LiveSequences:
         """For the "torch" back end. This reads the device."""
@@ -95,7 +107,7 @@ class StateBatch(NamedTuple):
         else:
             starts = self.query_start_loc.long()
         start, end, line = starts[:-1], starts[1:], self._lines(device)
-        live = (start >= 0) & (start < end) & (end <= self.num_tokens) & self._is_real(line)
+        live = (start >= 0) & (start < end) & (end <= self.num_tokens) & self.is_real(line)
         if self.num_lines is not None:
             live &= line < self.num_lines
         if self.max_query_len is not None:
@@ -105,6 +117,30 @@ class StateBatch(NamedTuple):
         keep = live.nonzero()[:, 0]
         accepted = None if accepted is None else accepted[keep].long()
         return LiveSequences(start[keep], (end - start)[keep], line[keep], has_initial[keep], accepted)
+
+    def each_live_sequence(self) -> list[LiveSequence]:
+        """`live_sequences` as a list, which costs less for a few sequences."""
+        count, longest, indices = self.num_seqs, self.max_query_len, self.state_indices
+
+        def listed(vector: Tensor | None, default: Any) -> Any:
+            return default if vector is None else vector.tolist()
+
+        starts = listed(self.query_start_loc, [number * (longest or 0) for number in range(count + 1)])
+        lines = listed(indices if indices is None or indices.dim() == 1 else indices[:, 0], range(count))
+        flags = listed(self.has_initial_state, [self.is_update] * count)
+        accepted = listed(self.num_accepted_tokens, [None] * count)
+        return [
+            LiveSequence(number, start, end - start, lines[number], bool(flags[number]), accepted[number])
+            for number, (start, end) in enumerate(pairwise(starts))
+            if 0 <= start < end <= self.num_tokens
+            and (longest is None or end - start <= longest)
+            and self.is_line(lines[number])
+        ]
+
+    def is_line(self, line: int) -> bool:
+        """Whether it is within the pool, and marks no padding."""
+        in_pool = line >= 0 and (self.num_lines is None or line < self.num_lines)
+        return in_pool and line != self.pad_slot_id and line != self.null_block_id
 
     def kernel_args(self) -> dict[str, Any]:
         """By the names that the steps in `kernel_batch.py` use."""
@@ -131,7 +167,8 @@ class StateBatch(NamedTuple):
             return torch.arange(self.num_seqs, device=device)
         return (indices[:, 0] if indices.dim() == 2 else indices).long()
 
-    def _is_real(self, lines: Tensor) -> Tensor:
+    def is_real(self, lines: Tensor) -> Tensor:
+        """Which of these lines mark no padding."""
         return (lines >= 0) & (lines != _marker(self.pad_slot_id)) & (lines != _marker(self.null_block_id))
 
 

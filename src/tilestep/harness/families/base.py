@@ -40,6 +40,7 @@ class TuneSizes:
     top_k: int
     format: str
     tokens: Sequence[int]
+    heads: tuple[int, int, int, int]  # The delta rule's Hk, Hv, K and V.
 
 
 @dataclass(frozen=True)

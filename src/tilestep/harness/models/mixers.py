@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tilestep.harness.families.delta.cases import HeadSizes
 from tilestep.harness.models.config import Config
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
+from tilestep.recurrent.gated_delta.heads import MAX_HEAD_DIM
 
 _LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
 _CONV_KINDS = ("linear_attention", "mamba", "conv", "M")
@@ -24,6 +26,7 @@ class Mixers:
     convs: ConvSizes | None
     attends: bool  # Whether any layer has a KV cache, and so needs slots.
     left_out: str = ""
+    heads: HeadSizes | None = None  # If the convs feed a gated delta rule that we serve.
 
 
 def layer_count(config: Config) -> int:
@@ -42,7 +45,18 @@ def read_mixers(config: Config) -> Mixers:
     convs, attends = _placement(config, count)
     if width > MAX_WIDTH:
         return Mixers(None, attends, f"the conv, since it is {width} wide and ours go up to {MAX_WIDTH}")
-    return Mixers(ConvSizes(convs, dim, width) if convs else None, attends)
+    if not convs:
+        return Mixers(None, attends)
+    heads = _heads(config) if sizes is _gated_delta else None
+    if heads and (heads[1] % heads[0] or max(heads[2:]) > MAX_HEAD_DIM):
+        return Mixers(ConvSizes(convs, dim, width), attends, "the delta rule, since we do not take such heads")
+    return Mixers(ConvSizes(convs, dim, width), attends, heads=heads)
+
+
+def _heads(config: Config) -> HeadSizes:
+    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    k_heads, v_heads, key, value = (config.number(f"linear_{key}") for key in keys)
+    return k_heads, v_heads, key, value
 
 
 def _mentions_a_conv(values: object) -> bool:
@@ -80,11 +94,8 @@ def _placement(config: Config, count: int) -> tuple[int, bool]:
 
 
 def _gated_delta(config: Config) -> tuple[int, int]:
-    keys, values = (
-        config.number(f"linear_num_{part}_heads") * config.number(f"linear_{part}_head_dim")
-        for part in ("key", "value")
-    )
-    return 2 * keys + values, config.number("linear_conv_kernel_dim")
+    k_heads, v_heads, key, value = _heads(config)
+    return 2 * k_heads * key + v_heads * value, config.number("linear_conv_kernel_dim")
 
 
 def _kimi_delta(config: Config) -> tuple[int, int]:

@@ -10,6 +10,8 @@ import torch
 from tilestep._core.intmath import ceil_div
 from tilestep.harness.cases import Case
 from tilestep.harness.families.conv.tables import prefill, update
+from tilestep.harness.families.delta import tables as delta
+from tilestep.harness.families.delta.cases import HeadSizes
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.tables import GPT_OSS, moe
 from tilestep.harness.families.slots.tables import slots
@@ -29,6 +31,7 @@ class StepCall:
     step: str
     calls: int
     case: Case
+    in_total: bool = True  # A conv is not, if the delta rule that includes it is timed too.
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,11 @@ class Share:
     experts: ExpertSizes | None
     ep: int
     left_out: list[str]
+    heads: HeadSizes | None = None
 
     @classmethod
     def of(cls, config: Config, tp: int = 1, ep: int = 1) -> "Share":
-        """`tp` divides the conv's channels, and `ep` the experts. What is left of `tp` divides each expert."""
+        """`tp` divides the channels and heads, and `ep` the experts. What is left of `tp` divides each expert."""
         mixers, (experts, experts_left_out) = read_mixers(config), read_experts(config)
         if tp % ep and ep % tp:
             raise ValueError(f"--tp is {tp} and --ep is {ep}; expected one to be a multiple of the other")
@@ -57,14 +61,23 @@ class Share:
         elif ep > 1:
             raise ValueError(f"--ep is {ep}, but {config.source} has no experts that we serve")
         left_out = [what for what in (mixers.left_out, experts_left_out) if what]
+        if (heads := mixers.heads) and heads[0] % tp:
+            left_out.append(f"the delta rule, since its {heads[0]} key heads do not divide into {tp} parts")
+            heads = None
+        elif heads:
+            heads = (heads[0] // tp, heads[1] // tp, *heads[2:])
         if not (convs or experts or mixers.attends):
             raise ValueError(f"{config.source} has nothing that we serve" + "".join(f"; not {w}" for w in left_out))
-        return cls(config.source, convs, mixers.attends, experts, ep, left_out)
+        return cls(config.source, convs, mixers.attends, experts, ep, left_out, heads)
 
     def describe(self) -> list[str]:
         lines = []
         if convs := self.convs:
             lines.append(f"conv: {convs.layers} layers of {convs.dim} channels, width {convs.width}")
+        if self.heads:
+            lines.append(
+                f"delta: {delta.in_words(self.heads)} in each of those layers; the totals count it in place of the conv"
+            )
         if sizes := self.experts:
             shape = f"{sizes.hidden} x {sizes.intermediate}, top-{sizes.top_k} of {sizes.experts * self.ep}"
             lines.append(f"moe: {sizes.layers} layers of {sizes.experts} experts, {shape}")
@@ -91,11 +104,14 @@ class Share:
             if convs := self.convs:
                 conv = prefill(convs.dim, requests, each)
                 case = conv if name == "prefill" else update(convs.dim, requests)
-                parts.append(StepCall(step, convs.layers, replace(case, width=convs.width)))
+                parts.append(StepCall(step, convs.layers, replace(case, width=convs.width), self.heads is None))
             if self.attends:
                 parts.append(StepCall(step, 1, slots(requests, each)))
             if self.experts:
                 parts.append(StepCall(step, self.experts.layers, self._moe(self.experts, requests * each, format)))
+            if convs and (heads := self.heads):
+                rule = delta.prefill(heads, requests, each) if name == "prefill" else delta.update(heads, requests)
+                parts.append(StepCall(step, convs.layers, replace(rule, width=convs.width)))
         return parts
 
     def _moe(self, sizes: ExpertSizes, tokens: int, format: str) -> MoeCase:
@@ -117,10 +133,10 @@ def totals(parts: Sequence[StepCall], results: Sequence[Result]) -> list[Result]
     """For each step, every operator's time over all its calls, and then their sum. A wrong result has no total."""
     rows = []
     for step in dict.fromkeys(part.step for part in parts):
-        own = [(part.calls, result) for part, result in zip(parts, results, strict=True) if part.step == step]
+        own = [(part, result) for part, result in zip(parts, results, strict=True) if part.step == step]
         if all(OURS in result.times for _, result in own):
-            rows += [_summed(f"{step}: {result.family} x {calls}", [(calls, result)]) for calls, result in own]
-            rows.append(_summed(f"{step}: total", own))
+            rows += [_summed(f"{step}: {one.family} x {part.calls}", [(part.calls, one)]) for part, one in own]
+            rows.append(_summed(f"{step}: total", [(part.calls, result) for part, result in own if part.in_total]))
     return rows
 
 

@@ -4,6 +4,8 @@ Every token is first convolved as if the batch were one sequence. The first widt
 then done again, all at once, with their true history.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,13 +16,14 @@ from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
 _CPU_BLOCK, _DEVICE_BLOCK = 2**17, 2**25
 
 
-class _Filter:
-    def __init__(self, call: ConvCall) -> None:
-        self.taps = call.weight.t().to(torch.float32).contiguous().unbind()
-        self.bias = torch.zeros_like(self.taps[0]) if call.bias is None else call.bias.float().contiguous()
-        self.silu = call.silu
+class Filter:
+    def __init__(self, weight: Tensor, bias: Tensor | None, silu: bool, sources: Sequence[Tensor | None]) -> None:
+        """`sources` are the tensors whose values it will be given: x and the state."""
+        self.taps = weight.t().to(torch.float32).contiguous().unbind()
+        self.bias = torch.zeros_like(self.taps[0]) if bias is None else bias.float().contiguous()
+        self.silu = silu
         self.history = len(self.taps) - 1
-        self.exact_products = all(t is None or t.dtype == torch.bfloat16 for t in (call.x, call.weight, call.state))
+        self.exact_products = all(t is None or t.dtype == torch.bfloat16 for t in (weight, *sources))
 
     def __call__(self, z: Tensor, y: Tensor, spare: Tensor) -> Tensor:
         """Convolve fp32 z, [..., history + tokens, dim], into y, [..., tokens, dim]. `spare` is like y.
@@ -57,7 +60,7 @@ def _convolve(call: ConvCall, x: Tensor, out: Tensor) -> None:
     if not found.start.numel() or not x.numel():
         out.zero_()
         return
-    conv = _Filter(call)
+    conv = Filter(call.weight, call.bias, call.silu, (x, state))
     tokens, dim = x.shape
     block = _CPU_BLOCK if x.is_cpu else _DEVICE_BLOCK
     if found.length.max() > conv.history:
@@ -75,7 +78,7 @@ def _convolve(call: ConvCall, x: Tensor, out: Tensor) -> None:
     out.index_fill_(0, (edges.cumsum(0)[:-1] == 0).nonzero()[:, 0], 0)
 
 
-def _convolve_flat(conv: _Filter, x: Tensor, out: Tensor, step: int) -> None:
+def _convolve_flat(conv: Filter, x: Tensor, out: Tensor, step: int) -> None:
     """Take `step` tokens at a time, in the same buffers. On a CPU, fresh ones cost more than the arithmetic."""
     z = x.new_empty((conv.history + step, x.shape[1]), dtype=torch.float32)
     y, spare = z.new_empty(2, step, x.shape[1])
@@ -96,7 +99,7 @@ def _read_history(state: Tensor | None, found: LiveSequences, count: int, x: Ten
     return history.index_fill_(0, (~found.has_initial).nonzero()[:, 0], 0)
 
 
-def _redo_heads(conv: _Filter, x: Tensor, history: Tensor, found: LiveSequences, out: Tensor) -> None:
+def _redo_heads(conv: Filter, x: Tensor, history: Tensor, found: LiveSequences, out: Tensor) -> None:
     offsets = torch.arange(min(conv.history, int(found.length.max())), device=x.device)
     tokens = (found.start[:, None] + offsets).clamp(max=x.shape[0] - 1)
     z = torch.cat([history, x[tokens].float()], 1)

@@ -28,7 +28,7 @@ def tile_at(
 
 
 @triton.jit
-def _load_vector(ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def load_vector(ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     lanes = tl.arange(0, SIZE)
     return tl.load(ptr + lanes.to(tl.int64) * stride, mask=lanes < count, other=0.0).to(tl.float32)
 
@@ -56,17 +56,17 @@ def load_filter(
     weight_ptr += channel * WEIGHT_CHANNEL_STRIDE
     packed: tl.constexpr = WEIGHT_CHANNEL_STRIDE == WIDTH and TAP_STRIDE == 1
     if packed:
-        flat = _load_vector(weight_ptr, 1, tl.minimum(channels, BLOCK_D) * WIDTH, BLOCK_W * BLOCK_D)
+        flat = load_vector(weight_ptr, 1, tl.minimum(channels, BLOCK_D) * WIDTH, BLOCK_W * BLOCK_D)
     taps = tl.zeros([BLOCK_W, BLOCK_D], tl.float32)
     for j in range(WIDTH):
         if packed:
             tap = tl.gather(flat, tl.arange(0, BLOCK_D) * WIDTH + j, 0)
         else:
-            tap = _load_vector(weight_ptr + tl.cast(j, tl.int64) * TAP_STRIDE, WEIGHT_CHANNEL_STRIDE, channels, BLOCK_D)
+            tap = load_vector(weight_ptr + tl.cast(j, tl.int64) * TAP_STRIDE, WEIGHT_CHANNEL_STRIDE, channels, BLOCK_D)
         taps = tl.where(tl.arange(0, BLOCK_W)[:, None] == j, tap[None, :], taps)
     bias = tl.zeros([BLOCK_D], tl.float32)
     if bias_ptr is not None:
-        bias = _load_vector(bias_ptr + channel * BIAS_STRIDE, BIAS_STRIDE, channels, BLOCK_D)
+        bias = load_vector(bias_ptr + channel * BIAS_STRIDE, BIAS_STRIDE, channels, BLOCK_D)
     return taps, bias
 
 
@@ -108,7 +108,7 @@ def _token(
 ) -> tl.tensor:
     """One token's input. A negative `token` counts back into the history."""
     row_ptr = x_ptr + tl.cast(tl.maximum(token, 0), tl.int64) * token_stride
-    new = _load_vector(row_ptr, channel_stride, tl.where(token >= 0, channels, 0), history.shape[1])
+    new = load_vector(row_ptr, channel_stride, tl.where(token >= 0, channels, 0), history.shape[1])
     return new + _row(history, tl.where(token >= 0, -1, token + WIDTH - 1))
 
 

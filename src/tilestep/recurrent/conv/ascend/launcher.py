@@ -13,13 +13,13 @@ def plan(call: ConvCall, target: Target) -> Pipeline:
     """Both layouts are compiled, so that no later slice compiles while serving."""
     pipeline = Pipeline(target, call.x.device)
     if call.weight.shape[0]:
-        launches = {channel_last: _launch(call, target, channel_last) for channel_last in (True, False)}
+        launches = {channel_last: launch_of(call, target, channel_last) for channel_last in (True, False)}
         pipeline.add(launches[is_channel_last(call)])
         pipeline.variants += launches.values()
     return pipeline
 
 
-def _launch(call: ConvCall, target: Target, channel_last: bool) -> Launch:
+def launch_of(call: ConvCall, target: Target, channel_last: bool) -> Launch:
     (dim, width), state = call.weight.shape, call.state
     strided = bool(not channel_last or (state is not None and state.stride(1) != 1) or not has_packed_weight(call))
     block_t, block_d = _tile(isinstance(call, Prefill), dim, width, strided, target)

@@ -1,0 +1,132 @@
+"""Baselines for the gated delta rule."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer, require
+from tilestep.harness.cases import Arguments
+from tilestep.harness.families.delta import vllm_layer
+from tilestep.harness.families.delta.cases import DeltaCase, UpdateCase
+from tilestep.harness.families.delta.oracle import in_plain_order
+from tilestep.harness.measure.timing import rotation_count
+
+_TRANSFORMERS = "transformers.models.qwen3_5.modeling_qwen3_5"
+_FLA_CONV, _FLA_NORM, _FLA_RULE = "fla.modules.causal_conv1d", "fla.modules.fused_norm_gate", "fla.ops.gated_delta_rule"
+_OWN_COPY = ("qkvz", "ba", "conv_states", "states")
+
+
+def compare(case: DeltaCase, arguments: Arguments) -> Comparison:
+    """The limit is a copy of as many bytes: the projections, the result, and each state that is read or stored."""
+    qkvz, states, count = arguments["qkvz"], arguments["states"], len(case.lengths)
+    speculative = "num_accepted_tokens" in arguments
+    reads, stores = count - len(case.fresh), case.num_tokens if speculative else count
+    moved = qkvz.nbytes + arguments["ba"].nbytes + len(qkvz) * states[0, :, :, 0].numel() * qkvz.itemsize
+    moved += (reads + stores) * states[0].nbytes + (reads + count) * arguments["conv_states"][0].nbytes
+    copies = rotation_count(qkvz.device, moved // 2)
+    rotation = [{**arguments, **{name: arguments[name].clone() for name in _OWN_COPY}} for _ in range(copies)]
+    sources = torch.randint(0, 256, (copies, moved // 2), dtype=torch.uint8, device=qkvz.device)
+    baselines = []
+    if not speculative and peer(_TRANSFORMERS):
+        baselines.append(Baseline(PLAIN, partial(_transformers, case), graphable=False))
+    if qkvz.is_cuda and peer(vllm_layer.MODULE):
+        baselines.append(Baseline("vLLM", partial(vllm_layer.bind, case)))
+    if qkvz.is_cuda and not speculative and all(map(peer, (_FLA_CONV, _FLA_NORM, _FLA_RULE))):
+        baselines.append(Baseline("fla", partial(_fla, case)))
+    return Comparison(rotation, [[source.clone for source in sources]], baselines)
+
+
+def _in_batch_order(case: DeltaCase, given: Arguments) -> tuple[Tensor, Tensor]:
+    """Each sequence's conv history, and its state as [Hv, K, V]. These peers have no pools, so both are ready."""
+    history, state = (given[name][given["state_indices"]] for name in ("conv_states", "states"))
+    history[list(case.fresh)] = state[list(case.fresh)] = 0
+    return history.contiguous(), state.mT.contiguous()
+
+
+def _projections(given: Arguments) -> tuple[Tensor, ...]:
+    """q|k|v, z, b and a in plain order."""
+    weights, qkvz, ba = given["weights"], given["qkvz"], given["ba"]
+    if not weights.interleaved:
+        return *qkvz.tensor_split([len(weights.conv_weight)], 1), *ba.chunk(2, 1)
+    *qkv, z, b, a = in_plain_order(qkvz, ba, weights)
+    return torch.cat(qkv, 1), z, b, a
+
+
+def _rule_inputs(case: DeltaCase, weights: Any, mixed: Tensor, b: Tensor, a: Tensor) -> tuple[Tensor, ...]:
+    """q, k, v, the log decay and beta, from [batch, tokens, columns]."""
+    k_heads, v_heads, key, value = case.heads
+    q, k, v = mixed.split([k_heads * key, k_heads * key, v_heads * value], 2)
+    log_decay = -weights.A_log.exp() * F.softplus(a.float() + weights.dt_bias)
+    return q.unflatten(2, (-1, key)), k.unflatten(2, (-1, key)), v.unflatten(2, (-1, value)), log_decay, b.sigmoid()
+
+
+def _transformers(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
+    """What its layer runs with no kernel package. Sequences of one length go as one batch, and the conv is in fp32."""
+    module, weights, group = require(_TRANSFORMERS), given["weights"], case.heads[1] // case.heads[0]
+    step, chunked = (
+        inspect.unwrap(getattr(module, f"torch_{name}_gated_delta_rule")) for name in ("recurrent", "chunk")
+    )
+    history, state = _in_batch_order(case, given)
+    edges = [i for i in range(len(case.lengths)) if not i or case.lengths[i] != case.lengths[i - 1]]
+    batches = [(slice(a, b), case.lengths[a]) for a, b in pairwise([*edges, len(case.lengths)])]
+    rows = [(batch.stop - batch.start) * length for batch, length in batches]
+
+    def one_batch(batch: slice, length: int, *projections: Tensor) -> Tensor:
+        x, z, b, a = (each.unflatten(0, (-1, length)) for each in projections)
+        window = torch.cat([history[batch], x.mT], 2).float()
+        mixed = F.silu(F.conv1d(window, weights.conv_weight[:, None].float(), groups=x.shape[2])).mT.to(x.dtype)
+        q, k, v, g, beta = _rule_inputs(case, weights, mixed, b, a)
+        o, _ = (step if length == 1 else chunked)(
+            q.repeat_interleave(group, 2), k.repeat_interleave(group, 2), v, g=g, beta=beta, initial_state=state[batch],
+            output_final_state=True, use_qk_l2norm_in_kernel=True,
+        )  # fmt: skip
+        y = F.rms_norm(o, o.shape[-1:], weights.norm_weight, weights.eps)
+        return (y.flatten(2) * F.silu(z)).flatten(0, 1)
+
+    def call() -> Tensor:
+        pieces = zip(*(each.split(rows) for each in _projections(given)), strict=True)
+        return torch.cat([one_batch(*batch, *piece) for batch, piece in zip(batches, pieces, strict=True)])
+
+    return call
+
+
+def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
+    """Its conv, its delta rule and its gated norm, as its own layer calls them."""
+    weights, conv, rule = given["weights"], require(_FLA_CONV), require(_FLA_RULE)
+    history, state = _in_batch_order(case, given)
+    history, options = F.pad(history, (1, 0)), {"weight": weights.conv_weight, "activation": "silu"}
+    packed = {}
+    if not isinstance(case, UpdateCase):
+        packed = {
+            "cu_seqlens": given["query_start_loc"].long(),
+            "cu_seqlens_cpu": given["query_start_loc"].long().cpu(),
+        }
+
+    def call() -> Tensor:
+        x, z, b, a = (each.unsqueeze(0 if packed else 1) for each in _projections(given))
+        if packed:
+            mixed = conv.causal_conv1d(x, **options, initial_state=history, output_final_state=True, **packed)[0]
+        else:
+            mixed = conv.causal_conv1d_update(x[:, 0], history, **options)[0][:, None]
+        q, k, v, g, beta = _rule_inputs(case, weights, mixed, b, a)
+        o, _ = (rule.chunk_gated_delta_rule if packed else rule.fused_recurrent_gated_delta_rule)(
+            q,
+            k,
+            v,
+            g=g,
+            beta=beta,
+            initial_state=state,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            **packed,
+        )
+        y = require(_FLA_NORM).rms_norm_gated(o, z.reshape(o.shape), weights.norm_weight, None, eps=weights.eps)
+        return y.reshape(case.num_tokens, -1)
+
+    return call

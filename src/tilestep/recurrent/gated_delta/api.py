@@ -1,0 +1,159 @@
+"""The public delta-rule functions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep._runtime.operator import Implementation, Operator, register_op
+from tilestep._runtime.target import kernel_target
+from tilestep.recurrent.gated_delta import arguments, torch_backend
+from tilestep.recurrent.gated_delta.arguments import DeltaCall
+from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
+
+
+def gated_delta_fn(
+    qkvz: Tensor,
+    ba: Tensor,
+    weights: GatedDeltaWeights,
+    conv_states: Tensor,
+    states: Tensor,
+    query_start_loc: Tensor,
+    state_indices: Tensor,
+    has_initial_state: Tensor | None = None,
+    *,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    token_indices: Tensor | None = None,
+    null_block_id: int | None = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Run packed sequences of any lengths through the conv, the gated delta rule and the gated norm.
+
+    qkvz is [tokens, 2 Hk K + 2 Hv V] and ba is [tokens, 2 Hv]; sequence i is rows `query_start_loc[i:i + 2]`. It uses
+    line `state_indices[i]` of conv_states, [lines, 2 Hk K + Hv V, width - 1 or more], and of states, [lines, Hv, V, K].
+    It starts from them where `has_initial_state[i]`, and from zeros otherwise (the default). Both are updated in place.
+
+    Both states as they stand after `checkpoint_offsets[i]` tokens, a multiple of 64, are also stored in line
+    `checkpoint_indices[i]`. With `token_indices`, packed token t is row `token_indices[t]` of qkvz, ba and out, and no
+    other row is read or written.
+
+    A sequence whose line is negative, `null_block_id` or past a pool gets zeros and changes no state. Tokens outside
+    every sequence get zeros. Returns [tokens, Hv V] in qkvz's dtype.
+    """
+    result: Any = out
+    call = DeltaCall(
+        weights, qkvz, ba, conv_states, states, query_start_loc, state_indices, has_initial_state, checkpoint_offsets,
+        checkpoint_indices, None, token_indices, False, -1, null_block_id, result, backend,
+    )  # fmt: skip
+    return _run(call)
+
+
+def gated_delta_update(
+    qkvz: Tensor,
+    ba: Tensor,
+    weights: GatedDeltaWeights,
+    conv_states: Tensor,
+    states: Tensor,
+    state_indices: Tensor,
+    *,
+    query_start_loc: Tensor | None = None,
+    max_query_len: int = -1,
+    num_accepted_tokens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    token_indices: Tensor | None = None,
+    null_block_id: int | None = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Advance each sequence by one token or, with `query_start_loc`, by up to `max_query_len`.
+
+    The tensors and the padding are those of `gated_delta_fn`, but `has_initial_state=None` means all true.
+
+    For speculation, state_indices is [sequences, at least max_query_len]. With `num_accepted_tokens[i] = a`, sequence i
+    starts from the state in column a - 1's line, and its state after token j goes to column j's line. The conv uses
+    column 0's line, as `causal_conv1d_update` does.
+    """
+    result: Any = out
+    call = DeltaCall(
+        weights, qkvz, ba, conv_states, states, query_start_loc, state_indices, has_initial_state, None, None,
+        num_accepted_tokens, token_indices, True, max_query_len, null_block_id, result, backend,
+    )  # fmt: skip
+    return _run(call)
+
+
+def _run(call: DeltaCall) -> Tensor:
+    arguments.check_weights_type(call.weights)
+    if call.out is None and call.token_indices is not None:
+        raise ValueError("token_indices is given, but there is no out; pass the tensor whose other rows are kept")
+    if not torch.compiler.is_compiling():
+        return delta_operator(call)
+    _, *tensors_and_options, out, backend = tuple(call)
+    out = _new_out(call) if out is None else out
+    _delta_op(*tensors_and_options, out, backend, *call.weights._pack())
+    return out  # type: ignore[return-value]
+
+
+def _new_out(call: DeltaCall) -> Tensor:
+    return call.qkvz.new_empty((call.qkvz.size(0), call.weights._heads.value_dim))
+
+
+def _plan(call: DeltaCall) -> Implementation:
+    target = kernel_target(call.backend, call.qkvz.device)
+    if target is None:
+        return torch_backend.run
+    if target.ascend:
+        from tilestep.recurrent.gated_delta.ascend.launcher import plan
+    else:
+        from tilestep.recurrent.gated_delta.gpu.launcher import plan
+    return plan(call, target)
+
+
+_MUTATED = ("conv_states", "states", "out")
+delta_operator = Operator(
+    DeltaCall,
+    check=arguments.check_call,
+    check_values=arguments.check_values,
+    plan=_plan,
+    varying=set(DeltaCall._fields) - {"weights", "is_update", "null_block_id", "backend"},
+    outputs={"out": _new_out},
+    mutated=_MUTATED,
+)
+
+
+class _OpCall(NamedTuple):
+    """A `DeltaCall` as a torch op can take it. The fields from `conv_weight` on are `GatedDeltaWeights._pack`'s."""
+
+    qkvz: Tensor
+    ba: Tensor
+    conv_states: Tensor
+    states: Tensor
+    query_start_loc: Tensor | None
+    state_indices: Tensor
+    has_initial_state: Tensor | None
+    checkpoint_offsets: Tensor | None
+    checkpoint_indices: Tensor | None
+    num_accepted_tokens: Tensor | None
+    token_indices: Tensor | None
+    is_update: bool
+    max_query_len: int
+    null_block_id: int | None
+    out: Tensor
+    backend: str | None
+    conv_weight: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    conv_bias: Tensor | None
+    eps: float
+    gate: str
+    integers: Sequence[int]
+
+    def run(self) -> None:
+        count = len(DeltaCall._fields) - 1
+        delta_operator(DeltaCall._make((GatedDeltaWeights._unpack(*self[count:]), *self[:count])))
+
+
+_delta_op = register_op("gated_delta", _OpCall, _MUTATED, _OpCall.run)

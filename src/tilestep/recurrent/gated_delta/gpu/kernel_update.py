@@ -1,0 +1,204 @@
+"""The recurrence one token at a time, with its conv and its norm, in one launch."""
+
+import triton
+import triton.language as tl
+
+from tilestep._device.indexing import load_index
+from tilestep._device.math import narrow
+from tilestep._device.pdl import pdl_release, pdl_wait, pdl_wait_then_release
+from tilestep.recurrent.conv.gpu.kernel_filter import apply_filter, fetch_bias
+from tilestep.recurrent.conv.gpu.kernel_rows import load_history, store_rows
+from tilestep.recurrent.gated_delta.gpu.kernel_steps import is_line, load_gates, open_sequence, row_of, value_column
+from tilestep.recurrent.gated_delta.kernel_gates import gated_norm, inverse_length
+from tilestep.recurrent.kernel_batch import history_column, update_bounds
+
+_Q, _K, _V, _Z = map(tl.constexpr, range(4))
+
+
+@triton.jit
+def _head_inputs(sizes: tl.tuple, head: tl.tensor, SPAN: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A value head's q, k, v and z as one vector, with SPAN lanes for each.
+
+    Returns each lane's part, its column of qkvz, its conv channel and whether it is used. In one vector the threads
+    share the conv's work. Given four short ones, the compiler has each thread convolve every value that it needs.
+    """
+    part, lane, key_head = tl.arange(0, 4 * SPAN) // SPAN, tl.arange(0, 4 * SPAN) % SPAN, head // sizes.group
+    value_columns = tl.where(part == _V, sizes.v_offset, sizes.z_offset) + value_column(sizes, head)
+    columns = tl.where(part < _V, part * sizes.k_offset + key_head * sizes.key_step, value_columns) + lane
+    channels = tl.where(part < _V, part * sizes.key_dim + key_head * sizes.K, 2 * sizes.key_dim + head * sizes.V) + lane
+    return part, columns.to(tl.int64), channels.to(tl.int64), lane < tl.where(part < _V, sizes.K, sizes.V)
+
+
+@triton.jit
+def _part(vector: tl.tensor, PART: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.gather(vector, PART * (vector.shape[0] // 4) + tl.arange(0, SIZE), 0)
+
+
+@triton.jit
+def _store_window(
+    conv: tl.tuple,
+    line_ptrs: tl.tensor,
+    mask: tl.tensor,
+    window: tl.tuple,
+    token: tl.tensor,
+    length: tl.tensor,
+    SPECULATIVE: tl.constexpr,
+) -> None:
+    """Store this token's share of the new conv line."""
+    if SPECULATIVE:
+        # The line keeps concat(history, x) without its first column. Token t's history starts at column t of that.
+        column_ptrs = line_ptrs + tl.cast(token, tl.int64) * conv.column_stride
+        first = tl.where(token == 0, 0, conv.width - 2)
+        store_rows(column_ptrs, conv.column_stride, window[1:], mask, first, conv.width, conv.width - 1)
+        if conv.width == 1:
+            tl.store(column_ptrs - conv.column_stride, window[0], mask=mask & (token > 0))
+    else:
+        last = mask & (token == length - 1)
+        store_rows(line_ptrs, conv.column_stride, window[1:], last, 0, conv.width, conv.width - 1)
+
+
+@triton.jit
+def _folded_tile(pool: tl.tuple, sizes: tl.tuple) -> tuple[tl.tensor, ...]:
+    """The offsets of one head's state as [runs, V, run], where a run is 128 bytes of a row, and their mask.
+
+    With K = 128 in fp32, 8 threads then share a row in place of 32, and a sum over it takes 3 shuffles in place of 5.
+    A thread also has a quarter as many rows to sum.
+    """
+    run: tl.constexpr = min(1024 // pool.ptr.dtype.element_ty.primitive_bitwidth, sizes.BLOCK_K)
+    rows = tl.arange(0, sizes.BLOCK_V)[None, :, None]
+    columns = tl.arange(0, sizes.BLOCK_K // run)[:, None, None] * run + tl.arange(0, run)[None, None, :]
+    return rows.to(tl.int64) * pool.v_stride + columns.to(tl.int64) * pool.k_stride, (rows < sizes.V) & (
+        columns < sizes.K
+    )
+
+
+@triton.jit
+def _normalise_keys(inputs: tl.tensor, sizes: tl.tuple) -> tl.tensor:
+    parts, part = tl.reshape(inputs, [4, inputs.shape[0] // 4]), tl.arange(0, 4)
+    scale = inverse_length(tl.sum(parts * parts, 1)) * tl.where(part == _Q, sizes.K**-0.5, 1.0)
+    return tl.reshape(parts * tl.where(part < _V, scale, 1.0)[:, None], inputs.shape)
+
+
+@triton.jit
+def _step(
+    state: tl.tensor, inputs: tl.tensor, beta: tl.tensor, decay: tl.tensor, sizes: tl.tuple
+) -> tuple[tl.tensor, ...]:
+    """One token's output before its norm, and the new state."""
+    k = tl.reshape(_part(inputs, _K, sizes.BLOCK_K), [state.shape[0], 1, state.shape[2]])
+    state *= decay
+    written = beta * (_part(inputs, _V, sizes.BLOCK_V) - tl.sum(tl.sum(state * k, 0), 1))
+    state = tl.fma(tl.broadcast_to(written[None, :, None], state.shape), tl.broadcast_to(k, state.shape), state)
+    q = tl.reshape(_part(inputs, _Q, sizes.BLOCK_K), k.shape)
+    return tl.sum(tl.sum(state * q, 0), 1), state
+
+
+@triton.jit
+def _store_head(
+    out: tl.tuple, sizes: tl.tuple, head: tl.tensor, row: tl.tensor, found: tl.tensor, y: tl.tensor
+) -> None:
+    lanes = tl.arange(0, sizes.BLOCK_V)
+    ptrs = out.ptr + row * out.row_stride + (head * sizes.V + lanes).to(tl.int64) * out.column_stride
+    tl.store(ptrs, narrow(y, out.ptr.dtype.element_ty), mask=(lanes < sizes.V) & found)
+
+
+@triton.jit
+def _draft_line(
+    batch: tl.tuple, drafts: tl.tuple, sequence: tl.tensor, column: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    column_ptr = batch.state_indices.ptr + tl.cast(column, tl.int64) * drafts.column_stride
+    return load_index(column_ptr, sequence, batch.state_indices.stride, live, -1)
+
+
+@triton.jit
+def delta_update(
+    qkvz: tl.tuple,
+    out: tl.tuple,
+    sizes: tl.tuple,
+    conv: tl.tuple,
+    gates: tl.tuple,
+    norm: tl.tuple,
+    pool: tl.tuple,
+    batch: tl.tuple,
+    has_initial: tl.tuple,
+    drafts: tl.tuple,
+    max_query_len: tl.int32,
+    IN_PREFILL: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program takes one key head of one sequence, so nobody else touches that head's conv state.
+
+    With 16 key heads and 32 value heads, program 17 has key head 1 of sequence 1. It takes value head 2, with the
+    whole state in registers, through all of the sequence's tokens, and then value head 3. Both convolve q and k, and
+    the last one stores their history.
+
+    IN_PREFILL, it takes only the one-token sequences. The scan before it never touches those, so the two run side by
+    side. One program waits for the scan, so that this kernel's end means the end of both.
+    """
+    if IN_PREFILL:
+        pdl_release(PDL)
+        if tl.program_id(0) == 0:  # This program has the tokens before the first sequence, and there are seldom any.
+            pdl_wait(PDL)
+    else:
+        pdl_wait_then_release(PDL)
+    first_head = tl.program_id(0) % sizes.k_heads * sizes.group
+    sequence, start, length, valid = update_bounds(
+        batch.starts.ptr, batch.starts.stride, tl.program_id(0) // sizes.k_heads, batch.num_seqs, batch.num_tokens,
+        max_query_len,
+    )  # fmt: skip
+    if IN_PREFILL:
+        if length != 1:
+            return
+        length = tl.full([], 1, tl.int32)
+    line, live, resumes = open_sequence(batch, has_initial, sequence, start, valid, not IN_PREFILL)
+    source, first_column = line, tl.full([], 0, tl.int64)
+    if drafts is not None:
+        column = history_column(
+            drafts.accepted.ptr, drafts.accepted.stride, sequence, batch.num_seqs, drafts.num_columns
+        )
+        source = _draft_line(batch, drafts, sequence, column, live)
+        live &= is_line(batch, source)
+        first_column = tl.minimum(column, drafts.max_conv_accepted - 1)
+    if not live:
+        for token in range(length):
+            row, found = row_of(batch, start + token, token < length)
+            for member in range(sizes.group):
+                _store_head(out, sizes, first_head + member, row, found, tl.zeros([sizes.BLOCK_V], tl.float32))
+        return
+
+    offsets, mask = _folded_tile(pool, sizes)
+    lanes = tl.arange(0, sizes.BLOCK_V)
+    norm_weight = tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, mask=lanes < sizes.V)
+    for member in range(sizes.group):
+        head = first_head + member
+        head_ptr = pool.ptr + head.to(tl.int64) * pool.head_stride
+        state = tl.load(head_ptr + source * pool.line_stride + offsets, mask=mask & resumes, other=0.0).to(tl.float32)
+        part, columns, channels, used = _head_inputs(sizes, head, max(sizes.BLOCK_K, sizes.BLOCK_V))
+        filtered = used & (part != _Z)
+        line_ptrs = conv.pool_ptr + line * conv.line_stride + channels * conv.channel_stride
+        history_ptrs = line_ptrs + first_column * conv.column_stride
+        history = load_history(history_ptrs, conv.column_stride, filtered & resumes, conv.width - 1)
+        taps = load_history(conv.weight_ptr + channels * conv.weight_stride, conv.tap_stride, filtered, conv.width)
+        bias = fetch_bias(conv.bias_ptr, channels, filtered, conv.bias_stride).to(tl.float32)
+        owned = filtered & ((part == _V) | (member == sizes.group - 1))
+        for token in range(length):
+            row, found = row_of(batch, start + token, live)
+            x_ptrs = qkvz.ptr + row * qkvz.row_stride + columns * qkvz.column_stride
+            x = tl.load(x_ptrs, mask=used & found, other=0.0).to(tl.float32)
+            beta, log_decay = load_gates(gates, sizes, head, row, found, PTX)
+            window = history + (x,)
+            inputs = tl.where(filtered, apply_filter(window, taps, bias, conv.width, True, PTX), x)
+            o, state = _step(state, _normalise_keys(inputs, sizes), beta, tl.exp(log_decay), sizes)
+            # Every thread must have read the old states before another overwrites them.
+            tl.debug_barrier()
+            target, stores = line, token == length - 1
+            if drafts is not None:
+                target = _draft_line(batch, drafts, sequence, token, live)
+                stores = is_line(batch, target)
+            if stores:
+                tl.store(head_ptr + target * pool.line_stride + offsets, narrow(state, pool.ptr.dtype.element_ty), mask)
+            _store_window(conv, line_ptrs, owned, window, token, length, drafts is not None)
+            z = _part(inputs, _Z, sizes.BLOCK_V)
+            y = gated_norm(o, z, norm_weight, norm.eps, sizes.V, norm.silu_gate, PTX)
+            _store_head(out, sizes, head, row, found, y)
+            history = window[1:]

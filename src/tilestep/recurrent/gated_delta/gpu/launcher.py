@@ -1,0 +1,104 @@
+"""Turning a delta-rule call into launches of the GPU's kernels."""
+
+import math
+from typing import Any
+
+import torch
+
+from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._runtime.launch import Fixed, Launch, Wait
+from tilestep._runtime.pipeline import Pipeline
+from tilestep._runtime.target import BackendError, Target
+from tilestep.recurrent.gated_delta.arguments import DeltaCall
+from tilestep.recurrent.gated_delta.gpu.kernel_conv import delta_conv
+from tilestep.recurrent.gated_delta.gpu.kernel_norm import delta_norm
+from tilestep.recurrent.gated_delta.gpu.kernel_scan import delta_scan
+from tilestep.recurrent.gated_delta.gpu.kernel_solve import NUM_SCALES, delta_solve
+from tilestep.recurrent.gated_delta.gpu.kernel_update import delta_update
+from tilestep.recurrent.gated_delta.gpu.operands import VECTOR, bind, bind_prefill, is_vectorizable, matrix
+from tilestep.recurrent.gated_delta.tiles import SIZES, DeltaShape, block_of
+
+_CONV_TOKENS = 8  # No fewer than the longest history, so that only a sequence's first chunk reads its conv state.
+_NORM_ELEMENTS = 4096
+
+
+def plan(call: DeltaCall, target: Target) -> Pipeline:
+    """The layer's other variants are compiled too, so that no later size, slice or layout compiles while serving."""
+    pipeline, args = Pipeline(target, call.qkvz.device), bind(call, target)
+    shape = DeltaShape(call.weights._heads, call.qkvz.element_size())
+    if call.is_update:
+        pipeline.add(_update(call, shape, target, args))
+        return pipeline
+    if target.vendor == "cuda" and int(target.arch) < 80:
+        raise BackendError(
+            f'gated_delta_fn needs sm_80 or later, and this card is sm_{target.arch}; pass backend="torch"'
+        )
+    heads, tokens, chunk = shape.heads, call.num_tokens, shape.chunk(target)
+    dtype = torch.float32 if call.qkvz.dtype == torch.float32 else torch.bfloat16
+    args |= {
+        **bind_prefill(call, pipeline),
+        "mixed_ptr": pipeline.scratch(dtype, tokens * heads.conv_dim),
+        "squares_ptr": pipeline.scratch(dtype, tokens * (heads.num_v_heads * 2 * chunk)),
+        "scales_ptr": pipeline.scratch(torch.float32, tokens * (heads.num_v_heads * NUM_SCALES.value)),
+        "CHUNK": chunk,
+        "LEVELS": chunk.bit_length() - 1,
+    }
+    layouts = {False, heads.head_k_dim % VECTOR == 0 and heads.head_v_dim % VECTOR == 0}
+    vectorized = True in layouts and is_vectorizable(call.qkvz) and is_vectorizable(call.out)
+    convs = {layout: _conv(call, target, args, layout) for layout in layouts}
+    norms = {layout: _norm(call, args, layout) for layout in layouts}
+    scans = {size: _scan(call, shape, size, target, args) for size in SIZES}
+    pipeline.variants += [*convs.values(), *scans.values(), *norms.values()]
+    pipeline.add(convs[vectorized])
+    pipeline.add(Launch(delta_solve, (_chunks(call, chunk) * heads.num_v_heads,), args, wait=Wait.FIRST))
+    pipeline.add(scans["few" if call.batch.num_seqs <= shape.most_few_sequences(target) else "many"])
+    pipeline.add(_update(call, shape, target, args))
+    pipeline.add(norms[vectorized])
+    return pipeline
+
+
+def _chunks(call: DeltaCall, tokens: int) -> int:
+    """The tokens before and after the sequences are two more segments."""
+    return call.num_tokens // tokens + call.batch.num_seqs + 2
+
+
+def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, Any]) -> Launch:
+    packed = call.query_start_loc is not None
+    longest = call.max_query_len if call.is_update and packed else Fixed(1)
+    args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update}
+    grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
+    wait = Wait.FIRST if call.is_update else Wait.LATE
+    tiles = shape.update_tiles(target)
+    return Launch(delta_update, grid, args, tiles.warps, wait=wait, registers=tiles.registers)
+
+
+def _conv(call: DeltaCall, target: Target, args: dict[str, Any], vectorized: bool) -> Launch:
+    heads, weight, warps = call.weights._heads, call.weights.conv_weight, 2
+    lanes = VECTOR // 2 if call.qkvz.element_size() == 2 and weight.shape[1] <= 4 else VECTOR // 4
+    channels = min(lanes * warps * target.warp_size, next_pow2(heads.conv_dim))
+    packed_weight = weight.stride() == (weight.shape[1], 1)
+    args = {
+        **args,
+        "qkvz": matrix(call.qkvz, vectorized),
+        "BLOCK_D": channels,
+        "BLOCK_T": _CONV_TOKENS,
+        "THREAD_CHANNELS": max(channels // (warps * target.warp_size), 1) if vectorized and packed_weight else 1,
+        "RUN": math.gcd(heads.head_k_dim, heads.head_v_dim, VECTOR),
+    }
+    grid = (_chunks(call, _CONV_TOKENS) * ceil_div(heads.conv_dim, channels),)
+    return Launch(delta_conv, grid, args, warps, wait=Wait.FIRST)
+
+
+def _scan(call: DeltaCall, shape: DeltaShape, size: str, target: Target, args: dict[str, Any]) -> Launch:
+    heads, tiles = shape.heads, shape.scan_tiles(size, target)
+    rows = tiles.groups * shape.group_rows
+    grid = (call.batch.num_seqs * (heads.num_v_heads * ceil_div(heads.head_v_dim, rows)),)
+    args = {**args, "ROWS": rows, "STAGES": tiles.stages}
+    return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.FIRST)
+
+
+def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
+    heads = call.weights._heads
+    tokens = min(_NORM_ELEMENTS // block_of(heads.head_v_dim), 64)
+    args = {**args, "qkvz": matrix(call.qkvz, vectorized), "out": matrix(call.out, vectorized), "BLOCK_T": tokens}
+    return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.FIRST)

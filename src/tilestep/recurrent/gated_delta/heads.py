@@ -1,0 +1,93 @@
+"""A layer's heads and options, and where each head lies in the projections' outputs."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+from tilestep._core.checks import check_flag, check_int
+
+MAX_HEADS = 4096
+MAX_HEAD_DIM = 256
+GATES = ("silu", "sigmoid")
+
+
+class Columns(NamedTuple):
+    """Where key head 0's share of each part starts, and how far the next key head's share lies from it.
+
+    With 2 key heads of 16 and 4 value heads of 32, the plain order has q, k, v and z at 0, 32, 64 and 192, with steps
+    of 16 for q and k and 64 for v and z. Interleaved, they are at 0, 16, 32 and 96, and every step is 160.
+    """
+
+    k: int
+    v: int
+    z: int
+    key_step: int
+    value_step: int
+    a: int  # This and `gate_step` count columns of `ba`.
+    gate_step: int
+
+
+class Heads(NamedTuple):
+    """The options of a `GatedDeltaWeights` that are not tensors."""
+
+    num_k_heads: int
+    num_v_heads: int
+    head_k_dim: int
+    head_v_dim: int
+    eps: float
+    gate: str
+    interleaved: bool
+    allow_negative_eigenvalues: bool
+
+    @property
+    def group(self) -> int:
+        """The number of value heads that share a key head."""
+        return self.num_v_heads // self.num_k_heads
+
+    @property
+    def key_dim(self) -> int:
+        return self.num_k_heads * self.head_k_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.num_v_heads * self.head_v_dim
+
+    @property
+    def conv_dim(self) -> int:
+        return 2 * self.key_dim + self.value_dim
+
+    @property
+    def max_beta(self) -> float:
+        return 2.0 if self.allow_negative_eigenvalues else 1.0
+
+    @property
+    def columns(self) -> Columns:
+        key, group = self.head_k_dim, self.group
+        values = group * self.head_v_dim
+        if self.interleaved:
+            step = 2 * key + 2 * values
+            return Columns(key, 2 * key, 2 * key + values, step, step, group, 2 * group)
+        return Columns(self.key_dim, 2 * self.key_dim, self.conv_dim, key, values, self.num_v_heads, group)
+
+    def checked(self) -> "Heads":
+        """The same in plain Python values."""
+        keys = check_int("num_k_heads", self.num_k_heads, 1, MAX_HEADS)
+        values = check_int("num_v_heads", self.num_v_heads, 1, MAX_HEADS)
+        if values % keys:
+            raise ValueError(f"num_v_heads is {values}; expected a multiple of num_k_heads, {keys}")
+        if isinstance(self.eps, bool) or not isinstance(self.eps, Real):
+            raise TypeError(f"eps must be a number, got {type(self.eps).__name__}")
+        if not 0 <= float(self.eps) < math.inf:
+            raise ValueError(f"eps is {self.eps}; expected a finite number that is not negative")
+        if not isinstance(self.gate, str) or self.gate not in (*GATES, "swish"):
+            raise ValueError(f"gate is {self.gate!r}; expected {' or '.join(map(repr, GATES))}")
+        return Heads(
+            keys,
+            values,
+            check_int("head_k_dim", self.head_k_dim, 1, MAX_HEAD_DIM),
+            check_int("head_v_dim", self.head_v_dim, 1, MAX_HEAD_DIM),
+            float(self.eps),
+            "silu" if self.gate == "swish" else self.gate,
+            check_flag("interleaved", self.interleaved),
+            check_flag("allow_negative_eigenvalues", self.allow_negative_eigenvalues),
+        )
