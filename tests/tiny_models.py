@@ -24,6 +24,7 @@ FAMILIES = {
     "mixtral": _LOCAL_EXPERTS,
     "qwen3_moe": _EXPERTS,
     "qwen3_5_moe_text": {**_EXPERTS, **_LINEAR, "layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_5_text": {**_ATTENTION, **_LINEAR, "layer_types": ["linear_attention", "full_attention"]},
     "deepseek_v3": {
         **_ATTENTION, "n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2,
         "moe_intermediate_size": 24, "n_shared_experts": 2, "first_k_dense_replace": 0, "q_lora_rank": 8,

@@ -5,31 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-import torch
-import transformers
-from engines import BLOCKS, assert_served, run_engine
-from reference import HIDDEN, LIMIT, SAMPLING, VOCABULARY, distance, in_fp32, random_model, waves
-from safetensors.torch import load_file, save_file
+from drafting import CONFIGS, SPECULATION, checkpoint
+from engines import BLOCKS, DELTA_RULE, assert_served, run_engine
+from reference import LIMIT, SAMPLING, distance, waves
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1800)]
 
-SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": HIDDEN,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "num_experts": 8,
-    "num_experts_per_tok": 4,
-    "moe_intermediate_size": 256,
-    "shared_expert_intermediate_size": 256,
-}
-CONFIGS = {
-    "qwen3.5": lambda: transformers.Qwen3_5MoeTextConfig(**SIZES, mtp_num_hidden_layers=1),
-    "qwen3-next": lambda: transformers.Qwen3NextConfig(**SIZES, num_nextn_predict_layers=1),
-}
 ENGINE = {
     "skip_tokenizer_init": True,
     "max_model_len": 2048,
@@ -41,38 +22,16 @@ ENGINE = {
     "kv_cache_memory_bytes": 2**28,
     "compilation_config": {"cudagraph_capture_sizes": [3, 6, 12, 24, 96]},
     "kernel_config": {"moe_backend": "triton", "enable_flashinfer_autotune": False, "enable_jit_warmup": False},
-    # A random drafter is almost never right, so vLLM is told how often to accept it.
-    "speculative_config": {
-        "method": "mtp",
-        "num_speculative_tokens": 2,
-        "rejection_sample_method": "synthetic",
-        "synthetic_acceptance_rates": [0.67, 0.33],
-    },
+    "speculative_config": SPECULATION,
 }
 EVERYTHING = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
-PARTS = ("causal_conv1d_fn", "causal_conv1d_update", "compute_slot_mappings", *BLOCKS)
-
-
-@torch.no_grad()
-def checkpoint(config, folder):
-    """Save a bf16 model whose layers all matter, with a drafter. Returns the same model in fp32."""
-    random_model(config).save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
-    # transformers builds no drafter, so a copy of the attention layer becomes one.
-    drafter = {
-        re.sub(r".*layers\.3\.", "mtp.layers.0.", name): t.clone() for name, t in tensors.items() if "layers.3." in name
-    }
-    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-        drafter[f"mtp.{norm}.weight"] = torch.zeros(HIDDEN, dtype=torch.bfloat16)
-    drafter["mtp.fc.weight"] = (torch.randn(HIDDEN, 2 * HIDDEN) / 32).bfloat16()
-    save_file(tensors | drafter, folder / "model.safetensors")
-    return in_fp32(folder, "cuda")
+PARTS = (*DELTA_RULE, "gdn_speculative", "compute_slot_mappings", *BLOCKS)
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    model, prompts = checkpoint(CONFIGS[request.param](), folder / "model"), waves()
+    model, prompts = checkpoint(CONFIGS[request.param](), folder / "model", "cuda"), waves()
     job = {"engine": {**ENGINE, "model": str(folder / "model")}, "sampling": SAMPLING, "waves": prompts}
     with ThreadPoolExecutor(2) as pool:
         stock = pool.submit(run_engine, folder / "stock", job)
@@ -114,4 +73,4 @@ def test_both_engines_used_graphs_the_cache_and_every_accepted_count(run):
 def test_none_of_our_kernels_is_compiled_while_serving(run):
     assert "Kernel JIT monitor activated" in run.ours["log"]
     late = re.findall(r"JIT compilation during inference: (\w+)", run.ours["log"])
-    assert [name for name in late if name.startswith(("conv_", "moe_", "router_", "slot_"))] == []
+    assert [name for name in late if name.startswith(("conv_", "delta_", "moe_", "router_", "slot_"))] == []

@@ -33,6 +33,7 @@ REPLACED_METHODS = {
     "vllm.v1.worker.gpu.block_table:BlockTables": ("init_block_table_layout_tensors", "compute_slot_mappings"),
     "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts": ("_get_quant_method",),
     "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner": ("__init__",),
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention": ("__init__",),
     "vllm.v1.worker.worker_base:WorkerBase": ("tilestep_counts",),
 }
 

@@ -3,6 +3,7 @@ import vllm
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.mamba import mamba_mixer2
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.v1.worker.gpu.block_table import BlockTables
 
@@ -16,19 +17,21 @@ def seams():
         "conv": mamba_mixer2.causal_conv1d_update,
         "slots": BlockTables.compute_slot_mappings,
         "moe": RoutedExperts._get_quant_method,
+        "gdn": QwenGatedDeltaNetAttention.__init__,
     }
 
 
 def replaced():
-    return [part for part, function in seams().items() if function.__module__.startswith("tilestep")]
+    return [part for part, function in seams().items() if function.__globals__["__name__"].startswith("tilestep")]
 
 
 @pytest.mark.parametrize(
     ("parts", "expected"),
     [
         *((word, "") for word in ("", "0", "Off")),
-        *((word, "conv slots moe") for word in ("all", "1")),
+        *((word, "conv slots moe gdn") for word in ("all", "1")),
         ("conv", "conv"),
+        ("gdn", "gdn"),
         (" Slots, moe", "slots moe"),
     ],
 )

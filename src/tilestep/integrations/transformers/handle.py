@@ -27,6 +27,10 @@ class Patch:
     # The calls of "moe" that were whole blocks, under "block", and by reason those in which we ran only the experts.
     block_calls: Counter[str] = field(default_factory=Counter)
     blocks_handed_back: Counter[str] = field(default_factory=Counter)
+    # Likewise the delta-rule layers, the calls of "conv" that were whole ones, and those in which we ran only the conv.
+    delta_layers: list[str] = field(default_factory=list)
+    delta_calls: Counter[str] = field(default_factory=Counter)
+    deltas_handed_back: Counter[str] = field(default_factory=Counter)
 
     def undo(self) -> None:
         """Give the model its own layers back. A second call does nothing."""

@@ -36,7 +36,7 @@ def patch(
     fused_mode: int | None = None,
     backend: str | None = None,
 ) -> Patch:
-    """Run this model's causal convs and MoE layers through tilestep. If it raises, the model is as it was.
+    """Run this model's conv, delta-rule and MoE layers through tilestep. If it raises, the model is as it was.
 
     `quantize` names a format, such as "int8", "fp8" or "int4", that replaces the float experts, except under the
     modules that `keep_float` names. `group_size` is int4's. The model then saves as a compressed-tensors checkpoint.
@@ -62,9 +62,10 @@ def patch(
         warnings.warn(warning, stacklevel=2)
 
     restorers: list[Callable[[], None]] = []
-    block_tally = Tally("transformers", ["block"])
+    block_tally, delta_tally = Tally("transformers", ["block"]), Tally("transformers", ["delta"])
     blocks = survey.blocks(model, block_tally) if split is None else {}
-    for name, forward in {**survey.convs, **blocks}.items():
+    deltas = survey.delta_layers(model, tally, delta_tally, backend)
+    for name, forward in {**survey.convs, **deltas, **blocks}.items():
         swap_methods(model.get_submodule(name), forward=forward)
         restorers.append(partial(restore_methods, model.get_submodule(name)))
     experts = {name: PatchedExperts(tally, backend, served, split) for name, served in survey.experts.items()}
@@ -78,7 +79,7 @@ def patch(
     methods = {name: layer.methods for name, layer in experts.items() if split is not None}
     return Patch(
         tally.served, tally.handed_back, replaced, survey.declined, methods, restorers, permanent, list(blocks),
-        block_tally.served, block_tally.handed_back,
+        block_tally.served, block_tally.handed_back, list(deltas), delta_tally.served, delta_tally.handed_back,
     )  # fmt: skip
 
 

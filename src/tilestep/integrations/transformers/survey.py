@@ -10,6 +10,7 @@ from torch import nn
 from tilestep.integrations.common.tally import Declined, Tally
 from tilestep.integrations.transformers.block import block_forward, is_block
 from tilestep.integrations.transformers.conv import conv_forward, is_conv_layer
+from tilestep.integrations.transformers.delta import delta_forward, is_delta_layer
 from tilestep.integrations.transformers.experts.layout import ServedExperts, is_experts_layer, read_experts
 from tilestep.integrations.transformers.swap import is_swapped
 
@@ -34,6 +35,17 @@ class Survey:
             except Declined as reason:
                 found.declined[name] = str(reason)
         return found
+
+    def delta_layers(
+        self, model: nn.Module, tally: Tally, whole: Tally, backend: str | None
+    ) -> dict[str, Callable[..., Any]]:
+        """The new forward of each delta-rule layer that we know, among those whose conv we serve."""
+        layers = {name: model.get_submodule(name) for name in self.convs}
+        return {
+            name: delta_forward(layer, self.convs[name], tally, whole, backend)
+            for name, layer in layers.items()
+            if is_delta_layer(layer)
+        }
 
     def blocks(self, model: nn.Module, tally: Tally) -> dict[str, Callable[..., Any]]:
         """The new forward of each block that we know, among those whose experts we serve."""

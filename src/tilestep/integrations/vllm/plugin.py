@@ -9,6 +9,7 @@ from tilestep._runtime.tuned import active_table
 from tilestep.integrations.common.seams import Misfit, find
 from tilestep.integrations.vllm import conv, moe, slots
 from tilestep.integrations.vllm.counting import counts, logger
+from tilestep.integrations.vllm.gdn import layer as gdn_layer
 from tilestep.integrations.vllm.settings import read_settings
 
 TESTED_VLLM = "0.35"
@@ -16,6 +17,7 @@ _PARTS = {
     "conv": (conv.prepare, "conv"),
     "slots": (slots.prepare, "slot mapping"),
     "moe": (moe.prepare, "MoE experts"),
+    "gdn": (gdn_layer.prepare, "the gated delta rule"),
 }
 _installed: set[str] = set()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilestep._core.checks import SWITCH_WORDS, env_flag
 
-PARTS = ("conv", "slots", "moe")
+PARTS = ("conv", "slots", "moe", "gdn")
 BACKENDS = ("torch", "triton")
 
 

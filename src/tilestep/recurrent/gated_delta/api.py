@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilestep._runtime.operator import Implementation, Operator, register_op
-from tilestep._runtime.target import kernel_target
+from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.recurrent.gated_delta import arguments, torch_backend
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
@@ -100,7 +100,19 @@ def _new_out(call: DeltaCall) -> Tensor:
     return call.qkvz.new_empty((call.qkvz.size(0), call.weights._heads.value_dim))
 
 
+def prefill_refusal(backend: str | None, device: torch.device) -> str | None:
+    """Why `gated_delta_fn` cannot run here, if it cannot."""
+    target = kernel_target(backend, device)
+    if target is not None and target.ascend:
+        return 'backend "ascend" does not serve gated_delta_fn, only gated_delta_update'
+    if target is not None and target.vendor == "cuda" and int(target.arch) < 80:
+        return f"gated_delta_fn needs sm_80 or later, and this card is sm_{target.arch}"
+    return None
+
+
 def _plan(call: DeltaCall) -> Implementation:
+    if not call.is_update and (reason := prefill_refusal(call.backend, call.qkvz.device)):
+        raise BackendError(f'{reason}; pass backend="torch"')
     target = kernel_target(call.backend, call.qkvz.device)
     if target is None:
         return torch_backend.run

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import INDICES
-from tilestep._runtime.target import kernel_target
-from tilestep.recurrent.gated_delta.api import delta_operator
+from tilestep.recurrent.gated_delta.api import delta_operator, prefill_refusal
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
@@ -25,8 +24,8 @@ class Form(NamedTuple):
 
 
 def every_form(device: torch.device, backend: str | None) -> list[Form]:
-    target, rows, either = kernel_target(backend, device), (None, *INDICES), (False, True)
-    prefills = [] if target and target.ascend else [Form(False, True, rows=dtype) for dtype in rows]
+    rows, either = (None, *INDICES), (False, True)
+    prefills = [] if prefill_refusal(backend, device) else [Form(False, True, rows=dtype) for dtype in rows]
     return prefills + [Form(True, *options) for options in product(either, either, either, rows)]
 
 

@@ -19,7 +19,7 @@ _NAME = "layer"
 def bind(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
     """The metadata is built beforehand, as the engine does once a step."""
     layer, qkvz, ba, weights = _layer(case, given), given["qkvz"], given["ba"], given["weights"]
-    context = SimpleNamespace(attn_metadata={_NAME: _metadata(case, given, layer.gdn_prefill_backend)})
+    context = SimpleNamespace(attn_metadata={_NAME: metadata_of(case, given, layer.gdn_prefill_backend)})
     override = require("vllm.forward_context").override_forward_context
     norm = require("vllm.models.qwen3_5.common.fused_gdn_gated_norm").fused_gdn_gated_rms_norm
 
@@ -72,7 +72,7 @@ def _layer(case: DeltaCase, given: Arguments) -> Any:
     return layer
 
 
-def _metadata(case: DeltaCase, given: Arguments, prefill_backend: str) -> Any:
+def metadata_of(case: DeltaCase, given: Arguments, prefill_backend: str) -> Any:
     """A prefill case's one-token sequences come first, as an engine's decodes do."""
     build, lines, count, tokens = (
         require(MODULE).GDNAttentionMetadata,

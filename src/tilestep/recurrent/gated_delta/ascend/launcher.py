@@ -9,7 +9,7 @@ from tilestep._core.intmath import floor_pow2
 from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Fixed, Launch, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
-from tilestep._runtime.target import BackendError, Target
+from tilestep._runtime.target import Target
 from tilestep.recurrent.conv.arguments import Update
 from tilestep.recurrent.conv.ascend.launcher import launch_of
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
@@ -19,10 +19,6 @@ from tilestep.recurrent.gated_delta.tiles import block_of
 
 def plan(call: DeltaCall, target: Target) -> Pipeline:
     """Both layouts are compiled, so that no later slice compiles while serving."""
-    if not call.is_update:
-        raise BackendError(
-            'backend "ascend" does not serve gated_delta_fn, only gated_delta_update; pass backend="torch"'
-        )
     pipeline, heads, batch = Pipeline(target, call.qkvz.device), call.weights._heads, call.batch
     scratch = {
         "mixed_ptr": pipeline.scratch(torch.float32, batch.num_tokens * heads.conv_dim),

@@ -8,7 +8,7 @@ import torch
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import Fixed, Launch, Wait
 from tilestep._runtime.pipeline import Pipeline
-from tilestep._runtime.target import BackendError, Target
+from tilestep._runtime.target import Target
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
 from tilestep.recurrent.gated_delta.gpu.kernel_conv import delta_conv
 from tilestep.recurrent.gated_delta.gpu.kernel_norm import delta_norm
@@ -29,10 +29,6 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     if call.is_update:
         pipeline.add(_update(call, shape, target, args))
         return pipeline
-    if target.vendor == "cuda" and int(target.arch) < 80:
-        raise BackendError(
-            f'gated_delta_fn needs sm_80 or later, and this card is sm_{target.arch}; pass backend="torch"'
-        )
     heads, tokens, chunk = shape.heads, call.num_tokens, shape.chunk(target)
     dtype = torch.float32 if call.qkvz.dtype == torch.float32 else torch.bfloat16
     args |= {

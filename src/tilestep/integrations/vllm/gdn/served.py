@@ -1,0 +1,156 @@
+"""A delta-rule layer that we serve, and its steps as calls of our operator."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import check_int
+from tilestep.integrations.common.seams import find
+from tilestep.integrations.common.tally import REFUSALS, Declined
+from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.settings import Settings
+from tilestep.recurrent.conv.arguments import MAX_WIDTH
+from tilestep.recurrent.gated_delta.api import delta_operator
+from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT, DeltaCall
+from tilestep.recurrent.gated_delta.heads import Heads
+from tilestep.recurrent.gated_delta.warmup import Form, plan_forms
+from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
+
+STEPS = PREFILL, DECODE, MIXED, SPECULATIVE = ("prefill", "decode", "mixed", "speculative")
+# The steps that we take from vLLM on a GPU without being asked. Add one once it is measured as faster.
+STEPS_BY_DEFAULT: tuple[str, ...] = ()
+
+COUNTED_AS = {step: f"gdn_{step}" for step in STEPS}
+CHECKPOINTS = "gdn_checkpoints"  # The steps in which we also stored states for the prefix cache.
+CONTEXT = "vllm.forward_context:get_forward_context"
+DIM_FIRST = "vllm.model_executor.layers.mamba.mamba_utils:is_conv_state_dim_first"
+_NULL_LINE = 0
+
+
+class ServedLayer:
+    """Raises ValueError or TypeError, with the layer unchanged, if it must stay with vLLM.
+
+    It keeps no pool, since vLLM frees the one that it profiles with.
+    """
+
+    def __init__(self, layer: Any, settings: Settings) -> None:
+        self._heads = Heads(
+            layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size, layer.head_k_dim, layer.head_v_dim,
+            layer.norm.eps, layer.norm.activation, bool(layer.gqa_interleaved_layout), layer.beta_scale == 2,
+        ).checked()  # fmt: skip
+        check_int("the conv's width", layer.conv_kernel_size, 1, MAX_WIDTH)
+        # vLLM's CPU code stores a state transposed, so there a layer can never hand a step back.
+        self._on_cpu = find("vllm.platforms:current_platform").is_cpu()
+        self._backend = settings.backend
+        self._steps = STEPS if settings.backend else () if self._on_cpu else STEPS_BY_DEFAULT
+        if reason := self._refusal(layer):
+            raise Declined(reason)
+        self._context, self._dim_first = find(CONTEXT), find(DIM_FIRST)()
+        self._whole_ba = layer.disable_tp_for_ba_proj and layer.tp_size > 1
+        if self._on_cpu:
+            layer.conv1d._cpu_skip_gemm_dispatch = True  # vLLM would otherwise pack the weight.
+            if layer.cache_config.enable_prefix_caching:
+                layer._checkpoint_alignment = CHECKPOINT_ALIGNMENT
+
+    def _refusal(self, layer: Any) -> str | None:
+        if layer.model_config.dtype != torch.bfloat16 or layer.norm.weight.dtype == torch.float16:
+            return "the model is not in bf16, and only then does vLLM pass the whole layer to one op"
+        if layer.activation not in ("silu", "swish") or layer.beta_scale not in (1, 2):
+            return "its conv's activation is not SiLU, or its beta has a scale of its own"
+        if layer.norm.bias is not None or layer.norm.group_size is not None or not layer.norm.norm_before_gate:
+            return "its norm has a bias or groups, or comes after the gate"
+        if layer.use_replayssm:
+            return "ReplaySSM keeps states of its own"
+        if (layer._checkpoint_alignment or 0) % CHECKPOINT_ALIGNMENT:
+            return f"its checkpoints are not on multiples of {CHECKPOINT_ALIGNMENT} tokens"
+        return None if self._steps else self._unasked("layer")
+
+    def _unasked(self, what: str) -> str:
+        backend = "torch" if self._on_cpu else "triton"
+        return f"our {what} is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves it"
+
+    def warm_up(self, layer: Any) -> None:
+        """The weights are loaded by now, and the pools' strides are known."""
+        tensors = layer.conv1d.weight[:, 0], layer.A_log, layer.dt_bias, layer.norm.weight, layer.conv1d.bias
+        self._weights = GatedDeltaWeights._unchecked(*tensors, self._heads)
+        forms = {PREFILL: [Form(False, True)], DECODE: [Form(True, False)], MIXED: [Form(False, True)], SPECULATIVE: []}
+        if layer.num_spec:
+            forms[SPECULATIVE].append(Form(True, True, True))
+            forms[MIXED] += [Form(False, True, rows=torch.int64), Form(True, True, True, rows=torch.int64)]
+        wanted = [form for step in self._steps for form in forms[step]]
+        try:
+            plan_forms(wanted, self._weights, *self._pools(layer), torch.bfloat16, self._backend)
+        except REFUSALS:
+            if self._on_cpu:  # On a GPU, each step meets the same refusal, and hands itself back with it.
+                raise
+
+    def metadata(self, layer: Any) -> Any:
+        """None in the profiling run."""
+        by_layer = self._context().attn_metadata
+        return by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
+
+    def run(self, layer: Any, qkvz: Tensor, ba: Tensor, out: Tensor) -> bool:
+        """False if vLLM must run this step. Its profiling run also reserves the memory that a hand-back needs."""
+        if (batch := self.metadata(layer)) is None:
+            out.zero_()
+            return self._on_cpu
+        step = _kind_of(batch)
+        if step not in self._steps:
+            tally.hand_back(COUNTED_AS[step], self._unasked(f"{step} step"), logging.INFO)
+            return False
+
+        def ours() -> bool:
+            own_ba = torch.cat(layer.split_ba(ba), 1) if self._whole_ba else ba
+            calls = list(self._calls(batch, (qkvz, own_ba, *self._pools(layer)), out.flatten(1)))
+            for call in calls[1:]:  # Once the first call has written, it is too late to refuse.
+                delta_operator.find_plan(call)
+            for call in calls:
+                delta_operator(call)
+            if batch.checkpoint is not None:
+                tally.serve(CHECKPOINTS)
+            return True
+
+        if not self._on_cpu:
+            return bool(tally.attempt(COUNTED_AS[step], ours))
+        tally.serve(COUNTED_AS[step])
+        return ours()
+
+    def _pools(self, layer: Any) -> tuple[Tensor, Tensor]:
+        conv_states, states = layer.kv_cache
+        return conv_states if self._dim_first else conv_states.transpose(1, 2), states
+
+    def _calls(self, batch: Any, tensors: tuple[Tensor, ...], out: Tensor) -> Iterator[DeltaCall]:
+        """vLLM counts plain decodes as prefills when a step also has speculative ones."""
+        ending, both = (_NULL_LINE, out, self._backend), batch.num_prefills and batch.num_spec_decodes
+        if count := batch.num_spec_decodes:
+            lines = batch.spec_state_indices_tensor[:count]
+            yield DeltaCall._make((
+                self._weights, *tensors, batch.spec_query_start_loc[: count + 1], lines, None, None, None,
+                batch.num_accepted_tokens[:count], batch.spec_token_indx if both else None, True, lines.shape[1],
+                *ending,
+            ))  # fmt: skip
+        lines = batch.non_spec_state_indices_tensor
+        if batch.num_prefills:
+            starts, saved = batch.non_spec_query_start_loc, batch.checkpoint
+            checkpoints = (None, None) if saved is None else (saved.checkpoint_offsets, saved.state_indices)
+            yield DeltaCall._make((
+                self._weights, *tensors, starts, lines[: len(starts) - 1], batch.has_initial_state, *checkpoints, None,
+                batch.non_spec_token_indx if both else None, False, -1, *ending,
+            ))  # fmt: skip
+        elif batch.num_decodes:
+            qkvz, ba, *pools = tensors
+            if (count := min(len(lines), batch.num_actual_tokens)) < max(len(lines), len(qkvz)):
+                qkvz, ba, out, lines = qkvz[:count], ba[:count], out[:count], lines[:count]
+            yield DeltaCall._make((
+                self._weights, qkvz, ba, *pools, None, lines, None, None, None, None, None, True, -1, _NULL_LINE, out,
+                self._backend,
+            ))  # fmt: skip
+
+
+def _kind_of(batch: Any) -> str:
+    if batch.num_prefills:
+        return MIXED if batch.num_decodes or batch.num_spec_decodes else PREFILL
+    return SPECULATIVE if batch.num_spec_decodes else DECODE

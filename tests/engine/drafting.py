@@ -1,0 +1,49 @@
+"""Four-layer Qwen checkpoints with a drafter, and the settings under which vLLM speculates with them."""
+
+import re
+
+import torch
+import transformers
+from reference import HIDDEN, VOCABULARY, in_fp32, random_model
+from safetensors.torch import load_file, save_file
+
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_experts": 8,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+}
+CONFIGS = {
+    "qwen3.5": lambda: transformers.Qwen3_5MoeTextConfig(**SIZES, mtp_num_hidden_layers=1),
+    "qwen3-next": lambda: transformers.Qwen3NextConfig(**SIZES, num_nextn_predict_layers=1),
+}
+# A random drafter is almost never right, so vLLM is told how often to accept it.
+SPECULATION = {
+    "method": "mtp",
+    "num_speculative_tokens": 2,
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_rates": [0.67, 0.33],
+}
+
+
+@torch.no_grad()
+def checkpoint(config, folder, device):
+    """Save a bf16 model whose layers all matter, with a drafter. Returns the same model in fp32."""
+    random_model(config).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    # transformers builds no drafter, so a copy of the attention layer becomes one.
+    drafter = {
+        re.sub(r".*layers\.3\.", "mtp.layers.0.", name): t.clone() for name, t in tensors.items() if "layers.3." in name
+    }
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        drafter[f"mtp.{norm}.weight"] = torch.zeros(HIDDEN, dtype=torch.bfloat16)
+    drafter["mtp.fc.weight"] = (torch.randn(HIDDEN, 2 * HIDDEN) / 32).bfloat16()
+    save_file(tensors | drafter, folder / "model.safetensors")
+    return in_fp32(folder, device)

@@ -1,0 +1,203 @@
+"""The `gdn` part on vLLM's own layers and pages, and vLLM's own path beside ours."""
+
+import importlib
+import sys
+from dataclasses import replace
+from importlib.util import find_spec, module_from_spec
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton.language as tl
+from delta_inputs import error_of, nearly_equal_keys
+from helpers import assert_same
+from vllm.forward_context import override_forward_context
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as module
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from tilestep._runtime.compiler import watch_compiles
+from tilestep.harness.families.delta import vllm_layer
+from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase, require_close_rows
+from tilestep.integrations.vllm import counts
+from tilestep.integrations.vllm.gdn import served
+
+NAME, HEADS = "model.layers.0.linear_attn", (2, 4, 32, 32)
+STEPS = {
+    "prefill": PrefillCase("", [70, 3], HEADS, fresh=[1], checkpoints=[64, 0]),
+    "mixed": PrefillCase("", [1, 1, 9], HEADS, fresh=[2], spare_tokens=2),
+    "decode": UpdateCase("", [1] * 3, HEADS, padding=[2], null_block_id=0),
+    "speculative": UpdateCase("", [3, 1, 0], HEADS, accepted=[2, 3, 1], padding=[2], null_block_id=0, spare_tokens=2),
+}
+
+
+@pytest.fixture
+def build(engine, monkeypatch):
+    """Builds a layer as a model does. With `on_gpu`, the plugin is told that it is not on a CPU."""
+
+    def build(interleaved=False, dtype=torch.bfloat16, on_gpu=False, kind=module.QwenGatedDeltaNetAttention, **changes):
+        names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+        text = {f"linear_{name}": size for name, size in zip(names, HEADS, strict=True)}
+        text.update(hidden_size=64, hidden_act="silu", rms_norm_eps=1e-6, linear_conv_kernel_dim=4)
+        text = SimpleNamespace(**text | changes)
+        engine.model_config = SimpleNamespace(hf_text_config=text, dtype=dtype, model="")
+        engine.cache_config.mamba_ssm_cache_dtype = "float32"
+        with monkeypatch.context() as briefly, set_default_torch_dtype(dtype):
+            if on_gpu:
+                platform = SimpleNamespace(is_cpu=lambda: False)
+                real = served.find
+                briefly.setattr(served, "find", lambda path: platform if "current_platform" in path else real(path))
+            return kind(text, engine, NAME, gqa_interleaved_layout=interleaved).requires_grad_(False)
+
+    return build
+
+
+def load(layer, given):
+    """Give the layer a case's weights and states, and make the case use the layer's pages."""
+    weights, (lines, _, columns) = given["weights"], given["conv_states"].shape
+    layer.conv1d.weight[:, 0], layer.A_log[:], layer.dt_bias[:], layer.norm.weight[:] = weights._operands()[:4]
+    layer.num_spec = columns - 3
+    page = given["conv_states"][0].nbytes + given["states"][0].nbytes + 1024
+    layer.bind_kv_cache(torch.zeros(lines, 1, 1, page, dtype=torch.int8))
+    given.update(
+        conv_states=layer.kv_cache[0].mT.copy_(given["conv_states"]), states=layer.kv_cache[1].copy_(given["states"])
+    )
+
+
+def run(layer, given, metadata):
+    out = given["qkvz"].new_full((len(given["qkvz"]), layer.num_v_heads // layer.tp_size, HEADS[3]), torch.nan)
+    with override_forward_context(
+        SimpleNamespace(attn_metadata=metadata and {NAME: metadata}, no_compile_layers={NAME: layer})
+    ):
+        torch.ops.vllm.qwen_gdn_attention_core_fused_norm_packed(
+            given["qkvz"], given["ba"], out, module._encode_layer_name(NAME)
+        )
+    return out.flatten(1)
+
+
+def served_counts():
+    return {name: entry["served"] for name, entry in counts().items() if entry["served"]}
+
+
+@pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3.5", "qwen3-next"])
+@pytest.mark.parametrize("step", STEPS)
+def test_each_kind_of_step_is_served_in_vllms_pages(start, build, gpu_kernels, step, interleaved):
+    start("gdn", backend="triton")
+    case, layer = replace(STEPS[step], interleaved=interleaved), build(interleaved)
+    given = case.arguments(gpu_kernels.device)
+    load(layer, given)
+    expected, metadata = case.expected(given), vllm_layer.metadata_of(case, given, "flashinfer")
+    if step == "prefill":
+        metadata.checkpoint = MambaPrefillCheckpointMetadata(given["checkpoint_offsets"], given["checkpoint_indices"])
+    with watch_compiles() as compiled:
+        case.compare(given, run(layer, given, metadata), expected)
+    assert served_counts() == {"gdn_layers": 1, f"gdn_{step}": 1} | (
+        {"gdn_checkpoints": 1} if step == "prefill" else {}
+    )
+    assert not compiled and layer.enable_fused_gdn_spec_decode and layer._forward_method == layer.forward_cuda
+
+
+def test_a_rank_takes_its_share_of_a_ba_that_is_not_sharded(start, build, one_rank):
+    """GPTQ and AWQ checkpoints of Qwen3.5 have one."""
+    start("gdn", backend="torch")
+    case, layer = STEPS["decode"], build()
+    given = case.arguments(one_rank)
+    layer.num_k_heads, layer.num_v_heads, layer.tp_size, layer.tp_rank, layer.disable_tp_for_ba_proj = 4, 8, 2, 1, True
+    layer._tilestep = served.ServedLayer(layer, SimpleNamespace(backend="torch"))
+    load(layer, given)
+    expected, (b, a) = case.expected(given), given["ba"].chunk(2, 1)
+    given["ba"] = torch.cat([b * torch.nan, b, a * torch.nan, a], 1)
+    case.compare(given, run(layer, given, vllm_layer.metadata_of(case, given, "")), expected)
+
+
+@pytest.fixture
+def for_vllms_kernels(gpu_kernels, monkeypatch):
+    """Lets them run in the interpreter, and returns what adapts a case: there they cannot multiply in bf16."""
+    if gpu_kernels.device.type == "cuda":
+        return lambda case: case
+    kernels = [each for name, each in sys.modules.items() if name.startswith("vllm.third_party.flash_linear_attention")]
+    for each in kernels:
+        if "exp" in vars(each):  # It was bound before the interpreter replaced Triton's.
+            monkeypatch.setattr(each, "exp", lambda x: tl.exp(x))
+    norm = importlib.import_module("vllm.third_party.flash_linear_attention.ops.layernorm_guard")
+    monkeypatch.setattr(norm, "num_compute_units", lambda index: 1)
+    # This package's own start-up needs torchvision.
+    monkeypatch.setitem(sys.modules, "vllm.models.qwen3_5", module_from_spec(find_spec("vllm.models.qwen3_5")))
+    return lambda case: replace(case, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3.5", "qwen3-next"])
+def test_a_step_that_is_not_ours_by_default_goes_to_vllms_kernels(
+    start, build, gpu_kernels, for_vllms_kernels, monkeypatch, interleaved
+):
+    monkeypatch.setattr(served, "STEPS_BY_DEFAULT", ("prefill",))
+    start("gdn")
+    case = for_vllms_kernels(UpdateCase("", [1, 1], HEADS, interleaved=interleaved))
+    layer, given = build(interleaved, on_gpu=True).to(case.dtype), case.arguments(gpu_kernels.device)
+    layer.model_config.dtype = case.dtype
+    load(layer, given)
+    expected = case.expected(given)
+    case.compare(given, run(layer, given, vllm_layer.metadata_of(case, given, "")), expected)
+    assert served_counts() == {"gdn_layers": 1}
+    assert ["our decode step is not known to be faster" in why for why in counts()["gdn_decode"]["reasons"]] == [True]
+
+
+def test_a_mixed_step_is_refused_before_either_call_writes(start, build, one_rank, monkeypatch):
+    start("gdn", backend="torch")
+    case, layer, handed_back = STEPS["speculative"], build(on_gpu=True), []
+    given = case.arguments(one_rank)
+    load(layer, given)
+    monkeypatch.setattr(layer, "_forward_core_fused_norm", lambda **arguments: handed_back.append(arguments))
+    metadata, before = vllm_layer.metadata_of(case, given, ""), given["states"].clone()
+    metadata.num_prefills, metadata.spec_token_indx = 1, torch.arange(4)
+    metadata.non_spec_token_indx, metadata.non_spec_query_start_loc = torch.tensor([4, 5]), torch.tensor([0, 2])
+    metadata.non_spec_state_indices_tensor = torch.tensor([1.0])
+    run(layer, given, metadata)
+    assert_same(given["states"], before)
+    assert len(handed_back) == counts()["gdn_mixed"]["declined"] == 1
+
+
+class OwnKind(module.QwenGatedDeltaNetAttention):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "reason"),
+    [
+        ("", {}, "our layer is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND="),
+        ("torch", {"dtype": torch.float16}, "the model is not in bf16"),
+        ("torch", {"hidden_act": "gelu"}, "activation is not SiLU"),
+        ("torch", {"linear_conv_kernel_dim": 9}, "the conv's width is 9"),
+        ("torch", {"linear_value_head_dim": 512}, "head_v_dim is 512"),
+        ("torch", {"kind": OwnKind}, "its own kind of layer, OwnKind"),
+    ],
+)
+def test_a_layer_that_we_do_not_take_is_left_as_it_was(start, build, backend, options, reason):
+    start("gdn", backend=backend)
+    layer = build(**options)
+    assert type(layer) is options.get("kind", module.QwenGatedDeltaNetAttention)
+    assert not layer.enable_fused_gdn_spec_decode and not hasattr(layer, "_tilestep")
+    assert [reason in given for given in counts()["gdn_layers"]["reasons"]] == [True]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        UpdateCase("decode", [1, 1], HEADS, interleaved=True),
+        UpdateCase("speculative", [3, 3], HEADS, accepted=[2, 3]),
+        pytest.param(PrefillCase("mixed", [1, 70], (2, 4, 128, 128), fresh=[1]), marks=pytest.mark.gpu),
+    ],
+    ids=lambda case: case.label,
+)
+def test_the_benchmarks_vllm_does_the_same_job(gpu_kernels, for_vllms_kernels, case):
+    case = for_vllms_kernels(case)
+    given = case.arguments(gpu_kernels.device)
+    expected = case.expected(given)
+    require_close_rows("out", vllm_layer.bind(case, given)(), expected.out, 0.015)
+    require_close_rows("states", given["states"].flatten(1), expected.states.flatten(1), 0.015)
+
+
+@pytest.mark.gpu
+def test_with_nearly_equal_keys_we_are_no_further_off_than_vllm(gpu):
+    case, given = nearly_equal_keys(gpu, torch.bfloat16)
+    assert error_of(case, given, case.run) <= error_of(case, given, lambda own: vllm_layer.bind(case, own)())
