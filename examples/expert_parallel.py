@@ -7,7 +7,6 @@ A rank takes a GPU if there is one for each, and otherwise the CPU.
 
 import argparse
 import os
-import sys
 
 import torch
 import torch.distributed as dist
@@ -31,13 +30,14 @@ def main() -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpus else torch.device("cpu")
     if on_gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if on_gpus else "gloo")
-    rank = dist.get_rank()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         arguments.model, dtype="auto", use_safetensors=True, trust_remote_code=False
     )
+    # Loading imports parts of torch that keep the default group for good, if there is one by then.
+    dist.init_process_group("nccl" if on_gpus else "gloo")
+    rank = dist.get_rank()
     # Patching before the move means that a GPU never holds the other ranks' experts, or the float ones.
     handle = patch(model, quantize="w8a8", group=dist.group.WORLD, keep_float=arguments.keep_float)
     model.to(device)
@@ -53,9 +53,7 @@ def main() -> None:
             print(f"rank {index}: {text!r}")
         for layer, methods in handle.methods.items():
             print(f"{layer}: " + ", ".join(f"{calls} calls on {method.name}" for method, calls in methods.items()))
-    # transformers keeps the group alive, and gloo's threads abort the process if they want the GIL while Python exits.
-    sys.stdout.flush()
-    os._exit(0)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

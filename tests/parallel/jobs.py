@@ -5,6 +5,7 @@ import gc
 import os
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -124,6 +125,76 @@ def idle_in_another_dtype(where, method):
     with pytest.raises(ValueError, match=r"x's dtype.*rank 0 has torch.bfloat16, and rank 1 has torch.float16"):
         layer(**odd)
     ladder.check(layer(**batch)[0], [4])
+
+
+def disagreeing_with_a_size(where, method, dtypes, sizes):
+    """Rank 1 is idle. The call is refused before anything is sent, so the group can go on."""
+    (ladder, layer), rank = build(where, method=method), dist.get_rank()
+    batch = ladder.batch([[3]])
+    odd = {name: value[: 1 - rank] for name, value in batch.items()}
+    with pytest.raises(ValueError, match="ranks disagree on") as refused:
+        layer(**odd | {"x": odd["x"].to(dtypes[rank])}, max_rank_tokens=sizes[rank])
+    ladder.check(layer(**batch, max_rank_tokens=1)[0], [4])
+    return str(refused.value)
+
+
+def disagreeing_with_no_sync(where, method):
+    """As under NCCL, where the hosts do not meet."""
+    group, rank = dist.new_group(), dist.get_rank()
+    with mock.patch.object(dist, "get_backend", return_value="nccl"):
+        ladder, layer = build(where, method=method, group=group)
+    batch = ladder.batch([[3], [0]])
+    ladder.check(layer(**batch, max_rank_tokens=3)[0], [4, 1])
+    assert (
+        layer(**batch | {"x": batch["x"].to([torch.bfloat16, torch.float16][rank])}, max_rank_tokens=3)[0].isnan().all()
+    )
+    for later in (layer.check, lambda: layer(**batch)):
+        with pytest.raises(ValueError, match=f"^rank {1 - rank} called with another dtype of x"):
+            later()
+
+
+def from_two_threads(where):
+    """Rank 1 holds back until rank 0 has one thread inside a call, and has had another refused."""
+    (ladder, first), (_, second) = (build(where, method=FUSED) for _ in range(2))
+    with ThreadPoolExecutor(1) as pool:
+        if dist.get_rank():
+            dist.barrier()
+        running = pool.submit(first, **ladder.batch([[3]]))
+        if not dist.get_rank():
+            while not first._windows._in_use.locked():
+                time.sleep(0.01)
+            with pytest.raises(RuntimeError, match="another thread is in a fused call"):
+                second(**ladder.batch([[0]]))
+            dist.barrier()
+        ladder.check(running.result()[0], [4])
+    ladder.check(second(**ladder.batch([[0]]))[0], [1])
+
+
+def on_two_streams(where):
+    (ladder, first), (_, second) = (build(where, method=FUSED) for _ in range(2))
+    turns = [
+        (first, torch.cuda.Stream(), ladder.batch([[3]] * 8)),
+        (second, torch.cuda.Stream(), ladder.batch([[0]] * 8)),
+    ]
+    torch.cuda.synchronize()
+    outs = []
+    for layer, stream, batch in turns * 100:
+        with torch.cuda.stream(stream):
+            outs.append(layer(**batch)[0])
+    torch.cuda.synchronize()
+    ladder.check(torch.cat(outs), ([4] * 8 + [1] * 8) * 100)
+
+
+def operator_with_floats(where):
+    case, rank = MoeCase("", 3, 64, 32, 4, 2, format="float"), dist.get_rank()
+    given = case.arguments(where.device, where.backend)
+    share = share_of(given["weights"], rank, 2)
+    for form in (lambda bank: bank, list):
+        banks = form(share.w13.mT), None, form(share.w2.mT), None
+        out, _ = dispatch_gmm_combine_decode(
+            given["x"], given["topk_ids"], *banks, given["topk_weights"], group_ep="", backend=where.backend
+        )
+        case.compare(given, out, case.expected(given))
 
 
 def operator_disagreeing(where):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import jobs
 import pytest
+import torch
 from conftest import PLACES
 from helpers import run_python
 
@@ -112,6 +113,42 @@ def test_ranks_that_disagree_in_a_fused_call_get_an_error(gpu_kernels, what):
 @pytest.mark.parametrize("method", [None, ALLGATHER, ALLTOALL])
 def test_where_the_host_syncs_an_idle_rank_in_another_dtype_is_refused(method):
     run(2, TORCH, jobs.idle_in_another_dtype, method)
+
+
+@pytest.mark.parametrize("method", [None, MC2, ALLGATHER])
+@pytest.mark.parametrize(
+    ("dtypes", "sizes", "message"),
+    [
+        ((torch.bfloat16, torch.float16), (2, 2), "x's dtype"),
+        ((torch.bfloat16, torch.float32), (2, 2), "x's dtype"),
+        ((torch.float32,) * 2, (5, 8), "max_rank_tokens or global_bs: rank 0 has 5, and rank 1 has 8"),
+    ],
+)
+def test_ranks_that_disagree_in_a_sized_call_both_get_an_error(method, dtypes, sizes, message):
+    assert all(message in error for error in run(2, TORCH, jobs.disagreeing_with_a_size, method, dtypes, sizes))
+
+
+def test_ranks_whose_sizes_pick_different_methods_both_get_an_error():
+    errors = run(2, TORCH, jobs.disagreeing_with_a_size, None, (torch.float32,) * 2, (8, 9))
+    assert all("rank 0 has 8, and rank 1 has a prefill's" in error for error in errors)
+
+
+@pytest.mark.parametrize("method", [MC2, ALLGATHER])
+def test_with_no_sync_another_dtype_gives_nan_and_a_lasting_error(method):
+    run(2, TORCH, jobs.disagreeing_with_no_sync, method)
+
+
+def test_a_second_thread_in_the_same_windows_is_refused():
+    run(2, TORCH, jobs.from_two_threads)
+
+
+@pytest.mark.gpu
+def test_layers_that_share_windows_may_use_two_streams():
+    run(2, GPU, jobs.on_two_streams)
+
+
+def test_vllm_ascends_operator_takes_its_own_default_group_and_float_weights():
+    run(2, TORCH, jobs.operator_with_floats)
 
 
 def test_vllm_ascends_operator_refuses_ranks_that_disagree():

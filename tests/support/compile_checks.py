@@ -101,16 +101,26 @@ def every_delta_case(target):
     _run_all(case for case in CHECKS if case.family == "delta")
 
 
+def summed_layouts(binary):
+    """How the operand of each reduction is spread over the threads, which decides the order of its terms."""
+    text = binary.asm["ttgir"]
+    layouts = dict(re.findall(r"^(#\w+) = (#ttg.*)$", text, re.M))
+    operands = re.findall(r"\}\) : \((tensor<.*?)\) ->", text)
+    return [re.sub(r"#\w+", lambda name: layouts.get(name[0], name[0]), operand) for operand in operands]
+
+
 def delta_rule(target):
     """At Qwen's heads a prefill is on the matrix units and an update is one launch. The widest heads fit too."""
-    with watch_compiles() as compiled:
-        run(delta.update(delta.QWEN, 1, 2))
-    assert [binary.name for binary in compiled] == ["delta_update"]
+    with watch_compiles() as decode:
+        run(replace(delta.update(delta.QWEN, 1), interleaved=True))
+    assert [binary.name for binary in decode] == ["delta_update"]
     with watch_compiles() as compiled:
         run(replace(delta.prefill(delta.QWEN, 1, 2), interleaved=True))
     matmuls = [binary for binary in compiled if binary.name in ("delta_solve", "delta_scan")]
     wanted = HOPPER_MMA[1] if target.arch == 90 else "mma|mfma"
     assert matmuls and all(re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]) for binary in matmuls)
+    alone, in_prefill = (summed_layouts(binary) for binary in (*decode, *compiled) if binary.name == "delta_update")
+    assert alone and alone == in_prefill, "a token's bits would depend on the function"
     only_the_variant_that_runs()
     run(delta.prefill((1, 1, 256, 256), 1, 2))
 
@@ -235,7 +245,7 @@ def system_scope(target):
         whole, _, layer = case.build(CPU, "triton", method=CommMethod.FUSED_MC2)
         layer(**replace(whole, tokens=3).batch(Random(CPU, 0)))
     (ptx,) = (binary.asm["ptx"] for binary in compiled if binary.name == "ep_handshake")
-    assert re.search(r"atom\.global\.sys\.release\.exch", ptx) and re.search(r"\.sys\.acquire|\.acquire\.sys", ptx)
+    assert "st.release.sys" in ptx and "ld.acquire.sys" in ptx and not re.search(r"\b(atom|red)\.", ptx)
 
 
 def warm_layers(target):

@@ -1,5 +1,6 @@
 """A MoE layer whose experts are spread over the ranks of a process group."""
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -9,15 +10,16 @@ from torch import Tensor
 from tilestep._core.checks import check_int
 from tilestep._runtime.target import kernel_target
 from tilestep.moe.activations import Activation
+from tilestep.moe.parallel.agreement import DtypeWatch, require_one_dtype
 from tilestep.moe.parallel.methods import allgather, alltoall, fused, mc2
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommChoice, CommMethod, resolve_mode, select_comm_method
 from tilestep.moe.parallel.shard import make_shard, require_agreement
-from tilestep.moe.parallel.step import Step, check_step, require_one_dtype
+from tilestep.moe.parallel.step import Step, check_step
 from tilestep.moe.parallel.windows import NoPeerMemory, Windows
 from tilestep.moe.weights import ExpertWeights
 
-_MAX_CAPACITY = 2**16
+MAX_CAPACITY = 2**16
 _MAX_TIMEOUT = 10**9
 
 
@@ -58,7 +60,7 @@ class ExpertParallelMoE:
                 Activation.of(activation, swiglu_limit),
                 backend,
             )
-            self._max_decode_tokens = check_int("max_decode_tokens", max_decode_tokens, 1, _MAX_CAPACITY)
+            self._max_decode_tokens = check_int("max_decode_tokens", max_decode_tokens, 1, MAX_CAPACITY)
             self._method, self._fused_mode = _check_method(method), resolve_mode(fused_mode)
             self._timeout = _check_timeout(timeout)
         except (TypeError, ValueError) as error:
@@ -68,6 +70,7 @@ class ExpertParallelMoE:
         target = kernel_target(backend, self._shard.weights.device)
         self._chip = target.chip if target else None
         self._last_choice: CommChoice | None = None
+        self._watch = DtypeWatch.of(ranks, self._shard.weights.device)
         self._windows: Windows | None = None
         self._no_peer_memory = ""
         if self._method is CommMethod.FUSED_MC2 or (self._method is None and self._fused_mode and ranks.size > 1):
@@ -152,9 +155,15 @@ class ExpertParallelMoE:
             self(*batch, log2phy=log2phy, max_rank_tokens=rows)
 
     def check(self) -> None:
-        """Raise if a fused call on these windows has timed out, or its ranks disagreed. It does not sync."""
+        """Raise if a fused call has timed out, or the ranks disagreed in a call that could not raise. No sync."""
         if self._windows is not None:
             self._windows.check()
+        if self._watch is not None:
+            self._watch.check()
+
+    def _use(self, weights: ExpertWeights) -> None:
+        """For an engine that may have moved this rank's experts. They must keep their sizes and their format."""
+        self._shard = replace(self._shard, weights=weights)
 
     def _rows(self, step: Step, max_rank_tokens: int | None) -> int:
         """The number of rows that every rank sizes this call for."""

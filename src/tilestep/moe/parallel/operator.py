@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import check_int
+from tilestep._core.checks import FLOATS, check_int
 from tilestep._runtime.target import choose_backend
 from tilestep.formats import FORMATS
 from tilestep.moe import arguments
 from tilestep.moe.activations import Activation
+from tilestep.moe.parallel.agreement import DtypeWatch
 from tilestep.moe.parallel.methods import fused, mc2
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import Shard, require_agreement
@@ -52,12 +53,14 @@ def dispatch_gmm_combine_decode(
     [experts, intermediate, hidden]: a tensor, a list of that one tensor, or a list with a tensor per expert. They run
     at full speed as transposed views of `ExpertWeights`' layout. `global_bs` is the number of ranks times the largest
     batch, or 0 when all are equal. The first call allocates windows, so make it outside graph capture.
+
+    Float weights run on MC2, and their scales are not read.
     """
     if expert_smooth_scales is not None:
         raise ValueError("expert_smooth_scales is given; smooth scales are not implemented, so expected None")
     check_int("shared_expert_num", shared_expert_num, 1, 1)
     check_int("quant_mode", quant_mode, 0, 0)
-    ranks = Ranks.of(group_ep, "group_ep")
+    ranks = Ranks.of(None if group_ep == "" else group_ep, "group_ep")
     claimed = check_int("ep_rank_size", ep_rank_size, 0), check_int("ep_rank_id", ep_rank_id, 0)
     if ep_rank_size and claimed != (ranks.size, ranks.rank):
         raise ValueError(
@@ -77,17 +80,22 @@ def dispatch_gmm_combine_decode(
     shard = Shard(ranks, weights, None, experts, shared_ranks, expert_ids.shape[1], Activation(), chosen)
     step = Step(x, expert_ids, expert_scales, x_active_mask, None)
     check_step(shard, step)
-    if (layout := tuple(shard.layout.values())) not in ranks.agreed:
-        require_agreement(ranks.share(shard.layout))
+    settings = {**shard.layout, "the weights' format": weights.format}
+    if (layout := tuple(settings.values())) not in ranks.agreed:
+        require_agreement(ranks.share(settings))
         ranks.agreed.add(layout)
     with torch.no_grad():
-        try:
-            windows = fused.open_windows(shard, _CAPACITY)
-        except NoPeerMemory as error:
-            warnings.warn(f"dispatch_gmm_combine_decode runs on MC2, unfused, since {error}", stacklevel=2)
-            return mc2.run(shard, step, rows)
-        windows.check()
-        return fused.run(shard, step, rows, windows, _TIMEOUT)
+        if fused.serves(weights):
+            try:
+                windows = fused.open_windows(shard, _CAPACITY)
+            except NoPeerMemory as error:
+                warnings.warn(f"dispatch_gmm_combine_decode runs on MC2, unfused, since {error}", stacklevel=2)
+            else:
+                windows.check()
+                return fused.run(shard, step, rows, windows, _TIMEOUT)
+        if watch := DtypeWatch.of(ranks, x.device):
+            watch.check()
+        return mc2.run(shard, step, rows)
 
 
 def _count_experts(given: int, weights: ExpertWeights, ranks: Ranks, shared_ranks: int) -> int:
@@ -104,14 +112,17 @@ def _count_experts(given: int, weights: ExpertWeights, ranks: Ranks, shared_rank
 
 
 def _wrap(given: Sequence[Any]) -> ExpertWeights:
-    banks = []
+    banks, floats = [], False
     for name, bank in zip(_NAMES, given, strict=True):
+        if floats and "scale" in name:
+            break
         tensors = list(bank) if isinstance(bank, list | tuple) else [bank]
         matrix = "scale" not in name
         if not tensors or not all(isinstance(t, Tensor) and t.dim() > matrix for t in tensors):
             raise TypeError(f"{name} must be a tensor or a list of tensors, got {bank!r:.60}")
-        if matrix and tensors[0].dtype not in FORMATS["int8"].code_dtypes:
-            raise TypeError(f"{name} has dtype {tensors[0].dtype}; expected torch.int8")
+        floats = tensors[0].dtype in FLOATS and matrix
+        if matrix and not floats and tensors[0].dtype not in FORMATS["int8"].code_dtypes:
+            raise TypeError(f"{name} has dtype {tensors[0].dtype}; expected torch.int8, or a float dtype")
         tensors = [t.mT for t in tensors] if matrix else tensors
         one_expert = tensors[0].dim() == 1 + matrix
         banks.append(tensors if len(tensors) > 1 else tensors[0][None] if one_expert else tensors[0])
@@ -121,7 +132,7 @@ def _wrap(given: Sequence[Any]) -> ExpertWeights:
         raise type(error)(f"with w13 = gmm1_permuted_weight and w2 = gmm2_weight, both transposed: {error}") from error
 
 
-_tables: dict[object, tuple[Tensor | None, tuple[int, ...], list[Any]]] = {}
+_tables: dict[object, tuple[str, tuple[int, ...], Tensor | None, list[Any]]] = {}
 
 
 def _listed(banks: Sequence[Any]) -> ExpertWeights:
@@ -129,8 +140,8 @@ def _listed(banks: Sequence[Any]) -> ExpertWeights:
     tensors = [tensor for bank in banks for tensor in (bank if isinstance(bank, list) else [bank])]
     key = tuple((t.data_ptr(), t.shape, t.stride(), t.dtype, t.device) for t in tensors)
     if key not in _tables:
-        _, _, numbers, table = ExpertWeights(*banks)._pack()
+        format, _, numbers, table = ExpertWeights(*banks)._pack()
         watchers = [weakref.ref(t.untyped_storage(), lambda _: _tables.pop(key, None)) for t in tensors]
-        _tables[key] = table, tuple(numbers), watchers
-    table, layouts, _ = _tables[key]
-    return ExpertWeights._unpack("int8", tensors, layouts, table)
+        _tables[key] = format, tuple(numbers), table, watchers
+    format, layouts, table, _ = _tables[key]
+    return ExpertWeights._unpack(format, tensors, layouts, table)

@@ -18,9 +18,11 @@ class Ranks:
         self._group = None if group is None else weakref.ref(group)
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
-        self._side = _host_channel(group) if self.size > 1 and "gloo" not in dist.get_backend(group) else None
+        self.on_device = self.size > 1 and "gloo" not in dist.get_backend(group)  # The collectives need no host.
+        self._side = _host_channel(group) if self.on_device else None
         self.on_one_host = len(set(self.share(_host_identity()))) == 1
         self.windows: dict[object, Any] = {}
+        self.dtype_watch: Any = None
         self.agreed: set[object] = set()  # Layouts that every rank is known to have.
 
     @staticmethod

@@ -1,6 +1,5 @@
 """One call of an expert-parallel layer, as every method sees it."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from tilestep._core.checks import FLOATS, INDICES, check_optional, checking_values
 from tilestep.moe import arguments
-from tilestep.moe.parallel.shard import Shard, require_agreement
+from tilestep.moe.parallel.shard import Shard
 from tilestep.moe.torch_backend import local_experts
 
 
@@ -69,8 +68,3 @@ def check_step(shard: Shard, step: Step) -> None:
         arguments.check_serves("shared", shard.replicated, x)
     if checking_values():
         arguments.check_id_values(step.topk_ids, shard.num_experts, "log2phy", step.log2phy, step.active_mask)
-
-
-def require_one_dtype(codes: Sequence[int]) -> None:
-    """`codes` holds each rank's `dtype_code`."""
-    require_agreement([{"x's dtype, which an idle rank must match too": FLOATS[code]} for code in codes])

@@ -2,6 +2,9 @@
 
 import os
 import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,6 +96,7 @@ class Windows:
         # Marks the ranks that failed us. It is pinned, so a kernel can write it and the host read it with no sync.
         self.missing = torch.zeros(ranks.size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         self._missing = self.missing.numpy()
+        self._in_use, self._last_stream = threading.Lock(), None
 
     @classmethod
     def of(cls, ranks: Ranks, shape: WindowShape, device: torch.device) -> "Windows":
@@ -106,6 +110,29 @@ class Windows:
         if isinstance(found := ranks.windows[shape, device], str):
             raise NoPeerMemory(found)
         return found
+
+    @contextmanager
+    def one_call(self) -> Iterator[None]:
+        """Calls must use the windows one after another, and in the same order on every rank.
+
+        So a call on a new stream waits for the last one's stream. Two threads have no order, and the second is refused.
+        """
+        if not self._in_use.acquire(blocking=False):
+            raise RuntimeError("another thread is in a fused call on this group; make its calls one at a time")
+        try:
+            if self.shifts.is_cuda:
+                self._follow(torch.cuda.current_stream(self.shifts.device))
+            yield
+        finally:
+            self._in_use.release()
+
+    def _follow(self, stream: Any) -> None:
+        last, self._last_stream = self._last_stream, stream
+        if last is not None and last != stream:
+            with torch.cuda.stream(last):
+                was_captured = torch.cuda.is_current_stream_capturing()
+            if was_captured == torch.cuda.is_current_stream_capturing():  # A graph cannot wait for what is outside it.
+                stream.wait_stream(last)
 
     def check(self) -> None:
         if not self._missing.any():

@@ -15,16 +15,38 @@ from tilestep.moe.parallel import windows
 
 _TAG_BITS, _LATE, _DIFFERENT = map(tl.constexpr, (windows.TAG_BITS, windows.LATE, windows.DIFFERENT))
 
+# An arrival is a plain store and a poll a plain load. Over PCIe, peers' atomics are not atomic with each other, and a
+# poll that wrote its value back could undo an arrival.
 if is_interpreting():
 
     def _nanoseconds() -> tl.tensor:
         return tl.full([], time.monotonic_ns(), tl.int64)
+
+    def _store_release(ptrs: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+        tl.store(ptrs, value, mask=mask)
+
+    def _load_acquire(ptrs: tl.tensor) -> tl.tensor:
+        return tl.load(ptrs)
 
 else:
 
     @triton.jit
     def _nanoseconds() -> tl.tensor:
         return tl.extra.cuda.globaltimer()
+
+    @triton.jit
+    def _store_release(ptrs: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+        store: tl.constexpr = (
+            "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.release.sys.global.b64 [$1], $2; mov.b32 $0, 0; }"
+        )
+        tl.inline_asm_elementwise(
+            store, "=r,l,l,r,~{memory}", [ptrs.to(tl.int64), value, mask.to(tl.int32)], tl.int32, False, 1
+        )
+
+    @triton.jit
+    def _load_acquire(ptrs: tl.tensor) -> tl.tensor:
+        load: tl.constexpr = "ld.acquire.sys.global.b64 $0, [$1];"
+        return tl.inline_asm_elementwise(load, "=l,l,~{memory}", [ptrs.to(tl.int64)], tl.int64, False, 1)
 
 
 @triton.jit
@@ -136,14 +158,14 @@ def ep_handshake(
     if not failed:
         late, different = others, peers < 0
         theirs = arrivals_ptr + peer_offset(arrivals_ptr, shifts_ptr, peers, late) + rank
-        tl.atomic_xchg(theirs, (epoch << _TAG_BITS) + tag, mask=late, sem="release", scope="sys")
+        _store_release(theirs, (epoch << _TAG_BITS) + tag, late)
         deadline = _nanoseconds() + timeout_ns
         waiting = tl.max(late.to(tl.int32)) > 0
         while waiting:
             # The clock is read before the poll, so that time spent descheduled is not held against a peer. The
             # reduction makes every thread leave the loop together.
             expired = tl.max(tl.where(late, _nanoseconds() - deadline, 0)) > 0
-            arrivals = tl.atomic_add(arrivals_ptr + peers, 0, mask=late, sem="acquire", scope="sys")
+            arrivals = _load_acquire(arrivals_ptr + tl.minimum(peers, WORLD_SIZE - 1))
             arrived = late & (arrivals >> _TAG_BITS >= epoch)
             # At the second handshake, a peer may have gone on to its next call.
             different |= arrived & (epoch % 2 == 1) & (arrivals - (arrivals >> _TAG_BITS << _TAG_BITS) != tag)

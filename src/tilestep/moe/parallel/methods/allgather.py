@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tilestep.moe.api import fused_moe
+from tilestep.moe.parallel.agreement import DtypeWatch, compare_on_host
 from tilestep.moe.parallel.methods import packets
 from tilestep.moe.parallel.shard import Shard
 from tilestep.moe.parallel.step import Addresses, Step, pad_rows
@@ -20,9 +21,12 @@ def run(shard: Shard, step: Step, rows: int) -> tuple[Tensor, Tensor]:
     if ranks.size == 1:
         routes = {"expert_map": step.log2phy, "active_mask": step.active_mask, "shared": shard.replicated}
         return fused_moe(x, shard.weights, step.topk_ids, step.topk_weights, counts=counts, **routes, **options), counts  # type: ignore[arg-type]
-    addresses = Addresses.of(shard, step)
+    compare_on_host(ranks, rows, step.dtype_code)
+    addresses, watch = Addresses.of(shard, step), DtypeWatch.of(ranks, x.device)
     parts = [x, addresses.owners + 1, addresses.experts, addresses.factors]  # Plus 1, so zero padding has no owner.
-    everyone, owners, experts, factors = packets.unpack(ranks.gather(pad_rows(packets.pack(parts), rows)), parts)
+    packet = pad_rows(packets.pack(parts), rows)
+    received = ranks.gather(watch.tagged(packet, step.dtype_code) if watch else packet)
+    everyone, owners, experts, factors = packets.unpack(received, parts)
     ours = torch.where(owners == ranks.rank + 1, experts, -1)
     if ranks.rank < shard.shared_ranks:
         ours, factors = ours[:, -1:], factors[:, -1:]
@@ -33,4 +37,4 @@ def run(shard: Shard, step: Step, rows: int) -> tuple[Tensor, Tensor]:
     if shard.replicated is not None:
         ones = factors.new_ones(len(x), 1)
         total += fused_moe(x, shard.replicated, (ones * 0).int(), ones, active_mask=step.active_mask, **options)  # type: ignore[arg-type]
-    return total.to(x.dtype), counts
+    return (watch.guarded(total, received, step.dtype_code) if watch else total).to(x.dtype), counts

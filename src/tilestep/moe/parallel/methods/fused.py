@@ -63,12 +63,13 @@ def open_windows(shard: Shard, capacity: int) -> Windows:
 def run(shard: Shard, step: Step, rows: int, windows: Windows, timeout: float) -> tuple[Tensor, Tensor]:
     """`rows` is the same on every rank. If the windows hold fewer, the call runs in several rounds."""
     capacity, handshake = windows.shape.capacity, Handshake(call_tag(rows, step.dtype_code), timeout)
-    if rows <= capacity:
-        return _round(shard, step, rows, windows, handshake)
-    rounds = [
-        _round(shard, step.rows(slice(first, first + capacity)), min(capacity, rows - first), windows, handshake)
-        for first in range(0, rows, capacity)
-    ]
+    with windows.one_call():
+        if rows <= capacity:
+            return _round(shard, step, rows, windows, handshake)
+        rounds = [
+            _round(shard, step.rows(slice(first, first + capacity)), min(capacity, rows - first), windows, handshake)
+            for first in range(0, rows, capacity)
+        ]
     outs, counts = zip(*rounds, strict=True)
     return torch.cat(outs), torch.stack(counts).sum(0)
 
