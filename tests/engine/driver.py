@@ -1,7 +1,9 @@
 """One vLLM engine in a process of its own: `python driver.py job.json result.json`."""
 
 import json
+import os
 import sys
+import time
 from pathlib import Path
 
 
@@ -45,6 +47,14 @@ def watch_routers(llm):
     return routes
 
 
+def wait_for_the_other_rank(folder):
+    """A data-parallel engine that has finished must go on serving its experts."""
+    (folder / f"finished-{os.environ['VLLM_DP_RANK']}").touch()
+    deadline = time.monotonic() + 900
+    while len(list(folder.glob("finished-*"))) < 2 and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+
 def main(job):
     from vllm import LLM, SamplingParams
     from vllm.utils import jit_monitor
@@ -65,6 +75,8 @@ def main(job):
         assert llm.reset_prefix_cache()
         result[f"lost {state}"] = list(map(describe, generate(llm, job["waves"][0], sampling, index)))
     result["counts"] = llm.collective_rpc("tilestep_counts")[0] if hasattr(WorkerBase, "tilestep_counts") else None
+    if "outlives" in job:
+        wait_for_the_other_rank(Path(job["outlives"]))
     return result
 
 

@@ -38,9 +38,9 @@ def run_engine(folder, job, **changes):
     return {**json.loads((folder / "result.json").read_text()), "log": (folder / "log").read_text()}
 
 
-def assert_served(result, names):
+def assert_served(result, names, workers=1):
     print({name: (result["counts"][name]["served"], result["counts"][name]["declined"]) for name in names})
     assert "is switched on for" in result["log"]
     for name in names:
         assert result["counts"][name]["served"] > 0 and result["counts"][name]["declined"] == 0, result["counts"]
-        assert result["log"].count(f"tilestep is serving {name}\n") == 1
+        assert result["log"].count(f"tilestep is serving {name}\n") == workers

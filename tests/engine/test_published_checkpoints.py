@@ -33,6 +33,7 @@ DEEPSEEK = {
 MODELS = {
     "qwen3-next": lambda: transformers.Qwen3NextConfig(**QWEN, **HYBRID, shared_expert_intermediate_size=256),
     "qwen3-moe": lambda: transformers.Qwen3MoeConfig(**QWEN, norm_topk_prob=True),
+    "mixtral": lambda: transformers.MixtralConfig(**SIZES, num_local_experts=8, intermediate_size=256),
     "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, num_local_experts=8, intermediate_size=256),
     "deepseek-v3": lambda: transformers.DeepseekV3Config(**DEEPSEEK),
 }

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilestep.formats.base import Matrix
 from tilestep.integrations.common.seams import find
+from tilestep.integrations.vllm.dispatch import Dispatch
 from tilestep.integrations.vllm.refusals import ACTIVATION_NAMES
 from tilestep.integrations.vllm.repack import repacked
 from tilestep.integrations.vllm.schemes import Storage
@@ -24,6 +25,7 @@ class ServedExperts:
 
     def __init__(self, config: Any, storage: Storage, backend: str | None) -> None:
         self._storage, self.backend, self._warm = storage, backend, False
+        self.dispatch: Dispatch | None = None
         self.activation = ACTIVATION_NAMES[config.activation.value]
         self._describe(Layout(storage.format, config.is_act_and_mul, self.activation == "swigluoai", config.has_bias))
 
@@ -54,6 +56,8 @@ class ServedExperts:
     def run(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        if self.dispatch is not None:
+            return self.dispatch.run(self.weights(layer), x, topk_ids, topk_weights)
         config, weights, expert_map = layer.moe_config, self.weights(layer), layer.expert_map
         activation, limit, backend = self.activation, config.swiglu_limit, self.backend
         if not torch.compiler.is_compiling() and not self._warm:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilestep.integrations.common.seams import find, find_like, namesake, require_fields
 from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm import dispatch
 from tilestep.integrations.vllm.block import runner
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.experts import REPLACE_PARAMETER, ServedExperts
@@ -59,17 +60,24 @@ def prepare(settings: Settings) -> Callable[[], None]:
         method = build_bare()
         method.__class__ = ours
         method._tilestep = ServedExperts(moe_config, scheme.storage(method), settings.backend)
+        if dispatch.is_wanted(moe_config, settings):
+            if reason := dispatch.Dispatch.refusal(self):
+                tally.hand_back(dispatch.LAYERS, reason)
+            else:
+                tally.serve(dispatch.LAYERS)
+                method._tilestep.dispatch = dispatch.Dispatch(moe_config, method._tilestep.activation, settings)
         # Another process may have repacked such weights for vLLM's kernel, so vLLM must refuse them.
         method.supports_pre_processed_weights = False
         return method
 
     stock = find_like(f"{_LAYER}._get_quant_method", _get_quant_method)
-    install_block = runner.prepare(settings)
+    install_block, install_dispatch = runner.prepare(settings), dispatch.prepare(settings)
 
     def install() -> None:
         tally.watch(_LAYERS, _CALLS)
         find(_LAYER)._get_quant_method = _get_quant_method
         install_block()
+        install_dispatch()
 
     return install
 
@@ -104,4 +112,7 @@ def _our_class(path: str, scheme: Scheme) -> type:
     }
     for name, member in members.items():
         find_like(f"{path}.{name}", member)  # type: ignore[arg-type]
-    return namesake(find(path), {**members, "is_monolithic": False})
+    require_fields(path, ("supports_internal_mk",))
+    # If this is true, vLLM's runner leaves the exchange of tokens to `apply`.
+    exchanges = property(lambda self: self._tilestep.dispatch is not None)
+    return namesake(find(path), {**members, "is_monolithic": False, "supports_internal_mk": exchanges})

@@ -6,6 +6,7 @@ import torch
 
 from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.integrations.common.seams import find
+from tilestep.integrations.vllm.dispatch import is_wanted
 from tilestep.integrations.vllm.schemes import Scheme, Storage
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.moe.router.router import MAX_TOP_K
@@ -26,7 +27,15 @@ CONFIG_FIELDS = (
     "intermediate_size_per_partition", "is_act_and_mul", "is_lora_enabled", "max_num_tokens", "moe_backend",
     "moe_parallel_config", "num_local_experts", "swiglu_alpha", "swiglu_beta", "swiglu_limit",
 )  # fmt: skip
-PARALLEL_FIELDS = ("all2all_backend", "dp_size", "is_sequence_parallel", "pcp_size", "use_passthrough_all2all")
+PARALLEL_FIELDS = (
+    "all2all_backend",
+    "dp_size",
+    "ep_size",
+    "is_sequence_parallel",
+    "pcp_size",
+    "use_ep",
+    "use_passthrough_all2all",
+)
 # Other subclasses belong to models that reach into vLLM's kernel.
 _PLAIN_LAYERS = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
 _NEED_VLLMS_KERNEL = ("flint",)
@@ -45,7 +54,7 @@ def refusal(layer: Any, scheme: Scheme, storage: Storage, settings: Settings, vl
         or _wrong_storage(storage)
         or _not_wanted(config, scheme, storage, settings)
         or _no_kernels(config, storage, settings)
-        or _not_asked_for(storage, settings, vllm_has_kernel)
+        or _not_asked_for(config, storage, settings, vllm_has_kernel)
     )
 
 
@@ -138,10 +147,10 @@ def _no_kernels(config: Any, storage: Storage, settings: Settings) -> str | None
     return None
 
 
-def _not_asked_for(storage: Storage, settings: Settings, vllm_has_kernel: bool) -> str | None:
+def _not_asked_for(config: Any, storage: Storage, settings: Settings, vllm_has_kernel: bool) -> str | None:
     """This comes last, so that its advice is given only where following it works."""
     name = storage.format.name
-    if name in SERVED_BY_DEFAULT or settings.backend is not None or not vllm_has_kernel:
+    if name in SERVED_BY_DEFAULT or settings.backend is not None or not vllm_has_kernel or is_wanted(config, settings):
         return None
     backend = "torch" if find("vllm.platforms:current_platform").is_cpu() else "triton"
     return f"our {name} experts are not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves them"

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from tilestep._core.checks import SWITCH_WORDS, env_flag
+from tilestep.moe.parallel.selector import resolve_mode
 
 PARTS = ("conv", "slots", "moe", "gdn")
 BACKENDS = ("torch", "triton")
@@ -14,6 +15,7 @@ class Settings:
     parts: tuple[str, ...] = ()
     backend: str | None = None
     force_w8a8: bool = False  # Serve weight-only int8 experts too, by quantising their activations.
+    fused_mode: int = 0  # If not 0, we also exchange the tokens under data and expert parallelism.
 
 
 def read_settings() -> Settings:
@@ -28,4 +30,4 @@ def read_settings() -> Settings:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"TILESTEP_VLLM_BACKEND is {backend!r}; expected {' or '.join(BACKENDS)}")
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
-    return Settings(tuple(part for part in PARTS if names & {part, "all"}), backend, force)
+    return Settings(tuple(part for part in PARTS if names & {part, "all"}), backend, force, resolve_mode(None))

@@ -66,8 +66,8 @@ def _wrong_arithmetic(runner: Any) -> str | None:
 
 
 def _not_wanted(runner: Any, settings: Settings) -> str | None:
-    if runner.do_naive_dispatch_combine:
-        return "the ranks exchange their router's logits"
+    if runner.moe_config.dp_size > 1 or runner.moe_config.is_sequence_parallel:
+        return "the ranks exchange their tokens"
     if find("vllm.envs:VLLM_BATCH_INVARIANT"):
         return "VLLM_BATCH_INVARIANT is set, and our router rounds differently in other batch sizes"
     if settings.backend is None and not SERVED_BY_DEFAULT:

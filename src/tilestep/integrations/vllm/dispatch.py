@@ -1,0 +1,102 @@
+"""Our exchange of tokens in the place of vLLM's all-to-all, under data and expert parallelism."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from tilestep.integrations.common.seams import find, find_like
+from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.settings import Settings
+from tilestep.moe.parallel.layer import MAX_CAPACITY, ExpertParallelMoE
+from tilestep.moe.weights import ExpertWeights
+
+LAYERS = "dispatch_layers"
+_OUTPUT = "vllm.v1.worker.gpu.async_utils:AsyncOutput"
+_CONTEXT = "vllm.forward_context:get_forward_context"
+_LEAST_CAPACITY = 256
+_DEFAULT_TIMEOUT = 600  # That of vLLM's device groups. A rank may wait while another compiles.
+_in_use: "WeakSet[ExpertParallelMoE]" = WeakSet()
+
+
+def prepare(settings: Settings) -> Callable[[], None]:
+    """A failed exchange in a replayed graph can only give NaN. So a step's tokens are released only after a check."""
+    if not settings.fused_mode:
+        return lambda: None
+    stock = find_like(f"{_OUTPUT}.get_output", "(self)")
+
+    @wraps(stock)
+    def get_output(self: Any) -> Any:
+        output = stock(self)
+        for layer in _in_use:
+            layer.check()
+        return output
+
+    def install() -> None:
+        find(_OUTPUT).get_output = get_output
+
+    return install
+
+
+def is_wanted(config: Any, settings: Settings) -> bool:
+    return bool(settings.fused_mode and config.moe_parallel_config.use_ep and config.moe_parallel_config.dp_size > 1)
+
+
+class Dispatch:
+    """For one layer whose experts we serve. Each rank brings its own tokens, and gets their whole routed sum."""
+
+    def __init__(self, config: Any, activation: str, settings: Settings) -> None:
+        engine = find("vllm.config:get_current_vllm_config")()
+        self._options = {
+            "num_experts": config.num_experts,
+            "top_k": config.experts_per_token,
+            # A larger batch takes ALLTOALL, which cannot be captured.
+            "max_decode_tokens": max(engine.compilation_config.max_cudagraph_capture_size or 0, _LEAST_CAPACITY),
+            "activation": activation,
+            "swiglu_limit": config.swiglu_limit,
+            "fused_mode": settings.fused_mode,
+            "timeout": engine.parallel_config.distributed_timeout_seconds or _DEFAULT_TIMEOUT,
+            "backend": settings.backend,
+        }
+        group = find("vllm.distributed:get_tp_group")()
+        # Without sequence parallelism, tensor-parallel ranks hold the same tokens, and vLLM adds their results.
+        self._share = (
+            (0, 1) if config.moe_parallel_config.is_sequence_parallel else (group.rank_in_group, group.world_size)
+        )
+        self._context = find(_CONTEXT)
+        self._layer: ExpertParallelMoE | None = None
+
+    @staticmethod
+    def refusal(layer: Any) -> str | None:
+        """Why vLLM must exchange the tokens of this `RoutedExperts`, if it must."""
+        config, engine = layer.moe_config, find("vllm.config:get_current_vllm_config")()
+        if (
+            config.num_experts % config.moe_parallel_config.ep_size
+            or layer.expert_map_manager.placement_strategy != "linear"
+        ):
+            return "the ranks do not hold equal runs of consecutive experts"
+        if engine.parallel_config.use_ubatching:
+            return "microbatches would share one window"
+        if (engine.compilation_config.max_cudagraph_capture_size or 0) > MAX_CAPACITY:
+            return f"graphs of over {MAX_CAPACITY} tokens are captured"
+        if find("vllm.platforms:current_platform").is_cpu() and engine.compilation_config.mode:
+            return "on a CPU, torch.compile would trace the exchange; pass --enforce-eager"
+        return None
+
+    def run(self, weights: ExpertWeights, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        if self._layer is None:  # Every rank makes this first call together, in vLLM's profiling run.
+            group = find("vllm.distributed:get_ep_group")().device_group
+            self._layer = ExpertParallelMoE(weights, group=group, **self._options)
+            self._layer.warmup(x, topk_ids, topk_weights)
+            _in_use.add(self._layer)
+        self._layer._use(weights)
+        rank, size = self._share
+        ours = None if size == 1 else torch.arange(len(x), device=x.device) % size == rank
+        rows = max(self._context().dp_metadata.local_sizes)
+        out, _ = self._layer(x, topk_ids, topk_weights, active_mask=ours, max_rank_tokens=rows)
+        choice: Any = self._layer.last_choice
+        tally.serve(f"dispatch_{choice.method.value}")
+        return out

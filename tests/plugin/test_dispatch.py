@@ -1,0 +1,42 @@
+"""What `TILESTEP_FUSED_MC2` changes on one rank. `tests/engine` has the exchange itself."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from plugin.moe_layers import BACKEND, build
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
+
+from tilestep import CommMethod, ExpertParallelMoE, ExpertWeights, RankTimeout
+from tilestep.integrations.vllm import counts, dispatch
+from tilestep.moe.parallel.windows import LATE
+
+
+@pytest.fixture(autouse=True)
+def switched_on(monkeypatch):
+    monkeypatch.setenv("TILESTEP_FUSED_MC2", "2")
+    monkeypatch.setattr(AsyncOutput, "get_output", lambda self: "tokens")
+
+
+def test_without_data_parallelism_a_layer_exchanges_nothing(start, engine):
+    start("moe", backend=BACKEND)
+    assert not build(engine, "bf16").routed_experts.quant_method.supports_internal_mk
+    assert counts()["moe_layers"]["served"] == 1 and "dispatch_layers" not in counts()
+
+
+def test_a_steps_tokens_are_withheld_if_an_exchange_failed(start, one_rank, monkeypatch):
+    start("moe")
+    weights = ExpertWeights.quantize(torch.randn(2, 48, 16), torch.randn(2, 16, 24))
+    layer = ExpertParallelMoE(weights, num_experts=2, top_k=1, method=CommMethod.FUSED_MC2)
+    monkeypatch.setattr(dispatch, "_in_use", {layer})
+    assert AsyncOutput.get_output(None) == "tokens"
+    layer._windows.missing[0] = LATE  # As a replayed kernel leaves it.
+    with pytest.raises(RankTimeout):
+        AsyncOutput.get_output(None)
+
+
+@pytest.mark.parametrize(("experts", "placement"), [(7, "linear"), (8, "round_robin")])
+def test_experts_that_are_dealt_out_otherwise_keep_vllms_all_to_all(engine, experts, placement):
+    config = SimpleNamespace(num_experts=experts, moe_parallel_config=SimpleNamespace(ep_size=2))
+    layer = SimpleNamespace(moe_config=config, expert_map_manager=SimpleNamespace(placement_strategy=placement))
+    assert "equal runs of consecutive experts" in dispatch.Dispatch.refusal(layer)
