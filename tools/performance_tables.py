@@ -5,6 +5,7 @@ Each table follows a comment that names it, such as `<!-- h100: conv -->`.
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from tilestep.harness.measure.bench import OURS, REPEATED, Result
@@ -104,7 +105,7 @@ def table(file: str, kind: str) -> str:
         return (serving if kind == "serving" else busy_shares)(ServingRun.read(path))
     results = Run.read(path).results
     if kind == "everything":
-        return race(results, ("PyTorch", "transformers"))
+        return race([replace(r, case=f"{r.family}: {r.case}") for r in results], ("PyTorch", "transformers"))
     if make := {"eager": eager, "changing": changing, "methods": methods}.get(kind):
         return make(results)
     return race([result for result in results if result.family == kind], PEERS, ("windowed",))

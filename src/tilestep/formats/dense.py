@@ -33,7 +33,12 @@ class Dense(WeightFormat):
         return parts[0].to(dtype)
 
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
-        widened_matmul(rows, parts[0], out, spare)
+        weight = parts[0]
+        # Widening the weights would take twice as long as one row's product, which also sums in fp32.
+        if weight.is_cpu and len(rows) == 1 and weight.dtype == rows.dtype == torch.bfloat16 and weight.stride(1) == 1:
+            out.copy_(torch.mm(rows, weight.t()))
+        else:
+            widened_matmul(rows, weight, out, spare)
 
 
 def widened_matmul(rows: Tensor, weight: Tensor, out: Tensor, spare: Tensor) -> Tensor:
@@ -41,7 +46,9 @@ def widened_matmul(rows: Tensor, weight: Tensor, out: Tensor, spare: Tensor) -> 
     rows, step = rows.float(), len(spare)
     blocks = [(weight, out)] if len(weight) == step else zip(weight.split(step), out.split(step, 1), strict=True)
     for block, place in blocks:
-        widened = (spare if len(block) == step else spare[: len(block)]).copy_(block)
+        widened = block
+        if block.dtype != spare.dtype or not block.is_contiguous():
+            widened = (spare if len(block) == step else spare[: len(block)]).copy_(block)
         if 1 < len(rows) <= _FEW_ROWS:  # With the weights on the left this takes 0.6 of the time, on AVX2.
             place.copy_(torch.mm(widened, rows.t()).t())
         else:

@@ -1,10 +1,11 @@
 """Causal conv1d in plain PyTorch.
 
 Every token is first convolved as if the batch were one sequence. The first width - 1 tokens of each sequence are
-then done again, all at once, with their true history.
+then done again, all at once, with their true history. A decode step needs none of that, and takes a shorter way.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +15,13 @@ from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
 
 # Elements in one block of work: on a CPU the fp32 temporaries then stay in the L2 cache.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**17, 2**25
+_UNIFORM_ELEMENTS = 2**19
 
 
 class Filter:
     def __init__(self, weight: Tensor, bias: Tensor | None, silu: bool, sources: Sequence[Tensor | None]) -> None:
         """`sources` are the tensors whose values it will be given: x and the state."""
-        self.taps = weight.t().to(torch.float32).contiguous().unbind()
+        self.taps = weight.new_empty(weight.shape[::-1], dtype=torch.float32).copy_(weight.t()).unbind()
         self.bias = torch.zeros_like(self.taps[0]) if bias is None else bias.float().contiguous()
         self.silu = silu
         self.history = len(self.taps) - 1
@@ -42,16 +44,56 @@ class Filter:
 
 @torch.no_grad()
 def prefill(call: Prefill) -> None:
-    _convolve(call, call.x.t(), call.out.t())
+    x, out = call.x.t(), call.out.t()
+    if lines := _uniform_lines(call):
+        _convolve_uniform(call, lines, *(each.unflatten(0, (len(lines.numbers), -1)) for each in (x, out)))
+    else:
+        _convolve(call, x, out)
 
 
 @torch.no_grad()
 def update(call: Update) -> None:
     x, out = call.x, call.out
+    if lines := _uniform_lines(call):
+        count = len(lines.numbers)
+        _convolve_uniform(call, lines, *(t.mT if t.dim() == 3 else t.unflatten(0, (count, -1)) for t in (x, out)))
+        return
     rows = x.transpose(1, 2).flatten(0, 1) if x.dim() == 3 else x
     result = torch.empty_like(rows, memory_format=torch.contiguous_format)  # out may be x.
     _convolve(call, rows, result)
     out.copy_(result.view(x.shape[0], x.shape[2], x.shape[1]).transpose(1, 2) if x.dim() == 3 else result)
+
+
+class _Lines(NamedTuple):
+    numbers: list[int]
+    resume: bool
+
+
+def _uniform_lines(call: ConvCall) -> _Lines | None:
+    """The lines of a small batch whose sequences are all alike and hold every token, or else None."""
+    batch = call.batch
+    if batch.num_accepted_tokens is not None or not 0 < call.x.numel() <= _UNIFORM_ELEMENTS:
+        return None
+    found = batch.each_live_sequence()
+    if (
+        len({(each.length, each.has_initial) for each in found}) != 1
+        or len(found) * found[0].length != batch.num_tokens
+    ):
+        return None
+    return _Lines([each.line for each in found], found[0].has_initial and call.state is not None)
+
+
+def _convolve_uniform(call: ConvCall, lines: _Lines, x: Tensor, out: Tensor) -> None:
+    """x and out are [sequences, tokens, dim]."""
+    (count, length, dim), conv = x.shape, Filter(call.weight, call.bias, call.silu, (x, call.state))
+    first, pool = lines.numbers[0], None if call.state is None else call.state.mT[:, : conv.history]
+    adjacent = lines.numbers == list(range(first, first + count))
+    index = slice(first, first + count) if adjacent else torch.tensor(lines.numbers, device=x.device)
+    z = x.new_empty((count, conv.history + length, dim), dtype=torch.float32)
+    z[:, : conv.history], z[:, conv.history :] = pool[index] if pool is not None and lines.resume else 0, x
+    if pool is not None:
+        pool[index] = z[:, length:] if adjacent else z[:, length:].to(pool.dtype)
+    out.copy_(conv(z, *z.new_empty(2, count, length, dim)))
 
 
 def _convolve(call: ConvCall, x: Tensor, out: Tensor) -> None:
