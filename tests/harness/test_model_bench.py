@@ -187,11 +187,12 @@ def test_a_rank_gets_its_share_of_the_weights_and_of_the_routes(tmp_path, tp, ep
 
 
 def test_a_baseline_has_a_total_only_if_it_ran_every_operator(tmp_path):
-    parts = Share.of(Config.find(written(tmp_path))).parts(1, 1, "int8")[:3]
+    parts = Share.of(Config.find(written(tmp_path))).parts(1, 1, "int8")[:4]
     results = [
-        Result("conv", "", 1, {"tilestep": 2, "vLLM": 3, "fla": 4}),
+        Result("conv", "", 9, {"tilestep": 9}),  # The delta rule includes it.
         Result("slots", "", 10, {"tilestep": 20, "vLLM": 30}),
         Result("moe", "", 100, {"tilestep": 200, "vLLM": 400, "vLLM tuned": 300}),
+        Result("delta", "", 1, {"tilestep": 2, "vLLM": 3, "fla": 4}),
     ]
     total = totals(parts, results)[-1]
     assert total.times == {"tilestep": 12 + 20 + 1400, "vLLM": 18 + 30 + 2800, "vLLM tuned": 18 + 30 + 2100}
@@ -212,7 +213,7 @@ def test_bench_totals_a_prefill_and_a_decode_step(tmp_path, one_call_each):
     assert not any(result.failures for result in results.values())
     for step in ("prefill 4 x 16", "decode 4 x 1"):
         assert results[f"{step}: total"].times == dict.fromkeys(("tilestep", "PyTorch"), 5 * (6 + 1 + 7))
-        assert f"{step}: total" in text
+        assert f"{step}: total" in text and {f"{step}: conv x 6", f"{step}: delta x 6"} <= set(results)
 
 
 INT4_GROUP = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": False}}

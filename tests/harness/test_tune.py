@@ -51,6 +51,23 @@ def test_each_format_is_tuned_under_the_key_that_its_calls_look_up(format, tmp_p
     assert PlannedExperts.of(weights, Activation(), 3, 2, 8, INTERPRETER).tiles.block_m == 128
 
 
+@pytest.mark.interpreter
+def test_the_delta_rule_is_tuned_under_the_keys_that_its_calls_look_up(tmp_path, monkeypatch):
+    from tilestep._runtime import programs
+
+    launches = []
+    monkeypatch.setattr(programs, "build_program", lambda one: launches.extend(one.launches) or (lambda *_: None))
+    searches = FAMILIES["delta"].searches(SIZES, INTERPRETER)
+    assert [search.key.kernel for search in searches] == ["delta-update", "delta-scan", "delta-scan"]
+    for search in searches:
+        field = "warps" if search.key.kernel == "delta-update" else "groups"
+        tune.store(path := tmp_path / f"{len(launches)}.json", search.key, {field: 4})
+        load_tuned(path)
+        search.case.run(search.case.arguments(torch.device("cpu"), "triton"))
+        last = {launch.kernel.fn.__name__: launch.warps for launch in launches}
+        assert last[search.key.kernel.replace("-", "_")] == (4 if field == "warps" else 16)
+
+
 def test_a_table_changes_the_tiles_for_its_own_card_alone(tmp_path):
     path, default = tmp_path / "tuned.json", choose_tiles(SHAPE, INTERPRETER)
     tune.store(path, SHAPE.key(INTERPRETER), {"tokens": 32})

@@ -46,7 +46,7 @@ class DeltaShape:
 
     def key(self, kernel: str, target: Target, size: str | None = None) -> TunedKey:
         heads = self.heads
-        shape = f"heads={heads.num_k_heads}/{heads.num_v_heads} k={heads.head_k_dim} v={heads.head_v_dim}"
+        shape = f"k_heads={heads.num_k_heads} v_heads={heads.num_v_heads} k={heads.head_k_dim} v={heads.head_v_dim}"
         shape += f" itemsize={self.itemsize}" + (f" size={size}" if size else "")
         return TunedKey(target.name, f"delta-{kernel}", shape)
 
