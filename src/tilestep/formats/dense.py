@@ -33,12 +33,7 @@ class Dense(WeightFormat):
         return parts[0].to(dtype)
 
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
-        weight = parts[0]
-        # Widening the weights would take twice as long as one row's product, which also sums in fp32.
-        if weight.is_cpu and len(rows) == 1 and weight.dtype == rows.dtype == torch.bfloat16 and weight.stride(1) == 1:
-            out.copy_(torch.mm(rows, weight.t()))
-        else:
-            widened_matmul(rows, weight, out, spare)
+        widened_matmul(rows, parts[0], out, spare)
 
 
 def widened_matmul(rows: Tensor, weight: Tensor, out: Tensor, spare: Tensor) -> Tensor:
