@@ -62,6 +62,9 @@ class ServedLayer:
             return "its conv's activation is not SiLU, or its beta has a scale of its own"
         if layer.norm.bias is not None or layer.norm.group_size is not None or not layer.norm.norm_before_gate:
             return "its norm has a bias or groups, or comes after the gate"
+        key, value = layer.head_k_dim, layer.head_v_dim
+        if torch.version.hip and layer.num_spec and (key & (key - 1) or value & (value - 1) or value < 64):
+            return "on ROCm with speculation, vLLM would then warm up a kernel that does not take these heads"
         if layer.use_replayssm:
             return "ReplaySSM keeps states of its own"
         if (layer._checkpoint_alignment or 0) % CHECKPOINT_ALIGNMENT:
