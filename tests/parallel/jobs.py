@@ -141,7 +141,7 @@ def disagreeing_with_a_size(where, method, dtypes, sizes):
 def disagreeing_with_no_sync(where, method):
     """As under NCCL, where the hosts do not meet."""
     group, rank = dist.new_group(), dist.get_rank()
-    with mock.patch.object(dist, "get_backend", return_value="nccl"):
+    with mock.patch.object(dist, "get_backend_config", return_value="cpu:nccl"):
         ladder, layer = build(where, method=method, group=group)
     batch = ladder.batch([[3], [0]])
     ladder.check(layer(**batch, max_rank_tokens=3)[0], [4, 1])
@@ -151,6 +151,13 @@ def disagreeing_with_no_sync(where, method):
     for later in (layer.check, lambda: layer(**batch)):
         with pytest.raises(ValueError, match=f"^rank {1 - rank} called with another dtype of x"):
             later()
+
+
+def bypassing_the_host(where, name, config):
+    """For a CPU's tensors and a GPU's, on a group that describes itself in this way."""
+    group = dist.new_group()
+    with mock.patch.multiple(dist, get_backend=lambda group: name, get_backend_config=lambda group: config):
+        return [Ranks.of(group).bypass_host(torch.device(kind)) for kind in ("cpu", "cuda")]
 
 
 def from_two_threads(where):

@@ -9,6 +9,7 @@ from torch import Tensor
 from tilestep._core.checks import FLOATS, checking_values
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import require_agreement
+from tilestep.moe.parallel.step import Step
 
 _TAG_BYTES = 16  # One would do, but this keeps a packet's alignment.
 
@@ -18,14 +19,14 @@ def require_one_dtype(codes: Sequence[int]) -> None:
     require_agreement([{"x's dtype, which an idle rank must match too": FLOATS[code]} for code in codes])
 
 
-def compare_on_host(ranks: Ranks, rows: int | None, dtype_code: int) -> None:
+def compare_on_host(ranks: Ranks, rows: int | None, step: Step) -> None:
     """Collective. `rows` is what the call's buffers are sized for, or None if they follow the tokens.
 
     Gloo aborts the process on a message of the wrong size, so its ranks always compare first. On a device's own group
     one rank may replay a graph while another makes the call, so there the hosts meet only on request.
     """
-    if ranks.size > 1 and (not ranks.on_device or checking_values()):
-        sizes, dtypes = zip(*ranks.share_ints(-1 if rows is None else rows, dtype_code), strict=True)
+    if ranks.size > 1 and (not ranks.bypass_host(step.x.device) or checking_values()):
+        sizes, dtypes = zip(*ranks.share_ints(-1 if rows is None else rows, step.dtype_code), strict=True)
         require_one_dtype(dtypes)
         require_agreement([{"max_rank_tokens or global_bs": size if size >= 0 else "a prefill's"} for size in sizes])
 
@@ -40,7 +41,9 @@ class DtypeWatch:
     @classmethod
     def of(cls, ranks: Ranks, device: torch.device) -> "DtypeWatch | None":
         """The group's own, or None if its hosts always compare."""
-        if ranks.on_device and ranks.dtype_watch is None:
+        if not ranks.bypass_host(device):
+            return None
+        if ranks.dtype_watch is None:
             with torch.inference_mode(False):
                 ranks.dtype_watch = cls(ranks.size, device)
         return ranks.dtype_watch

@@ -18,8 +18,8 @@ class Ranks:
         self._group = None if group is None else weakref.ref(group)
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
-        self.on_device = self.size > 1 and "gloo" not in dist.get_backend(group)  # The collectives need no host.
-        self._side = _host_channel(group) if self.on_device else None
+        self._side = _host_channel(group) if self.size > 1 and "gloo" not in dist.get_backend(group) else None
+        self._backends = dist.get_backend_config(group).split(",") if self.size > 1 else []
         self.on_one_host = len(set(self.share(_host_identity()))) == 1
         self.windows: dict[object, Any] = {}
         self.dtype_watch: Any = None
@@ -45,6 +45,10 @@ class Ranks:
         if (group := self._group()) is None:
             raise RuntimeError("this layer's process group has been destroyed")
         return group
+
+    def bypass_host(self, device: torch.device) -> bool:
+        """Whether there are collectives, and those on this device's tensors need no host, as NCCL's do not."""
+        return self.size > 1 and f"{device.type}:gloo" not in self._backends
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's `value`, on the host."""

@@ -21,7 +21,7 @@ def run(shard: Shard, step: Step, rows: int) -> tuple[Tensor, Tensor]:
     if ranks.size == 1:
         routes = {"expert_map": step.log2phy, "active_mask": step.active_mask, "shared": shard.replicated}
         return fused_moe(x, shard.weights, step.topk_ids, step.topk_weights, counts=counts, **routes, **options), counts  # type: ignore[arg-type]
-    compare_on_host(ranks, rows, step.dtype_code)
+    compare_on_host(ranks, rows, step)
     addresses, watch = Addresses.of(shard, step), DtypeWatch.of(ranks, x.device)
     parts = [x, addresses.owners + 1, addresses.experts, addresses.factors]  # Plus 1, so zero padding has no owner.
     packet = pad_rows(packets.pack(parts), rows)

@@ -14,7 +14,7 @@ from tilestep.moe.torch_backend import Inputs
 def run(shard: Shard, step: Step) -> tuple[Tensor, Tensor]:
     """A token goes once to each rank that it has a route to, and a row comes back for each route."""
     ranks, addresses = shard.ranks, Addresses.of(shard, step)
-    compare_on_host(ranks, None, step.dtype_code)
+    compare_on_host(ranks, None, step)
     inputs, experts = compute.quantize(shard, step.x, shard.weights), addresses.by_rank(ranks.size, len(step.x))
     routed = experts >= 0
     sizes = F.pad(torch.stack([routed.any(2).sum(1), routed.sum((1, 2))], 1), (0, 1), value=step.dtype_code)

@@ -13,7 +13,7 @@ from tilestep.moe.torch_backend import Inputs
 def run(shard: Shard, step: Step, rows: int) -> tuple[Tensor, Tensor]:
     """Every rank sends every rank `rows` rows, which are zeros where the token has no route there."""
     ranks, addresses, tokens = shard.ranks, Addresses.of(shard, step), len(step.x)
-    compare_on_host(ranks, rows, step.dtype_code)
+    compare_on_host(ranks, rows, step)
     inputs, experts = compute.quantize(shard, step.x, shard.weights), addresses.by_rank(ranks.size, rows)
     payload = torch.where((experts >= 0).any(2, keepdim=True), pad_rows(packets.pack(inputs), rows), 0)
     packet, watch = packets.pack([payload, experts]), DtypeWatch.of(ranks, step.x.device)
