@@ -100,7 +100,9 @@ def test_an_operator_may_have_several_outputs():
         operator(Call(x, low=mine, high=mine))
 
 
-@pytest.mark.parametrize("case", [family.checks[0] for family in FAMILIES.values()], ids=FAMILIES)
+@pytest.mark.parametrize(
+    "case", [next(case for case in family.checks if case.runs_on_ascend) for family in FAMILIES.values()], ids=FAMILIES
+)
 def test_a_plan_holds_no_tensor(where, case):
     arguments = case.arguments(where.device, where.backend)
     case.run(arguments)

@@ -62,7 +62,7 @@ def _on_gpu(heads: HeadSizes) -> list[Case]:
 
 CHANGING: list[Case] = [
     PrefillCase("gated_delta_fn", [256] * 4, (2, 4, 64, 64)),
-    UpdateCase("gated_delta_update", [1] * 256, (2, 4, 64, 64)),
+    UpdateCase("gated_delta_update", [1] * 512, (2, 4, 64, 64)),
 ]
 
 
