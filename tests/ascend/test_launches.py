@@ -2,7 +2,9 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from subprocess import CalledProcessError
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from tilestep import (
     warmup,
 )
 from tilestep._core.sizes import example_of
-from tilestep._runtime import compiler, programs
+from tilestep._runtime import compiler, programs, triton_compat
 from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import kernel_target
 from tilestep.harness.families import CHECKS
@@ -203,6 +205,17 @@ def test_the_cases_of_tilestep_check(compiled):
     for case in [case for case in CHECKS if case.runs_on_ascend]:
         run(replace(case, gather=None) if isinstance(case, SlotCase) else case)
     require_sound(compiled)
+
+
+@pytest.mark.parametrize(("status", "failures", "calls"), [(-6, 2, 3), (-6, 9, 5), (1, 1, 1)])
+def test_a_compiler_that_crashes_is_tried_again_and_one_that_refuses_is_not(monkeypatch, status, failures, calls):
+    outcomes = Mock(side_effect=[*[CalledProcessError(status, "adapter")] * failures, "binary"])
+    monkeypatch.setattr(triton, "compile", outcomes)
+    monkeypatch.setattr(triton_compat, "ASTSource", Mock())
+    target = SimpleNamespace(vendor="npu", arch="Ascend910B3", warp_size=0)
+    with nullcontext() if calls > failures else pytest.raises(CalledProcessError):
+        assert triton_compat.compile_kernel(None, triton_compat.Signature({}, {}, {}), target, {}) == "binary"
+    assert outcomes.call_count == calls
 
 
 def test_grids_stay_within_the_cores_at_any_size(compiled, monkeypatch):

@@ -59,6 +59,8 @@ def to_linalg(source, target, options):
     try:
         linalg = stages["ttadapter"](module, metadata)
     except subprocess.CalledProcessError as error:
+        if error.returncode < 0:  # A crash, which the library answers by trying again.
+            raise
         raise RuntimeError(f"Ascend's adapter refuses {source.name}:\n{error.stderr.decode()[:3000]}") from None
     masked = _run(_ADAPTER, "--discrete-mask-access-conversion", input=str(module)).stdout
     return Kernel(

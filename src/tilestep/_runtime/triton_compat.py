@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from subprocess import CalledProcessError
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -51,6 +52,10 @@ def stream_getter() -> Callable[[int], int]:
     return triton.runtime.driver.active.get_current_stream
 
 
+# triton-ascend 3.2's adapter reads freed memory on some kernels, and then aborts in a few runs of a hundred.
+_NPU_RETRIES = 4
+
+
 def compile_kernel(kernel: Any, signature: Signature, target: Any, options: dict[str, Any]) -> Any:
     if target.vendor == "npu":
         # Triton 3.2 lists only the run-time arguments, and Ascend's compiler has no use for alignments.
@@ -59,7 +64,14 @@ def compile_kernel(kernel: Any, signature: Signature, target: Any, options: dict
     else:
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in signature.divisors.items()}
         source = ASTSource(kernel, signature.types, signature.constants, attributes)
-    return triton.compile(source, target=GPUTarget(target.vendor, target.arch, target.warp_size), options=options)
+    chip = GPUTarget(target.vendor, target.arch, target.warp_size)
+    for _ in range(_NPU_RETRIES if target.vendor == "npu" else 0):
+        try:
+            return triton.compile(source, target=chip, options=options)
+        except CalledProcessError as error:
+            if error.returncode >= 0:  # It refused the kernel, and was not killed by a signal.
+                raise
+    return triton.compile(source, target=chip, options=options)
 
 
 def report_compilation(kernel: Any, signature: Signature, device: int | None, options: dict[str, Any]) -> None:
