@@ -24,18 +24,8 @@ from tilestep._runtime.launch import pointer, stride_of
 _ANY_LINE = 2**63 - 1
 
 
-class LiveSequences(NamedTuple):
-    """The sequences that are neither padding nor empty. Each field has an entry for each of them."""
-
-    start: Tensor
-    length: Tensor
-    line: Tensor
-    has_initial: Tensor
-    accepted: Tensor | None
-
-
 class LiveSequence(NamedTuple):
-    """One such sequence, on the host."""
+    """A sequence that is not padding and has tokens."""
 
     number: int
     start: int
@@ -100,26 +90,8 @@ class StateBatch(NamedTuple):
             used &= lengths > 0
         refuse_repeats(name, lines, used, "a line that no other sequence uses")
 
-    def live_sequences(self, device: torch.device) -> LiveSequences:
+    def live_sequences(self) -> list[LiveSequence]:
         """For the "torch" back end. This reads the device."""
-        if self.query_start_loc is None:
-            starts = torch.arange(self.num_seqs + 1, device=device) * (self.max_query_len or 0)
-        else:
-            starts = self.query_start_loc.long()
-        start, end, line = starts[:-1], starts[1:], self._lines(device)
-        live = (start >= 0) & (start < end) & (end <= self.num_tokens) & self.is_real(line)
-        if self.num_lines is not None:
-            live &= line < self.num_lines
-        if self.max_query_len is not None:
-            live &= end - start <= self.max_query_len
-        flags, accepted = self.has_initial_state, self.num_accepted_tokens
-        has_initial = torch.full_like(live, self.is_update) if flags is None else flags != 0
-        keep = live.nonzero()[:, 0]
-        accepted = None if accepted is None else accepted[keep].long()
-        return LiveSequences(start[keep], (end - start)[keep], line[keep], has_initial[keep], accepted)
-
-    def each_live_sequence(self) -> list[LiveSequence]:
-        """`live_sequences` as a list, which costs less for a few sequences."""
         count, longest, indices = self.num_seqs, self.max_query_len, self.state_indices
 
         def listed(vector: Tensor | None, default: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep.recurrent.batch import LiveSequences
+from tilestep.recurrent.batch import LiveSequence
 from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
 
 # Elements in one block of work: on a CPU the fp32 temporaries then stay in the L2 cache.
@@ -42,66 +42,73 @@ class Filter:
         return y.div_(torch.neg(y, out=spare).exp_().add_(1)) if self.silu else y
 
 
+class _Sequences(NamedTuple):
+    """Live sequences as columns. The first three fields are int64."""
+
+    start: Tensor
+    length: Tensor
+    line: Tensor
+    has_initial: Tensor
+    accepted: Tensor | None
+
+    @classmethod
+    def of(cls, found: list[LiveSequence], device: torch.device) -> "_Sequences":
+        _, *columns, accepted = zip(*found, strict=True)
+        counts = None if accepted[0] is None else torch.tensor(accepted, device=device)
+        return cls._make((*(torch.tensor(column, device=device) for column in columns), counts))
+
+
 @torch.no_grad()
 def prefill(call: Prefill) -> None:
-    x, out = call.x.t(), call.out.t()
-    if lines := _uniform_lines(call):
-        _convolve_uniform(call, lines, *(each.unflatten(0, (len(lines.numbers), -1)) for each in (x, out)))
+    x, out, found = call.x.t(), call.out.t(), call.batch.live_sequences()
+    if _is_uniform(call, found):
+        _convolve_uniform(call, found, *(each.unflatten(0, (len(found), -1)) for each in (x, out)))
     else:
-        _convolve(call, x, out)
+        _convolve(call, found, x, out)
 
 
 @torch.no_grad()
 def update(call: Update) -> None:
-    x, out = call.x, call.out
-    if lines := _uniform_lines(call):
-        count = len(lines.numbers)
-        _convolve_uniform(call, lines, *(t.mT if t.dim() == 3 else t.unflatten(0, (count, -1)) for t in (x, out)))
+    x, out, found = call.x, call.out, call.batch.live_sequences()
+    if _is_uniform(call, found):
+        _convolve_uniform(call, found, *(t.mT if t.dim() == 3 else t.unflatten(0, (len(found), -1)) for t in (x, out)))
         return
     rows = x.transpose(1, 2).flatten(0, 1) if x.dim() == 3 else x
     result = torch.empty_like(rows, memory_format=torch.contiguous_format)  # out may be x.
-    _convolve(call, rows, result)
+    _convolve(call, found, rows, result)
     out.copy_(result.view(x.shape[0], x.shape[2], x.shape[1]).transpose(1, 2) if x.dim() == 3 else result)
 
 
-class _Lines(NamedTuple):
-    numbers: list[int]
-    resume: bool
+def _is_uniform(call: ConvCall, found: list[LiveSequence]) -> bool:
+    """Whether the batch is small, and its sequences are all alike and hold every token."""
+    return (
+        0 < call.x.numel() <= _UNIFORM_ELEMENTS
+        and len({(each.length, each.has_initial) for each in found}) == 1
+        and found[0].accepted is None
+        and len(found) * found[0].length == call.batch.num_tokens
+    )
 
 
-def _uniform_lines(call: ConvCall) -> _Lines | None:
-    """The lines of a small batch whose sequences are all alike and hold every token, or else None."""
-    batch = call.batch
-    if batch.num_accepted_tokens is not None or not 0 < call.x.numel() <= _UNIFORM_ELEMENTS:
-        return None
-    found = batch.each_live_sequence()
-    if (
-        len({(each.length, each.has_initial) for each in found}) != 1
-        or len(found) * found[0].length != batch.num_tokens
-    ):
-        return None
-    return _Lines([each.line for each in found], found[0].has_initial and call.state is not None)
-
-
-def _convolve_uniform(call: ConvCall, lines: _Lines, x: Tensor, out: Tensor) -> None:
+def _convolve_uniform(call: ConvCall, found: list[LiveSequence], x: Tensor, out: Tensor) -> None:
     """x and out are [sequences, tokens, dim]."""
     (count, length, dim), conv = x.shape, Filter(call.weight, call.bias, call.silu, (x, call.state))
-    first, pool = lines.numbers[0], None if call.state is None else call.state.mT[:, : conv.history]
-    adjacent = lines.numbers == list(range(first, first + count))
-    index = slice(first, first + count) if adjacent else torch.tensor(lines.numbers, device=x.device)
+    lines, first = [each.line for each in found], found[0].line
+    pool = None if call.state is None else call.state.mT[:, : conv.history]
+    adjacent = lines == list(range(first, first + count))
+    index = slice(first, first + count) if adjacent else torch.tensor(lines, device=x.device)
     z = x.new_empty((count, conv.history + length, dim), dtype=torch.float32)
-    z[:, : conv.history], z[:, conv.history :] = pool[index] if pool is not None and lines.resume else 0, x
+    z[:, : conv.history], z[:, conv.history :] = pool[index] if pool is not None and found[0].has_initial else 0, x
     if pool is not None:
         pool[index] = z[:, length:] if adjacent else z[:, length:].to(pool.dtype)
     out.copy_(conv(z, *z.new_empty(2, count, length, dim)))
 
 
-def _convolve(call: ConvCall, x: Tensor, out: Tensor) -> None:
+def _convolve(call: ConvCall, live: list[LiveSequence], x: Tensor, out: Tensor) -> None:
     """x and out are token-major, [tokens, dim]."""
-    found, state = call.batch.live_sequences(x.device), call.state
-    if not found.start.numel() or not x.numel():
+    if not live or not x.numel():
         out.zero_()
         return
+    found, state = _Sequences.of(live, x.device), call.state
     conv = Filter(call.weight, call.bias, call.silu, (x, state))
     tokens, dim = x.shape
     block = _CPU_BLOCK if x.is_cpu else _DEVICE_BLOCK
@@ -109,7 +116,7 @@ def _convolve(call: ConvCall, x: Tensor, out: Tensor) -> None:
         _convolve_flat(conv, x, out, min(max(block // dim, 16), tokens))
     step = max(8 * block // (dim * len(conv.taps)), 1)
     for first in range(0, len(found.start), step):
-        some = LiveSequences(*(None if field is None else field[first : first + step] for field in found))  # type: ignore[arg-type]
+        some = _Sequences(*(None if field is None else field[first : first + step] for field in found))  # type: ignore[arg-type]
         history = _read_history(state, some, conv.history, x)
         _redo_heads(conv, x, history, some, out)
         if state is not None:
@@ -130,7 +137,7 @@ def _convolve_flat(conv: Filter, x: Tensor, out: Tensor, step: int) -> None:
         out[first : first + count] = conv(z[: len(rows)].copy_(rows), y[:count], spare[:count])
 
 
-def _read_history(state: Tensor | None, found: LiveSequences, count: int, x: Tensor) -> Tensor:
+def _read_history(state: Tensor | None, found: _Sequences, count: int, x: Tensor) -> Tensor:
     """The history of each sequence, as fp32 [sequences, count, dim]."""
     if state is None:
         return x.new_zeros((len(found.start), count, x.shape[1]), dtype=torch.float32)
@@ -141,7 +148,7 @@ def _read_history(state: Tensor | None, found: LiveSequences, count: int, x: Ten
     return history.index_fill_(0, (~found.has_initial).nonzero()[:, 0], 0)
 
 
-def _redo_heads(conv: Filter, x: Tensor, history: Tensor, found: LiveSequences, out: Tensor) -> None:
+def _redo_heads(conv: Filter, x: Tensor, history: Tensor, found: _Sequences, out: Tensor) -> None:
     offsets = torch.arange(min(conv.history, int(found.length.max())), device=x.device)
     tokens = (found.start[:, None] + offsets).clamp(max=x.shape[0] - 1)
     z = torch.cat([history, x[tokens].float()], 1)
@@ -150,7 +157,7 @@ def _redo_heads(conv: Filter, x: Tensor, history: Tensor, found: LiveSequences, 
     out[tokens[sequence, offset]] = heads[sequence, offset]
 
 
-def _write_state(state: Tensor, x: Tensor, history: Tensor, found: LiveSequences) -> None:
+def _write_state(state: Tensor, x: Tensor, history: Tensor, found: _Sequences) -> None:
     """Store columns of z = concat(history, x) in state, [lines, columns, dim]."""
     count = history.shape[1]
     if found.accepted is None:

@@ -20,7 +20,7 @@ _NEGLIGIBLE_LOG_DECAY = -40.0  # A smaller factor could make subnormal numbers, 
 @torch.no_grad()
 def run(call: DeltaCall) -> None:
     qkvz, ba, out, rows = call.qkvz, call.ba, call.out, call.token_indices
-    sequences = call.batch.each_live_sequence()
+    sequences = call.batch.live_sequences()
     if rows is not None:
         inside = (rows >= 0) & (rows < len(qkvz))
         tokens, rows = inside.nonzero()[:, 0], rows[inside].long()
