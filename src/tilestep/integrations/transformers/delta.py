@@ -92,11 +92,8 @@ def _project(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _weights(layer: Any) -> GatedDeltaWeights:
     """They are read at each call, so that they follow every change."""
-    sizes, norm, conv = (
-        (layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim),
-        layer.norm,
-        layer.conv1d,
-    )
+    sizes = layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
+    norm, conv = layer.norm, layer.conv1d
     heads = Heads(*sizes, norm.variance_epsilon, norm.activation, hasattr(layer, "in_proj_qkvz"), False)
     return GatedDeltaWeights._unchecked(conv.weight[:, 0], layer.A_log, layer.dt_bias, norm.weight, conv.bias, heads)
 

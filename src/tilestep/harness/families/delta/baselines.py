@@ -14,8 +14,8 @@ from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer, requir
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.delta import vllm_layer
 from tilestep.harness.families.delta.cases import DeltaCase, UpdateCase
-from tilestep.harness.families.delta.oracle import in_plain_order
 from tilestep.harness.measure.timing import rotation_count
+from tilestep.recurrent.gated_delta.torch_backend import split_projections
 
 _TRANSFORMERS = "transformers.models.qwen3_5.modeling_qwen3_5"
 _FLA_CONV, _FLA_NORM, _FLA_RULE = "fla.modules.causal_conv1d", "fla.modules.fused_norm_gate", "fla.ops.gated_delta_rule"
@@ -51,11 +51,7 @@ def _in_batch_order(case: DeltaCase, given: Arguments) -> tuple[Tensor, Tensor]:
 
 def _projections(given: Arguments) -> tuple[Tensor, ...]:
     """q|k|v, z, b and a in plain order."""
-    weights, qkvz, ba = given["weights"], given["qkvz"], given["ba"]
-    if not weights.interleaved:
-        return *qkvz.tensor_split([len(weights.conv_weight)], 1), *ba.chunk(2, 1)
-    *qkv, z, b, a = in_plain_order(qkvz, ba, weights)
-    return torch.cat(qkv, 1), z, b, a
+    return split_projections(given["weights"]._heads, given["qkvz"], given["ba"])
 
 
 def _rule_inputs(case: DeltaCase, weights: Any, mixed: Tensor, b: Tensor, a: Tensor) -> tuple[Tensor, ...]:

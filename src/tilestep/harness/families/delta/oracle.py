@@ -19,7 +19,7 @@ class Answer(NamedTuple):
     states: Tensor
 
 
-def in_plain_order(qkvz: Tensor, ba: Tensor, weights: GatedDeltaWeights) -> list[Tensor]:
+def _in_plain_order(qkvz: Tensor, ba: Tensor, weights: GatedDeltaWeights) -> list[Tensor]:
     """q, k, v, z, b and a, each [tokens, its columns]."""
     runs = weights.num_k_heads if weights.interleaved else 1
     keys, values = weights.num_k_heads * weights.head_k_dim // runs, weights.num_v_heads * weights.head_v_dim // runs
@@ -31,7 +31,7 @@ def _tokens(
     qkvz: Tensor, ba: Tensor, weights: GatedDeltaWeights, history: Tensor, state: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """For each token: its output, every conv input so far as [channels, columns], and the state after it."""
-    q, k, v, z, b, a = in_plain_order(qkvz, ba, weights)
+    q, k, v, z, b, a = _in_plain_order(qkvz, ba, weights)
     inputs, length, width = torch.cat([history, torch.cat([q, k, v], 1).t()], 1), len(qkvz), history.shape[1] + 1
     mixed = torch.zeros_like(inputs[:, :length])
     for j in range(width):

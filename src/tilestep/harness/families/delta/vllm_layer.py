@@ -74,12 +74,8 @@ def _layer(case: DeltaCase, given: Arguments) -> Any:
 
 def metadata_of(case: DeltaCase, given: Arguments, prefill_backend: str) -> Any:
     """A prefill case's one-token sequences come first, as an engine's decodes do."""
-    build, lines, count, tokens = (
-        require(MODULE).GDNAttentionMetadata,
-        given["state_indices"],
-        len(case.lengths),
-        case.num_tokens,
-    )
+    build, lines = require(MODULE).GDNAttentionMetadata, given["state_indices"]
+    count, tokens = len(case.lengths), case.num_tokens
     if "num_accepted_tokens" in given:
         return build(
             0, 0, 0, 0, count, tokens, tokens, spec_query_start_loc=given["query_start_loc"],
