@@ -84,6 +84,7 @@ def _signature_of(launch: Launch, target: Target) -> triton_compat.Signature:
             divisors[path] = ALIGNMENT if value.aligned else value.dtype.itemsize
             return "*" + element_types[value.dtype]
         if isinstance(value, tuple):
+            _check_order(value)
             return same_kind(value, [type_of(item, (*path, index), "i64") for index, item in enumerate(value)])
         if isinstance(value, Multiple):
             divisors[path] = value.of
@@ -96,6 +97,17 @@ def _signature_of(launch: Launch, target: Target) -> triton_compat.Signature:
         # Triton 3.2 reads only integer annotations.
         types[parameter.name] = type_of(given, (position,), parameter.annotation_type or "fp32")
     return triton_compat.Signature(types, constants, divisors)
+
+
+def _check_order(items: tuple[Any, ...]) -> None:
+    """Triton 3.6 turns the constants of a nested tuple into None, unless a constant follows it or only tuples do."""
+
+    def has_constant(value: Any) -> bool:
+        return any(map(has_constant, value)) if isinstance(value, tuple) else isinstance(value, Fixed)
+
+    last = max((i for i, item in enumerate(items) if item is None or isinstance(item, Fixed)), default=-1)
+    if any(map(has_constant, items[last + 1 :])) and not all(isinstance(item, tuple) for item in items):
+        raise RuntimeError(f"a {type(items).__name__} that holds a tuple with constants must end with a constant")
 
 
 def _build(kernel: Any, signature: triton_compat.Signature, target: Target, options: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,6 +89,18 @@ def nested(function: Any, args: Mapping[str, Any]) -> tuple[Any, ...]:
 
     parameters = inspect.signature(function.fn).parameters.values()
     return tuple(map(argument, takewhile(lambda parameter: parameter.name in args, parameters)))
+
+
+class Step(NamedTuple):
+    """A call that a kernel may leave out. Triton 3.6 cannot ask `is None` of a tuple that holds a None."""
+
+    args: tuple[Any, ...] | None
+    runs: Fixed
+
+
+def step(function: Any, args: Mapping[str, Any] | None) -> Step:
+    """For `if step.runs: function(*step.args)`. With no `args` it does not run."""
+    return Step(None if args is None else nested(function, args), Fixed(args is not None))
 
 
 def pointer(tensor: Any, aligned: bool = False) -> Any:

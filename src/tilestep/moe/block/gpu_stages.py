@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilestep._core.intmath import ceil_div
-from tilestep._runtime.launch import Launch, Pointer, nested
+from tilestep._runtime.launch import Launch, Pointer, nested, step
 from tilestep.moe.arguments import BlockCall
 from tilestep.moe.block.kernel_block import combine_when_last, moe_block_matmul, moe_block_prepare, requantize_when_last
 from tilestep.moe.common.kernel_combine import sum_routes
@@ -73,11 +73,11 @@ def add_fused_experts(
         every_token = {"ROWS": size_class(tokens), "PDL": False}
         args = {
             "prepare": nested(moe_prepare, {**prepare.args, "PDL": False}),
-            "select": nested(router_select, {**select.args, **every_token}) if few else None,
-            "gate": gate and nested(gate_token, gate.args),
-            "quantize_for_shared": shared
-            and own_inputs
-            and nested(quantize_token, pipeline.token_args(shared, x, own_inputs)),
+            "select": step(router_select, {**select.args, **every_token} if few else None),
+            "gate": step(gate_token, gate and gate.args),
+            "quantize_for_shared": step(
+                quantize_token, shared and own_inputs and pipeline.token_args(shared, x, own_inputs)
+            ),
             "arrivals_ptr": counters.pointer,
             "num_counters": counters.total,
             "PDL": pipeline.target.supports_pdl,
@@ -141,7 +141,7 @@ def _add_first_matmul(pipeline: GpuPipeline, branches: list[_Branch], counters: 
     matmuls = _in_one_grid([pipeline.matmul_launch(b.inputs, b.grouping, b.experts, "w13", b.h) for b in branches])
     programs, first_counter = [], 0
     for (experts, grouping, _, h, quantized, _), matmul in zip(branches, matmuls, strict=True):
-        requantize = None
+        args = None
         if quantized and experts.format.inputs:
             block = row_block(h.columns)
             args = {
@@ -159,8 +159,9 @@ def _add_first_matmul(pipeline: GpuPipeline, branches: list[_Branch], counters: 
                 "BLOCK": block,
                 "DISCARD": h.discard,
             }
-            requantize = nested(requantize_when_last, args)
-        programs.append((nested(moe_matmul, matmul.args), requantize, None))
+        programs.append(
+            (nested(moe_matmul, matmul.args), step(requantize_when_last, args), step(combine_when_last, None))
+        )
         first_counter += grouping.max_tiles
     _add_together(pipeline, matmuls, programs)
 
@@ -180,7 +181,11 @@ def _add_second_matmul(
         "TOKENS_BLOCK": size_class(tokens),
     }
     programs = [
-        (nested(moe_matmul, matmul.args), None, args and nested(combine_when_last, {**matmul.args, **args}))
+        (
+            nested(moe_matmul, matmul.args),
+            step(requantize_when_last, None),
+            step(combine_when_last, args and {**matmul.args, **args}),
+        )
         for matmul in matmuls
     ]
     _add_together(pipeline, matmuls, programs)

@@ -29,7 +29,7 @@ def moe_block_prepare(
     num_counters: tl.int32,
     PDL: tl.constexpr,
 ) -> None:
-    """`moe_prepare`, after some more work in each program. All but `prepare` may be None.
+    """`moe_prepare`, after some more work in each program. All but `prepare` are `Step`s.
 
     For 4 tokens the grid is 1 + 4 programs. Program 0 zeroes the matmuls' counters, takes the top-k of all four tokens
     and groups their routes. Program 1 gates token 0 for the shared expert, and quantises it as the experts need.
@@ -39,14 +39,14 @@ def moe_block_prepare(
         for first in range(0, num_counters, _ZEROED_BLOCK):
             counters = first + tl.arange(0, _ZEROED_BLOCK)
             tl.store(arrivals_ptr + counters * COUNTER_STRIDE, 0, mask=counters < num_counters)
-        if select is not None:
-            router_select(*select)
+        if select.runs:
+            router_select(*select.args)
             tl.debug_barrier()
     else:
-        if gate is not None:
-            gate_token(*gate, tl.program_id(0) - 1)
-        if quantize_for_shared is not None:
-            quantize_token(*quantize_for_shared, tl.program_id(0) - 1)
+        if gate.runs:
+            gate_token(*gate.args, tl.program_id(0) - 1)
+        if quantize_for_shared.runs:
+            quantize_token(*quantize_for_shared.args, tl.program_id(0) - 1)
     moe_prepare(*prepare)
 
 
@@ -117,10 +117,10 @@ def combine_when_last(
 @triton.jit
 def _run_program(matmul: "tl.tuple", requantize: "tl.tuple", combine: "tl.tuple") -> None:
     moe_matmul(*matmul)
-    if requantize is not None:
-        requantize_when_last(*requantize)
-    if combine is not None:
-        combine_when_last(*combine)
+    if requantize.runs:
+        requantize_when_last(*requantize.args)
+    if combine.runs:
+        combine_when_last(*combine.args)
 
 
 @triton.jit
@@ -129,7 +129,7 @@ def moe_block_matmul(routed: "tl.tuple", shared: "tl.tuple", shared_programs: tl
 
     With one token of top-8 and 16 blocks of outputs, programs 0-15 are the shared expert's and 16-143 the routed ones'.
     """
-    if shared is not None:
+    if shared_programs is not None:
         if tl.program_id(0) < shared_programs:
             _run_program(*shared)
             return  # With an `else`, Triton could not inline a callee that returns early.
