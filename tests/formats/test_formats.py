@@ -178,7 +178,7 @@ def test_every_e4m3_code_is_widened_as_pytorch_does():
 
 def test_each_expert_takes_its_own_format_and_the_shared_one_its_weight(place):
     routed = ExpertWeights.quantize(*floats(64, 32, 1, place.device), "int4", group_size=32)
-    x, factors = torch.randn(3, 64, device=place.device).bfloat16(), place.floats([0.25, 0, -2])
+    x, factors = torch.randn(5, 64, device=place.device).bfloat16(), place.floats([0.25, 0, -2, 1, 3])
     for format in ("float", "fp8_block"):
         shared = ExpertWeights.quantize(*floats(64, 48, 1, place.device), format)
         want = one_expert(x, routed, place).float() + factors[:, None] * one_expert(x, shared, place)
@@ -233,3 +233,10 @@ BATCH = W2[0, :2], UNGATED, torch.tensor([[0], [0]]), torch.ones(2, 1)
 def test_a_wrong_argument_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NEW)
+def test_full_tiles_over_long_rows_match_the_oracle(gpu, name):
+    """Here a matrix instruction runs long enough to meet the next step's loads."""
+    MoeCase("", 2048, 2048, 512, 8, 2, format=name, skew=1).verify(gpu.device, gpu.backend)

@@ -43,12 +43,25 @@ def small_searches(target):
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_block 128 128", "int4 32 0", "mxfp4", "nvfp4"])
 def test_each_format_is_tuned_under_the_key_that_its_calls_look_up(format, tmp_path):
-    (search,) = FAMILIES["moe"].searches(replace(SIZES, format=format, tokens=[3]), INTERPRETER)
+    (search,) = FAMILIES["moe"].searches(replace(SIZES, format=format, tokens=[7]), INTERPRETER)
     assert f"format={format.split()[0]} " in search.key.shape
     tune.store(tmp_path / "tuned.json", search.key, {"block_m": 128})
     load_tuned(tmp_path / "tuned.json")
     weights = search.case.weights(torch.device("cpu"))
-    assert PlannedExperts.of(weights, Activation(), 3, 2, 8, INTERPRETER).tiles.block_m == 128
+    assert PlannedExperts.of(weights, Activation(), 7, 2, 8, INTERPRETER).tiles.block_m == 128
+
+
+@pytest.mark.interpreter
+def test_a_few_fp8_tokens_share_one_search_whose_tiles_reach_their_kernels(tmp_path, monkeypatch):
+    from tilestep._runtime import programs
+
+    launches = []
+    monkeypatch.setattr(programs, "build_program", lambda one: launches.extend(one.launches) or (lambda *_: None))
+    (search,) = FAMILIES["moe"].searches(replace(SIZES, format="fp8", tokens=[1, 3]), INTERPRETER)
+    tune.store(tmp_path / "tuned.json", search.key, {"up_warps": 1, "down_warps": 16})
+    load_tuned(tmp_path / "tuned.json")
+    search.case.run(search.case.arguments(torch.device("cpu"), "triton"))
+    assert [launch.warps for launch in launches] == [1, 16]
 
 
 @pytest.mark.interpreter

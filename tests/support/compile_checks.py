@@ -127,13 +127,17 @@ def delta_rule(target):
 
 def every_format(target):
     """A decode and a prefill at a real size, on the matrix units."""
-    for format, tokens in product(FORMATS.values(), (1, 4096)):
+    for format, tokens in product(FORMATS.values(), (8, 4096)):
         if not format.runs_on_ascend:
             with watch_compiles() as compiled:
                 real_moe(MOE_SHAPES["Qwen3-Next"], tokens, format.code_dtypes[0], format)
             wanted = HOPPER_MMA[format.inputs is None] if target.arch == 90 else "mma|mfma"
-            for binary in [binary for binary in compiled if binary.name == "moe_matmul"]:
+            matmuls = [binary for binary in compiled if binary.name.endswith("_matmul")]
+            assert len(matmuls) == 2
+            for binary in matmuls:
                 assert re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]), format
+                if format.packed:  # The next step would unpack its weights over those of a dot that still runs.
+                    assert not re.search(r"warp_group_dot_wait.*pendings = [1-9]", binary.asm["ttgir"]), format
 
 
 def old_card(target):
@@ -170,6 +174,7 @@ def whole_block(target):
         (1, ("fp8_block", "fp8_block"), {}, 4),
         (16, ("int4", "float"), grouped, 4),
         (8000, ("fp8_block", "fp8_block"), grouped, 8),
+        (8000, ("float", "float"), {}, 8),
     ):
         binaries = real_block(tokens, *formats, **rule)
         assert len(binaries) == launches, [binary.name for binary in binaries]

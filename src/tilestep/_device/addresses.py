@@ -40,11 +40,17 @@ def locate(
 
 @triton.jit
 def locate_part(part: "tl.tuple", table_ptr: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, ...]:
-    """`locate`, from a `PartArgs`. Triton for Ascend has no tuples, so its kernels call `locate` themselves."""
-    return locate(
+    """`locate`, from a `PartArgs`. Triton for Ascend has no tuples, so its kernels call `locate` themselves.
+
+    If the part `has_shared`, a negative expert is the shared one.
+    """
+    ptr, row_stride, column_stride = locate(
         part.ptr, table_ptr, expert, part.expert_stride, part.table_offset, part.row_stride, part.column_stride,
         part.aligned,
     )  # fmt: skip
+    if part.has_shared:
+        ptr = tl.where(expert < 0, part.shared_ptr, ptr)
+    return ptr, row_stride, column_stride
 
 
 @triton.jit

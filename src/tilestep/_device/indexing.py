@@ -44,13 +44,23 @@ def gather_int32(values: tl.tensor, places: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_index(ptr: tl.tensor, position: tl.tensor, stride: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """Entries of an int32 or int64 tensor, as int64: narrowing a wrong value could make it a valid one."""
+def load_index(
+    ptr: tl.tensor,
+    position: tl.tensor,
+    stride: tl.tensor,
+    mask: tl.tensor,
+    other: tl.tensor,
+    EARLY: tl.constexpr = False,
+) -> tl.tensor:
+    """Entries of an int32 or int64 tensor, as int64: narrowing a wrong value could make it a valid one.
+
+    An EARLY load comes before the kernel's PDL wait, which would refresh the L1 cache, and so bypasses that.
+    """
     ptrs = ptr + position.to(tl.int64) * stride
     if _DROPS_SCALAR_MASKS and len(ptrs.shape) == 0:
         values = tl.cast(other, tl.int64)
         if mask:
             values = tl.load(ptrs).to(tl.int64)
     else:
-        values = tl.load(ptrs, mask=mask, other=other).to(tl.int64)
+        values = tl.load(ptrs, mask=mask, other=other, cache_modifier=".cg" if EARLY else "").to(tl.int64)
     return values

@@ -56,7 +56,7 @@ def compile_launch(launch: Launch, target: Target) -> Any:
         return None
     signature = _signature_of(launch, target)
     # Without fusion, a result does not depend on how a tile happened to be scheduled. Kernels ask for an fma by name.
-    options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
+    options: dict[str, Any] = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": launch.fuses}
     if launch.wait is not Wait.NONE and target.supports_pdl:
         options["launch_pdl"] = True
     if launch.registers and target.has_ptx:

@@ -44,6 +44,11 @@ class Target:
         return self.has_ptx and int(self.arch) >= 89
 
     @property
+    def has_wgmma(self) -> bool:
+        """Whether it has Hopper's matrix instruction, which goes on reading its registers after it was issued."""
+        return self.has_ptx and self.arch == 90
+
+    @property
     def chip(self) -> str | None:
         """The Ascend generation, as `select_comm_method` takes it."""
         return None if self.vendor != "npu" else "a2" if str(self.arch).startswith("Ascend910B") else "a3"

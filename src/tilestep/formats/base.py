@@ -48,6 +48,8 @@ class WeightFormat(ABC):
     packed: ClassVar[bool] = False  # Whether an element of the codes holds several weights.
     batch_invariant: ClassVar[bool] = False  # Whether a token's result has the same bits in any batch.
     runs_on_ascend: ClassVar[bool] = False
+    # Whether its codes are floats that a GPU may multiply by unquantised activations, as it does for a few tokens.
+    has_matvec: ClassVar[bool] = False
     oldest_sm: ClassVar[int] = 0  # The first NVIDIA architecture that has the instructions of its kernels.
     # The relative errors by which any token, and the median token, may differ from the oracle beyond their rounding.
     tolerance: ClassVar[float] = 0
@@ -110,6 +112,6 @@ class WeightFormat(ABC):
         """For the "torch" back end: store rows x matrix^T in fp32 `out`. `spare` is fp32 scratch, K columns wide."""
         torch.mm(rows.float(), self.dequantize(parts, matrix, torch.float32).t(), out=out)
 
-    def matmul_steps(self, ptx: bool) -> Any:
+    def matmul_steps(self, target: Target) -> Any:
         """The format's `MatmulSteps`, from the file of its name in `formats/gpu`. This imports Triton."""
-        return importlib.import_module(f"tilestep.formats.gpu.kernel_{self.name}").STEPS.given(self, ptx)
+        return importlib.import_module(f"tilestep.formats.gpu.kernel_{self.name}").STEPS.given(self, target)

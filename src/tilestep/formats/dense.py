@@ -14,7 +14,7 @@ _FEW_ROWS = 32
 class Dense(WeightFormat):
     name = "float"
     code_dtypes = FLOATS
-    runs_on_ascend = True
+    runs_on_ascend = has_matvec = True
 
     @property
     def suffixes(self) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ def widen(codes: Tensor, dtype: torch.dtype) -> Tensor:
 class Fp8(RowScaled):
     name = "fp8"
     code_dtypes = (E4M3,)
+    has_matvec = True
     tolerance, median_tolerance = _TOLERANCE, _MEDIAN_TOLERANCE
 
     def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -42,6 +43,7 @@ class Fp8Block(WeightFormat):
 
     name = "fp8_block"
     code_dtypes = (E4M3,)
+    has_matvec = True
     tolerance, median_tolerance = _TOLERANCE, _MEDIAN_TOLERANCE
 
     block_n: int = 128

@@ -9,6 +9,7 @@ from tilestep._runtime.target import Target
 from tilestep.moe.arguments import BlockCall, MoeCall
 from tilestep.moe.ascend.stages import AscendPipeline
 from tilestep.moe.gpu.stages import GpuPipeline
+from tilestep.moe.matvec.stages import add_matvec, takes_matvec
 from tilestep.moe.operands import PlannedExperts, Routes, Rows, Strided
 from tilestep.moe.stages import MoePipeline
 
@@ -39,7 +40,11 @@ class Layer(NamedTuple):
 def plan(call: MoeCall, target: Target) -> MoePipeline:
     pipeline = new_pipeline(target, call.x.device)
     layer = Layer.of(call, Strided.of(call.topk_ids), exact(call.topk_ids.shape[1]), target)
-    add_experts(pipeline, call, layer, Strided.of(call.topk_weights), Strided.optional(call.shared_weight))
+    factors = Strided.of(call.topk_weights), Strided.optional(call.shared_weight)
+    if takes_matvec(*layer, target):
+        add_matvec(pipeline, call, *layer, *factors)
+    else:
+        add_experts(pipeline, call, layer, *factors)
     return pipeline
 
 

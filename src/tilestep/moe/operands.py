@@ -1,7 +1,7 @@
 """What passes between the MoE stages: tensors as pointers and strides."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.target import Target
 from tilestep.formats.base import WeightFormat
 from tilestep.moe.activations import Activation
-from tilestep.moe.tiles import MoeShape, MoeTiles, choose_tiles, size_class
+from tilestep.moe.tiles import MoeShape, MoeTiles, choose_tiles, has_whole_blocks, size_class
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 from tilestep.moe.weights.banks import first_of
 
@@ -61,6 +61,12 @@ class Rows(NamedTuple):
         """From a contiguous and aligned tensor of any shape."""
         return cls(pointer(tensor, aligned=True), columns, columns, pointer(scales, aligned=True))
 
+    def from_row(self, first: int) -> "Rows":
+        """The later rows of a matrix in scratch."""
+        whole, row_bytes = self.pointer, self.stride * self.pointer.dtype.itemsize
+        place: Any = {"offset": whole.offset + first * row_bytes, "nbytes": whole.nbytes - first * row_bytes}
+        return self._replace(pointer=replace(whole, aligned=row_bytes % ALIGNMENT == 0, **place))
+
     @property
     def stride_argument(self) -> int | Multiple:
         lanes = ALIGNMENT // self.pointer.dtype.itemsize
@@ -98,12 +104,19 @@ class Grouping:
     max_tiles: int
     # For each route, a negative number if it has no local expert. Otherwise its expert or, among sorted rows, its row.
     route_experts: Pointer | None
+    shared_routes: int | None = field(default=None, kw_only=True)  # The shared expert's, if they follow the others.
+
+    @property
+    def all_routes(self) -> int:
+        return self.num_routes if self.shared_routes is None else self.num_routes + self.shared_routes
 
 
 class PartArgs(NamedTuple):
     """One bank as a kernel argument. `locate` in `_device/addresses.py` explains the fields."""
 
     ptr: Pointer
+    shared_ptr: Pointer | Fixed
+    has_shared: Fixed  # Triton 3.6 cannot take the length of a tuple that holds a None.
     expert_stride: Fixed
     table_offset: Fixed
     row_stride: Fixed
@@ -120,6 +133,11 @@ class WeightArgs(NamedTuple):
     interleaved: Fixed
 
 
+def suits_prefill_kernel(weights: ExpertWeights, target: Target) -> bool:
+    usual = weights.gated and not (weights.interleaved or weights._layout.biased)
+    return usual and has_whole_blocks(weights._format, weights.hidden_size, weights.intermediate_size, target)
+
+
 @dataclass(frozen=True)
 class PlannedExperts:
     """A layer's weights and activation, with the tiles for this size class."""
@@ -127,6 +145,7 @@ class PlannedExperts:
     weights: ExpertWeights
     activation: Activation
     tiles: MoeTiles
+    shared: "PlannedExperts | None" = None  # The shared expert, if the kernels take it as expert -1.
 
     @classmethod
     def of(
@@ -143,7 +162,7 @@ class PlannedExperts:
         format.check_target(target)
         sizes = (weights.hidden_size, weights.intermediate_size, max(global_experts, 1), top_k)
         shape = MoeShape(*sizes, format.name, format.bits(first_of(weights.w13)), size_class(tokens))
-        return cls(weights, activation, choose_tiles(shape, target))
+        return cls(weights, activation, choose_tiles(shape, target, suits_prefill_kernel(weights, target)))
 
     @property
     def format(self) -> WeightFormat:
@@ -152,6 +171,18 @@ class PlannedExperts:
     @property
     def bits(self) -> int:
         return self.format.bits(first_of(self.weights.w13))
+
+    def with_shared(self, shared: "PlannedExperts") -> "PlannedExperts | None":
+        """These experts and the shared one, if that differs from them only in its address."""
+
+        def traits(experts: PlannedExperts) -> Any:
+            weights = experts.weights
+            parts = [experts._part(name) for name in weights._layout.bank_names]
+            strides = [(part.ptr.dtype, part.row_stride, part.column_stride, part.aligned) for part in parts]
+            return weights._layout, weights.intermediate_size, strides
+
+        stacked = self.weights._table is None and shared.weights._table is None
+        return replace(self, shared=shared) if stacked and traits(self) == traits(shared) else None
 
     def weight_args(self, projection: str) -> WeightArgs:
         """Where the tensors of "w13" or "w2" lie."""
@@ -166,5 +197,9 @@ class PlannedExperts:
         index = self.weights._layout.bank_names.index(name)
         bank, table_offset = self.weights._banks[index], 3 * self.weights.num_experts * index
         column_stride = bank.stride(2) if bank.dim() > 2 and (name in PROJECTIONS or bank.shape[2] > 1) else 0
-        constants = (bank.stride(0), table_offset, bank.stride(1), column_stride, bank.aligned)
-        return PartArgs(pointer(bank, bank.aligned), *map(Fixed, constants))
+        constants = (self.shared is not None, bank.stride(0), table_offset, bank.stride(1), column_stride, bank.aligned)
+        return PartArgs(
+            pointer(bank, bank.aligned),
+            self.shared._part(name).ptr if self.shared else Fixed(0),
+            *map(Fixed, constants),
+        )

@@ -67,7 +67,7 @@ class MoePipeline(Pipeline, ABC):
         self, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
     ) -> tuple[Rows, Rows]:
         """Where the two matmuls store. The first's results are fp32 if they are to be quantised."""
-        weights, routes = experts.weights, grouping.num_routes
+        weights, routes = experts.weights, grouping.all_routes
         h = self.scratch_rows(torch.float32 if experts.format.inputs else dtype, routes, weights.intermediate_size)
         y = out or self.scratch_rows(dtype, routes, weights.hidden_size)
         discard = bool(experts.tiles.discard_from_l2) and self.target.supports_pdl

@@ -10,6 +10,7 @@ from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
+from tilestep.formats.fp8 import Fp8Block
 
 # Batches are classed by the next power of two, and all that are larger than this share its class.
 LARGEST_CLASS = 16384
@@ -17,6 +18,8 @@ LARGEST_CLASS = 16384
 PAIRWISE_ROUTES = 64
 # Up to this many routes, one program still groups them, with atomics. That saves two launches, about 2 us.
 ONE_PROGRAM_ROUTES = 512
+# The side of the weights' blocks that `moe_prefill_matmul` takes, and the fewest routes that its tiles hold.
+BLOCK_SIDE, PREFILL_BLOCK_M = 128, 64
 
 
 @dataclass(frozen=True)
@@ -120,25 +123,31 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
     )
 
 
-def _for_format(tiles: MoeTiles, format: WeightFormat, bits: int) -> MoeTiles:
+def _for_format(tiles: MoeTiles, format: WeightFormat, bits: int, whole_blocks: bool) -> MoeTiles:
     """The tiles above are for weights that go straight to a matrix instruction. Other formats need more registers."""
     wide = tiles.block_m > 32
     if bits == 4 or (format.inputs and format.inputs.dtype.is_floating_point):
         tiles = replace(tiles, block_m=max(tiles.block_m, 16))  # With 8 routes, Triton passes over Hopper's wgmma.
     if bits == 4:  # A byte of weights meets four of inputs, and is unpacked to four.
-        step, warps = 32 if wide else 128, 8 if tiles.block_m > 64 else 4
+        step, warps = 32 if wide else 2048 // tiles.block_m, 8 if tiles.block_m > 64 else 4
         tiles = replace(tiles, up_block_k_bytes=step, down_block_k_bytes=step, down_block_n=128 if wide else 64)
         return replace(tiles, up_warps=warps, down_warps=warps, up_stages=4, down_stages=4)
     if format.inputs and format.inputs.group_size:  # A step ends with its group, and has a sum of its own.
+        if wide and whole_blocks:
+            return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1)
         if wide:
             return replace(tiles, block_m=64)
-        stages = {"up_stages": 2 * tiles.up_stages - 1, "down_stages": tiles.down_stages + 1}
-        return replace(tiles, **stages, prefetch_steps=4 if tiles.prefetch_steps else 0)
     return tiles
 
 
-def choose_tiles(shape: MoeShape, target: Target) -> MoeTiles:
-    tiles = _for_format(default_tiles(shape, target), FORMATS[shape.format], shape.bits)
+def has_whole_blocks(format: WeightFormat, hidden: int, intermediate: int, target: Target) -> bool:
+    """Whether `moe_prefill_matmul` takes these sizes. It is for the usual FP8 checkpoint, on a large GPU."""
+    whole = intermediate % BLOCK_SIDE == 0 and hidden % (2 * BLOCK_SIDE) == 0
+    return whole and format == Fp8Block(BLOCK_SIDE, BLOCK_SIDE) and target.shared_bytes > 200_000
+
+
+def choose_tiles(shape: MoeShape, target: Target, whole_blocks: bool = False) -> MoeTiles:
+    tiles = _for_format(default_tiles(shape, target), FORMATS[shape.format], shape.bits, whole_blocks)
     if target.ascend:  # Only `block_m` applies there. Its matrix core takes 16 rows, and large tiles are known to hang.
         return replace(tiles, block_m=16 if tiles.block_m <= 16 else 64)
     return tuned_or(tiles, shape.key(target))
@@ -163,6 +172,7 @@ class MatmulTiles:
     warps: int
     stages: int
     prefetch_steps: int
+    unroll: int  # How many steps of `block_k` are loaded together.
 
     @classmethod
     def fit(cls, tiles: MoeTiles, is_up: bool, shape: MatmulShape, target: Target) -> "MatmulTiles":
@@ -174,8 +184,10 @@ class MatmulTiles:
         block_n = min(block_n, max(next_pow2(n), 16))
         # A matrix instruction takes at least 32 bytes and 16 elements of each row.
         least = max(32, 2 * bits)
-        if max_block_k is not None:  # fp32 inputs meet no matrix unit, so a long step would only be long code.
-            step_bytes = min(step_bytes, (0 if input_bits >= 32 else max_block_k) * bits // 8)
+        if max_block_k is not None and input_bits >= 32:  # No matrix unit takes these, so a long step is long code.
+            step_bytes = least
+        elif max_block_k is not None:
+            step_bytes = min(step_bytes, 2 * max_block_k * bits // 8)
         step_bytes = max(min(step_bytes, next_pow2(row_bytes)), least)
         while step_bytes > 128 and row_bytes % step_bytes:
             step_bytes //= 2
@@ -184,7 +196,21 @@ class MatmulTiles:
         while stages * rows * step_bytes > target.shared_bytes and (stages > 2 or step_bytes > least):
             stages, step_bytes = (stages - 1, step_bytes) if stages > 2 else (stages, step_bytes // 2)
         prefetch = min(tiles.prefetch_steps, ceil_div(row_bytes, step_bytes), stages)
-        return cls(block_n, step_bytes * 8 // bits, warps, stages, prefetch if target.supports_pdl and not is_up else 0)
+        block_k = step_bytes * 8 // bits
+        unroll = ceil_div(block_k, max_block_k or block_k)
+        prefetch = min(prefetch * unroll, ceil_div(k * unroll, block_k)) if target.supports_pdl and not is_up else 0
+        return cls(block_n, block_k // unroll, warps, stages, prefetch, unroll)
+
+
+def prefill_tiles(tiles: MoeTiles, is_up: bool, pairs: int, target: Target) -> tuple[int, int, int]:
+    """For `moe_prefill_matmul`: how many of the `pairs` of blocks a program takes, its warps and its stages.
+
+    The second matmul has few steps, so a program takes several pairs, and loads the next while it stores the last.
+    """
+    each = 1 if is_up else max(count for count in range(1, 5) if pairs % count == 0)
+    warps, stages = (tiles.up_warps, tiles.up_stages) if is_up else (tiles.down_warps, tiles.down_stages)
+    room = target.shared_bytes // BLOCK_SIDE - (2 * tiles.block_m if each > 1 else 0)
+    return each, warps, min(stages, room // (tiles.block_m + 2 * BLOCK_SIDE))
 
 
 def max_token_tiles(routes: int, experts: int, tile: int) -> int:

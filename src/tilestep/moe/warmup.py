@@ -48,10 +48,8 @@ def plan_layer(
         plan_size_classes(RouteCall(x, router, None, ids, topk_weights, backend), max_tokens)
     elif shared_gate is not None:
         raise ValueError("shared_gate is given, but there is no router; pass router too")
-    dtypes: list[Any] = [*itertools.product(INDICES, FLOATS, [None])]
-    if shared is not None:  # No kernel reads both the ids and `shared_weight`.
-        dtypes += itertools.product(INDICES[:1], FLOATS, FLOATS)
-    for ids_dtype, weights_dtype, shared_dtype in dtypes:
+    shared_dtypes: list[Any] = [None] if shared is None else [None, *FLOATS]
+    for ids_dtype, weights_dtype, shared_dtype in itertools.product(INDICES, FLOATS, shared_dtypes):
         routes = x.new_empty((1, top_k), dtype=ids_dtype), x.new_empty((1, top_k), dtype=weights_dtype)
         factor = shared_dtype and x.new_empty(1, dtype=shared_dtype)
         call = MoeCall(x, weights, *routes, expert_map, None, shared, activation, None, None, x, backend, factor)

@@ -20,7 +20,7 @@ def _find_rows(expert: tl.tuple, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _start(row_starts: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
+def _start(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
     ptrs, column_stride = row_starts
     return ptrs[:, None] + tl.arange(0, BLOCK_K)[None, :] * column_stride, column_stride
 
@@ -53,7 +53,7 @@ def _dot(acc: tl.tensor, tile: tl.tensor, inputs: tl.tensor, input_scales: None,
 
 
 @triton.jit
-def _advance(cursor: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
+def _advance(cursor: tl.tuple, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
     return cursor[0] + BLOCK_K * cursor[1], cursor[1]
 
 
@@ -62,4 +62,9 @@ def _finish(acc: tl.tensor, expert: tl.tuple) -> tl.tensor:
     return acc
 
 
-STEPS = MatmulSteps("float", _locate, _find_rows, _start, _load, _dot, _advance, _finish)
+@triton.jit
+def _block_scales(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    return tl.full([row_starts[0].shape[0], 1], 1.0, tl.float32)
+
+
+STEPS = MatmulSteps("float", _locate, _find_rows, _start, _load, _dot, _advance, _finish, _block_scales)

@@ -33,7 +33,7 @@ def _find_rows(expert: tl.tuple, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _start(row_starts: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
+def _start(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
     ptrs, column_stride, scale_ptrs, scale_stride = row_starts
     return ptrs[:, None] + tl.arange(0, BLOCK_K)[None, :] * column_stride, column_stride, scale_ptrs, scale_stride
 
@@ -58,8 +58,15 @@ def _dot(acc: tl.tensor, tile: tl.tuple, inputs: tl.tensor, input_scales: tl.ten
 
 
 @triton.jit
-def _advance(cursor: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
+def _advance(cursor: tl.tuple, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
     return cursor[0] + BLOCK_K * cursor[1], cursor[1], cursor[2], cursor[3]
+
+
+@triton.jit
+def _block_scales(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    side: tl.constexpr = FORMAT.format.block_k
+    blocks = tl.arange(0, (BLOCK_K + side - 1) // side)[None, :]
+    return tl.load(row_starts[2][:, None] + blocks * row_starts[3], mask=blocks * side < K, other=0.0).to(tl.float32)
 
 
 STEPS = replace(
@@ -70,5 +77,6 @@ STEPS = replace(
     load=_load,
     dot=_dot,
     advance=_advance,
+    block_scales=_block_scales,
     loads_scales=True,
 )

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilestep._device.math import bits_to_bf16, dot_operand
 from tilestep.formats.gpu import kernel_nibbles
-from tilestep.formats.gpu.kernel_nibbles import and_or, in_input_order
+from tilestep.formats.gpu.kernel_nibbles import and_or, finished, in_input_order
 from tilestep.formats.int4 import SYMMETRIC_ZERO
 
 _SYMMETRIC_ZERO = tl.constexpr(SYMMETRIC_ZERO)
@@ -24,7 +24,8 @@ def _dot(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None,
     codes = (bits.to(tl.float16, bitcast=True) if half else bits_to_bf16(bits)).to(inputs.dtype)
     zeros = tiles[2].to(tl.float32) if len(tiles) > 2 else tl.full([], _SYMMETRIC_ZERO, tl.float32)
     tile = (codes - (zeros + (1024 if half else 128)).to(inputs.dtype)) * tiles[1].to(tl.float32).to(inputs.dtype)
-    return tl.dot(tl.reshape(tile, [acc.shape[0], inputs.shape[0]]), inputs, acc, input_precision="ieee")
+    tile = tl.reshape(tile, [acc.shape[0], inputs.shape[0]])
+    return finished(tl.dot(tile, inputs, acc, input_precision="ieee"), FORMAT)
 
 
 STEPS = replace(kernel_nibbles.STEPS, dot=_dot)

@@ -14,6 +14,8 @@ from tilestep._device.math import bits_to_bf16
 from tilestep.formats.gpu import kernel_float
 from tilestep.formats.gpu.kernel_float import load_columns
 
+_LONG_STEP = tl.constexpr(256)
+
 
 @triton.jit
 def locate_rows(weights: tl.tuple, expert_id: tl.tensor, rows: tl.tensor, PART: tl.constexpr) -> tl.tuple:
@@ -35,9 +37,28 @@ def _find_rows(expert: tl.tuple, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _start(row_starts: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
+def _load_groups(
+    groups: tl.tuple, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """Each group tensor's entries for the inputs from k, [BLOCK_N, groups]. Past K they are zeros."""
+    size: tl.constexpr = FORMAT.format.group_size if FORMAT.format.group_size > 0 else K + BLOCK_K
+    columns = k // size + tl.arange(0, BLOCK_K // size if size < BLOCK_K else 1)[None, :]
+    tiles: tl.tuple = ()
+    for part in tl.static_range(len(groups)):
+        tiles += (tl.load(groups[part][0][:, None] + columns * groups[part][1], columns < (K + size - 1) // size, 0.0),)
+    return tiles
+
+
+@triton.jit
+def _start(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
+    """Scales are too narrow for Triton's own pipelining, so the cursor holds those of a long step a step ahead.
+
+    A short step's would be passed through shared memory, as would a single column of them.
+    """
     ptrs, column_stride, groups = row_starts
-    return ptrs[:, None] + tl.arange(0, BLOCK_K // 8)[None, :] * column_stride, column_stride, groups
+    ptrs = ptrs[:, None] + tl.arange(0, BLOCK_K // 8)[None, :] * column_stride
+    ahead: tl.constexpr = BLOCK_K >= _LONG_STEP and FORMAT.format.group_size > 0 and FORMAT.format.group_size < BLOCK_K
+    return ptrs, column_stride, groups, _load_groups(groups, 0, K, BLOCK_K, FORMAT) if ahead else ()
 
 
 @triton.jit
@@ -50,21 +71,30 @@ def _load(
     FORMAT: tl.constexpr,
 ) -> tl.tuple:
     """The words, [BLOCK_N, BLOCK_K / 8], and each group tensor's entries for them, [BLOCK_N, groups, 1]."""
-    size: tl.constexpr = FORMAT.format.group_size
-    count: tl.constexpr = BLOCK_K // size if size > 0 and size < BLOCK_K else 1
     words: tl.constexpr = (K + 31) // 32 * 4
     tiles: tl.tuple = (load_columns(cursor[0], words - k // 8, words * 8 % BLOCK_K != 0, EVICTION_POLICY),)
-    first = k // size if size > 0 else 0
-    for part in tl.static_range(len(cursor[2])):
-        ptrs = cursor[2][part][0][:, None] + (first + tl.arange(0, count)[None, :]) * cursor[2][part][1]
-        tile = load_columns(ptrs, (K + size - 1) // size - first, count > 1 and K % BLOCK_K != 0, "")
-        tiles += (tile[:, :, None],)
+    groups = cursor[3] if len(cursor[3]) > 0 else _load_groups(cursor[2], k, K, BLOCK_K, FORMAT)
+    for part in tl.static_range(len(groups)):
+        tiles += (groups[part][:, :, None],)
     return tiles
 
 
 @triton.jit
-def _advance(cursor: tl.tuple, BLOCK_K: tl.constexpr) -> tl.tuple:
-    return cursor[0] + BLOCK_K // 8 * cursor[1], cursor[1], cursor[2]
+def _advance(cursor: tl.tuple, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
+    ahead = _load_groups(cursor[2], k + BLOCK_K, K, BLOCK_K, FORMAT) if len(cursor[3]) > 0 else ()
+    return cursor[0] + BLOCK_K // 8 * cursor[1], cursor[1], cursor[2], ahead
+
+
+@triton.jit
+def finished(acc: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The result of a dot whose weights were unpacked into registers, once Hopper has stopped reading those.
+
+    Left to itself, Triton unpacks the next step's weights over them too early, and large tiles get wrong sums:
+    https://github.com/triton-lang/triton/issues/9433. It does wait before any other use of a result, such as this move.
+    """
+    if FORMAT.wgmma:
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, True, 1)
+    return acc
 
 
 @triton.jit
@@ -104,7 +134,7 @@ def _multiply_pairs(left: tl.tensor, right: tl.tensor, PTX: tl.constexpr) -> tl.
 
 @triton.jit
 def dot_e2m1(
-    acc: tl.tensor, words: tl.tensor, scale_bits: tl.tensor, inputs: tl.tensor, PTX: tl.constexpr
+    acc: tl.tensor, words: tl.tensor, scale_bits: tl.tensor, inputs: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """Add the product with the weights e2m1 x 2**-126 x scale, which are exact in bf16. The scales are bf16 bits.
 
@@ -113,15 +143,17 @@ def dot_e2m1(
     pairs: tl.tuple = ()
     for j in tl.static_range(4):
         magnitudes = (words << 6 - 4 * j if j < 2 else words >> 4 * j - 6) & 0x01C001C0
-        pairs += (and_or(words << 12 - 4 * j, -0x7FFF8000, magnitudes, PTX),)  # The mask is 0x80008000.
-    tile = _multiply_pairs(bits_to_bf16(in_input_order(pairs, scale_bits.shape[1])), bits_to_bf16(scale_bits), PTX)
+        pairs += (and_or(words << 12 - 4 * j, -0x7FFF8000, magnitudes, FORMAT.ptx),)  # The mask is 0x80008000.
+    tile = _multiply_pairs(
+        bits_to_bf16(in_input_order(pairs, scale_bits.shape[1])), bits_to_bf16(scale_bits), FORMAT.ptx
+    )
     tile = tl.reshape(tile, [acc.shape[0], inputs.shape[0]])
     if tile.dtype == inputs.dtype:
         acc = tl.dot(tile, inputs, acc, input_precision="ieee")
     else:  # TF32 holds any bf16 or fp16 exactly.
         precision: tl.constexpr = "tf32" if inputs.dtype == tl.float16 else "ieee"
         acc = tl.dot(tile.to(tl.float32), inputs.to(tl.float32), acc, input_precision=precision)
-    return acc
+    return finished(acc, FORMAT)
 
 
 STEPS = replace(
@@ -131,5 +163,4 @@ STEPS = replace(
     start=_start,
     load=_load,
     advance=_advance,
-    loads_scales=True,
 )

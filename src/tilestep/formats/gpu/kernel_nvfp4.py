@@ -19,7 +19,7 @@ def _locate(weights: tl.tuple, expert_id: tl.tensor, rows: tl.tensor, FORMAT: tl
 @triton.jit
 def _dot(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr) -> tl.tensor:
     scales = widen(tiles[1]).to(tl.float32) * 2.0 ** (126 - 9)
-    return dot_e2m1(acc, tiles[0], (scales.to(tl.int32, bitcast=True) >> 16).to(tl.int16), inputs, FORMAT.ptx)
+    return dot_e2m1(acc, tiles[0], (scales.to(tl.int32, bitcast=True) >> 16).to(tl.int16), inputs, FORMAT)
 
 
 @triton.jit

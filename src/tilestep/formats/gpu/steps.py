@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-_STEPS = ("locate", "find_rows", "start", "load", "dot", "advance", "finish")
+from tilestep._runtime.target import Target
+
+_STEPS = ("locate", "find_rows", "start", "load", "dot", "advance", "finish", "block_scales")
 
 
 @dataclass(frozen=True, repr=False)
@@ -11,10 +13,10 @@ class MatmulSteps:
     """The kernel takes this as a constexpr, and calls the steps in this order:
 
         expert = locate(weights, expert_id, rows, FORMAT)
-        cursor = start(find_rows(expert, rows), BLOCK_K)
+        cursor = start(find_rows(expert, rows), K, BLOCK_K, FORMAT)
         for k in range(0, K, BLOCK_K):
             acc = dot(acc, load(cursor, k, K, BLOCK_K, EVICTION_POLICY, FORMAT), inputs, input_scales, FORMAT)
-            cursor = advance(cursor, BLOCK_K)
+            cursor = advance(cursor, k, K, BLOCK_K, FORMAT)
         result = finish(acc.to(tl.float32), expert)
 
     `weights` is a `WeightArgs`, `rows` is the int64 vector of the BLOCK_N weight rows that a program takes, and FORMAT
@@ -22,6 +24,10 @@ class MatmulSteps:
     `load` returns are the format's own. `inputs` is [BLOCK_K, BLOCK_M], and zero past K. `input_scales` is None unless
     the inputs are quantised in groups. `acc` and `result` are [BLOCK_N, BLOCK_M]; `acc` is int32 for int8 inputs, and
     otherwise fp32 as `result` is.
+
+    The kernels for a few tokens read the codes themselves, from the rows' addresses and the column stride that follows
+    them. They multiply by `block_scales(row_starts, K, BLOCK_K, FORMAT)`, which is [rows, n] for n equal runs of the
+    BLOCK_K inputs, and then call `finish`.
     """
 
     name: str
@@ -32,13 +38,16 @@ class MatmulSteps:
     dot: Any
     advance: Any
     finish: Any
+    block_scales: Any
     # Whether `load` reads more than the dot's operand. Triton loads that ahead of its use only if it is asked to.
     loads_scales: bool = False
     format: Any = None  # The `WeightFormat`, for its sizes.
     ptx: bool = False
+    wgmma: bool = False
 
-    def given(self, format: Any, ptx: bool) -> "MatmulSteps":
-        return replace(self, name=format.key.replace(" ", "_").replace("-", "m") + "_ptx" * ptx, format=format, ptx=ptx)
+    def given(self, format: Any, target: Target) -> "MatmulSteps":
+        name = format.key.replace(" ", "_").replace("-", "m") + "_ptx" * target.has_ptx + "_wgmma" * target.has_wgmma
+        return replace(self, name=name, format=format, ptx=target.has_ptx, wgmma=target.has_wgmma)
 
     def __repr__(self) -> str:
         return self.name  # Triton builds function names from this.

@@ -19,17 +19,17 @@ from tilestep.moe.arguments import BlockCall
 from tilestep.moe.block.kernel_block import combine_when_last, moe_block_matmul, moe_block_prepare, requantize_when_last
 from tilestep.moe.common.kernel_combine import sum_routes
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
-from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_prepare, quantize_token
+from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, list_shared_route, moe_prepare, quantize_token
 from tilestep.moe.gpu.stages import GpuPipeline
 from tilestep.moe.launcher import Layer
-from tilestep.moe.operands import Grouping, PlannedExperts, Rows, Strided
+from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided
 from tilestep.moe.router.kernel_logits import gate_token
 from tilestep.moe.router.kernel_select import router_select
 from tilestep.moe.tiles import max_token_tiles, row_block, size_class
 
 FEW_TOKENS = 16
-# A shared expert of another format joins the routed ones' launches up to this many tokens. It must take their warps
-# and share their registers, which would cost a larger batch more than launches of its own.
+# A shared expert of another format or width joins the routed ones' launches up to this many tokens. It must take their
+# warps, and adds to their registers and shared memory, which would cost a larger batch more than launches of its own.
 MIXED_TOKENS = 64
 
 
@@ -64,67 +64,79 @@ def add_fused_experts(
     """`select` and `gate` are the launches that would fill the routes and `shared_weight`."""
     (routes, routed, shared), x, dtype = layer, Rows.of(call.x), call.x.dtype
     tokens, few = routes.tokens, size_class(routes.tokens) <= FEW_TOKENS
-    rider = shared and _with_tiles_to_ride(shared, layer, pipeline)
-    counters = _new_counters(pipeline, layer, rider, few)
+    if together := shared and routed.with_shared(shared):
+        routed, shared = together, None
+    prefill = pipeline.takes_prefill_kernel(routed) and not few
+    rider = None if prefill else shared and _with_tiles_to_ride(shared, layer, pipeline)
+    counters = _new_counters(pipeline, routes, routed, rider, few)
     own_format = shared.format.inputs if shared and shared.format.inputs != routed.format.inputs else None
     own_inputs = own_format and pipeline.quantized_rows(own_format, tokens, x.columns)
 
     def extend(prepare: Launch) -> Launch:
-        every_token = {"ROWS": size_class(tokens), "PDL": False}
+        every_token = {"ROWS": max(size_class(tokens), prepare.warps), "PDL": False}  # No token has two warps.
         args = {
             "prepare": nested(moe_prepare, {**prepare.args, "PDL": False}),
             "select": step(router_select, {**select.args, **every_token} if few else None),
-            "gate": step(gate_token, gate and gate.args),
+            "gate": step(gate_token, gate.args if gate else None),
             "quantize_for_shared": step(
-                quantize_token, shared and own_inputs and pipeline.token_args(shared, x, own_inputs)
+                quantize_token, pipeline.token_args(shared, x, own_inputs) if shared and own_inputs else None
+            ),
+            "list_shared": step(
+                list_shared_route, {**prepare.args, "BLOCK_M": routed.tiles.block_m} if together else None
             ),
             "arrivals_ptr": counters.pointer,
-            "num_counters": counters.total,
+            "num_counters": 0 if prefill else counters.total,
             "PDL": pipeline.target.supports_pdl,
         }
-        grid = (1 + tokens,) if gate or own_inputs else prepare.grid
+        grid = (1 + tokens,) if gate or own_inputs or together else prepare.grid
         return replace(prepare, kernel=moe_block_prepare, grid=grid, args=args)
 
     if not few:
         pipeline.add(select)
     grouping, inputs = pipeline.group(routes, routed, Strided.optional(call.counts), x, extend)
     shared_inputs = own_inputs or (inputs if shared and shared.format.inputs else None) or x
+    shared_y = pipeline.run_shared(shared_inputs, tokens, shared, dtype) if shared and not rider else None
+
+    def combine(y: Rows, shared_y: Rows | None) -> Launch:
+        shared_y = y.from_row(grouping.num_routes) if together else shared_y
+        rest = (tokens, routes.top_k), Rows.of(call.out), shared_y, routes.mask, shared_weight
+        return pipeline.combine_launch(y, grouping.route_experts, topk_weights, *rest)
+
+    if prefill:
+        pipeline.add(combine(pipeline.run_experts(inputs or x, grouping, routed, dtype), shared_y))
+        return
     branches = [_new_branch(pipeline, routed, grouping, inputs or x, dtype)]
     if rider:
         branches.insert(
             0, _new_branch(pipeline, rider, pipeline.one_group(tokens, rider.tiles.block_m), shared_inputs, dtype)
         )
-    shared_y = branches[0].y if rider else None
-    if shared and not rider:
-        shared_y = pipeline.run_shared(shared_inputs, tokens, shared, dtype)
-    shape, out = (tokens, routes.top_k), Rows.of(call.out)
-    combine = pipeline.combine_launch(
-        branches[-1].y, grouping.route_experts, topk_weights, shape, out, shared_y, routes.mask, shared_weight
-    )
+    last = combine(branches[-1].y, branches[0].y if rider else shared_y)
     _add_first_matmul(pipeline, branches, counters)
-    _add_second_matmul(pipeline, branches, counters, combine if few else None, tokens)
+    _add_second_matmul(pipeline, branches, counters, last if few else None, tokens)
     if not few:
-        pipeline.add(combine)
+        pipeline.add(last)
 
 
 def _with_tiles_to_ride(shared: PlannedExperts, layer: Layer, pipeline: GpuPipeline) -> PlannedExperts | None:
     """The shared expert with tiles for the routed ones' launches, or None if it is to have its own."""
     routes, routed = layer.routes, layer.routed
-    if shared.format == routed.format:
-        return replace(shared, tiles=routed.tiles)
     if size_class(routes.tokens) > MIXED_TOKENS:
         return None
+    if shared.format == routed.format:
+        return replace(shared, tiles=routed.tiles)
     sizes = (routes.tokens, routes.top_k, routes.map_size)
     tiles = PlannedExperts.of(shared.weights, shared.activation, *sizes, pipeline.target).tiles
     common = {name: getattr(routed.tiles, name) for name in ("up_warps", "down_warps", "down_block_n")}
     return replace(shared, tiles=replace(tiles, **common))
 
 
-def _new_counters(pipeline: GpuPipeline, layer: Layer, rider: PlannedExperts | None, few: bool) -> _Counters:
-    routes, weights, tiles = layer.routes, layer.routed.weights, layer.routed.tiles
+def _new_counters(
+    pipeline: GpuPipeline, routes: Routes, routed: PlannedExperts, rider: PlannedExperts | None, few: bool
+) -> _Counters:
+    weights, tiles = routed.weights, routed.tiles
     all_tiles = max_token_tiles(routes.tokens * routes.top_k, weights.num_experts, tiles.block_m)
-    if rider:
-        all_tiles += ceil_div(routes.tokens, rider.tiles.block_m)
+    if rider or routed.shared:
+        all_tiles += ceil_div(routes.tokens, (rider or routed).tiles.block_m)
     count = all_tiles + (ceil_div(weights.hidden_size, tiles.down_block_n) if few else 0)
     return _Counters(pipeline.scratch(torch.int32, count * COUNTER_STRIDE.value), all_tiles, count)
 
@@ -133,7 +145,7 @@ def _new_branch(
     pipeline: GpuPipeline, experts: PlannedExperts, grouping: Grouping, inputs: Rows, dtype: torch.dtype
 ) -> _Branch:
     (h, y), format = pipeline.results_of(grouping, experts, dtype), experts.format.inputs
-    quantized = format and pipeline.quantized_rows(format, grouping.num_routes, h.columns)
+    quantized = format and pipeline.quantized_rows(format, grouping.all_routes, h.columns)
     return _Branch(experts, grouping, inputs, h, quantized, y)
 
 
@@ -184,7 +196,7 @@ def _add_second_matmul(
         (
             nested(moe_matmul, matmul.args),
             step(requantize_when_last, None),
-            step(combine_when_last, args and {**matmul.args, **args}),
+            step(combine_when_last, {**matmul.args, **args} if args else None),
         )
         for matmul in matmuls
     ]

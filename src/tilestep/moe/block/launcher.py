@@ -10,6 +10,7 @@ from tilestep.moe.arguments import BlockCall
 from tilestep.moe.block.gpu_stages import add_fused_experts
 from tilestep.moe.gpu.stages import GpuPipeline
 from tilestep.moe.launcher import Layer, add_experts, new_pipeline
+from tilestep.moe.matvec.stages import add_matvec, takes_matvec
 from tilestep.moe.operands import Rows, Strided
 from tilestep.moe.router.kernel_logits import shared_gate
 from tilestep.moe.router.stages import multiply, select_launch
@@ -27,6 +28,10 @@ def plan(call: BlockCall, target: Target) -> MoePipeline:
     select = select_launch(
         pipeline, logits, ids.pointer, topk_weights.pointer, padding or layer.routes.mask, not padding
     )
+    if takes_matvec(*layer, target):
+        pipeline.add(select)
+        add_matvec(pipeline, call, *layer, topk_weights, None, call.shared_gate)
+        return pipeline
     shared_weight = None if call.shared_gate is None else Strided(pipeline.scratch(torch.float32, tokens), (1,))
     gate = shared_weight and _gate_launch(call, shared_weight, target)
     if isinstance(pipeline, GpuPipeline):

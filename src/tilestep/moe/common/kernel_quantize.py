@@ -48,6 +48,15 @@ def _encode(values: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def quantize_last_axis(values: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The codes of fp32 values, and a scale for each run along their last axis."""
+    axis: tl.constexpr = len(values.shape) - 1
+    peaks = _peak_bits(values, axis).to(tl.float32, bitcast=True)
+    limits = tl.full(peaks.shape, 127.0 if tl.int8 == DTYPE else 448.0, tl.float32)
+    return _encode(values, tl.expand_dims(tl.div_rn(limits, peaks), axis), DTYPE), tl.div_rn(peaks, limits)
+
+
+@triton.jit
 def _store_block(ptrs: tl.tensor, live: tl.tensor, first: tl.tensor, codes: tl.tensor, COLUMNS: tl.constexpr) -> None:
     columns = first + tl.arange(0, codes.shape[1])[None, :]
     tl.store(ptrs[:, None] + columns, codes, mask=live[:, None] & (columns < COLUMNS))
@@ -89,11 +98,9 @@ def quantize_rows(
         for first in range(0, COLUMNS, BLOCK):
             values = _load_block(row_ptrs, live, first, COLUMNS, BLOCK)
             grouped = tl.reshape(values, [values.shape[0], BLOCK // GROUP_SIZE, GROUP_SIZE])
-            peaks = _peak_bits(grouped, 2).to(tl.float32, bitcast=True)
-            limits = tl.full(peaks.shape, largest, tl.float32)
-            codes = _encode(grouped, tl.div_rn(limits, peaks)[:, :, None], dtype)
+            codes, scales = quantize_last_axis(grouped, dtype)
             _store_block(out_ptrs, live, first, tl.reshape(codes, values.shape), COLUMNS)
-            _store_block(scales_ptr + out_rows * groups, live, first // GROUP_SIZE, tl.div_rn(peaks, limits), groups)
+            _store_block(scales_ptr + out_rows * groups, live, first // GROUP_SIZE, scales, groups)
 
 
 @triton.jit

@@ -54,6 +54,17 @@ def read_tile_routes(tile_routes_ptr: tl.tensor, first: tl.tensor, COUNT: tl.con
 
 
 @triton.jit
+def input_rows(
+    routes: tl.tensor, expert_id: tl.tensor, first_shared_route: tl.tensor, ROUTES_PER_INPUT: tl.constexpr
+) -> tl.tensor:
+    """The row of inputs that each route reads. The shared expert's routes, if it is listed, are one to a token."""
+    rows = (routes.to(tl.uint32) // ROUTES_PER_INPUT).to(tl.int32)
+    if first_shared_route is not None:
+        rows = tl.where(expert_id < 0, routes - first_shared_route, rows)
+    return rows.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
 def _weight_rows(
     block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
@@ -108,29 +119,30 @@ def _multiply(
     BLOCK_K: tl.constexpr,
     PREFETCH_STEPS: tl.constexpr,
     LOOP_STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> tl.tensor:
     """The sums, [rows, routes] in fp32, from the addresses of the weights' rows and of the routes' inputs.
 
     With PREFETCH_STEPS > 0, that many steps of weights are loaded first, and only then does it wait for the inputs.
     """
-    cursor = FORMAT.start(row_starts, BLOCK_K)
+    cursor = FORMAT.start(row_starts, K, BLOCK_K, FORMAT)
     input_ptrs = input_ptrs[None, :] + tl.arange(0, BLOCK_K)[:, None]
     dtype: tl.constexpr = tl.int32 if input_ptrs.dtype.element_ty == tl.int8 else tl.float32
     acc = tl.zeros([row_starts[0].shape[0], input_ptrs.shape[1]], dtype)
     prefetched: tl.tuple = ()
     for i in tl.static_range(PREFETCH_STEPS):
         prefetched += (FORMAT.load(cursor, i * BLOCK_K, K, BLOCK_K, "evict_first", FORMAT),)
-        cursor = FORMAT.advance(cursor, BLOCK_K)
+        cursor = FORMAT.advance(cursor, i * BLOCK_K, K, BLOCK_K, FORMAT)
     pdl_wait(PREFETCH_STEPS > 0)
     for i in tl.static_range(PREFETCH_STEPS):
         acc = _step(
             acc, prefetched[i], input_ptrs, group_scale_ptrs, live, i * BLOCK_K, FORMAT, K, INPUT_GROUP_SIZE, BLOCK_K
         )
         input_ptrs += BLOCK_K
-    for k in tl.range(PREFETCH_STEPS * BLOCK_K, K, BLOCK_K, num_stages=LOOP_STAGES):
+    for k in tl.range(PREFETCH_STEPS * BLOCK_K, K, BLOCK_K, num_stages=LOOP_STAGES, loop_unroll_factor=UNROLL):
         tile = FORMAT.load(cursor, k, K, BLOCK_K, "", FORMAT)
         acc = _step(acc, tile, input_ptrs, group_scale_ptrs, live, k, FORMAT, K, INPUT_GROUP_SIZE, BLOCK_K)
-        cursor = FORMAT.advance(cursor, BLOCK_K)
+        cursor = FORMAT.advance(cursor, k, K, BLOCK_K, FORMAT)
         input_ptrs += BLOCK_K
     return acc.to(tl.float32)
 
@@ -157,24 +169,24 @@ def _run_tile(
     shifts_ptr: tl.tensor,
     routes_per_rank: tl.tensor,
     routes: tl.tensor,
+    inputs: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    ROUTES_PER_INPUT: tl.constexpr,
     INPUT_GROUP_SIZE: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH_STEPS: tl.constexpr,
     LOOP_STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     PTX: tl.constexpr,
     KEEP_IN_L2: tl.constexpr,
 ) -> None:
-    """Multiply, scale and store, for the first `count` of `routes`."""
+    """Multiply, scale and store, for the first `count` of `routes`. `inputs` has the row that each one reads."""
     live = tl.arange(0, routes.shape[0]) < count
-    inputs = (routes.to(tl.uint32) // ROUTES_PER_INPUT).to(tl.int64)
     # Loading the scales first hides their latency, where there are registers to spare and nothing to wait for.
     scales_first: tl.constexpr = routes.shape[0] <= 32 and PREFETCH_STEPS == 0
     row_scaled: tl.constexpr = input_scales_ptr is not None and INPUT_GROUP_SIZE == 0
@@ -186,7 +198,7 @@ def _run_tile(
         group_scale_ptrs = None
     acc = _multiply(
         row_starts, input_ptr + inputs * input_stride, group_scale_ptrs, live, FORMAT, K, INPUT_GROUP_SIZE, BLOCK_K,
-        PREFETCH_STEPS, LOOP_STAGES,
+        PREFETCH_STEPS, LOOP_STAGES, UNROLL,
     )  # fmt: skip
     if row_scaled and not scales_first:
         input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
@@ -226,6 +238,7 @@ def moe_matmul(
     num_routes: tl.int32,
     max_tiles: tl.int32,
     first_program: tl.int32,
+    first_shared_route: tl.int32,
     limit: tl.float32,
     input_stride: tl.int64,
     FORMAT: tl.constexpr,
@@ -244,6 +257,7 @@ def moe_matmul(
     KEEP_IN_L2: tl.constexpr,
     PREFETCH_STEPS: tl.constexpr,
     LOOP_STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     MAX_HALVINGS: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
@@ -282,9 +296,10 @@ def moe_matmul(
         if (halvings == 0 or count <= BLOCK_M >> halvings) and (
             halvings == MAX_HALVINGS or count > BLOCK_M >> (halvings + 1)
         ):
+            inputs = input_rows(routes[halvings], expert_id, first_shared_route, ROUTES_PER_INPUT)
             _run_tile(
                 input_ptr, input_scales_ptr, input_stride, expert, FORMAT.find_rows(expert, rows), biases,
-                out_ptr + columns, columns < N, shifts_ptr, routes_per_rank, routes[halvings], count, limit, FORMAT,
-                ACTIVATION, N, K, ROUTES_PER_INPUT, INPUT_GROUP_SIZE, GATED, BLOCK_K, PREFETCH_STEPS, LOOP_STAGES, PTX,
+                out_ptr + columns, columns < N, shifts_ptr, routes_per_rank, routes[halvings], inputs, count, limit,
+                FORMAT, ACTIVATION, N, K, INPUT_GROUP_SIZE, GATED, BLOCK_K, PREFETCH_STEPS, LOOP_STAGES, UNROLL, PTX,
                 KEEP_IN_L2,
             )  # fmt: skip

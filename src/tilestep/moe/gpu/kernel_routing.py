@@ -31,13 +31,14 @@ def read_routes(
     num_routes: tl.tensor,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> tl.tensor:
     """The local expert of each of `routes`, or -1. A negative `mask_stride` means that there is no mask."""
     tokens, in_range = routes // TOP_K, routes < num_routes
-    ids = load_index(ids_ptr + tokens.to(tl.int64) * token_stride, routes % TOP_K, slot_stride, in_range, -1)
-    active = load_index(mask_ptr, tokens, mask_stride, in_range & (mask_stride >= 0), 1) != 0
+    ids = load_index(ids_ptr + tokens.to(tl.int64) * token_stride, routes % TOP_K, slot_stride, in_range, -1, EARLY)
+    active = load_index(mask_ptr, tokens, mask_stride, in_range & (mask_stride >= 0), 1, EARLY) != 0
     if map_ptr is not None:
-        ids = load_index(map_ptr, ids, map_stride, (ids >= 0) & (ids < map_size), -1)
+        ids = load_index(map_ptr, ids, map_stride, (ids >= 0) & (ids < map_size), -1, EARLY)
     return tl.where(active & (ids >= 0) & (ids < NUM_EXPERTS), ids, -1).to(tl.int32)
 
 
@@ -147,6 +148,24 @@ def quantize_token(
 ) -> None:
     row = (token + tl.arange(0, 1)).to(tl.int64)
     quantize_rows(x_ptr + row * x_stride, quantized_ptr, scales_ptr, row, row >= 0, HIDDEN, GROUP_SIZE, HIDDEN_BLOCK)
+
+
+@triton.jit
+def list_shared_route(
+    tiles_ptr: tl.tensor,
+    tile_routes_ptr: tl.tensor,
+    num_routes: tl.int32,
+    max_tiles: tl.int32,
+    TOP_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    token: tl.tensor,
+) -> None:
+    """Give the token one more route, after the `num_routes` others, in tiles of expert -1 after their `max_tiles`."""
+    tl.store(tile_routes_ptr + max_tiles * BLOCK_M + token, num_routes + token)
+    if token % BLOCK_M == 0:
+        tile_ptr = tiles_ptr + 2 * (max_tiles + token // BLOCK_M)
+        tl.store(tile_ptr, -1)
+        tl.store(tile_ptr + 1, tl.minimum(num_routes // TOP_K - token, BLOCK_M))
 
 
 @triton.jit

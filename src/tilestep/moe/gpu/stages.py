@@ -9,15 +9,19 @@ import torch
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import Launch, Pointer, Wait
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
+from tilestep.moe.gpu.kernel_prefill import moe_prefill_matmul
 from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
-from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector
+from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector, suits_prefill_kernel
 from tilestep.moe.stages import MoePipeline
 from tilestep.moe.tiles import (
+    BLOCK_SIDE,
     ONE_PROGRAM_ROUTES,
     PAIRWISE_ROUTES,
+    PREFILL_BLOCK_M,
     MatmulShape,
     MatmulTiles,
     max_token_tiles,
+    prefill_tiles,
     row_block,
     size_class,
 )
@@ -40,12 +44,13 @@ class GpuPipeline(MoePipeline):
         x: Rows | None = None,
         extend: Callable[[Launch], Launch] = lambda prepare: prepare,
     ) -> tuple[Grouping, Rows | None]:
-        """`extend` may give the first launch more to do."""
+        """`extend` may give the first launch more to do. It must list the routes of any `experts.shared`."""
         num_routes, num_experts = routes.tokens * routes.top_k, experts.weights.num_experts
         block_m = experts.tiles.block_m
         max_tiles = max_token_tiles(num_routes, num_experts, block_m)
+        all_tiles = max_tiles + ceil_div(routes.tokens, block_m) if experts.shared else max_tiles
         route_experts, tiles, tile_routes = (
-            self.scratch(torch.int32, size) for size in (num_routes, 2 * max_tiles, block_m * max_tiles)
+            self.scratch(torch.int32, size) for size in (num_routes, 2 * all_tiles, block_m * all_tiles)
         )
         # The choice goes by the size class, so that a class has one set of kernels.
         most_routes = size_class(routes.tokens) * routes.top_k
@@ -79,7 +84,9 @@ class GpuPipeline(MoePipeline):
             grid = (ceil_div(num_routes, _ROUTE_BLOCK),)
             self.add(Launch(moe_count, grid, args, wait=Wait.FIRST), writes=[route_experts])
             self.add(Launch(moe_place, grid, args, wait=Wait.FIRST), writes=[tiles, tile_routes])
-        return _TileList(num_routes, routes.top_k, max_tiles, route_experts, tiles, tile_routes), quantized
+        shared_routes = routes.tokens if experts.shared else None
+        lists = (route_experts, tiles, tile_routes)
+        return _TileList(num_routes, routes.top_k, all_tiles, *lists, shared_routes=shared_routes), quantized
 
     @staticmethod
     def token_args(experts: PlannedExperts, x: Rows | None, quantized: Rows | None) -> dict[str, Any]:
@@ -94,6 +101,38 @@ class GpuPipeline(MoePipeline):
             "GROUP_SIZE": format.group_size if format else 0,
             "HIDDEN_BLOCK": row_block(hidden),
         }
+
+    def takes_prefill_kernel(self, experts: PlannedExperts) -> bool:
+        return experts.tiles.block_m >= PREFILL_BLOCK_M and suits_prefill_kernel(experts.weights, self.target)
+
+    def run_experts(
+        self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
+    ) -> Rows:
+        format, weights = experts.format.inputs, experts.weights
+        if not (format and self.takes_prefill_kernel(experts)) or (out and out.shifts):
+            return super().run_experts(inputs, grouping, experts, dtype, out)
+        h = self.quantized_rows(format, grouping.all_routes, weights.intermediate_size)
+        y = out or self.scratch_rows(dtype, grouping.all_routes, weights.hidden_size)
+        self.add(self._prefill_launch(inputs, grouping, experts, "w13", h))
+        self.add(self._prefill_launch(h, grouping, experts, "w2", y))
+        return y
+
+    def _prefill_launch(
+        self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows
+    ) -> Launch:
+        is_up, tiles = projection == "w13", experts.tiles
+        pairs = out.columns // (BLOCK_SIDE if is_up else 2 * BLOCK_SIDE)
+        each, warps, stages = prefill_tiles(tiles, is_up, pairs, self.target)
+        args = {
+            **self.matmul_launch(inputs, grouping, experts, projection, out).args,
+            "out_scales_ptr": out.scales,
+            "N_BLOCKS": pairs // each,
+            "steps": inputs.columns // BLOCK_SIDE,
+            "PAIRS": each,
+            "SIDE": BLOCK_SIDE,
+            "MAX_HALVINGS": min(tiles.max_halvings, (tiles.block_m // PREFILL_BLOCK_M).bit_length() - 1),
+        }
+        return Launch(moe_prefill_matmul, (grouping.max_tiles * (pairs // each),), args, warps, stages, Wait.FIRST)
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows) -> None:
         launch = self.matmul_launch(inputs, grouping, experts, projection, out)
@@ -110,7 +149,7 @@ class GpuPipeline(MoePipeline):
         format, weight_rows = experts.format, experts.weights._matrix(projection).n
         input_bits = format.input_bits(inputs.pointer.dtype)
         shape = MatmulShape(weight_rows, inputs.columns, experts.bits, input_bits, format.max_block_k)
-        fitted, steps = MatmulTiles.fit(tiles, is_up, shape, self.target), format.matmul_steps(self.target.has_ptx)
+        fitted, steps = MatmulTiles.fit(tiles, is_up, shape, self.target), format.matmul_steps(self.target)
         lists = (grouping.tiles, grouping.tile_routes) if isinstance(grouping, _TileList) else (None, None)
         # The second matmul reads the tile list, and some of its weights, while the first is still running.
         wait = Wait.FIRST if is_up else Wait.LATE
@@ -125,9 +164,11 @@ class GpuPipeline(MoePipeline):
             "routes_per_rank": out.rows_per_rank,
             "max_tiles": grouping.max_tiles,
             "first_program": None,
+            "first_shared_route": grouping.num_routes if experts.shared and is_up else None,
             "FORMAT": steps,
             "INPUT_GROUP_SIZE": format.inputs.group_size if format.inputs else 0,
             "LOOP_STAGES": fitted.stages if steps.loads_scales else None,
+            "UNROLL": fitted.unroll if fitted.unroll > 1 else None,
             "ROUTES_PER_INPUT": grouping.top_k if is_up else 1,
             "WAIT_FIRST": wait is Wait.FIRST,
             "N_BLOCKS": n_blocks,

@@ -14,6 +14,7 @@ from tilestep._device.pdl import pdl_wait_then_release
 
 _EXCLUDED = tl.constexpr(-(2**31))
 _MAGNITUDE = tl.constexpr(2**31 - 1)
+_WARP_LANES = tl.constexpr(128)  # The fp32 values that a warp loads at once.
 
 
 @triton.jit
@@ -61,6 +62,28 @@ def _drop_groups(
 
 
 @triton.jit
+def _load_in_pieces(
+    row_ptrs: tl.tensor,
+    live: tl.tensor,
+    STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    FIRST: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """LANES of each row's COUNT values. Loaded whole, a long row would be spread over several warps."""
+    if LANES <= _WARP_LANES or row_ptrs.shape[0] == 1:
+        lanes = tl.arange(FIRST, FIRST + LANES)[None, :]
+        values = tl.load(row_ptrs + lanes.to(tl.int64) * STRIDE, mask=live & (lanes < COUNT), other=0.0)
+    else:
+        halves = tl.join(
+            _load_in_pieces(row_ptrs, live, STRIDE, COUNT, FIRST, LANES // 2),
+            _load_in_pieces(row_ptrs, live, STRIDE, COUNT, FIRST + LANES // 2, LANES // 2),
+        )
+        values = tl.reshape(tl.permute(halves, (0, 2, 1)), [row_ptrs.shape[0], LANES])
+    return values
+
+
+@triton.jit
 def _load_lanes(
     ptr: tl.tensor,
     rows: tl.tensor,
@@ -74,9 +97,10 @@ def _load_lanes(
 ) -> tl.tensor:
     """A value for each expert, [ROWS, lanes] in fp32, with zeros in the padding and past the first `rows`."""
     if GROUPS == 1 or GROUP_SIZE == SIZE_BLOCK:
-        down, lanes = tl.arange(0, ROWS)[:, None], tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
-        ptrs = ptr + down * ROW_STRIDE + lanes.to(tl.int64) * STRIDE
-        values = tl.load(ptrs, mask=(down < rows) & (lanes < GROUPS * GROUP_SIZE), other=0.0)
+        down = tl.arange(0, ROWS)[:, None]
+        values = _load_in_pieces(
+            ptr + down * ROW_STRIDE, down < rows, STRIDE, GROUPS * GROUP_SIZE, 0, GROUPS_BLOCK * SIZE_BLOCK
+        )
     else:
         down, groups = tl.arange(0, ROWS)[:, None, None], tl.arange(0, GROUPS_BLOCK)[None, :, None]
         within = tl.arange(0, SIZE_BLOCK)[None, None, :]

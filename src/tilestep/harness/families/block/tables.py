@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import torch
 
@@ -25,6 +26,7 @@ CHECKS: list[Case] = [
     RouteCase("route, one expert", 2, 1, 1, 1),
 ]
 
+_WHOLE_BLOCKS: dict[str, Any] = {"intermediate": 128, "shared": 128}
 _FEW = BlockCase("int8, a gated shared expert", 3, 160, 64, 8, 2, shared=64, shared_weighted=True, ragged=True)
 CHECKS += [
     _FEW,
@@ -39,6 +41,8 @@ CHECKS += [
     replace(
         _FEW, label="bf16, an int8 shared expert apart", format="float", shared_format="int8", tokens=65, experts=2
     ),
+    replace(_FEW, label="fp8, a listed shared expert", format="fp8", tokens=5),
+    replace(_FEW, label="fp8_block, a prefill", format="fp8_block", tokens=130, hidden=256, experts=3, **_WHOLE_BLOCKS),
     BlockCase("mxfp4, as in gpt-oss", 2, 96, 96, 4, 2, format="mxfp4", routing=Routing(biased=True), **GPT_OSS),
 ]
 CHECKS += [

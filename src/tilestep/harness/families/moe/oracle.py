@@ -27,8 +27,8 @@ def _quantized(rows: Tensor, fp8: bool) -> Tensor:
     return torch.where(factor.isfinite(), (scaled / step).round() * step, 0) * peak.double() / largest
 
 
-def _as_input(rows: Tensor, weights: Any, dtype: torch.dtype) -> Tensor:
-    if (format := weights._format.inputs) is None:
+def _as_input(rows: Tensor, weights: Any, dtype: torch.dtype, quantize: bool) -> Tensor:
+    if (format := weights._format.inputs) is None or not quantize:
         return rows.to(dtype).double()
     groups = rows.split(format.group_size or rows.shape[1], 1)
     return torch.cat([_quantized(group, format.dtype.is_floating_point) for group in groups], 1)
@@ -44,8 +44,8 @@ def _linear(rows: Tensor, weights: Any, projection: str, index: int) -> Tensor:
     return rows @ matrix.t() + (0 if bias is None else bias[index].double())
 
 
-def _expert(x: Tensor, weights: Any, index: int, activation: str, limit: float | None) -> Tensor:
-    z, act = _linear(_as_input(x.double(), weights, x.dtype), weights, "w13", index), _ACTIVATIONS[activation]
+def _expert(x: Tensor, weights: Any, index: int, activation: str, limit: float | None, quantize: bool) -> Tensor:
+    z, act = _linear(_as_input(x.double(), weights, x.dtype, quantize), weights, "w13", index), _ACTIVATIONS[activation]
     if weights.gated:
         gate, up = (z[:, 0::2], z[:, 1::2]) if weights.interleaved else z.chunk(2, 1)
         offset, default_limit = (1, 7) if activation == "swigluoai" else (0, torch.inf)
@@ -53,7 +53,7 @@ def _expert(x: Tensor, weights: Any, index: int, activation: str, limit: float |
         hidden = act(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + offset)
     else:
         hidden = act(z)
-    return _linear(_as_input(hidden, weights, x.dtype), weights, "w2", index).to(x.dtype).double()
+    return _linear(_as_input(hidden, weights, x.dtype, quantize), weights, "w2", index).to(x.dtype).double()
 
 
 def moe(
@@ -67,6 +67,7 @@ def moe(
     swiglu_limit: float | None = None,
     activation: str = "silu",
     shared_weight: Tensor | None = None,
+    quantize_inputs: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The float64 result and each expert's count. An expert's tokens are multiplied together, to read it once."""
     experts = len(weights.w13)
@@ -81,10 +82,10 @@ def moe(
     for index, routes in enumerate(served):
         if routes:
             tokens, slots = torch.tensor(routes, device=x.device).t()
-            y = _expert(x[tokens], weights, index, activation, swiglu_limit)
+            y = _expert(x[tokens], weights, index, activation, swiglu_limit, quantize_inputs)
             out.index_add_(0, tokens, y * topk_weights[tokens, slots, None].double())
     if shared is not None:
         chosen = torch.tensor(active, dtype=torch.bool, device=x.device)
         factors = 1 if shared_weight is None else shared_weight.reshape(-1, 1)[chosen].double()
-        out[chosen] += factors * _expert(x[chosen], shared, 0, activation, swiglu_limit)
+        out[chosen] += factors * _expert(x[chosen], shared, 0, activation, swiglu_limit, quantize_inputs)
     return out, torch.tensor([len(routes) for routes in served], device=x.device)

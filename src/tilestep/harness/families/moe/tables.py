@@ -54,6 +54,15 @@ CHECKS += [
     ),
 ]
 
+_FEW = replace(_SMALL, tokens=3, hidden=176, intermediate=80, experts=7, top_k=5, shared=48, shared_weighted=True)
+_BLOCKS = MoeCase("fp8_block, a prefill", 150, 256, 256, 3, 2, format="fp8_block", skew=2, shared=128, ragged=True)
+CHECKS += [
+    replace(_FEW, label="fp8_block, a few tokens", format="fp8_block 64 32", ranks=2, ragged=True, interleaved=True),
+    replace(_FEW, label="fp8, one token, not gated", format="fp8", tokens=1, gated=False, shared_format="float"),
+    replace(_FEW, label="fp16, a few tokens", format="float", dtype=torch.float16, hidden=75, swiglu_limit=0.75),
+    _BLOCKS,
+]
+
 # Every format and every activation that is registered is checked, with no further entry here.
 _BUSY = replace(_SMALL, tokens=20, hidden=256, intermediate=128, experts=3, top_k=2, shared=128, ragged=True)
 CHECKS += [replace(_BUSY, label=f"the {name} format", format=name) for name in FORMATS]

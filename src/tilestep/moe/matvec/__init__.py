@@ -1,0 +1,1 @@
+"""The experts for a few tokens on a GPU: two launches, with no grouping and no quantising."""

@@ -1,0 +1,222 @@
+"""Each route as a product of a matrix and a vector, in fp32.
+
+Without matrix instructions a program can take as few rows as it likes, so even one token keeps every core loading.
+A program loads all of its weights at once, and where it can, before the kernel ahead of it has ended.
+"""
+
+import triton
+import triton.language as tl
+
+from tilestep._device.indexing import load_index
+from tilestep._device.math import dot_operand, narrow, sigmoid
+from tilestep._device.pdl import pdl_wait_then_release
+from tilestep.moe.common.kernel_activations import activate
+from tilestep.moe.gpu.kernel_routing import read_routes
+
+_COUNT_BLOCK = tl.constexpr(128)
+
+
+@triton.jit
+def _experts_of(routes: "tl.tuple", numbers: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
+    return read_routes(
+        routes.ids_ptr, routes.token_stride, routes.slot_stride, routes.map_ptr, routes.map_stride, routes.map_size,
+        routes.mask_ptr, routes.mask_stride, numbers, routes.num_routes, routes.NUM_EXPERTS, routes.TOP_K, EARLY,
+    )  # fmt: skip
+
+
+@triton.jit
+def _fetch(
+    matrix: "tl.tuple", experts: tl.tensor, first_row: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr
+) -> "tl.tuple":
+    """Start loading the same `rows` of several experts. They must lie in one block of scales with `first_row`.
+
+    The codes are [rows x experts, BLOCK_K], and zeros for a negative expert.
+    """
+    shape: tl.constexpr = (rows.shape[0], experts.shape[0])
+    count: tl.constexpr = rows.shape[0] * experts.shape[0]
+    all_rows = tl.reshape(tl.broadcast_to(rows[:, None], shape), [count]).to(tl.int64)
+    all_experts = tl.reshape(tl.broadcast_to(experts[None, :], shape), [count])
+    located = FORMAT.locate(matrix.weights, tl.maximum(all_experts, 0), all_rows, FORMAT)
+    starts, columns = FORMAT.find_rows(located, all_rows), tl.arange(0, matrix.BLOCK_K)[None, :]
+    mask = (all_experts[:, None] >= 0) & (columns < matrix.K)
+    codes = tl.load(starts[0][:, None] + columns * starts[1], mask=mask, other=0.0, eviction_policy="evict_first")
+    first_rows = tl.zeros(experts.shape, tl.int64) + first_row
+    starts = FORMAT.find_rows(FORMAT.locate(matrix.weights, tl.maximum(experts, 0), first_rows, FORMAT), first_rows)
+    scales = tl.where(experts[:, None] >= 0, FORMAT.block_scales(starts, matrix.K, matrix.BLOCK_K, FORMAT), 0.0)
+    return codes, scales, located
+
+
+@triton.jit
+def _multiply(fetched: "tl.tuple", inputs: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """For each row, the sum over the experts of its product with their fp32 `inputs`, [experts, BLOCK_K]."""
+    codes, scales, located = fetched
+    experts: tl.constexpr = inputs.shape[0]
+    width: tl.constexpr = inputs.shape[1]
+    rows: tl.constexpr = codes.shape[0] // experts
+    blocks = tl.reshape(inputs, [experts, scales.shape[1], width // scales.shape[1]]) * scales[:, :, None]
+    products = tl.reshape(dot_operand(codes).to(tl.float32), [rows, experts, width]) * tl.reshape(
+        blocks, [1, experts, width]
+    )
+    run: tl.constexpr = min(128 // codes.dtype.primitive_bitwidth, width)  # What one thread has loaded in one piece.
+    sums = FORMAT.finish(tl.sum(tl.reshape(products, [rows * experts, width // run, run]), 2), located)
+    return tl.sum(tl.reshape(sums, [rows, experts * width // run]), 1)
+
+
+@triton.jit
+def _load_vector(ptr: tl.tensor, stride: tl.constexpr, matrix: "tl.tuple") -> tl.tensor:
+    columns = tl.arange(0, matrix.BLOCK_K)[None, :]
+    return tl.load(ptr + columns.to(tl.int64) * stride, mask=columns < matrix.K, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _fetch_up(matrix: "tl.tuple", expert: tl.tensor, block: tl.tensor, FORMAT: tl.constexpr) -> "tl.tuple":
+    """The gate rows of a block of outputs, and then its up rows if it has any."""
+    first, experts = block * matrix.ROWS, expert + tl.zeros([1], tl.int32)
+    rows = tl.minimum(first + tl.arange(0, matrix.ROWS), matrix.N - 1)
+    spread: tl.constexpr = 2 if matrix.weights.interleaved else 1
+    apart: tl.constexpr = 1 if matrix.weights.interleaved else matrix.weights.gate_rows
+    fetched: tl.tuple = (_fetch(matrix, experts, first * spread, rows * spread, FORMAT),)
+    if apart > 0:
+        fetched += (_fetch(matrix, experts, first * spread + apart, rows * spread + apart, FORMAT),)
+    return fetched
+
+
+@triton.jit
+def _store_up(
+    matrix: "tl.tuple",
+    fetched: "tl.tuple",
+    x: tl.tensor,
+    factor: tl.tensor,
+    route: tl.tensor,
+    block: tl.tensor,
+    limit: tl.tensor,
+    FORMAT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    up = _multiply(fetched[1], x, FORMAT) if matrix.weights.gate_rows > 0 else None
+    h = activate(_multiply(fetched[0], x, FORMAT), up, limit, ACTIVATION, PTX) * factor
+    columns = block * matrix.ROWS + tl.arange(0, matrix.ROWS)
+    tl.store(matrix.h_ptr + route * matrix.N + columns, h, mask=columns < matrix.N)
+
+
+@triton.jit
+def _count_routes(routes: "tl.tuple", counts_ptr: tl.tensor, counts_stride: tl.tensor) -> None:
+    lanes = tl.arange(0, _COUNT_BLOCK)
+    for first in range(0, routes.NUM_EXPERTS, _COUNT_BLOCK):
+        tl.store(counts_ptr + (first + lanes).to(tl.int64) * counts_stride, 0, mask=first + lanes < routes.NUM_EXPERTS)
+    tl.debug_barrier()
+    for first in range(0, routes.num_routes, _COUNT_BLOCK):
+        experts = _experts_of(routes, first + lanes, False)
+        tl.atomic_add(counts_ptr + experts.to(tl.int64) * counts_stride, 1, mask=experts >= 0, sem="relaxed")
+
+
+@triton.jit
+def moe_matvec_up(
+    x_ptr: tl.tensor,
+    routes: "tl.tuple",
+    routed: "tl.tuple",
+    shared: "tl.tuple",
+    topk_weights_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    limit: tl.float32,
+    x_stride: tl.int64,
+    token_stride: tl.int64,
+    slot_stride: tl.int64,
+    counts_stride: tl.int64,
+    GATE_STRIDE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SHARED_FORMAT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """h = the activation of w13 x, times the route's weight or the shared expert's gate.
+
+    With one token of top-8, 512 outputs and 4 of them to a program, program 0 counts the routes, programs 1-128 have
+    the shared expert, and programs 129-256 have the first route. Two routes to one expert each read it.
+    """
+    program = tl.program_id(0) - 1
+    if program < 0:
+        pdl_wait_then_release(PDL)
+        if counts_stride >= 0:
+            _count_routes(routes, counts_ptr, counts_stride)
+        return
+
+    if SHARED_FORMAT is not None:
+        shared_programs = num_tokens * ((shared.N + shared.ROWS - 1) // shared.ROWS)
+        if program < shared_programs:
+            row, part = program % num_tokens, program // num_tokens
+            rows = _fetch_up(shared, 0, part, SHARED_FORMAT)
+            pdl_wait_then_release(PDL)
+            inputs, gate = _load_vector(x_ptr + row * x_stride, 1, shared), 1.0
+            if gate_ptr is not None:
+                gate = sigmoid(tl.sum(inputs * _load_vector(gate_ptr, GATE_STRIDE, shared), 1), PTX)
+            _store_up(shared, rows, inputs, gate, row, part, limit, SHARED_FORMAT, ACTIVATION, PTX)
+            return
+        program -= shared_programs
+
+    pdl_wait_then_release(PDL)
+    blocks: tl.constexpr = (routed.N + routed.ROWS - 1) // routed.ROWS
+    route, block = program // blocks, program % blocks
+    token, slot, expert = route // routes.TOP_K, route % routes.TOP_K, _experts_of(routes, route, False)
+    if expert >= 0:
+        fetched = _fetch_up(routed, expert, block, FORMAT)
+        x = _load_vector(x_ptr + token * x_stride, 1, routed)
+        weight = tl.load(topk_weights_ptr + token * token_stride + slot * slot_stride).to(tl.float32)
+        _store_up(routed, fetched, x, weight, route, block, limit, FORMAT, ACTIVATION, PTX)
+
+
+@triton.jit
+def _load_h(matrix: "tl.tuple", routes: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    columns = tl.arange(0, matrix.BLOCK_K)[None, :]
+    mask = (experts[:, None] >= 0) & (columns < matrix.K)
+    return tl.load(matrix.h_ptr + routes[:, None] * matrix.K + columns, mask=mask, other=0.0)
+
+
+@triton.jit
+def moe_matvec_down(
+    routes: "tl.tuple",
+    routed: "tl.tuple",
+    shared: "tl.tuple",
+    shared_weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    shared_weight_stride: tl.int64,
+    out_stride: tl.int64,
+    FORMAT: tl.constexpr,
+    SHARED_FORMAT: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program takes a few outputs of one token, from all of its experts, so no later kernel has to sum them.
+
+    With two tokens and 8 outputs to a program, program 3 has outputs 8-15 of token 1. It takes the token's routes in
+    powers of two: 10 routes as 2 and 8. The kernel before it has seen the ids complete, so they may be read early.
+    """
+    token, first = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens * routed.ROWS
+    columns = first + tl.arange(0, routed.ROWS)
+    rows = tl.minimum(columns, routed.N - 1)
+    pieces: tl.tuple = ()
+    for bit in tl.static_range(6):
+        if routes.TOP_K >> bit & 1:
+            numbers = token * routes.TOP_K + routes.TOP_K % (1 << bit) + tl.arange(0, 1 << bit)
+            experts = _experts_of(routes, numbers, True)
+            pieces += ((numbers, experts, _fetch(routed, experts, first, rows, FORMAT)),)
+    if SHARED_FORMAT is not None:
+        active = load_index(routes.mask_ptr, token, routes.mask_stride, routes.mask_stride >= 0, 1, True) != 0
+        own = tl.where(active, 0, -1) + tl.zeros([1], tl.int32)
+        fetched = _fetch(shared, own, first, rows, SHARED_FORMAT)
+    pdl_wait_then_release(PDL)
+    inputs: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        inputs += (_load_h(routed, pieces[i][0], pieces[i][1]),)
+    y = tl.zeros([routed.ROWS], tl.float32)
+    if SHARED_FORMAT is not None:
+        y = _multiply(fetched, _load_h(shared, token + tl.zeros([1], tl.int32), own), SHARED_FORMAT)
+        if shared_weight_ptr is not None:
+            y *= tl.load(shared_weight_ptr + token * shared_weight_stride, mask=active, other=0.0).to(tl.float32)
+    for i in tl.static_range(len(pieces)):
+        y += _multiply(pieces[i][2], inputs[i], FORMAT)
+    tl.store(out_ptr + token * out_stride + columns, narrow(y, out_ptr.dtype.element_ty), mask=columns < routed.N)

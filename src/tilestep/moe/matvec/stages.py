@@ -1,0 +1,117 @@
+"""The two launches that serve a few tokens."""
+
+from collections import namedtuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._runtime.launch import VARIES, Fixed, Launch, Pointer, Typed, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.target import Target
+from tilestep.moe.arguments import BlockCall, MoeCall
+from tilestep.moe.matvec.kernel_matvec import moe_matvec_down, moe_matvec_up
+from tilestep.moe.matvec.tiles import MatvecShape, choose_tiles
+from tilestep.moe.operands import PlannedExperts, Routes, Rows, Strided, WeightArgs, optional_vector
+from tilestep.moe.stages import MoePipeline
+
+_RouteArgs = namedtuple(
+    "_RouteArgs",
+    "ids_ptr token_stride slot_stride map_ptr map_stride map_size mask_ptr mask_stride num_routes NUM_EXPERTS TOP_K",
+)
+
+
+class _Matrix(NamedTuple):
+    """One projection, with N outputs of which a program takes ROWS. h has a row of fp32 for each route."""
+
+    weights: WeightArgs
+    h_ptr: Pointer
+    N: Fixed
+    K: Fixed
+    BLOCK_K: Fixed
+    ROWS: Fixed
+
+
+def takes_matvec(routes: Routes, routed: PlannedExperts, shared: PlannedExperts | None, target: Target) -> bool:
+    def suits(experts: PlannedExperts, top_k: int, tokens: int) -> bool:
+        weights = experts.weights
+        if not (experts.format.has_matvec and weights.num_experts) or weights._layout.biased:
+            return False
+        parts = (*experts.weight_args("w13").parts, *experts.weight_args("w2").parts)
+        alike = all(VARIES not in (part.row_stride.value, part.column_stride.value) for part in parts)
+        return alike and _shape_of(experts, top_k).suits(tokens)
+
+    return not target.ascend and suits(routed, routes.top_k, routes.tokens) and (not shared or suits(shared, 1, 1))
+
+
+def _shape_of(experts: PlannedExperts, top_k: int) -> MatvecShape:
+    return MatvecShape(experts.weights.hidden_size, experts.weights.intermediate_size, top_k, experts.bits)
+
+
+def add_matvec(
+    pipeline: MoePipeline,
+    call: MoeCall | BlockCall,
+    routes: Routes,
+    routed: PlannedExperts,
+    shared: PlannedExperts | None,
+    topk_weights: Strided,
+    shared_weight: Strided | None,
+    shared_gate: Tensor | None = None,
+) -> None:
+    target, tokens, x, out = pipeline.target, routes.tokens, Rows.of(call.x), Rows.of(call.out)
+    tiles = choose_tiles(_shape_of(routed, routes.top_k), target)
+
+    def matrices(experts: PlannedExperts, count: int) -> tuple[_Matrix, _Matrix]:
+        width = experts.weights.intermediate_size
+        h = pipeline.scratch(torch.float32, count * width)
+        up = _Matrix(
+            experts.weight_args("w13"), h, *map(Fixed, (width, x.columns, next_pow2(x.columns), tiles.up_rows))
+        )
+        return up, _Matrix(
+            experts.weight_args("w2"), h, *map(Fixed, (x.columns, width, next_pow2(width), tiles.down_rows))
+        )
+
+    (up, down), (shared_up, shared_down) = matrices(routed, tokens * routes.top_k), (None, None)
+    programs = 1 + tokens * routes.top_k * ceil_div(routed.weights.intermediate_size, tiles.up_rows)
+    if shared:
+        shared_up, shared_down = matrices(shared, tokens)
+        programs += tokens * ceil_div(shared.weights.intermediate_size, tiles.up_rows)
+    counts, counts_stride = optional_vector(pipeline, Strided.optional(call.counts), torch.int64)
+    args = {
+        "routes": _route_args(pipeline, routes, routed.weights.num_experts),
+        "x_ptr": x.pointer,
+        "x_stride": x.stride_argument,
+        "topk_weights_ptr": topk_weights.pointer,
+        "token_stride": topk_weights.strides[0],
+        "slot_stride": topk_weights.strides[1],
+        "gate_ptr": pointer(shared_gate, is_aligned(shared_gate)),
+        "GATE_STRIDE": stride_of(shared_gate, -1),
+        "shared_weight_ptr": shared_weight and shared_weight.pointer,
+        "shared_weight_stride": shared_weight and shared_weight.strides[0],
+        "counts_ptr": counts,
+        "counts_stride": counts_stride,
+        "out_ptr": out.pointer,
+        "out_stride": out.stride_argument,
+        "num_tokens": tokens,
+        "limit": routed.activation.limit,
+        "ACTIVATION": routed.activation.name,
+        "FORMAT": routed.format.matmul_steps(target),
+        "SHARED_FORMAT": shared and shared.format.matmul_steps(target),
+        "PTX": target.has_ptx,
+        "PDL": target.supports_pdl,
+    }
+    options: Any = {"wait": Wait.FIRST, "fuses": True}
+    up_args, down_args = {**args, "routed": up, "shared": shared_up}, {**args, "routed": down, "shared": shared_down}
+    pipeline.add(Launch(moe_matvec_up, (programs,), up_args, tiles.up_warps, **options))
+    grid = (tokens * ceil_div(x.columns, tiles.down_rows),)
+    pipeline.add(Launch(moe_matvec_down, grid, down_args, tiles.down_warps, **options))
+
+
+def _route_args(pipeline: MoePipeline, routes: Routes, num_experts: int) -> _RouteArgs:
+    args = pipeline.route_args(routes, num_experts)
+    args |= {
+        "num_routes": Typed(args["num_routes"], "i32"),
+        "NUM_EXPERTS": Fixed(num_experts),
+        "TOP_K": Fixed(routes.top_k),
+    }
+    return _RouteArgs._make(args[name] for name in _RouteArgs._fields)
