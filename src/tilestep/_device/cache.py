@@ -1,4 +1,4 @@
-"""Dropping scratch from the L2 cache after its last use, so that it is never written to memory."""
+"""Hints to the L2 cache: fetching data ahead of its use, and dropping scratch so that it is never written back."""
 
 import triton
 import triton.language as tl
@@ -29,3 +29,16 @@ def discard_rows(
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def prefetch(ptrs: tl.tensor, mask: tl.tensor) -> None:
+    """Start bringing the lines of these addresses into L2. That reads nothing, so it may come before a PDL wait."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [ptrs.to(tl.int64), mask.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tilestep._device.cache import prefetch
 from tilestep._device.indexing import load_index
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_release, pdl_wait, pdl_wait_then_release
@@ -58,18 +59,17 @@ def _store_window(
 
 
 @triton.jit
-def _folded_tile(pool: tl.tuple, sizes: tl.tuple) -> tuple[tl.tensor, ...]:
-    """The offsets of one head's state as [runs, V, run], where a run is 128 bytes of a row, and their mask.
+def _folded_tile(pool: tl.tuple, sizes: tl.tuple, STEP: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The offsets of one head's state as [runs x V, run / STEP], where a run is 128 bytes of a row, and their mask.
 
     With K = 128 in fp32, 8 threads then share a row in place of 32, and a sum over it takes 3 shuffles in place of 5.
     A thread also has a quarter as many rows to sum.
     """
     run: tl.constexpr = min(1024 // pool.ptr.dtype.element_ty.primitive_bitwidth, sizes.BLOCK_K)
-    rows = tl.arange(0, sizes.BLOCK_V)[None, :, None]
-    columns = tl.arange(0, sizes.BLOCK_K // run)[:, None, None] * run + tl.arange(0, run)[None, None, :]
-    return rows.to(tl.int64) * pool.v_stride + columns.to(tl.int64) * pool.k_stride, (rows < sizes.V) & (
-        columns < sizes.K
-    )
+    places = tl.arange(0, sizes.BLOCK_K // run * sizes.BLOCK_V)[:, None]
+    rows, columns = places % sizes.BLOCK_V, places // sizes.BLOCK_V * run + tl.arange(0, max(run // STEP, 1))[None, :]
+    offsets = rows.to(tl.int64) * pool.v_stride + columns.to(tl.int64) * pool.k_stride
+    return offsets, (rows < sizes.V) & (columns < sizes.K)
 
 
 @triton.jit
@@ -81,15 +81,16 @@ def _normalise_keys(inputs: tl.tensor, sizes: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _step(
-    state: tl.tensor, inputs: tl.tensor, beta: tl.tensor, decay: tl.tensor, sizes: tl.tuple
+    folded: tl.tensor, inputs: tl.tensor, beta: tl.tensor, decay: tl.tensor, sizes: tl.tuple
 ) -> tuple[tl.tensor, ...]:
     """One token's output before its norm, and the new state."""
-    k = tl.reshape(_part(inputs, _K, sizes.BLOCK_K), [state.shape[0], 1, state.shape[2]])
-    state *= decay
+    run: tl.constexpr = folded.shape[1]
+    state = tl.reshape(folded, [sizes.BLOCK_K // run, sizes.BLOCK_V, run]) * decay
+    k = tl.reshape(_part(inputs, _K, sizes.BLOCK_K), [state.shape[0], 1, run])
     written = beta * (_part(inputs, _V, sizes.BLOCK_V) - tl.sum(tl.sum(state * k, 0), 1))
     state = tl.fma(tl.broadcast_to(written[None, :, None], state.shape), tl.broadcast_to(k, state.shape), state)
     q = tl.reshape(_part(inputs, _Q, sizes.BLOCK_K), k.shape)
-    return tl.sum(tl.sum(state * q, 0), 1), state
+    return tl.sum(tl.sum(state * q, 0), 1), tl.reshape(state, folded.shape)
 
 
 @triton.jit
@@ -110,6 +111,58 @@ def _draft_line(
 
 
 @triton.jit
+def _prefetch_states(
+    sizes: tl.tuple,
+    conv: tl.tuple,
+    pool: tl.tuple,
+    batch: tl.tuple,
+    drafts: tl.tuple,
+    sequence: tl.tensor,
+    first_head: tl.tensor,
+) -> None:
+    """Have L2 fetch what the program will read. The indices may not be written yet, and a wrong line does no harm."""
+    listed, lines = (sequence >= 0) & (sequence < batch.num_seqs), batch.state_indices
+    line = load_index(lines.ptr, sequence, lines.stride, listed, -1, True)
+    source = line
+    if drafts is not None:
+        accepted = load_index(drafts.accepted.ptr, sequence, drafts.accepted.stride, listed, 1, True)
+        column = tl.minimum(tl.maximum(accepted, 1), drafts.num_columns) - 1
+        source = load_index(lines.ptr + column * drafts.column_stride, sequence, lines.stride, listed, -1, True)
+    offsets, mask = _folded_tile(pool, sizes, 128)
+    for member in range(sizes.group):
+        head_ptr = pool.ptr + source * pool.line_stride + (first_head + member).to(tl.int64) * pool.head_stride
+        prefetch(head_ptr + offsets, mask & is_line(batch, source))
+        part, _, channels, used = _head_inputs(sizes, first_head + member, max(sizes.BLOCK_K, sizes.BLOCK_V))
+        some = used & (part != _Z) & (channels % 16 == 0) & is_line(batch, line)
+        prefetch(conv.weight_ptr + channels * conv.weight_stride, some)
+        for past in tl.static_range(conv.width - 1):
+            prefetch(
+                conv.pool_ptr + line * conv.line_stride + channels * conv.channel_stride + past * conv.column_stride,
+                some,
+            )
+
+
+@triton.jit
+def _load_token(
+    qkvz: tl.tuple,
+    batch: tl.tuple,
+    gates: tl.tuple,
+    sizes: tl.tuple,
+    head: tl.tensor,
+    columns: tl.tensor,
+    used: tl.tensor,
+    token: tl.tensor,
+    wanted: tl.tensor,
+    PTX: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A packed token's row and whether it has one, and the head's inputs, beta and log decay."""
+    row, found = row_of(batch, token, wanted)
+    x = tl.load(qkvz.ptr + row * qkvz.row_stride + columns * qkvz.column_stride, mask=used & found, other=0.0)
+    beta, log_decay = load_gates(gates, sizes, head, row, found, PTX)
+    return row, found, x, beta, log_decay
+
+
+@triton.jit
 def delta_update(
     qkvz: tl.tuple,
     out: tl.tuple,
@@ -122,6 +175,7 @@ def delta_update(
     has_initial: tl.tuple,
     drafts: tl.tuple,
     max_query_len: tl.int32,
+    CORES: tl.constexpr,
     IN_PREFILL: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
@@ -135,17 +189,18 @@ def delta_update(
     IN_PREFILL, it takes only the one-token sequences. The scan before it never touches those, so the two run side by
     side. One program waits for the scan, so that this kernel's end means the end of both.
     """
+    first_head, number = tl.program_id(0) % sizes.k_heads * sizes.group, tl.program_id(0) // sizes.k_heads
     if IN_PREFILL:
         pdl_release(PDL)
         if tl.program_id(0) == 0:  # This program has the tokens before the first sequence, and there are seldom any.
             pdl_wait(PDL)
     else:
+        if PDL and tl.num_programs(0) <= CORES:  # A larger batch is bound by memory, and would lose by it.
+            _prefetch_states(sizes, conv, pool, batch, drafts, number - (batch.starts.ptr is not None), first_head)
         pdl_wait_then_release(PDL)
-    first_head = tl.program_id(0) % sizes.k_heads * sizes.group
     sequence, start, length, valid = update_bounds(
-        batch.starts.ptr, batch.starts.stride, tl.program_id(0) // sizes.k_heads, batch.num_seqs, batch.num_tokens,
-        max_query_len,
-    )  # fmt: skip
+        batch.starts.ptr, batch.starts.stride, number, batch.num_seqs, batch.num_tokens, max_query_len
+    )
     if IN_PREFILL:
         if length != 1:
             return
@@ -166,7 +221,7 @@ def delta_update(
                 _store_head(out, sizes, first_head + member, row, found, tl.zeros([sizes.BLOCK_V], tl.float32))
         return
 
-    offsets, mask = _folded_tile(pool, sizes)
+    offsets, mask = _folded_tile(pool, sizes, 1)
     lanes = tl.arange(0, sizes.BLOCK_V)
     norm_weight = tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, mask=lanes < sizes.V)
     for member in range(sizes.group):
@@ -181,11 +236,13 @@ def delta_update(
         taps = load_history(conv.weight_ptr + channels * conv.weight_stride, conv.tap_stride, filtered, conv.width)
         bias = fetch_bias(conv.bias_ptr, channels, filtered, conv.bias_stride).to(tl.float32)
         owned = filtered & ((part == _V) | (member == sizes.group - 1))
+        ahead = _load_token(qkvz, batch, gates, sizes, head, columns, used, start, live, PTX)
         for token in range(length):
-            row, found = row_of(batch, start + token, live)
-            x_ptrs = qkvz.ptr + row * qkvz.row_stride + columns * qkvz.column_stride
-            x = tl.load(x_ptrs, mask=used & found, other=0.0).to(tl.float32)
-            beta, log_decay = load_gates(gates, sizes, head, row, found, PTX)
+            row, found, loaded, beta, log_decay = ahead
+            ahead = _load_token(
+                qkvz, batch, gates, sizes, head, columns, used, start + token + 1, token + 1 < length, PTX
+            )
+            x = loaded.to(tl.float32)
             window = history + (x,)
             inputs = tl.where(filtered, apply_filter(window, taps, bias, conv.width, True, PTX), x)
             o, state = _step(state, _normalise_keys(inputs, sizes), beta, tl.exp(log_decay), sizes)

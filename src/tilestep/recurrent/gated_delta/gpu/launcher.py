@@ -61,7 +61,7 @@ def _chunks(call: DeltaCall, tokens: int) -> int:
 def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, Any]) -> Launch:
     packed = call.query_start_loc is not None
     longest = call.max_query_len if call.is_update and packed else Fixed(1)
-    args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update}
+    args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "CORES": target.cores}
     grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
     wait = Wait.FIRST if call.is_update else Wait.LATE
     tiles = shape.update_tiles(target)
