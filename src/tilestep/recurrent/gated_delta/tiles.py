@@ -19,7 +19,7 @@ MMA_ROWS = 64  # What one group of four warps multiplies at a time on Hopper.
 @dataclass(frozen=True)
 class UpdateTiles(Tiles):
     warps: int = tile_field(1, 16)
-    registers: int = tile_field(32, 255, power_of_two=False)  # The most that a thread may have.
+    registers: int = tile_field(32, 255, power_of_two=False)  # The most that a thread may have in a large batch.
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ class DeltaShape:
         return target.cores * self.group_rows // self.heads.value_dim
 
     def update_tiles(self, target: Target) -> UpdateTiles:
-        """A thread holds 64 numbers of a head's state, and may take its share of a core's 65,536 registers."""
+        """A thread holds 64 numbers of a head's state. With 8 warps, 128 registers let two programs share a core."""
         elements = block_of(self.heads.head_k_dim) * block_of(self.heads.head_v_dim)
         warps = min(max(elements // (64 * target.warp_size), 1), 16)
-        return tuned_or(UpdateTiles(warps, min(2048 // warps, 255)), self.key("update", target))
+        return tuned_or(UpdateTiles(warps, 128), self.key("update", target))
 
     def scan_tiles(self, size: str, target: Target) -> ScanTiles:
         """With many sequences on Hopper, two groups share each load of q and k. Blackwell lacks the tensor memory.

@@ -5,13 +5,7 @@ import triton.language as tl
 
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_wait_then_release
-from tilestep.recurrent.gated_delta.gpu.kernel_solve import (
-    CHUNK_DECAY,
-    NUM_SCALES,
-    QUERY_SCALE,
-    READ_SCALE,
-    WRITE_SCALE,
-)
+from tilestep.recurrent.gated_delta.gpu.kernel_solve import CHUNK_DECAY, NUM_SCALES
 from tilestep.recurrent.gated_delta.gpu.kernel_steps import (
     chunked_bounds,
     load_checkpoint,
@@ -48,16 +42,18 @@ def _chunk(
     v_ptr = row_ptr + 2 * sizes.key_dim + head * sizes.V + first_row
     v_ptrs, value_mask = token_tile(v_ptr, sizes.conv_dim, sizes.V - first_row, CHUNK, state.shape[0])
     square_ptrs, _ = token_tile(squares_ptr + (head * num_tokens + first) * (2 * CHUNK), 2 * CHUNK, CHUNK, CHUNK, CHUNK)
-    scale_ptr = scales_ptr + head * NUM_SCALES * num_tokens + first
+    scale_ptr = scales_ptr + (head * num_tokens + first) * NUM_SCALES
     q = tl.load(q_ptrs, mask=key_mask & inside[:, None], other=0.0)
     k = tl.load(q_ptrs + sizes.key_dim, mask=key_mask & inside[:, None], other=0.0)
     v = tl.load(v_ptrs, mask=value_mask & inside[:, None], other=0.0)
     inverse = tl.load(square_ptrs, mask=inside[:, None], other=0.0)
     attention = tl.load(square_ptrs + CHUNK, mask=inside[:, None], other=0.0)
-    read_scale = tl.load(scale_ptr + READ_SCALE * num_tokens + tokens, mask=inside, other=0.0)
-    query_scale = tl.load(scale_ptr + QUERY_SCALE * num_tokens + tokens, mask=inside, other=0.0)
-    write_scale = tl.load(scale_ptr + WRITE_SCALE * num_tokens + tokens, mask=inside, other=0.0)
-    decay = tl.load(scale_ptr + CHUNK_DECAY * num_tokens)
+    # One tile of scales is one load for a thread. Of three vectors, it would load each value that it needs.
+    scales = tl.load(token_tile(scale_ptr, NUM_SCALES, NUM_SCALES, CHUNK, NUM_SCALES)[0], inside[:, None], 0.0)
+    even, odd = tl.split(tl.reshape(scales, [CHUNK, 2, 2]))
+    read_scale, write_scale = tl.split(even)
+    query_scale, _ = tl.split(odd)
+    decay = tl.load(scale_ptr + CHUNK_DECAY)
 
     old = narrow(state, dtype)
     recalled = narrow(matmul(old, tl.trans(k), None, PTX) * read_scale[None, :], dtype)

@@ -27,8 +27,8 @@ from tilestep.recurrent.gated_delta.gpu.kernel_steps import (
 )
 from tilestep.recurrent.gated_delta.kernel_gates import inverse_length
 
-# The rows of `scales` for each head. They multiply S k, S q and u; and S from the start of the chunk to its end.
-READ_SCALE, QUERY_SCALE, WRITE_SCALE, CHUNK_DECAY, NUM_SCALES = map(tl.constexpr, range(5))
+# A token's four scales multiply S k, S q and u; and S from the start of the chunk to its end.
+CHUNK_DECAY, NUM_SCALES = tl.constexpr(3), tl.constexpr(4)
 
 
 @triton.jit
@@ -38,11 +38,10 @@ def _invert(lower: tl.tensor, LEVELS: tl.constexpr, dtype: tl.constexpr, PTX: tl
     If X inverts the diagonal blocks of side n, and B holds the n x n block under each pair of them, then X - X B X
     inverts the diagonal blocks of side 2n. No entry exceeds 2, unlike in a power series, so fp16 holds them well.
     """
-    sides = tl.arange(0, lower.shape[0])
-    apart = sides[:, None] ^ sides[None, :]  # Its top bit tells the smallest diagonal block that holds an entry.
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
+    rows, columns = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
+    inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ 1 == columns, -lower, 0.0))
     for level in tl.static_range(1, LEVELS):
-        blocks, known = tl.where(apart >> level == 1, -lower, 0.0).to(dtype), inverse.to(dtype)
+        blocks, known = tl.where(rows >> level ^ 1 == columns >> level, -lower, 0.0).to(dtype), inverse.to(dtype)
         inverse = matmul(matmul(known, blocks, None, PTX).to(dtype), known, inverse, PTX)
     return inverse
 
@@ -69,7 +68,7 @@ def delta_solve(
     """A program takes one chunk of one value head: with 32 heads, program 33 has head 1 of the second chunk number.
 
     `squares` is [heads, tokens, 2, CHUNK]. It gets a token's row of (I + A)^-1, and its row of the weights that
-    o gives u. `scales` is [heads, NUM_SCALES, tokens]. Both go by the token, so a short sequence takes little room.
+    o gives u. `scales` is [heads, tokens, NUM_SCALES]. Both go by the token, so a short sequence takes little room.
     """
     pdl_wait_then_release(PDL)
     head = tl.program_id(0) % sizes.v_heads
@@ -91,11 +90,11 @@ def delta_solve(
     q_scale, k_scale = _inverse_lengths(q) * sizes.K**-0.5, _inverse_lengths(k)
 
     num_tokens = tl.cast(batch.num_tokens, tl.int64)
-    scale_ptrs = scales_ptr + head * NUM_SCALES * num_tokens + first + tokens
-    tl.store(scale_ptrs + READ_SCALE * num_tokens, -tl.exp(g) * k_scale, mask=inside)
-    tl.store(scale_ptrs + QUERY_SCALE * num_tokens, tl.exp(g) * q_scale, mask=inside)
-    tl.store(scale_ptrs + WRITE_SCALE * num_tokens, tl.exp(last - g) * (beta * k_scale), mask=inside)
-    tl.store(scale_ptrs + CHUNK_DECAY * num_tokens, tl.exp(last), mask=tokens == 0)
+    scale_ptrs = scales_ptr + (head * num_tokens + first + tokens) * NUM_SCALES
+    tl.store(scale_ptrs, -tl.exp(g) * k_scale, mask=inside)
+    tl.store(scale_ptrs + 1, tl.exp(g) * q_scale, mask=inside)
+    tl.store(scale_ptrs + 2, tl.exp(last - g) * (beta * k_scale), mask=inside)
+    tl.store(scale_ptrs + CHUNK_DECAY, tl.exp(last), mask=inside)
 
     # A difference above the diagonal is positive, and its exp could overflow.
     between = tl.exp(tl.where(tokens[:, None] >= tokens[None, :], g[:, None] - g[None, :], -float("inf")))

@@ -175,7 +175,7 @@ def delta_update(
     has_initial: tl.tuple,
     drafts: tl.tuple,
     max_query_len: tl.int32,
-    CORES: tl.constexpr,
+    PREFETCH: tl.constexpr,
     IN_PREFILL: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
@@ -195,7 +195,7 @@ def delta_update(
         if tl.program_id(0) == 0:  # This program has the tokens before the first sequence, and there are seldom any.
             pdl_wait(PDL)
     else:
-        if PDL and tl.num_programs(0) <= CORES:  # A larger batch is bound by memory, and would lose by it.
+        if PREFETCH:
             _prefetch_states(sizes, conv, pool, batch, drafts, number - (batch.starts.ptr is not None), first_head)
         pdl_wait_then_release(PDL)
     sequence, start, length, valid = update_bounds(

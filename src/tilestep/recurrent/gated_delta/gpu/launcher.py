@@ -20,6 +20,7 @@ from tilestep.recurrent.gated_delta.tiles import SIZES, DeltaShape, block_of
 
 _CONV_TOKENS = 8  # No fewer than the longest history, so that only a sequence's first chunk reads its conv state.
 _NORM_ELEMENTS = 4096
+_SOLVE_REGISTERS = 128  # Four programs then share a core, which gains more than the few spills cost.
 
 
 def plan(call: DeltaCall, target: Target) -> Pipeline:
@@ -27,7 +28,8 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     pipeline, args = Pipeline(target, call.qkvz.device), bind(call, target)
     shape = DeltaShape(call.weights._heads, call.qkvz.element_size())
     if call.is_update:
-        pipeline.add(_update(call, shape, target, args))
+        pipeline.variants += [_update(call, shape, target, args, few) for few in (False, True)]
+        pipeline.add(pipeline.variants[bool(call.batch.num_seqs * shape.heads.num_k_heads <= target.cores)])
         return pipeline
     heads, tokens, chunk = shape.heads, call.num_tokens, shape.chunk(target)
     dtype = torch.float32 if call.qkvz.dtype == torch.float32 else torch.bfloat16
@@ -46,7 +48,11 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     scans = {size: _scan(call, shape, size, target, args) for size in SIZES}
     pipeline.variants += [*convs.values(), *scans.values(), *norms.values()]
     pipeline.add(convs[vectorized])
-    pipeline.add(Launch(delta_solve, (_chunks(call, chunk) * heads.num_v_heads,), args, wait=Wait.FIRST))
+    pipeline.add(
+        Launch(
+            delta_solve, (_chunks(call, chunk) * heads.num_v_heads,), args, wait=Wait.FIRST, registers=_SOLVE_REGISTERS
+        )
+    )
     pipeline.add(scans["few" if call.batch.num_seqs <= shape.most_few_sequences(target) else "many"])
     pipeline.add(_update(call, shape, target, args))
     pipeline.add(norms[vectorized])
@@ -58,14 +64,16 @@ def _chunks(call: DeltaCall, tokens: int) -> int:
     return call.num_tokens // tokens + call.batch.num_seqs + 2
 
 
-def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, Any]) -> Launch:
+def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, Any], few: bool = False) -> Launch:
+    """`few` programs each have a core, and so all of its registers. They also gain by fetching their states early."""
     packed = call.query_start_loc is not None
     longest = call.max_query_len if call.is_update and packed else Fixed(1)
-    args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "CORES": target.cores}
+    args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "PREFETCH": few and target.supports_pdl}
     grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
     wait = Wait.FIRST if call.is_update else Wait.LATE
     tiles = shape.update_tiles(target)
-    return Launch(delta_update, grid, args, tiles.warps, wait=wait, registers=tiles.registers)
+    uncapped = few or call.num_accepted_tokens is not None  # With drafts, spilling costs more than sharing gains.
+    return Launch(delta_update, grid, args, tiles.warps, wait=wait, registers=None if uncapped else tiles.registers)
 
 
 def _conv(call: DeltaCall, target: Target, args: dict[str, Any], vectorized: bool) -> Launch:
