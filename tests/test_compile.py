@@ -10,7 +10,10 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
 
 CHECKS = [
-    *product(("every_kernel", "every_format", "whole_block", "delta_rule"), ("sm_80", "sm_90", "sm_100", "gfx942")),
+    *product(
+        ("every_kernel", "every_format", "whole_block", "delta_rule", "projections"),
+        ("sm_80", "sm_90", "sm_100", "gfx942"),
+    ),
     ("old_card", "sm_75"),
     *(
         (check, "sm_90")
@@ -19,6 +22,7 @@ CHECKS = [
             "every_narrow_case",
             "every_block_case",
             "every_delta_case",
+            "every_linear_case",
             "ascend_kernels",
             "every_dtype_triple",
             "wide_accesses",

@@ -13,6 +13,7 @@ from tilestep.harness.families import CHECKS
 from tilestep.harness.families.block.cases import BlockCase, RouteCase, Routing
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.delta import cases as delta
+from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.slots.cases import StepCase
 
@@ -25,6 +26,8 @@ FUNCTIONS = [
     MOE,
     BlockCase("block", 3, 64, 32, 4, 2, ragged=True, shared=16, shared_weighted=True),
     RouteCase("route", 3, 32, 12, 2, Routing("sigmoid", False, True, True, (3, 2), 2.5), ragged=True),
+    LinearCase("norm_linear", 3, 64, [(48, "fp8_block 32 32"), (8, "float")], biased=True),
+    LinearCase("add_rms_norm", 3, 64, added=False),
     replace(MOE, label="moe with lists", listed=True),
 ]
 
@@ -32,7 +35,7 @@ FUNCTIONS = [
 def resized(case):
     return (
         replace(case, tokens=7)
-        if isinstance(case, MoeCase | RouteCase)
+        if isinstance(case, MoeCase | RouteCase | LinearCase)
         else replace(case, lengths=[1, 2] if "update" in case.label else [8, 7])
     )
 
@@ -125,7 +128,7 @@ def test_no_call_syncs(gpu, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["conv", "slots", "moe", "block", "delta"])
+@pytest.mark.parametrize("family", ["conv", "slots", "moe", "block", "delta", "linear"])
 def test_nothing_compiles_after_warm_up(gpu, family):
     from serving import compiled_while_serving
 

@@ -7,6 +7,8 @@ from tilestep._runtime.tuned import load_tuned
 from tilestep._warmup import warmup
 from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
+from tilestep.linear.api import add_rms_norm, norm_linear
+from tilestep.linear.projection import Projection
 from tilestep.moe.api import fused_moe
 from tilestep.moe.block.api import moe_block
 from tilestep.moe.parallel.layer import ExpertParallelMoE
@@ -29,9 +31,11 @@ __all__ = [
     "ExpertWeights",
     "FileError",
     "GatedDeltaWeights",
+    "Projection",
     "RankTimeout",
     "Router",
     "__version__",
+    "add_rms_norm",
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "compute_slot_mapping",
@@ -41,6 +45,7 @@ __all__ = [
     "gated_delta_update",
     "load_tuned",
     "moe_block",
+    "norm_linear",
     "route",
     "select_comm_method",
     "warmup",

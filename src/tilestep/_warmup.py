@@ -35,7 +35,7 @@ def warmup(
     `dtype` is that of qkvz and ba: by default the conv weight's. Index tensors are taken to be int32, but
     `token_indices` may be int64 too.
 
-    Nothing is run or written. The conv and slot operators need no warm-up beyond one call, which compiles all their
+    Nothing is run or written. The other operators need no warm-up beyond one call, which compiles all their
     variants.
     """
     if not isinstance(weights, ExpertWeights | GatedDeltaWeights):

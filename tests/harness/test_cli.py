@@ -41,7 +41,7 @@ def test_quick_bench_covers_every_family_with_neither_triton_nor_a_gpu(tmp_path)
     done = run_python("-c", WITHOUT_TRITON, "bench", "--quick", "--json", path, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
     results = Run.read(path).results
-    assert {result.family for result in results} == {"conv", "slots", "moe", "block", "delta"}
+    assert {result.family for result in results} == {"conv", "slots", "moe", "block", "delta", "linear"}
     assert all(
         {"tilestep", "PyTorch"} <= set(result.times) and result.limit and not result.failures for result in results
     )

@@ -4,6 +4,7 @@ from itertools import groupby, product
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.conv import cases as conv_cases
@@ -19,7 +20,7 @@ def test_a_changing_case_is_right_when_it_is_cut_short(case):
     shorter, arguments = case.shortened(case.arguments(CPU), 3)
     expected = shorter.expected(arguments)
     shorter.compare(arguments, result := shorter.run(arguments), expected)
-    assert 3 in result.shape and case.num_tokens not in result.shape
+    assert all(3 in each.shape and case.num_tokens not in each.shape for each in tree_leaves(result))
 
 
 def test_a_new_token_count_is_timed_beside_one_that_was_just_seen(monkeypatch):

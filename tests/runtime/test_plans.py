@@ -101,9 +101,11 @@ def test_an_operator_may_have_several_outputs():
 
 
 @pytest.mark.parametrize(
-    "case", [next(case for case in family.checks if case.runs_on_ascend) for family in FAMILIES.values()], ids=FAMILIES
+    "case", [max(family.checks, key=lambda case: case.runs_on_ascend) for family in FAMILIES.values()], ids=FAMILIES
 )
 def test_a_plan_holds_no_tensor(where, case):
+    if where.backend == "ascend" and not case.runs_on_ascend:
+        pytest.skip("Ascend does not serve it")
     arguments = case.arguments(where.device, where.backend)
     case.run(arguments)
     given = [weakref.ref(value) for value in arguments.values() if torch.is_tensor(value)]

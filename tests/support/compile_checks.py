@@ -30,6 +30,7 @@ from tilestep.harness.families import CHECKS
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.delta import tables as delta
+from tilestep.harness.families.linear.tables import around_delta_rule
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
 from tilestep.moe.weights.layout import Layout
@@ -90,7 +91,7 @@ def every_case(target):
 
 
 def every_narrow_case(target):
-    _run_all(case for case in CHECKS if case.family not in ("block", "delta") and not case.runs_on_ascend)
+    _run_all(case for case in CHECKS if case.family not in ("block", "delta", "linear") and not case.runs_on_ascend)
 
 
 def every_block_case(target):
@@ -99,6 +100,19 @@ def every_block_case(target):
 
 def every_delta_case(target):
     _run_all(case for case in CHECKS if case.family == "delta")
+
+
+def every_linear_case(target):
+    _run_all(case for case in CHECKS if case.family == "linear")
+
+
+def projections(target):
+    """Every size class at Qwen3.5's sizes. One token is one launch, whatever the formats."""
+    for case in around_delta_rule(2048, delta.QWEN, "fp8_block", 1):
+        with watch_compiles() as compiled:
+            run(case)
+        names = [binary.name for binary in compiled]
+        assert names.count("linear_matvec") == 1 and names.count("linear_matmul") == 3, names
 
 
 def summed_layouts(binary):
@@ -113,14 +127,16 @@ def delta_rule(target):
     """At Qwen's heads a prefill is on the matrix units and an update is one launch. The widest heads fit too."""
     with watch_compiles() as decode:
         run(replace(delta.update(delta.QWEN, 1), interleaved=True))
-    assert [binary.name for binary in decode] == ["delta_update"]
+    assert {binary.name for binary in decode} == {"delta_update"}
     with watch_compiles() as compiled:
         run(replace(delta.prefill(delta.QWEN, 1, 2), interleaved=True))
     matmuls = [binary for binary in compiled if binary.name in ("delta_solve", "delta_scan")]
     wanted = HOPPER_MMA[1] if target.arch == 90 else "mma|mfma"
     assert matmuls and all(re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]) for binary in matmuls)
-    alone, in_prefill = (summed_layouts(binary) for binary in (*decode, *compiled) if binary.name == "delta_update")
-    assert alone and alone == in_prefill, "a token's bits would depend on the function"
+    *alone, in_prefill = (summed_layouts(each) for each in (*decode, *compiled) if each.name == "delta_update")
+    assert alone and in_prefill and all(each == in_prefill for each in alone), (
+        "a token's bits would depend on the batch or the function"
+    )
     only_the_variant_that_runs()
     run(delta.prefill((1, 1, 256, 256), 1, 2))
 
@@ -266,7 +282,7 @@ def warm_layers(target):
 
 
 def nothing_while_serving(target):
-    for family in ("conv", "slots", "moe", "block"):
+    for family in ("conv", "slots", "moe", "block", "linear"):
         assert compiled_while_serving(family, CPU) == [], family
 
 

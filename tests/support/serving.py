@@ -11,6 +11,7 @@ from tilestep._runtime.plans import count_plans
 from tilestep.harness.families.block.cases import BlockCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.delta import cases as delta_cases
+from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.slots.cases import SlotCase, StepCase
 
@@ -118,8 +119,20 @@ def delta(device):
             case.run(shifted(replace(case, **varied).arguments(device, "triton"), batch % 4) | pools)
 
 
+def linear(device):
+    layers = [LinearCase("", 1, 512, each) for each in ([(64, "fp8_block")], [(64, "int8"), (8, "float")], [])]
+    for layer in layers:
+        _run(layer, device)
+    yield
+    for layer in layers:
+        for tokens in (0, 2, *BATCHES, 33, 200):
+            _run(replace(layer, tokens=tokens), device, tokens % 4)
+
+
 def compiled_while_serving(family, device):
-    phases = {"conv": conv, "slots": slots, "moe": moe, "block": block, "delta": delta}[family](device)
+    phases = {"conv": conv, "slots": slots, "moe": moe, "block": block, "delta": delta, "linear": linear}[family](
+        device
+    )
     next(phases)
     with watch_compiles() as compiled:
         next(phases, None)

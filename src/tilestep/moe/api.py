@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tilestep._runtime.operator import Implementation, Operator, register_op, run_traced
+from tilestep._runtime.rows import has_fast_rows, packed_like
 from tilestep._runtime.target import kernel_target
 from tilestep.moe import torch_backend
 from tilestep.moe.arguments import BlockCall, MoeCall, check_moe, check_moe_values, check_weight_types
-from tilestep.moe.operands import has_fast_rows, packed_like
 from tilestep.moe.weights import ExpertWeights
 
 

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Fixed, Multiple, Pointer, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Fixed, Multiple, Pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import ALIGNMENT
+from tilestep._runtime.rows import fast_stride
 from tilestep._runtime.target import Target
 from tilestep.formats.base import WeightFormat
+from tilestep.formats.matmul.operands import PartArgs, WeightArgs
 from tilestep.moe.activations import Activation
 from tilestep.moe.tiles import MoeShape, MoeTiles, choose_tiles, has_whole_blocks, size_class
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
@@ -69,19 +71,7 @@ class Rows(NamedTuple):
 
     @property
     def stride_argument(self) -> int | Multiple:
-        lanes = ALIGNMENT // self.pointer.dtype.itemsize
-        return self.stride if self.columns % lanes else Multiple(self.stride, lanes)
-
-
-def has_fast_rows(matrix: Tensor) -> bool:
-    """Whether a matrix that a planner was given is what `Rows` describes."""
-    size = matrix.element_size()
-    aligned_rows = matrix.shape[1] * size % ALIGNMENT != 0 or stride_of(matrix) * size % ALIGNMENT == 0
-    return bool(matrix.stride(1) == 1 and is_aligned(matrix) and aligned_rows)
-
-
-def packed_like(matrix: Tensor) -> Tensor:
-    return torch.empty_like(matrix, memory_format=torch.contiguous_format)
+        return fast_stride(self.stride, self.columns, self.pointer.dtype)
 
 
 class Routes(NamedTuple):
@@ -109,28 +99,6 @@ class Grouping:
     @property
     def all_routes(self) -> int:
         return self.num_routes if self.shared_routes is None else self.num_routes + self.shared_routes
-
-
-class PartArgs(NamedTuple):
-    """One bank as a kernel argument. `locate` in `_device/addresses.py` explains the fields."""
-
-    ptr: Pointer
-    shared_ptr: Pointer | Fixed
-    has_shared: Fixed  # Triton 3.6 cannot take the length of a tuple that holds a None.
-    expert_stride: Fixed
-    table_offset: Fixed
-    row_stride: Fixed
-    column_stride: Fixed
-    aligned: Fixed
-
-
-class WeightArgs(NamedTuple):
-    """One projection as a kernel argument, with its parts in the order of the format's."""
-
-    parts: tuple[PartArgs, ...]
-    table_ptr: Pointer | None
-    gate_rows: Fixed  # 0 unless the projection is gated.
-    interleaved: Fixed
 
 
 def suits_prefill_kernel(weights: ExpertWeights, target: Target) -> bool:

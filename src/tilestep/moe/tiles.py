@@ -1,9 +1,8 @@
 """Tiles for the MoE kernels: a pure function of the layer, the batch's size class and the target."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
+from tilestep._core.intmath import floor_pow2, next_pow2
 from tilestep._core.sizes import at_most
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.target import Target
@@ -11,6 +10,7 @@ from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp8 import Fp8Block
+from tilestep.formats.matmul.tiles import WantedTiles
 
 # Batches are classed by the next power of two, and all that are larger than this share its class.
 LARGEST_CLASS = 16384
@@ -48,6 +48,12 @@ class MoeTiles(Tiles):
     keep_in_l2: int = tile_field(0, 1)
     # Whether their reader then drops them from L2, so that they are never written to memory.
     discard_from_l2: int = tile_field(0, 1)
+
+    def of_matmul(self, is_up: bool) -> WantedTiles:
+        if is_up:
+            return WantedTiles(self.block_m, self.up_block_n, self.up_block_k_bytes, self.up_warps, self.up_stages)
+        down = (self.down_block_n, self.down_block_k_bytes, self.down_warps, self.down_stages, self.prefetch_steps)
+        return WantedTiles(self.block_m, *down)
 
     @property
     def halvings(self) -> int:
@@ -131,7 +137,10 @@ def _for_format(tiles: MoeTiles, format: WeightFormat, bits: int, whole_blocks: 
     if bits == 4:  # A byte of weights meets four of inputs, and is unpacked to four.
         step, warps = 32 if wide else 2048 // tiles.block_m, 8 if tiles.block_m > 64 else 4
         tiles = replace(tiles, up_block_k_bytes=step, down_block_k_bytes=step, down_block_n=128 if wide else 64)
-        return replace(tiles, up_warps=warps, down_warps=warps, up_stages=4, down_stages=4)
+        tiles = replace(tiles, up_warps=warps, down_warps=warps, up_stages=4, down_stages=4)
+        if wide or tiles.prefetch_steps:
+            return tiles
+        return replace(tiles, up_stages=3 if step == 128 else 4, down_block_n=128, down_block_k_bytes=64)
     if format.inputs and format.inputs.group_size:  # A step ends with its group, and has a sum of its own.
         if wide and whole_blocks:
             return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1)
@@ -153,64 +162,15 @@ def choose_tiles(shape: MoeShape, target: Target, whole_blocks: bool = False) ->
     return tuned_or(tiles, shape.key(target))
 
 
-class MatmulShape(NamedTuple):
-    """A weight matrix of n rows and k columns, and what its tiles must allow for."""
-
-    n: int
-    k: int
-    bits: int  # Of one weight.
-    input_bits: int  # The shared memory that one input takes.
-    max_block_k: int | None
-
-
-@dataclass(frozen=True)
-class MatmulTiles:
-    """One matmul's share of a `MoeTiles`, fitted to its sizes and to the target's shared memory."""
-
-    block_n: int
-    block_k: int  # In elements.
-    warps: int
-    stages: int
-    prefetch_steps: int
-    unroll: int  # How many steps of `block_k` are loaded together.
-
-    @classmethod
-    def fit(cls, tiles: MoeTiles, is_up: bool, shape: MatmulShape, target: Target) -> "MatmulTiles":
-        n, k, bits, input_bits, max_block_k = shape
-        wanted = (tiles.up_block_n, tiles.up_block_k_bytes, tiles.up_warps, tiles.up_stages)
-        if not is_up:
-            wanted = (tiles.down_block_n, tiles.down_block_k_bytes, tiles.down_warps, tiles.down_stages)
-        (block_n, step_bytes, warps, stages), row_bytes = wanted, ceil_div(k * bits, 8)
-        block_n = min(block_n, max(next_pow2(n), 16))
-        # A matrix instruction takes at least 32 bytes and 16 elements of each row.
-        least = max(32, 2 * bits)
-        if max_block_k is not None and input_bits >= 32:  # No matrix unit takes these, so a long step is long code.
-            step_bytes = least
-        elif max_block_k is not None:
-            step_bytes = min(step_bytes, 2 * max_block_k * bits // 8)
-        step_bytes = max(min(step_bytes, next_pow2(row_bytes)), least)
-        while step_bytes > 128 and row_bytes % step_bytes:
-            step_bytes //= 2
-        stages = min(stages, ceil_div(row_bytes, step_bytes) + 1)
-        rows = block_n + tiles.block_m * input_bits // bits
-        while stages * rows * step_bytes > target.shared_bytes and (stages > 2 or step_bytes > least):
-            stages, step_bytes = (stages - 1, step_bytes) if stages > 2 else (stages, step_bytes // 2)
-        prefetch = min(tiles.prefetch_steps, ceil_div(row_bytes, step_bytes), stages)
-        block_k = step_bytes * 8 // bits
-        unroll = ceil_div(block_k, max_block_k or block_k)
-        prefetch = min(prefetch * unroll, ceil_div(k * unroll, block_k)) if target.supports_pdl and not is_up else 0
-        return cls(block_n, block_k // unroll, warps, stages, prefetch, unroll)
-
-
 def prefill_tiles(tiles: MoeTiles, is_up: bool, pairs: int, target: Target) -> tuple[int, int, int]:
     """For `moe_prefill_matmul`: how many of the `pairs` of blocks a program takes, its warps and its stages.
 
     The second matmul has few steps, so a program takes several pairs, and loads the next while it stores the last.
     """
     each = 1 if is_up else max(count for count in range(1, 5) if pairs % count == 0)
-    warps, stages = (tiles.up_warps, tiles.up_stages) if is_up else (tiles.down_warps, tiles.down_stages)
+    wanted = tiles.of_matmul(is_up)
     room = target.shared_bytes // BLOCK_SIDE - (2 * tiles.block_m if each > 1 else 0)
-    return each, warps, min(stages, room // (tiles.block_m + 2 * BLOCK_SIDE))
+    return each, wanted.warps, min(wanted.stages, room // (tiles.block_m + 2 * BLOCK_SIDE))
 
 
 def max_token_tiles(routes: int, experts: int, tile: int) -> int:

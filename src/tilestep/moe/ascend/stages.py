@@ -9,10 +9,11 @@ from tilestep._core.intmath import ceil_div, floor_pow2, round_up
 from tilestep._core.sizes import at_least
 from tilestep._runtime.launch import Pointer
 from tilestep._runtime.pipeline import grid_stride_launch
+from tilestep.formats.matmul.operands import PartArgs
 from tilestep.moe.ascend.kernel_matmul import ascend_moe_matmul
 from tilestep.moe.ascend.kernel_routing import ascend_moe_count, ascend_moe_sort
 from tilestep.moe.ascend.tiles import matmul_tile, routing_tile
-from tilestep.moe.operands import Grouping, PartArgs, PlannedExperts, Routes, Rows, Strided, optional_vector
+from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector
 from tilestep.moe.stages import MoePipeline
 from tilestep.moe.tiles import max_token_tiles, row_block
 

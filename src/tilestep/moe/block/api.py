@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tilestep._runtime.operator import Implementation, Operator, register_op, run_traced
+from tilestep._runtime.rows import has_fast_rows, packed_like
 from tilestep._runtime.target import kernel_target
 from tilestep.moe import torch_backend
 from tilestep.moe.api import pack_experts, run_packed, unpack_experts
 from tilestep.moe.arguments import BlockCall, check_block, check_block_values, check_weight_types
-from tilestep.moe.operands import has_fast_rows, packed_like
 from tilestep.moe.router import torch_backend as torch_router
 from tilestep.moe.router.arguments import check_router_type
 from tilestep.moe.router.router import Router

@@ -73,7 +73,8 @@ def add_fused_experts(
     own_inputs = own_format and pipeline.quantized_rows(own_format, tokens, x.columns)
 
     def extend(prepare: Launch) -> Launch:
-        every_token = {"ROWS": max(size_class(tokens), prepare.warps), "PDL": False}  # No token has two warps.
+        warps = max(size_class(tokens), prepare.warps) if few else prepare.warps
+        every_token = {"ROWS": max(size_class(tokens), warps), "PDL": False}  # No token has two warps.
         args = {
             "prepare": nested(moe_prepare, {**prepare.args, "PDL": False}),
             "select": step(router_select, {**select.args, **every_token} if few else None),
@@ -89,7 +90,7 @@ def add_fused_experts(
             "PDL": pipeline.target.supports_pdl,
         }
         grid = (1 + tokens,) if gate or own_inputs or together else prepare.grid
-        return replace(prepare, kernel=moe_block_prepare, grid=grid, args=args)
+        return replace(prepare, kernel=moe_block_prepare, grid=grid, args=args, warps=warps)
 
     if not few:
         pipeline.add(select)

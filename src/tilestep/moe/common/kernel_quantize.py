@@ -4,12 +4,9 @@ import triton
 import triton.language as tl
 
 from tilestep._device.cache import discard_rows
-from tilestep._device.e4m3 import narrow
 from tilestep._device.indexing import grid_stride_range
 from tilestep._device.pdl import pdl_release, pdl_wait
-
-# Adding 1.5 * 2**23 rounds half to even, on every back end.
-_ROUNDER = tl.constexpr(12582912.0)
+from tilestep._device.quantize import encode, peak_bits, quantize_last_axis
 
 
 @triton.jit
@@ -28,32 +25,6 @@ def _load_block(
         other=0.0,
         eviction_policy="evict_first",
     ).to(tl.float32)
-
-
-@triton.jit
-def _peak_bits(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The largest magnitudes, as bits. Compared so, NaN is the largest, where a float maximum would drop it."""
-    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
-
-
-@triton.jit
-def _encode(values: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The codes of values x factors. A peak of zero, infinity or NaN gives zeros."""
-    usable = (factors > 0) & (factors < float("inf"))
-    if tl.int8 == DTYPE:  # The rounded integer is the low byte of the sum.
-        codes = tl.where(usable, (values * factors + _ROUNDER).to(tl.int32, bitcast=True), 0).to(tl.int8)
-    else:
-        codes = narrow(tl.where(usable, values * factors, 0.0), DTYPE)
-    return codes
-
-
-@triton.jit
-def quantize_last_axis(values: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The codes of fp32 values, and a scale for each run along their last axis."""
-    axis: tl.constexpr = len(values.shape) - 1
-    peaks = _peak_bits(values, axis).to(tl.float32, bitcast=True)
-    limits = tl.full(peaks.shape, 127.0 if tl.int8 == DTYPE else 448.0, tl.float32)
-    return _encode(values, tl.expand_dims(tl.div_rn(limits, peaks), axis), DTYPE), tl.div_rn(peaks, limits)
 
 
 @triton.jit
@@ -82,16 +53,16 @@ def quantize_rows(
     out_ptrs = out_ptr + out_rows * COLUMNS
     if GROUP_SIZE == 0 or GROUP_SIZE >= COLUMNS:
         head = _load_block(row_ptrs, live, 0, COLUMNS, BLOCK)
-        bits = _peak_bits(head, 1)
+        bits = peak_bits(head, 1)
         for first in range(BLOCK, COLUMNS, BLOCK):
-            bits = tl.maximum(bits, _peak_bits(_load_block(row_ptrs, live, first, COLUMNS, BLOCK), 1))
+            bits = tl.maximum(bits, peak_bits(_load_block(row_ptrs, live, first, COLUMNS, BLOCK), 1))
         peaks = bits.to(tl.float32, bitcast=True)
         limits = tl.full(peaks.shape, largest, tl.float32)
         factors = tl.div_rn(limits, peaks)[:, None]
-        _store_block(out_ptrs, live, 0, _encode(head, factors, dtype), COLUMNS)
+        _store_block(out_ptrs, live, 0, encode(head, factors, dtype), COLUMNS)
         for first in range(BLOCK, COLUMNS, BLOCK):
             values = _load_block(row_ptrs, live, first, COLUMNS, BLOCK)
-            _store_block(out_ptrs, live, first, _encode(values, factors, dtype), COLUMNS)
+            _store_block(out_ptrs, live, first, encode(values, factors, dtype), COLUMNS)
         tl.store(scales_ptr + out_rows, tl.div_rn(peaks, limits), mask=live)
     else:
         groups: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE

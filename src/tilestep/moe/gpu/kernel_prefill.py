@@ -11,8 +11,8 @@ import triton.language as tl
 from tilestep._device.addresses import locate_part
 from tilestep._device.math import dot_operand
 from tilestep._device.pdl import pdl_wait_then_release
+from tilestep._device.quantize import quantize_last_axis
 from tilestep.moe.common.kernel_activations import activate
-from tilestep.moe.common.kernel_quantize import quantize_last_axis
 from tilestep.moe.gpu.kernel_matmul import input_rows, pick_tile, read_tile, read_tile_routes
 
 

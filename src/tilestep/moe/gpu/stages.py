@@ -8,6 +8,7 @@ import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import Launch, Pointer, Wait
+from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
 from tilestep.moe.gpu.kernel_prefill import moe_prefill_matmul
 from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
@@ -18,8 +19,6 @@ from tilestep.moe.tiles import (
     ONE_PROGRAM_ROUTES,
     PAIRWISE_ROUTES,
     PREFILL_BLOCK_M,
-    MatmulShape,
-    MatmulTiles,
     max_token_tiles,
     prefill_tiles,
     row_block,
@@ -149,7 +148,7 @@ class GpuPipeline(MoePipeline):
         format, weight_rows = experts.format, experts.weights._matrix(projection).n
         input_bits = format.input_bits(inputs.pointer.dtype)
         shape = MatmulShape(weight_rows, inputs.columns, experts.bits, input_bits, format.max_block_k)
-        fitted, steps = MatmulTiles.fit(tiles, is_up, shape, self.target), format.matmul_steps(self.target)
+        fitted, steps = MatmulTiles.fit(tiles.of_matmul(is_up), shape, self.target), format.matmul_steps(self.target)
         lists = (grouping.tiles, grouping.tile_routes) if isinstance(grouping, _TileList) else (None, None)
         # The second matmul reads the tile list, and some of its weights, while the first is still running.
         wait = Wait.FIRST if is_up else Wait.LATE

@@ -1,6 +1,5 @@
 """Each route as a product of a matrix and a vector, in fp32.
 
-Without matrix instructions a program can take as few rows as it likes, so even one token keeps every core loading.
 A program loads all of its weights at once, and where it can, before the kernel ahead of it has ended.
 """
 
@@ -8,8 +7,9 @@ import triton
 import triton.language as tl
 
 from tilestep._device.indexing import load_index
-from tilestep._device.math import dot_operand, narrow, sigmoid
+from tilestep._device.math import narrow, sigmoid
 from tilestep._device.pdl import pdl_wait_then_release
+from tilestep.formats.matmul.kernel_vector import fetch_rows, multiply_rows
 from tilestep.moe.common.kernel_activations import activate
 from tilestep.moe.gpu.kernel_routing import read_routes
 
@@ -25,44 +25,6 @@ def _experts_of(routes: "tl.tuple", numbers: tl.tensor, EARLY: tl.constexpr) -> 
 
 
 @triton.jit
-def _fetch(
-    matrix: "tl.tuple", experts: tl.tensor, first_row: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr
-) -> "tl.tuple":
-    """Start loading the same `rows` of several experts. They must lie in one block of scales with `first_row`.
-
-    The codes are [rows x experts, BLOCK_K], and zeros for a negative expert.
-    """
-    shape: tl.constexpr = (rows.shape[0], experts.shape[0])
-    count: tl.constexpr = rows.shape[0] * experts.shape[0]
-    all_rows = tl.reshape(tl.broadcast_to(rows[:, None], shape), [count]).to(tl.int64)
-    all_experts = tl.reshape(tl.broadcast_to(experts[None, :], shape), [count])
-    located = FORMAT.locate(matrix.weights, tl.maximum(all_experts, 0), all_rows, FORMAT)
-    starts, columns = FORMAT.find_rows(located, all_rows), tl.arange(0, matrix.BLOCK_K)[None, :]
-    mask = (all_experts[:, None] >= 0) & (columns < matrix.K)
-    codes = tl.load(starts[0][:, None] + columns * starts[1], mask=mask, other=0.0, eviction_policy="evict_first")
-    first_rows = tl.zeros(experts.shape, tl.int64) + first_row
-    starts = FORMAT.find_rows(FORMAT.locate(matrix.weights, tl.maximum(experts, 0), first_rows, FORMAT), first_rows)
-    scales = tl.where(experts[:, None] >= 0, FORMAT.block_scales(starts, matrix.K, matrix.BLOCK_K, FORMAT), 0.0)
-    return codes, scales, located
-
-
-@triton.jit
-def _multiply(fetched: "tl.tuple", inputs: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """For each row, the sum over the experts of its product with their fp32 `inputs`, [experts, BLOCK_K]."""
-    codes, scales, located = fetched
-    experts: tl.constexpr = inputs.shape[0]
-    width: tl.constexpr = inputs.shape[1]
-    rows: tl.constexpr = codes.shape[0] // experts
-    blocks = tl.reshape(inputs, [experts, scales.shape[1], width // scales.shape[1]]) * scales[:, :, None]
-    products = tl.reshape(dot_operand(codes).to(tl.float32), [rows, experts, width]) * tl.reshape(
-        blocks, [1, experts, width]
-    )
-    run: tl.constexpr = min(128 // codes.dtype.primitive_bitwidth, width)  # What one thread has loaded in one piece.
-    sums = FORMAT.finish(tl.sum(tl.reshape(products, [rows * experts, width // run, run]), 2), located)
-    return tl.sum(tl.reshape(sums, [rows, experts * width // run]), 1)
-
-
-@triton.jit
 def _load_vector(ptr: tl.tensor, stride: tl.constexpr, matrix: "tl.tuple") -> tl.tensor:
     columns = tl.arange(0, matrix.BLOCK_K)[None, :]
     return tl.load(ptr + columns.to(tl.int64) * stride, mask=columns < matrix.K, other=0.0).to(tl.float32)
@@ -75,9 +37,9 @@ def _fetch_up(matrix: "tl.tuple", expert: tl.tensor, block: tl.tensor, FORMAT: t
     rows = tl.minimum(first + tl.arange(0, matrix.ROWS), matrix.N - 1)
     spread: tl.constexpr = 2 if matrix.weights.interleaved else 1
     apart: tl.constexpr = 1 if matrix.weights.interleaved else matrix.weights.gate_rows
-    fetched: tl.tuple = (_fetch(matrix, experts, first * spread, rows * spread, FORMAT),)
+    fetched: tl.tuple = (fetch_rows(matrix, experts, first * spread, rows * spread, FORMAT),)
     if apart > 0:
-        fetched += (_fetch(matrix, experts, first * spread + apart, rows * spread + apart, FORMAT),)
+        fetched += (fetch_rows(matrix, experts, first * spread + apart, rows * spread + apart, FORMAT),)
     return fetched
 
 
@@ -94,8 +56,8 @@ def _store_up(
     ACTIVATION: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    up = _multiply(fetched[1], x, FORMAT) if matrix.weights.gate_rows > 0 else None
-    h = activate(_multiply(fetched[0], x, FORMAT), up, limit, ACTIVATION, PTX) * factor
+    up = multiply_rows(fetched[1], x, FORMAT) if matrix.weights.gate_rows > 0 else None
+    h = activate(multiply_rows(fetched[0], x, FORMAT), up, limit, ACTIVATION, PTX) * factor
     columns = block * matrix.ROWS + tl.arange(0, matrix.ROWS)
     tl.store(matrix.h_ptr + route * matrix.N + columns, h, mask=columns < matrix.N)
 
@@ -203,20 +165,20 @@ def moe_matvec_down(
         if routes.TOP_K >> bit & 1:
             numbers = token * routes.TOP_K + routes.TOP_K % (1 << bit) + tl.arange(0, 1 << bit)
             experts = _experts_of(routes, numbers, True)
-            pieces += ((numbers, experts, _fetch(routed, experts, first, rows, FORMAT)),)
+            pieces += ((numbers, experts, fetch_rows(routed, experts, first, rows, FORMAT)),)
     if SHARED_FORMAT is not None:
         active = load_index(routes.mask_ptr, token, routes.mask_stride, routes.mask_stride >= 0, 1, True) != 0
         own = tl.where(active, 0, -1) + tl.zeros([1], tl.int32)
-        fetched = _fetch(shared, own, first, rows, SHARED_FORMAT)
+        fetched = fetch_rows(shared, own, first, rows, SHARED_FORMAT)
     pdl_wait_then_release(PDL)
     inputs: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         inputs += (_load_h(routed, pieces[i][0], pieces[i][1]),)
     y = tl.zeros([routed.ROWS], tl.float32)
     if SHARED_FORMAT is not None:
-        y = _multiply(fetched, _load_h(shared, token + tl.zeros([1], tl.int32), own), SHARED_FORMAT)
+        y = multiply_rows(fetched, _load_h(shared, token + tl.zeros([1], tl.int32), own), SHARED_FORMAT)
         if shared_weight_ptr is not None:
             y *= tl.load(shared_weight_ptr + token * shared_weight_stride, mask=active, other=0.0).to(tl.float32)
     for i in tl.static_range(len(pieces)):
-        y += _multiply(pieces[i][2], inputs[i], FORMAT)
+        y += multiply_rows(pieces[i][2], inputs[i], FORMAT)
     tl.store(out_ptr + token * out_stride + columns, narrow(y, out_ptr.dtype.element_ty), mask=columns < routed.N)

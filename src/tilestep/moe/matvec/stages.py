@@ -9,10 +9,11 @@ from torch import Tensor
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import VARIES, Fixed, Launch, Pointer, Typed, Wait, is_aligned, pointer, stride_of
 from tilestep._runtime.target import Target
+from tilestep.formats.matmul.operands import WeightArgs
 from tilestep.moe.arguments import BlockCall, MoeCall
 from tilestep.moe.matvec.kernel_matvec import moe_matvec_down, moe_matvec_up
 from tilestep.moe.matvec.tiles import MatvecShape, choose_tiles
-from tilestep.moe.operands import PlannedExperts, Routes, Rows, Strided, WeightArgs, optional_vector
+from tilestep.moe.operands import PlannedExperts, Routes, Rows, Strided, optional_vector
 from tilestep.moe.stages import MoePipeline
 
 _RouteArgs = namedtuple(

@@ -8,7 +8,8 @@ from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.moe.tiles import size_class
 
-MAX_TOKENS = 4  # With 8-bit weights. Wider ones take fewer.
+MAX_TOKENS = 4
+_SMALL_MATRIX = 2**20  # Weights that are wider than 8 bits gain only at one token, and in matrices up to this size.
 _LONGEST_ROW = 8192
 
 
@@ -37,7 +38,8 @@ class MatvecShape:
     def suits(self, tokens: int) -> bool:
         """The rows must fit a program's registers. A batch reads an expert once for each route, so it must be small."""
         longest = max(self.hidden, self.top_k * next_pow2(self.intermediate) // 2)
-        return longest <= _LONGEST_ROW and size_class(tokens) * self.bits <= 8 * MAX_TOKENS
+        most = MAX_TOKENS if self.bits <= 8 else int(self.hidden * self.intermediate <= _SMALL_MATRIX)
+        return longest <= _LONGEST_ROW and size_class(tokens) <= most
 
     def key(self, target: Target) -> TunedKey:
         return TunedKey.of(target.name, "moe-matvec", self)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tilestep._runtime.operator import Implementation, Operator, register_op
+from tilestep._runtime.rows import has_fast_rows, packed_like
 from tilestep._runtime.target import kernel_target
-from tilestep.moe.operands import has_fast_rows, packed_like
 from tilestep.moe.router import torch_backend
 from tilestep.moe.router.arguments import RouteCall, check_routable, check_router_type
 from tilestep.moe.router.router import Router

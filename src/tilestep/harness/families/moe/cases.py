@@ -53,12 +53,12 @@ def random_experts(
     if format in ("int8", "float"):
         return weights
     for bank in banks:  # Rows and columns get sizes of their own, so that a kernel which reads the wrong scale shows.
-        rows, columns = (_sizes_in_runs(random, experts, count) for count in bank.shape[1:])
+        rows, columns = (sizes_in_runs(random, experts, count) for count in bank.shape[1:])
         bank.mul_(rows[:, :, None]).mul_(columns[:, None])
     return weights._converted(format_with_key(format))
 
 
-def _sizes_in_runs(random: Random, experts: int, count: int) -> Tensor:
+def sizes_in_runs(random: Random, experts: int, count: int) -> Tensor:
     """Factors from 0.4 to 1.7, which change every 16 places and, by more, every 128."""
     fine, coarse = (random.uniform(experts, count // run + 1).repeat_interleave(run, 1)[:, :count] for run in (16, 128))
     return (fine + coarse * 1.1 - 1.3).exp2()

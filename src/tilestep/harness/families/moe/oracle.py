@@ -27,7 +27,7 @@ def _quantized(rows: Tensor, fp8: bool) -> Tensor:
     return torch.where(factor.isfinite(), (scaled / step).round() * step, 0) * peak.double() / largest
 
 
-def _as_input(rows: Tensor, weights: Any, dtype: torch.dtype, quantize: bool) -> Tensor:
+def as_input(rows: Tensor, weights: Any, dtype: torch.dtype, quantize: bool) -> Tensor:
     if (format := weights._format.inputs) is None or not quantize:
         return rows.to(dtype).double()
     groups = rows.split(format.group_size or rows.shape[1], 1)
@@ -45,7 +45,7 @@ def _linear(rows: Tensor, weights: Any, projection: str, index: int) -> Tensor:
 
 
 def _expert(x: Tensor, weights: Any, index: int, activation: str, limit: float | None, quantize: bool) -> Tensor:
-    z, act = _linear(_as_input(x.double(), weights, x.dtype, quantize), weights, "w13", index), _ACTIVATIONS[activation]
+    z, act = _linear(as_input(x.double(), weights, x.dtype, quantize), weights, "w13", index), _ACTIVATIONS[activation]
     if weights.gated:
         gate, up = (z[:, 0::2], z[:, 1::2]) if weights.interleaved else z.chunk(2, 1)
         offset, default_limit = (1, 7) if activation == "swigluoai" else (0, torch.inf)
@@ -53,7 +53,7 @@ def _expert(x: Tensor, weights: Any, index: int, activation: str, limit: float |
         hidden = act(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + offset)
     else:
         hidden = act(z)
-    return _linear(_as_input(hidden, weights, x.dtype, quantize), weights, "w2", index).to(x.dtype).double()
+    return _linear(as_input(hidden, weights, x.dtype, quantize), weights, "w2", index).to(x.dtype).double()
 
 
 def moe(

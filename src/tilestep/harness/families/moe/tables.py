@@ -59,7 +59,7 @@ _BLOCKS = MoeCase("fp8_block, a prefill", 150, 256, 256, 3, 2, format="fp8_block
 CHECKS += [
     replace(_FEW, label="fp8_block, a few tokens", format="fp8_block 64 32", ranks=2, ragged=True, interleaved=True),
     replace(_FEW, label="fp8, one token, not gated", format="fp8", tokens=1, gated=False, shared_format="float"),
-    replace(_FEW, label="fp16, a few tokens", format="float", dtype=torch.float16, hidden=75, swiglu_limit=0.75),
+    replace(_FEW, label="fp16, one token", format="float", dtype=torch.float16, tokens=1, hidden=75, swiglu_limit=0.75),
     _BLOCKS,
 ]
 

@@ -1,0 +1,35 @@
+"""Symmetric quantisation to int8 or to e4m3."""
+
+import triton
+import triton.language as tl
+
+from tilestep._device.e4m3 import narrow
+
+# Adding 1.5 * 2**23 rounds half to even, on every back end.
+_ROUNDER = tl.constexpr(12582912.0)
+
+
+@triton.jit
+def peak_bits(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The largest magnitudes, as bits. Compared so, NaN is the largest, where a float maximum would drop it."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
+
+
+@triton.jit
+def encode(values: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The codes of values x factors. A peak of zero, infinity or NaN gives zeros."""
+    usable = (factors > 0) & (factors < float("inf"))
+    if tl.int8 == DTYPE:  # The rounded integer is the low byte of the sum.
+        codes = tl.where(usable, (values * factors + _ROUNDER).to(tl.int32, bitcast=True), 0).to(tl.int8)
+    else:
+        codes = narrow(tl.where(usable, values * factors, 0.0), DTYPE)
+    return codes
+
+
+@triton.jit
+def quantize_last_axis(values: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The codes of fp32 values, and a scale for each run along their last axis."""
+    axis: tl.constexpr = len(values.shape) - 1
+    peaks = peak_bits(values, axis).to(tl.float32, bitcast=True)
+    limits = tl.full(peaks.shape, 127.0 if tl.int8 == DTYPE else 448.0, tl.float32)
+    return encode(values, tl.expand_dims(tl.div_rn(limits, peaks), axis), DTYPE), tl.div_rn(peaks, limits)

@@ -1,0 +1,46 @@
+"""Baselines for the norm and its projections."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilestep.harness.baselines import PLAIN, Baseline, Comparison
+from tilestep.harness.cases import Arguments
+from tilestep.harness.families.linear.cases import LinearCase
+from tilestep.harness.measure.timing import Calls, rotation_count
+
+
+def compare(case: LinearCase, arguments: Arguments) -> Comparison:
+    """The limit is a read of the weights or, for the norm alone, a copy of x and the residual."""
+    x, weights = arguments["x"], sum(part.nbytes for each in arguments.get("projections", ()) for part in each._parts)
+    count = min(rotation_count(x.device, weights or 4 * x.nbytes), 256)
+    rotation = [arguments, *(deepcopy(arguments) for _ in range(count - 1))]
+    sources = torch.randint(0, 256, (count, 2, 1, weights // 2 or x.nbytes), dtype=torch.uint8, device=x.device)
+    limits: list[Calls] = [[source.amax if weights else source.clone for source in sources]]
+    if weights and x.is_cuda:
+        from tilestep.harness.families.moe.kernel_roofline import reader
+
+        first = torch.zeros(1, dtype=torch.int32, device=x.device)
+        limits = [[reader(source.unbind(), first, block) for source in sources] for block in (1024, 4096)]
+    return Comparison(rotation, limits, [Baseline(PLAIN, _plain)])
+
+
+def _plain(given: Arguments) -> Callable[[], Tensor]:
+    """PyTorch's norm, and one matmul by all the weights, widened to x's dtype."""
+    x, norm_weight, projections = given["x"], given.get("norm_weight"), given.get("projections")
+    norm = project = None
+    if norm_weight is not None:
+        norm = partial(F.rms_norm, normalized_shape=x.shape[1:], weight=norm_weight + given["gemma"], eps=given["eps"])
+    if projections:
+        project = partial(F.linear, weight=torch.cat([each.dequantize().to(x.dtype) for each in projections]))
+
+    def call() -> Tensor:
+        rows = x + given["residual"] if "residual" in given else x
+        rows = norm(rows) if norm else rows
+        return project(rows) if project else rows
+
+    return call

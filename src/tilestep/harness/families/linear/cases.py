@@ -1,0 +1,88 @@
+"""Cases for the norm and its projections."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from tilestep.formats import format_with_key
+from tilestep.formats.base import Matrix
+from tilestep.harness.cases import Arguments, Case, Mismatch, Random, for_oracle, require_close
+from tilestep.harness.families.linear import oracle
+from tilestep.harness.families.moe.cases import require_close_tokens, sizes_in_runs
+from tilestep.linear.api import add_rms_norm, norm_linear
+from tilestep.linear.projection import Projection
+
+
+@dataclass(frozen=True)
+class LinearCase(Case):
+    """With no projections it calls `add_rms_norm`."""
+
+    family: ClassVar[str] = "linear"
+
+    label: str
+    tokens: int
+    hidden: int
+    projections: Sequence[tuple[int, str]] = ()  # Each one's outputs, and its format's name or key.
+    dtype: torch.dtype = torch.bfloat16
+    normed: bool = True
+    added: bool = True
+    gemma: bool = True
+    biased: bool = False
+
+    @property
+    def runs_on_ascend(self) -> bool:
+        return False
+
+    @property
+    def num_tokens(self) -> int:
+        return self.tokens
+
+    def projection(self, random: Random, outputs: int, key: str) -> Projection:
+        """Rows and columns have sizes of their own, so that a kernel which reads the wrong scale shows."""
+        rows, columns = (sizes_in_runs(random, 1, count) for count in (outputs, self.hidden))
+        weight = (random.normal(outputs, self.hidden) * rows.t() * columns / self.hidden**0.5).to(self.dtype)
+        format, bias = format_with_key(key), random.normal(outputs, dtype=self.dtype) if self.biased else None
+        codes, *scales = format.quantize(weight, Matrix(outputs, self.hidden))
+        return Projection._unchecked(format.key, codes, scales[0] if scales else None, bias)
+
+    def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
+        random = Random(device, seed)
+        arguments: Arguments = {"x": random.normal(self.tokens, self.hidden, dtype=self.dtype) * 3, "backend": backend}
+        if self.projections:
+            arguments["projections"] = [self.projection(random, *each) for each in self.projections]
+        if self.normed:
+            arguments.update(norm_weight=random.normal(self.hidden, dtype=self.dtype) / 2, gemma=self.gemma, eps=0.25)
+        if self.added:
+            arguments["residual"] = random.normal(self.tokens, self.hidden, dtype=self.dtype)
+        return arguments
+
+    def run(self, arguments: Arguments) -> Any:
+        return norm_linear(**arguments) if self.projections else add_rms_norm(**arguments)
+
+    def expected(self, arguments: Arguments) -> Any:
+        return oracle.norm_linear(**for_oracle(arguments))
+
+    def compare(self, arguments: Arguments, result: Any, expected: Any) -> None:
+        require_close("the sum", result[1], expected[1])
+        if not self.projections:
+            require_close_tokens(result[0], expected[0], "float")
+            return
+        widths, keys = zip(*self.projections, strict=True)
+        try:
+            for got, want, key in zip(result[0], expected[0].split(widths, 1), keys, strict=True):
+                require_close_tokens(got, want, key)
+        except Mismatch:
+            if len(result[1]) > 1 or not all(format_with_key(key).has_matvec for key in keys):
+                raise
+            # The kernel for one token quantises no inputs, and is held to the bound of float weights.
+            unquantized = self.expected({**arguments, "quantize_inputs": False})[0]
+            for got, want in zip(result[0], unquantized.split(widths, 1), strict=True):
+                require_close_tokens(got, want, "float")
+
+    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
+        return self, {
+            **arguments,
+            **{name: arguments[name][:tokens] for name in ("x", "residual") if name in arguments},
+        }

@@ -1,0 +1,33 @@
+"""What `tune` tries."""
+
+from dataclasses import replace
+
+import torch
+
+from tilestep._runtime.target import Target
+from tilestep.formats import format_with_key
+from tilestep.harness.families.base import Search, TuneSizes, grid
+from tilestep.harness.families.linear.tables import around_delta_rule
+from tilestep.linear.tiles import BLOCK_TOKENS, LONGEST_MATVEC, LinearShape, block_tokens
+
+_MATVEC = [grid(weight_bytes=(8192, 16384, 32768, 65536), warps=(4, 8))]
+_MATMUL = [
+    grid(block_n=(32, 64, 128), block_k_bytes=(128, 256)),
+    grid(warps=(4, 8), stages=(3, 4, 6, 8)),
+    grid(splits=(1, 2, 4, 8)),
+    grid(prefetch_mib=(0, 8, 16, 32)),
+]
+
+
+def searches(sizes: TuneSizes, target: Target) -> list[Search]:
+    """The projections of a delta-rule layer. Beside 4-bit experts, checkpoints keep those in floats."""
+    format = format_with_key("float" if format_with_key(sizes.format).packed else sizes.format)
+    bits = format.bits(torch.empty(0, dtype=format.code_dtypes[0] if format.inputs else sizes.dtype))
+    found = {}
+    for tokens in sorted(count for count in sizes.tokens if count <= BLOCK_TOKENS[-1]):
+        for case in around_delta_rule(sizes.hidden, sizes.heads, format.key, tokens):
+            alone = tokens == 1 and format.has_matvec and case.hidden <= LONGEST_MATVEC
+            shape = LinearShape(case.projections[0][0], case.hidden, bits, 1 if alone else block_tokens(tokens))
+            tiles, rounds = (shape.matvec_tiles(target), _MATVEC) if alone else (shape.matmul_tiles(target), _MATMUL)
+            found[shape] = Search(replace(case, dtype=sizes.dtype), shape.key(target), tiles, rounds)
+    return list(found.values())

@@ -1,0 +1,1 @@
+"""The residual add, the norm and the dense projections between a layer's mixers and its experts."""

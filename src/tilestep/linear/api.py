@@ -1,0 +1,144 @@
+"""The public functions for a residual add, a norm and its projections."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep._runtime.operator import Implementation, Operator, register_op
+from tilestep._runtime.rows import has_fast_rows, packed_like
+from tilestep._runtime.target import BackendError, kernel_target
+from tilestep.linear import torch_backend
+from tilestep.linear.arguments import OUTPUTS, LinearCall, check_linear, listed_projections
+from tilestep.linear.projection import Projection, Projections
+
+_DESTINATIONS = ("residual_out", *OUTPUTS)
+_ROWS = ("x", "residual", *_DESTINATIONS)
+
+
+def norm_linear(
+    x: Tensor,
+    projections: Sequence[Projection],
+    norm_weight: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    gemma: bool = False,
+    out: Sequence[Tensor] | None = None,
+    residual_out: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[list[Tensor], Tensor]:
+    """`add_rms_norm`, and then up to four projections of its result: in one launch for one token.
+
+    Returns each projection's result, [tokens, outputs] in x's dtype, and the sum x + residual. With no `norm_weight`,
+    the sum is projected as it is. It is made for the batches of a decode step, of up to about 64 tokens.
+    """
+    each = listed_projections(projections)
+    if out is not None and not isinstance(out, list | tuple):
+        raise TypeError(f"out must be a list with a tensor for each projection, got {type(out).__name__}")
+    if out is not None and len(out) != len(each):
+        raise ValueError(f"out has {len(out)} entries; expected one for each of the {len(each)} projections")
+    call = LinearCall(x, residual, norm_weight, eps, gemma, backend, Projections(each), residual_out, *(out or ()))
+    total, *outputs = _run(call)
+    return outputs[: len(each)], x if residual is None else total
+
+
+def add_rms_norm(
+    x: Tensor,
+    norm_weight: Tensor,
+    *,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    gemma: bool = False,
+    out: Tensor | None = None,
+    residual_out: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The RMS norm of h = x + residual, [tokens, hidden], and h itself, which is x if there is no residual.
+
+    The norm is h / sqrt(mean(h^2) + eps) * norm_weight, or with `gemma` times 1 + norm_weight, as in Qwen3.5. It is
+    worked out in fp32 from h in x's dtype. No destination may overlap x or `residual`.
+    """
+    total, normed, *_ = _run(
+        LinearCall(x, residual, norm_weight, eps, gemma, backend, Projections(()), residual_out, out)
+    )
+    return normed, x if residual is None else total
+
+
+def _run(call: LinearCall) -> Sequence[Any]:
+    """Every destination, or None for those that the call has no use for."""
+    if not torch.compiler.is_compiling():
+        return linear_operator(call)
+    given = [getattr(call, name) for name in _DESTINATIONS]
+    results = [_ALLOCATORS[name](call) if one is None else one for name, one in zip(_DESTINATIONS, given, strict=True)]
+    formats, tensors = call.projections.pack()
+    _linear_op(call.x, call.residual, call.norm_weight, call.eps, call.gemma, call.backend, formats, tensors, *results)
+    return results
+
+
+def _new_sum(call: LinearCall) -> Any:
+    return None if call.residual is None else packed_like(call.x)
+
+
+def _new_output(index: int, call: LinearCall) -> Any:
+    each = call.projections.each
+    if index < len(each):
+        return call.x.new_empty((call.x.size(0), each[index].weight.shape[0]))
+    return packed_like(call.x) if index == 0 else None
+
+
+def _plan(call: LinearCall) -> Implementation:
+    if (target := kernel_target(call.backend, call.x.device)) is None:
+        return torch_backend.norm_linear
+    if target.ascend:
+        raise BackendError('backend "ascend" does not serve norm_linear or add_rms_norm; pass backend="torch"')
+    if not all(getattr(call, name) is None or has_fast_rows(getattr(call, name)) for name in _ROWS):
+        return _run_packed
+    from tilestep.linear.gpu.launcher import plan
+
+    return plan(call, target)
+
+
+@torch.no_grad()
+def _run_packed(call: LinearCall) -> None:
+    """Activations in an odd layout pass through packed copies, so that a layer needs only one set of kernels."""
+    inputs = [None if rows is None else packed_like(rows).copy_(rows) for rows in (call.x, call.residual)]
+    packed: Any = {"x": inputs[0], "residual": inputs[1], **dict.fromkeys(_DESTINATIONS)}
+    for name, result in zip(_DESTINATIONS, linear_operator(call._replace(**packed)), strict=True):
+        if result is not None:
+            getattr(call, name).detach().copy_(result)
+
+
+_ALLOCATORS: dict[str, Any] = {
+    "residual_out": _new_sum,
+    **{name: partial(_new_output, index) for index, name in enumerate(OUTPUTS)},
+}
+linear_operator = Operator(
+    LinearCall, check=check_linear, plan=_plan, varying=_ROWS, outputs=_ALLOCATORS, mutated=_DESTINATIONS
+)
+
+
+class _OpCall(NamedTuple):
+    """A `LinearCall` as a torch op can take it."""
+
+    x: Tensor
+    residual: Tensor | None
+    norm_weight: Tensor | None
+    eps: float
+    gemma: bool
+    backend: str | None
+    formats: str
+    tensors: Sequence[Tensor | None]
+    residual_out: Tensor | None
+    out: Tensor
+    out_1: Tensor | None
+    out_2: Tensor | None
+    out_3: Tensor | None
+
+    def run(self) -> None:
+        linear_operator(LinearCall(*self[:6], Projections.unpack(self.formats, self.tensors), *self[8:]))
+
+
+_linear_op = register_op("norm_linear", _OpCall, _DESTINATIONS, _OpCall.run)

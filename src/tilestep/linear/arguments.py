@@ -1,0 +1,80 @@
+"""The arguments of `norm_linear` and `add_rms_norm`, and what makes them valid."""
+
+import math
+from numbers import Real
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tilestep._core.checks import FLOATS, MAX_COUNT, check_flag, check_int, check_optional, check_tensor, dtype_name
+from tilestep.linear.projection import MAX_INPUTS, Projection, Projections
+
+MAX_PROJECTIONS = 4
+
+
+class LinearCall(NamedTuple):
+    """With no projections, `out` gets the norm's result. Destinations may be None until the operator allocates them."""
+
+    x: Tensor
+    residual: Tensor | None
+    norm_weight: Tensor | None
+    eps: float
+    gemma: bool
+    backend: str | None
+    projections: Projections
+    residual_out: Tensor | None = None
+    out: Tensor | None = None
+    out_1: Tensor | None = None
+    out_2: Tensor | None = None
+    out_3: Tensor | None = None
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        return self[-MAX_PROJECTIONS:][: max(len(self.projections.each), 1)]
+
+
+OUTPUTS = LinearCall._fields[-MAX_PROJECTIONS:]
+
+
+def listed_projections(projections: object) -> list[Projection]:
+    if not isinstance(projections, list | tuple):
+        raise TypeError(f"projections must be a list of Projection, got {type(projections).__name__}")
+    for each in projections:
+        if not isinstance(each, Projection):
+            raise TypeError(f"projections must hold only Projection, got {type(each).__name__}")
+    if not 1 <= len(projections) <= MAX_PROJECTIONS:
+        raise ValueError(f"projections has {len(projections)} entries; expected 1 to {MAX_PROJECTIONS}")
+    return list(projections)
+
+
+def check_linear(call: LinearCall) -> None:
+    x, each = call.x, call.projections.each
+    check_tensor("x", x, FLOATS, ("tokens", "hidden"))
+    tokens, hidden = x.shape
+    check_int("the number of tokens", tokens, 0, MAX_COUNT)
+    check_int("the hidden size", hidden, 1, MAX_INPUTS)
+    check_optional("residual", call.residual, (x.dtype,), x.shape, device=x.device)
+    if call.residual is None and call.residual_out is not None:
+        raise ValueError("residual_out is given, but there is no residual; the sum is then x itself")
+    check_optional("residual_out", call.residual_out, (x.dtype,), x.shape, device=x.device)
+    (check_optional if each else check_tensor)("norm_weight", call.norm_weight, FLOATS, (hidden,), device=x.device)
+    check_flag("gemma", call.gemma)
+    if isinstance(call.eps, bool) or not isinstance(call.eps, Real):
+        raise TypeError(f"eps must be a number, got {type(call.eps).__name__}")
+    if not 0 < call.eps < math.inf:
+        raise ValueError(f"eps is {call.eps}; expected a finite number above 0")
+    for index, projection in enumerate(each):
+        _check_projection(f"projections[{index}]", projection, x)
+    widths = [projection.weight.shape[0] for projection in each] or [hidden]
+    for index, (out, width) in enumerate(zip(call.outputs, widths, strict=True)):
+        check_optional(f"out[{index}]" if each else "out", out, (x.dtype,), (tokens, width), device=x.device)
+
+
+def _check_projection(name: str, projection: Projection, x: Tensor) -> None:
+    projection._check(f"{name}.")
+    if projection.device != x.device:
+        raise ValueError(f"{name} is on {projection.device}; expected {x.device}, where x is")
+    if projection.weight.shape[1] != x.shape[1]:
+        raise ValueError(f"{name} has {projection.weight.shape[1]} inputs; expected {x.shape[1]}, as x has")
+    if (dtype := projection._format.activation_dtype(projection.weight)) not in (None, x.dtype):
+        raise TypeError(f"{name} has dtype {dtype_name(dtype or x.dtype)}; expected x's, {dtype_name(x.dtype)}")

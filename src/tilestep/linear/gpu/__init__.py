@@ -1,0 +1,1 @@
+"""The norm and the projections on NVIDIA and AMD GPUs."""

@@ -1,0 +1,129 @@
+"""A call's projections in one launch. Each of the COUNT `matrices` has the programs from its FIRST to its END."""
+
+import triton
+import triton.language as tl
+
+from tilestep._device.cache import prefetch
+from tilestep._device.math import narrow
+from tilestep._device.pdl import pdl_wait_then_release
+from tilestep.formats.matmul.kernel_tiled import multiply_tile
+from tilestep.formats.matmul.kernel_vector import fetch_rows, multiply_rows
+from tilestep.linear.gpu.kernel_norm import add_and_normalise, load_norm_weight
+
+_LINE_BITS = tl.constexpr(1024)
+
+
+@triton.jit
+def _load_bias(matrix: "tl.tuple", rows: tl.tensor) -> tl.tensor:
+    if matrix.bias_ptr is None:
+        bias = tl.zeros(rows.shape, tl.float32)
+    else:
+        bias = tl.load(matrix.bias_ptr + rows.to(tl.int64) * matrix.BIAS_STRIDE)
+    return bias
+
+
+@triton.jit
+def _project_token(norm: "tl.tuple", matrix: "tl.tuple", FORMAT: tl.constexpr, PDL: tl.constexpr) -> None:
+    first = (tl.program_id(0) - matrix.FIRST) * matrix.ROWS
+    outputs = first + tl.arange(0, matrix.ROWS)
+    rows = tl.minimum(outputs, matrix.N - 1)
+    fetched = fetch_rows(matrix, tl.zeros([1], tl.int32), first, rows, FORMAT)
+    weight, bias = load_norm_weight(norm), _load_bias(matrix, rows)
+    pdl_wait_then_release(PDL)
+    y = multiply_rows(fetched, add_and_normalise(norm, weight, 0, tl.program_id(0) == 0), FORMAT) + bias.to(tl.float32)
+    tl.store(matrix.out_ptr + outputs, narrow(y, matrix.out_ptr.dtype.element_ty), outputs < matrix.N)
+
+
+@triton.jit
+def linear_matvec(norm: "tl.tuple", matrices: "tl.tuple", COUNT: tl.constexpr, PDL: tl.constexpr) -> None:
+    """For one token. A program loads a few whole rows before it waits, and then repeats the add and the norm.
+
+    With 64 bf16 and 12,288 FP8 rows of 2,048, programs 0-7 have 8 bf16 rows each, and programs 8-775 have 16 FP8 rows.
+    Program 0 also stores the sum, which is why that cannot overwrite the residual.
+    """
+    for i in tl.static_range(COUNT):
+        if (tl.program_id(0) >= matrices[i].FIRST) & (tl.program_id(0) < matrices[i].END):
+            _project_token(norm, matrices[i], matrices[i].FORMAT, PDL)
+
+
+@triton.jit
+def _project_tile(
+    matrix: "tl.tuple",
+    inputs: "tl.tuple",
+    program: tl.tensor,
+    split: tl.tensor,
+    tokens: tl.tensor,
+    live: tl.tensor,
+    FORMAT: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    outputs = (program - matrix.FIRST) * matrix.ROWS + tl.arange(0, matrix.ROWS)
+    rows = tl.minimum(outputs, matrix.N - 1).to(tl.int64)
+    located, bias = FORMAT.locate(matrix.weights, split, rows, FORMAT), _load_bias(matrix, rows)
+    starts = FORMAT.find_rows(located, rows)
+    if matrix.PREFETCH > 0:
+        line: tl.constexpr = _LINE_BITS // starts[0].dtype.element_ty.primitive_bitwidth
+        columns = tl.arange(0, max(matrix.PREFETCH // line, 1))[None, :] * line
+        prefetch(starts[0][:, None] + columns * starts[1], columns < matrix.K)
+    pdl_wait_then_release(PDL)
+    if inputs.GROUP_SIZE > 0:
+        groups: tl.constexpr = (matrix.K + inputs.GROUP_SIZE - 1) // inputs.GROUP_SIZE
+        group_scale_ptrs = inputs.scales_ptr + (tokens * SPLITS + split) * groups
+    else:
+        group_scale_ptrs = None
+    acc = multiply_tile(
+        starts, inputs.ptr + split * matrix.K + tokens * inputs.stride, group_scale_ptrs, live, FORMAT, matrix.K,
+        inputs.GROUP_SIZE, matrix.BLOCK_K, 0, matrix.STAGES, matrix.UNROLL,
+    )  # fmt: skip
+    y = FORMAT.finish(acc, located)
+    if inputs.scales_ptr is not None and inputs.GROUP_SIZE == 0:
+        y *= tl.load(inputs.scales_ptr + tokens, live, 0.0)[None, :]
+    y = narrow(y + tl.where(split == 0, bias.to(tl.float32), 0.0)[:, None], matrix.out_ptr.dtype.element_ty)
+    out_ptrs = matrix.out_ptr + (tokens[None, :] * SPLITS + split) * matrix.out_stride + outputs[:, None]
+    tl.store(out_ptrs, y, live[None, :] & (outputs[:, None] < matrix.N))
+
+
+@triton.jit
+def linear_matmul(
+    inputs: "tl.tuple",
+    matrices: "tl.tuple",
+    num_tokens: tl.int32,
+    COUNT: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Each BLOCK_M tokens have PROGRAMS x SPLITS programs, and each matrix has its own copy of the inputs.
+
+    With 64 and 12,288 rows in tiles of 64, program 0 has the first matrix and programs 1-192 the second. A program
+    asks L2 for the first PREFETCH weights of its rows before it waits. A matrix's K is that of one split. Its
+    splits are located as experts would be, and their sums go to [tokens, SPLITS, N] in fp32.
+    """
+    program, split = tl.program_id(0) % PROGRAMS, tl.program_id(0) // PROGRAMS % SPLITS
+    tokens = (tl.program_id(0) // (PROGRAMS * SPLITS) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    live = tokens < num_tokens
+    for i in tl.static_range(COUNT):
+        if (program >= matrices[i].FIRST) & (program < matrices[i].END):
+            _project_tile(matrices[i], inputs[i], program, split, tokens, live, matrices[i].FORMAT, SPLITS, PDL)
+
+
+@triton.jit
+def linear_matmul_sum(
+    sums_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_stride: tl.int64,
+    N: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Add the splits in order. With N = 2,048 and BLOCK = 512, program 5 has outputs 512-1,023 of token 1."""
+    pdl_wait_then_release(PDL)
+    blocks: tl.constexpr = (N + BLOCK - 1) // BLOCK
+    token, outputs = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    y = tl.zeros([BLOCK], tl.float32)
+    for split in tl.static_range(SPLITS):
+        y += tl.load(sums_ptr + (token * SPLITS + split) * N + outputs, outputs < N, 0.0)
+    tl.store(out_ptr + token * out_stride + outputs, narrow(y, out_ptr.dtype.element_ty), outputs < N)

@@ -1,0 +1,205 @@
+"""Turning a call into launches. A `Fixed` field is compiled in."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
+from tilestep._core.sizes import exact
+from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.pipeline import Pipeline
+from tilestep._runtime.rows import fast_stride
+from tilestep._runtime.target import Target
+from tilestep.formats.fp8 import BLOCK_SIDES
+from tilestep.formats.inputs import InputFormat
+from tilestep.formats.matmul.operands import PartArgs, WeightArgs
+from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles, WantedTiles
+from tilestep.linear.arguments import LinearCall
+from tilestep.linear.gpu.kernel_norm import linear_norm
+from tilestep.linear.gpu.kernel_project import linear_matmul, linear_matmul_sum, linear_matvec
+from tilestep.linear.projection import Projection
+from tilestep.linear.tiles import BLOCK_TOKENS, LONGEST_MATVEC, LinearShape, block_tokens, norm_warps
+
+_SPLIT_UNIT = 256  # A split has a multiple of this many inputs, and so whole blocks of scales.
+_SUM_BLOCK = 512
+
+
+class _Norm(NamedTuple):
+    x_ptr: Pointer
+    x_stride: Any
+    residual_ptr: Pointer | None
+    residual_stride: Any
+    sum_ptr: Pointer | None
+    sum_stride: Any
+    weight_ptr: Pointer | None
+    WEIGHT_STRIDE: Fixed
+    EPS: Fixed
+    GEMMA: Fixed
+    HIDDEN: Fixed
+    BLOCK: Fixed
+
+
+class _Copy(NamedTuple):
+    """The norm's result, in x's dtype or quantised. With a GROUP_SIZE of 0, a token has one scale."""
+
+    ptr: Pointer
+    stride: Any
+    scales_ptr: Pointer | None = None
+    GROUP_SIZE: Fixed = Fixed(0)
+
+
+class _Matrix(NamedTuple):
+    """One projection. A program takes ROWS of its N outputs."""
+
+    weights: WeightArgs
+    out_ptr: Pointer
+    out_stride: Any
+    bias_ptr: Pointer | None
+    BIAS_STRIDE: Fixed
+    FORMAT: Fixed
+    N: Fixed
+    K: Fixed
+    FIRST: Fixed
+    END: Fixed
+    ROWS: Fixed
+    BLOCK_K: Fixed
+    STAGES: Fixed = Fixed(None)
+    UNROLL: Fixed = Fixed(None)
+    PREFETCH: Fixed = Fixed(0)
+
+
+def plan(call: LinearCall, target: Target) -> Pipeline:
+    """The other size classes are compiled too, so that no later batch compiles while serving."""
+    # The small matrices go first, so that their programs are not the last to end.
+    pairs = sorted(zip(call.projections.each, call.outputs, strict=False), key=lambda pair: pair[0].weight.shape[0])
+    for projection, _ in pairs:
+        projection._format.check_target(target)
+    if not pairs:
+        pipeline = Pipeline(target, call.x.device)
+        pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.FIRST))
+        return pipeline
+    pipelines = {size: Pipeline(target, call.x.device) for size in BLOCK_TOKENS}
+    for size, pipeline in pipelines.items():
+        _add_matmul(pipeline, call, pairs, size)
+    if call.x.shape[1] <= LONGEST_MATVEC and all(projection._format.has_matvec for projection, _ in pairs):
+        pipelines[1] = Pipeline(target, call.x.device)
+        pipelines[1].add(_matvec_launch(call, pairs, target))
+    chosen = pipelines[1 if 1 in pipelines and call.x.shape[0] == 1 else block_tokens(call.x.shape[0])]
+    chosen.variants += [launch for pipeline in pipelines.values() for launch in pipeline.launches]
+    return chosen
+
+
+def _norm_launch(call: LinearCall, copies: Sequence[_Copy], target: Target, wait: Wait) -> Launch:
+    args = {
+        "norm": _norm(call),
+        "copies": tuple(copies),
+        "COUNT": len(copies),
+        "RELEASE_FIRST": wait is Wait.LATE,
+        "PDL": target.supports_pdl,
+    }
+    return Launch(linear_norm, (call.x.shape[0],), args, norm_warps(exact(call.x.shape[1])), wait=wait)
+
+
+def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Launch:
+    tiles, block = _shape_of(pairs[-1][0], 1).matvec_tiles(target), next_pow2(exact(call.x.shape[1]))
+    matrices: list[_Matrix] = []
+    for projection, out in pairs:
+        rows = min(max(8 * tiles.weight_bytes // (_bits(projection) * block), 1), min(BLOCK_SIDES))
+        matrices.append(_matrix(projection, out, target, matrices, 1, rows, block))
+    args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
+    return Launch(linear_matvec, (matrices[-1].END.value,), args, tiles.warps, wait=Wait.FIRST, fuses=True)
+
+
+def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], block_m: int) -> None:
+    target, tokens = pipeline.target, call.x.shape[0]
+    formats, unchanged = [each._format.inputs for each, _ in pairs], call.residual is None and call.norm_weight is None
+    copies = {each: _new_copy(pipeline, call.x, each) for each in dict.fromkeys(formats) if each or not unchanged}
+    if copies:
+        pipeline.add(_norm_launch(call, list(copies.values()), target, Wait.LATE))
+    (n, k), tiles = pairs[-1][0].weight.shape, _shape_of(pairs[-1][0], block_m).matmul_tiles(target)
+    splits = math.gcd(tiles.splits, k // _SPLIT_UNIT) if len(pairs) == 1 and k % _SPLIT_UNIT == 0 else 1
+    wanted = WantedTiles(block_m, tiles.block_n, tiles.block_k_bytes, tiles.warps, tiles.stages)
+    rows_in_all = splits * sum(each.weight.shape[0] for each, _ in pairs)
+    prefetched = tiles.prefetch_mib * 2**20 // rows_in_all if target.supports_pdl else 0
+    matrices: list[_Matrix] = []
+    for projection, out in pairs:
+        format, bits = projection._format, _bits(projection)
+        input_bits = format.input_bits(format.inputs.dtype if format.inputs else call.x.dtype)
+        shape = MatmulShape(projection.weight.shape[0], k // splits, bits, input_bits, format.max_block_k)
+        fit, columns = MatmulTiles.fit(wanted, shape, target), min(8 * prefetched // bits, next_pow2(shape.k))
+        loop = (fit.stages, fit.unroll if fit.unroll > 1 else None, columns and floor_pow2(columns))
+        matrices.append(_matrix(projection, out, target, matrices, splits, fit.block_n, fit.block_k, *loop))
+    last, common = matrices[-1], {"SPLITS": splits, "PDL": target.supports_pdl}
+    if splits > 1:
+        matrices[-1] = last._replace(out_ptr=pipeline.scratch(torch.float32, tokens * splits * n), out_stride=Fixed(n))
+    args = {
+        "inputs": tuple(copies.get(each, _Copy(*_rows(call.x))) for each in formats),
+        "matrices": tuple(matrices),
+        "num_tokens": tokens,
+        "COUNT": len(matrices),
+        "PROGRAMS": last.END.value,
+        "BLOCK_M": block_m,
+    }
+    grid = (ceil_div(tokens, block_m) * (splits * last.END.value),)
+    pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.FIRST))
+    if splits > 1:
+        args = {"sums_ptr": matrices[-1].out_ptr, **last._asdict(), "N": n, "BLOCK": _SUM_BLOCK}
+        pipeline.add(Launch(linear_matmul_sum, (tokens * ceil_div(n, _SUM_BLOCK),), args | common, wait=Wait.FIRST))
+
+
+def _bits(projection: Projection) -> int:
+    return projection._format.bits(projection.weight)
+
+
+def _shape_of(projection: Projection, tokens: int) -> LinearShape:
+    return LinearShape(*projection._matrix[:2], _bits(projection), tokens)
+
+
+def _rows(matrix: Tensor | None) -> tuple[Any, Any]:
+    if matrix is None:
+        return None, None
+    return pointer(matrix, aligned=True), fast_stride(stride_of(matrix), exact(matrix.shape[1]), matrix.dtype)
+
+
+def _vector(vector: Tensor | None) -> tuple[Any, Fixed]:
+    return pointer(vector, is_aligned(vector)), Fixed(stride_of(vector))
+
+
+def _norm(call: LinearCall) -> _Norm:
+    hidden = exact(call.x.shape[1])
+    constants = map(Fixed, (float(call.eps), bool(call.gemma), hidden, next_pow2(hidden)))
+    tensors = (*_rows(call.x), *_rows(call.residual), *_rows(call.residual_out), *_vector(call.norm_weight))
+    return _Norm._make((*tensors, *constants))
+
+
+def _new_copy(pipeline: Pipeline, x: Tensor, format: InputFormat | None) -> _Copy:
+    tokens, hidden = x.shape[0], exact(x.shape[1])
+    values = pipeline.scratch(format.dtype if format else x.dtype, tokens * hidden)
+    if format is None:
+        return _Copy(values, Fixed(hidden))
+    scales = pipeline.scratch(torch.float32, tokens * format.groups(hidden))
+    return _Copy(values, Fixed(hidden), scales, Fixed(format.group_size))
+
+
+def _matrix(
+    projection: Projection,
+    out: Tensor,
+    target: Target,
+    before: Sequence[_Matrix],
+    splits: int,
+    rows: int,
+    *loop: int | None,
+) -> _Matrix:
+    def part(tensor: Tensor) -> PartArgs:
+        column_stride = stride_of(tensor, 1) if tensor.dim() > 1 else 0
+        split_stride = column_stride and tensor.shape[1] // splits * column_stride
+        constants = (0, False, split_stride, 0, stride_of(tensor), column_stride, False)
+        return PartArgs(pointer(tensor, is_aligned(tensor)), *map(Fixed, constants))
+
+    (n, k), first = projection.weight.shape, before[-1].END.value if before else 0
+    weights = WeightArgs(tuple(map(part, projection._parts)), None, Fixed(0), Fixed(False))
+    constants = (projection._format.matmul_steps(target), n, k // splits, first, first + ceil_div(n, rows), rows, *loop)
+    return _Matrix(weights, *_rows(out), *_vector(projection.bias), *map(Fixed, constants))

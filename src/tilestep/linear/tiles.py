@@ -1,0 +1,65 @@
+"""Tiles for the projections: a pure function of a call's largest weight, its size class and the target."""
+
+from dataclasses import dataclass
+
+from tilestep._core.intmath import floor_pow2, next_pow2
+from tilestep._core.tuned_file import TunedKey
+from tilestep._runtime.target import Target
+from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
+
+BLOCK_TOKENS = (16, 32, 64)  # A batch takes the first that holds it, or several of the last.
+LONGEST_MATVEC = 8192  # Longer rows would not fit a program's registers.
+
+
+@dataclass(frozen=True)
+class MatvecTiles(Tiles):
+    """For one token. A program holds `weight_bytes` of whole rows, and never more than a block of scales has."""
+
+    weight_bytes: int = tile_field(1024, 2**17)
+    warps: int = tile_field(1, 16)
+
+
+@dataclass(frozen=True)
+class MatmulTiles(Tiles):
+    """A program takes `block_n` outputs, `block_k_bytes` of each row a step."""
+
+    block_n: int = tile_field(16, 256)
+    block_k_bytes: int = tile_field(32, 1024)
+    warps: int = tile_field(1, 16)
+    stages: int = tile_field(1, 12, power_of_two=False)
+    splits: int = tile_field(1, 16)  # The most programs that share one sum, if the call has one projection.
+    # How much of the weights is brought into L2 while the kernels ahead are still running.
+    prefetch_mib: int = tile_field(0, 64, power_of_two=False)
+
+
+@dataclass(frozen=True)
+class LinearShape:
+    """What the tiles depend on. The names of the tiles' fields are part of the tuned table's format."""
+
+    outputs: int
+    inputs: int
+    bits: int  # Of one weight.
+    tokens: int  # 1, or one of BLOCK_TOKENS.
+
+    def key(self, target: Target) -> TunedKey:
+        return TunedKey.of(target.name, "linear-matvec" if self.tokens == 1 else "linear", self)
+
+    def matvec_tiles(self, target: Target) -> MatvecTiles:
+        """A thread has 16 inputs, and up to 32 registers of weights. A small matrix still gives each core work."""
+        warps, nbytes = min(max(next_pow2(self.inputs) // 512, 2), 16), self.outputs * self.inputs * self.bits // 8
+        share = floor_pow2(max(2 * nbytes // (3 * target.cores), 1024))
+        return tuned_or(MatvecTiles(min(4096 * warps, share), warps), self.key(target))
+
+    def matmul_tiles(self, target: Target) -> MatmulTiles:
+        """Two programs fit a core. A matrix with few rows splits its sums, so that no core is idle."""
+        splits = min(floor_pow2(max(64 * target.cores // self.outputs, 1)), 8)
+        return tuned_or(MatmulTiles(64, 256, 4, 4 if self.tokens <= 32 else 3, splits, 8), self.key(target))
+
+
+def block_tokens(tokens: int) -> int:
+    return next((size for size in BLOCK_TOKENS[:-1] if tokens <= size), BLOCK_TOKENS[-1])
+
+
+def norm_warps(hidden: int) -> int:
+    """A thread has 8 values, or in a long row more."""
+    return min(max(next_pow2(hidden) // 256, 1), 16)
