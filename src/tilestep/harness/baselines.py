@@ -23,6 +23,8 @@ class Baseline:
     bind: Callable[[Arguments], Callable[[], Tensor]]
     setting: str = ""
     graphable: bool = True
+    # Baselines round differently, or skip int8. This relative error only makes sure that they do the same job.
+    tolerance: float = 0.1
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,6 @@ from tilestep.harness.measure.timing import Calls, device_time, host_time, wall_
 
 OURS = "tilestep"
 REPEATED = "same count again"
-# Baselines round differently, or skip int8. This only makes sure that they are doing the same job.
-_BASELINE_TOLERANCE = 0.1
 _NEW_COUNTS = 300
 _EAGER_BELOW_US = 50  # A longer kernel hides the host's time.
 
@@ -80,7 +78,8 @@ def measure(case: Case | Changing, device: torch.device, backend: str | None = N
         for name, value in pristine.items():
             probe[name].copy_(value)
         try:
-            _check_baseline(baseline.bind(probe)(), expected[0] if isinstance(expected, tuple) else expected)
+            want = expected[0] if isinstance(expected, tuple) else expected
+            _check_baseline(baseline.bind(probe)(), want, baseline.tolerance)
             _enter(result, eager, comparison, baseline, device)
         except Exception as error:  # Whatever a peer raises, the other entries still count.
             result.failures[f"{baseline.name} {baseline.setting}".strip()] = f"{type(error).__name__}: {error}"
@@ -114,10 +113,10 @@ def _measure_changing(result: Result, case: Case, device: torch.device, backend:
     return result
 
 
-def _check_baseline(got: Tensor, want: Tensor) -> None:
+def _check_baseline(got: Tensor, want: Tensor, tolerance: float) -> None:
     got = got.to(want.device)
     if want.is_floating_point():
-        agrees = bool((got.double() - want).norm() <= _BASELINE_TOLERANCE * want.norm())
+        agrees = bool((got.double() - want).norm() <= tolerance * want.norm())
     else:
         agrees = torch.equal(got, want)
     if not agrees:

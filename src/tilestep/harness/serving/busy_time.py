@@ -11,7 +11,8 @@ _CATEGORIES = {
     "attention": r"attn|attention|flash(?!infer)|fmha|reshape_and_cache|rope|rotary|slot|block_table",
     "norms": r"norm|rsqrt",
     "quantising": r"quant|scale_1x128",
-    "dense matmuls": r"gemm|gemv|nvjet|cutlass|cublas|splitk|scaled_mm",  # Libraries put these in other names too.
+    # Libraries put these in other names too.
+    "dense matmuls": r"linear_mat|gemm|gemv|nvjet|cutlass|cublas|splitk|scaled_mm",
     "other": r"",
 }
 

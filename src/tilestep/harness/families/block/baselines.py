@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilestep.harness.baselines import PLAIN, Baseline, Comparison
+from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.block.cases import BlockCase, RouteCase
+from tilestep.harness.families.moe import vllm_layer
 from tilestep.harness.families.moe.baselines import plain_experts, rooflines, rotation_of
 from tilestep.harness.measure.timing import rotation_count
 from tilestep.moe.router.api import route
@@ -27,7 +28,11 @@ def compare(case: BlockCase | RouteCase, arguments: Arguments) -> Comparison:
         for given in rotation_of(case, arguments)[1:]
     ]
     limit = rooflines([(given["weights"], _experts_read(given)) for given in rotation])
-    return Comparison(rotation, limit, [Baseline(PLAIN, _plain_block, graphable=False)])
+    baselines, weights = [Baseline(PLAIN, _plain_block, graphable=False)], arguments["weights"]
+    if weights.device.type == "cuda" and peer(vllm_layer.MODULE) and vllm_layer.takes(weights, case.activation):
+        # vLLM rounds its logits to bf16, and so now and then takes another expert.
+        baselines.append(Baseline("vLLM", vllm_layer.bind_block, tolerance=0.35))
+    return Comparison(rotation, limit, baselines)
 
 
 def _experts_read(given: Arguments) -> Tensor:

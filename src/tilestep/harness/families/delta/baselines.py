@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -92,6 +92,12 @@ def _transformers(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
     return call
 
 
+@lru_cache(maxsize=1)
+def _sequence_starts(starts: Tensor) -> dict[str, Tensor]:
+    """All of a case's calls share these. fla remembers its plans for only a few tensors, and cannot plan in a graph."""
+    return {"cu_seqlens": starts.long(), "cu_seqlens_cpu": starts.long().cpu()}
+
+
 def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
     """Its conv, its delta rule and its gated norm, as its own layer calls them."""
     weights, conv, rule = given["weights"], require(_FLA_CONV), require(_FLA_RULE)
@@ -99,10 +105,7 @@ def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
     history, options = F.pad(history, (1, 0)), {"weight": weights.conv_weight, "activation": "silu"}
     packed = {}
     if not isinstance(case, UpdateCase):
-        packed = {
-            "cu_seqlens": given["query_start_loc"].long(),
-            "cu_seqlens_cpu": given["query_start_loc"].long().cpu(),
-        }
+        packed = _sequence_starts(given["query_start_loc"])
 
     def call() -> Tensor:
         x, z, b, a = (each.unsqueeze(0 if packed else 1) for each in _projections(given))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer, require
 from tilestep.harness.cases import Arguments, Random
+from tilestep.harness.families.moe import vllm_layer
 from tilestep.harness.families.moe.cases import MoeCase, copy_of
 from tilestep.harness.measure.timing import Calls, rotation_count
 from tilestep.moe.activations import Activation
@@ -57,6 +58,9 @@ def compare(case: MoeCase, arguments: Arguments) -> Comparison:
         tilings = _DECODE_TILINGS if case.tokens <= 256 else _PREFILL_TILINGS
         baselines.append(Baseline("vLLM", partial(_vllm, None)))
         baselines += [Baseline("vLLM tuned", partial(_vllm, tiling), str(tiling)) for tiling in tilings]
+    # The Triton kernel above is vLLM's pick for 8-bit weights. For others it is asked.
+    if device.type == "cuda" and weights._format.packed and peer(vllm_layer.MODULE):
+        baselines += [Baseline("vLLM", vllm_layer.bind_experts)] * vllm_layer.takes(weights, case.activation)
     limit = rooflines([(given["weights"], given["topk_ids"].unique()) for given in rotation])
     return Comparison(rotation, limit, baselines)
 
