@@ -36,7 +36,11 @@ SPECULATION = {
 @torch.no_grad()
 def checkpoint(config, folder, device):
     """Save a bf16 model whose layers all matter, with a drafter. Returns the same model in fp32."""
-    random_model(config).save_pretrained(folder)
+    model = random_model(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("layernorm.weight"):
+            weight.normal_(0, 0.2)
+    model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     # transformers builds no drafter, so a copy of the attention layer becomes one.
     drafter = {

@@ -10,6 +10,7 @@ HERE = Path(__file__).parent
 EXPERTS = ("moe_layers", "fused_moe")
 BLOCKS = (*EXPERTS, "moe_blocks", "moe_block")
 DELTA_RULE = ("gdn_layers", "gdn_prefill", "gdn_mixed", "gdn_checkpoints")
+LAYERS = ("decoder_layers", "layer_projections", "norm_linear")
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 ON_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from drafting import CONFIGS, SPECULATION, checkpoint
-from engines import BLOCKS, DELTA_RULE, assert_served, run_engine
+from engines import BLOCKS, DELTA_RULE, LAYERS, assert_served, run_engine
 from reference import LIMIT, SAMPLING, distance, waves
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1800)]
@@ -25,7 +25,7 @@ ENGINE = {
     "speculative_config": SPECULATION,
 }
 EVERYTHING = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
-PARTS = (*DELTA_RULE, "gdn_speculative", "compute_slot_mappings", *BLOCKS)
+PARTS = (*DELTA_RULE, "gdn_speculative", "compute_slot_mappings", *BLOCKS, *LAYERS)
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
@@ -73,4 +73,4 @@ def test_both_engines_used_graphs_the_cache_and_every_accepted_count(run):
 def test_none_of_our_kernels_is_compiled_while_serving(run):
     assert "Kernel JIT monitor activated" in run.ours["log"]
     late = re.findall(r"JIT compilation during inference: (\w+)", run.ours["log"])
-    assert [name for name in late if name.startswith(("conv_", "delta_", "moe_", "router_", "slot_"))] == []
+    assert [name for name in late if name.startswith(("conv_", "delta_", "linear_", "moe_", "router_", "slot_"))] == []

@@ -16,6 +16,7 @@ from helpers import ROOT
 from tilestep.integrations.common.seams import find, rebind
 from tilestep.integrations.vllm import plugin, register
 from tilestep.integrations.vllm.counting import logger, tally
+from tilestep.integrations.vllm.layer.decoder import BUILD
 from tilestep.integrations.vllm.schemes import SCHEMES
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
@@ -58,7 +59,7 @@ def start(monkeypatch, caplog):
 
     `device` is the kind of platform that the plugin is told of. With `spy`, vLLM's own conv and slot code does not run.
     """
-    conv = {path: find(path) for paths in CONV_FUNCTIONS.values() for path in paths}
+    conv, build = {path: find(path) for paths in CONV_FUNCTIONS.values() for path in paths}, find(BUILD)
     for path, names in REPLACED_METHODS.items():
         for name in names:
             monkeypatch.setattr(find(path), name, getattr(find(path), name, None), raising=False)
@@ -89,7 +90,7 @@ def start(monkeypatch, caplog):
     for path in SCHEMES:
         find(path)  # So that its module sees the real platform.
     yield start
-    for path, function in conv.items():
+    for path, function in {**conv, BUILD: build}.items():
         rebind(find(path), function)
 
 

@@ -131,6 +131,7 @@ def test_a_step_that_is_not_ours_by_default_goes_to_vllms_kernels(
     start, build, gpu_kernels, for_vllms_kernels, monkeypatch, interleaved
 ):
     monkeypatch.setattr(served, "STEPS_BY_DEFAULT", ("prefill",))
+    monkeypatch.setattr(served, "_is_known_to_gain", lambda heads: True)
     start("gdn")
     case = for_vllms_kernels(UpdateCase("", [1, 1], HEADS, interleaved=interleaved))
     layer, given = build(interleaved, on_gpu=True).to(case.dtype), case.arguments(gpu_kernels.device)
@@ -155,6 +156,16 @@ def test_a_mixed_step_is_refused_before_either_call_writes(start, build, one_ran
     run(layer, given, metadata)
     assert_same(given["states"], before)
     assert len(handed_back) == counts()["gdn_mixed"]["declined"] == 1
+
+
+@pytest.mark.parametrize(
+    ("heads", "interleaved", "taken"),
+    [((16, 32), False, 1), ((16, 32), True, 0), ((16, 48), False, 0), ((8, 16), False, 0)],
+)
+def test_a_gpu_takes_unasked_only_the_heads_that_gain(start, build, heads, interleaved, taken):
+    start("gdn")
+    build(interleaved, on_gpu=True, linear_num_key_heads=heads[0], linear_num_value_heads=heads[1])
+    assert counts()["gdn_layers"]["served"] == taken
 
 
 class OwnKind(module.QwenGatedDeltaNetAttention):

@@ -172,7 +172,7 @@ def test_a_quantised_shared_expert_is_used_where_it_lies(start, engine, format, 
 def test_the_kernels_whose_layouts_we_read_are_vllms():
     from vllm.model_executor.kernels import linear
 
-    from tilestep.integrations.vllm.block.shared import _KERNELS
+    from tilestep.integrations.vllm.layer.linears import _KERNELS
 
     modules = [getattr(linear.scaled_mm, name) for name in ("cutlass", "deep_gemm", "flashinfer", "triton")]
     assert [name for name in _KERNELS if not any(hasattr(module, name) for module in modules)] == []

@@ -88,10 +88,11 @@ def test_weights_that_an_engine_saved_are_not_repacked_again(start, engine, warn
     assert is_served(build(engine, "fp8 by block"))
 
 
-def test_a_strict_scheme_is_kept(start, engine, warnings, monkeypatch):
+@pytest.mark.parametrize("kind", ["nvfp4", "fp8 by block"])
+def test_a_strict_scheme_is_kept(start, engine, warnings, monkeypatch, kind):
     start("moe", backend=BACKEND)
     monkeypatch.setitem(envs.environment_variables, "VLLM_STRICT_QUANT_SCHEME", lambda: True)
-    assert_declined(engine, warnings, "VLLM_STRICT_QUANT_SCHEME", "nvfp4")
+    assert_declined(engine, warnings, "VLLM_STRICT_QUANT_SCHEME", kind)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
+from vllm.model_executor.model_loader import base_loader
 from vllm.v1.worker.gpu.block_table import BlockTables
 
 from tilestep._runtime import tuned
@@ -18,6 +19,7 @@ def seams():
         "slots": BlockTables.compute_slot_mappings,
         "moe": RoutedExperts._get_quant_method,
         "gdn": QwenGatedDeltaNetAttention.__init__,
+        "layer": base_loader.initialize_model,
     }
 
 
@@ -29,7 +31,7 @@ def replaced():
     ("parts", "expected"),
     [
         *((word, "") for word in ("", "0", "Off")),
-        *((word, "conv slots moe gdn") for word in ("all", "1")),
+        *((word, "conv slots moe gdn layer") for word in ("all", "1")),
         ("conv", "conv"),
         ("gdn", "gdn"),
         (" Slots, moe", "slots moe"),

@@ -3,7 +3,17 @@
 A wider CPU would also send Qwen3-Next to a conv that the plugin does not replace.
 """
 
+import importlib.util
+import sys
+import types
+
 import torch
 
 for question in ("_is_avx512_supported", "_is_avx512_bf16_supported", "_is_amx_tile_supported"):
     setattr(torch.cpu, question, lambda: False)
+
+# vLLM's Qwen3.5 imports these for pictures, which no test sends. They need torchvision, whose wheel needs CUDA.
+if importlib.util.find_spec("torchvision") is None:
+    for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
+        absent = sys.modules[f"transformers.models.{name}"] = types.ModuleType(name)
+        absent.smart_resize = None

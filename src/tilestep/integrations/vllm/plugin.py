@@ -10,6 +10,7 @@ from tilestep.integrations.common.seams import Misfit, find
 from tilestep.integrations.vllm import conv, moe, slots
 from tilestep.integrations.vllm.counting import counts, logger
 from tilestep.integrations.vllm.gdn import layer as gdn_layer
+from tilestep.integrations.vllm.layer import decoder
 from tilestep.integrations.vllm.settings import read_settings
 
 TESTED_VLLM = "0.35"
@@ -18,6 +19,7 @@ _PARTS = {
     "slots": (slots.prepare, "slot mapping"),
     "moe": (moe.prepare, "MoE experts"),
     "gdn": (gdn_layer.prepare, "the gated delta rule"),
+    "layer": (decoder.prepare, "norms and projections"),
 }
 _installed: set[str] = set()
 

@@ -13,7 +13,7 @@ from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 
 # The formats that we take from a working kernel of vLLM's without being asked. Add one once it is measured as faster.
-SERVED_BY_DEFAULT = ("float", "int8")
+SERVED_BY_DEFAULT = {"cpu": ("float", "int8"), "gpu": ("float", "int8", "fp8_block")}
 
 # vLLM's names, and ours. Its kernels disagree on what a gated "relu2" is.
 ACTIVATION_NAMES = {
@@ -125,8 +125,8 @@ def _not_wanted(config: Any, scheme: Scheme, storage: Storage, settings: Setting
         return f"--moe-backend is {config.moe_backend}"
     if find("vllm.envs:VLLM_BATCH_INVARIANT") and not format.batch_invariant:
         return f"VLLM_BATCH_INVARIANT is set, and our {format.name} experts round differently in other batch sizes"
-    if find("vllm.envs:VLLM_STRICT_QUANT_SCHEME") and format.name in ("fp8", "nvfp4"):
-        return f"VLLM_STRICT_QUANT_SCHEME is set, and our {format.name} experts ignore the checkpoint's input scales"
+    if find("vllm.envs:VLLM_STRICT_QUANT_SCHEME") and format.name in ("fp8", "fp8_block", "nvfp4"):
+        return f"VLLM_STRICT_QUANT_SCHEME is set, and our {format.name} experts treat their inputs in their own way"
     # On a CPU, vLLM's own experts quantise the activations of a weight-only layer too.
     if scheme.weight_only and not on_cpu and not settings.force_w8a8:
         return "the layer is W8A16; TILESTEP_VLLM_FORCE_W8A8=1 would run it as W8A8"
@@ -149,8 +149,9 @@ def _no_kernels(config: Any, storage: Storage, settings: Settings) -> str | None
 
 def _not_asked_for(config: Any, storage: Storage, settings: Settings, vllm_has_kernel: bool) -> str | None:
     """This comes last, so that its advice is given only where following it works."""
-    name = storage.format.name
-    if name in SERVED_BY_DEFAULT or settings.backend is not None or not vllm_has_kernel or is_wanted(config, settings):
+    name, on_cpu = storage.format.name, find("vllm.platforms:current_platform").is_cpu()
+    by_default = name in SERVED_BY_DEFAULT["cpu" if on_cpu else "gpu"]
+    if by_default or settings.backend is not None or not vllm_has_kernel or is_wanted(config, settings):
         return None
-    backend = "torch" if find("vllm.platforms:current_platform").is_cpu() else "triton"
+    backend = "torch" if on_cpu else "triton"
     return f"our {name} experts are not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves them"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilestep._core.checks import SWITCH_WORDS, env_flag
 from tilestep.moe.parallel.selector import resolve_mode
 
-PARTS = ("conv", "slots", "moe", "gdn")
+PARTS = ("conv", "slots", "moe", "gdn", "layer")
 BACKENDS = ("torch", "triton")
 
 

@@ -3,13 +3,10 @@
 from typing import Any
 
 from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm.layer.linears import is_float_linear
 from tilestep.moe.router.router import Router, Rule
 
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
-
-
-def is_float_linear(linear: Any) -> bool:
-    return type(linear.quant_method).__name__ in ("UnquantizedLinearMethod", "_GateLinearMethod")
 
 
 def is_plain_gate(gate: Any) -> bool:

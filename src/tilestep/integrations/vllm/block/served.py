@@ -15,8 +15,6 @@ from tilestep.moe.block.api import block_operator
 from tilestep.moe.warmup import plan_size_classes
 
 PADDING_MASK = "vllm.model_executor.layers.fused_moe.router.base_router:get_moe_padding_mask"
-# Whether we take blocks from vLLM without being asked. Set it once they are measured as faster.
-SERVED_BY_DEFAULT = False
 
 
 class ServedBlock:
@@ -70,7 +68,6 @@ def _not_wanted(runner: Any, settings: Settings) -> str | None:
         return "the ranks exchange their tokens"
     if find("vllm.envs:VLLM_BATCH_INVARIANT"):
         return "VLLM_BATCH_INVARIANT is set, and our router rounds differently in other batch sizes"
-    if settings.backend is None and not SERVED_BY_DEFAULT:
-        backend = "torch" if find("vllm.platforms:current_platform").is_cpu() else "triton"
-        return f"our block is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves it"
+    if settings.backend is None and find("vllm.platforms:current_platform").is_cpu():
+        return "our block is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND=torch serves it"
     return None

@@ -4,26 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from tilestep.formats import FORMATS
-from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp8 import Fp8Block
+from tilestep.integrations.common.seams import find
 from tilestep.integrations.common.tally import Declined
-from tilestep.integrations.vllm.block.router import is_float_linear, is_plain_gate
+from tilestep.integrations.vllm.block.router import is_plain_gate
+from tilestep.integrations.vllm.layer.linears import format_of, weight_of
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import Layout
 
 _MLPS = ("Qwen3MoeMLP", "DeepseekV2MLP")  # SwiGLU, and in the first perhaps a gate. Other families import these.
-# vLLM's kernels that leave a quantised weight and its scales in order, if perhaps transposed, and their formats.
-_KERNELS = {
-    "CutlassInt8ScaledMMLinearKernel": "int8",
-    "TritonInt8ScaledMMLinearKernel": "int8",
-    "CutlassFP8ScaledMMLinearKernel": "fp8",
-    "CutlassFp8BlockScaledMMKernel": "fp8_block",
-    "DeepGemmFp8BlockScaledMMKernel": "fp8_block",
-    "FlashInferFp8BlockScaledMMKernel": "fp8_block",
-    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel": "fp8_block",
-    "TritonFp8BlockScaledMMKernel": "fp8_block",
-}
 
 
 class ServedShared:
@@ -37,28 +26,20 @@ class ServedShared:
         gate = getattr(mlp, "expert_gate", None)
         if gate is not None and not (is_plain_gate(gate) and gate.bias is None):
             raise Declined("the shared expert's gate is not a plain float one")
-        format = _format_of(mlp.down_proj)
-        if _format_of(mlp.gate_up_proj) != format:
+        format = format_of(mlp.down_proj, "the shared expert")
+        if format_of(mlp.gate_up_proj, "the shared expert") != format:
             raise Declined("the shared expert's projections have two formats")
         if isinstance(format, Fp8Block) and mlp.down_proj.input_size_per_partition % format.block_n:
             raise Declined("one of the shared expert's FP8 blocks holds both gate and up rows")
+        if format.inputs and find("vllm.envs:VLLM_STRICT_QUANT_SCHEME"):
+            raise Declined("VLLM_STRICT_QUANT_SCHEME is set, and we quantise the shared expert's inputs our own way")
         self._layout = Layout(format)
         self._scale = "weight_scale_inv" if hasattr(mlp.down_proj, "weight_scale_inv") else "weight_scale"
 
     def of(self, mlp: Any) -> tuple[ExpertWeights, Tensor | None]:
         """The weights, and the gate's."""
         linears, gate = (mlp.gate_up_proj, mlp.down_proj), getattr(mlp, "expert_gate", None)
-        banks = [linear.weight.t() if linear.weight.stride(-1) != 1 else linear.weight for linear in linears]
+        banks = [weight_of(linear) for linear in linears]
         if self._layout.format.name != "float":
             banks += [getattr(linear, self._scale) for linear in linears]
         return ExpertWeights._unchecked(self._layout, [bank[None] for bank in banks]), gate and gate.weight
-
-
-def _format_of(linear: Any) -> WeightFormat:
-    if is_float_linear(linear):
-        return FORMATS["float"]
-    method = getattr(linear, "scheme", linear.quant_method)  # compressed-tensors has a scheme under its method.
-    kernel = type(getattr(method, "fp8_linear", None) or getattr(method, "kernel", method)).__name__
-    if kernel not in _KERNELS:
-        raise Declined(f"the shared expert is laid out for {kernel}")
-    return Fp8Block.of(linear.weight_block_size) if _KERNELS[kernel] == "fp8_block" else FORMATS[_KERNELS[kernel]]

@@ -20,8 +20,8 @@ from tilestep.recurrent.gated_delta.warmup import Form, plan_forms
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 STEPS = PREFILL, DECODE, MIXED, SPECULATIVE = ("prefill", "decode", "mixed", "speculative")
-# The steps that we take from vLLM on a GPU without being asked. Add one once it is measured as faster.
-STEPS_BY_DEFAULT: tuple[str, ...] = ()
+# The steps that we take from vLLM without being asked, in a layer that `_is_known_to_gain`.
+STEPS_BY_DEFAULT: tuple[str, ...] = STEPS
 
 COUNTED_AS = {step: f"gdn_{step}" for step in STEPS}
 CHECKPOINTS = "gdn_checkpoints"  # The steps in which we also stored states for the prefix cache.
@@ -45,7 +45,8 @@ class ServedLayer:
         # vLLM's CPU code stores a state transposed, so there a layer can never hand a step back.
         self._on_cpu = find("vllm.platforms:current_platform").is_cpu()
         self._backend = settings.backend
-        self._steps = STEPS if settings.backend else () if self._on_cpu else STEPS_BY_DEFAULT
+        by_default = not self._on_cpu and _is_known_to_gain(self._heads)
+        self._steps = STEPS if settings.backend else STEPS_BY_DEFAULT if by_default else ()
         if reason := self._refusal(layer):
             raise Declined(reason)
         self._context, self._dim_first = find(CONTEXT), find(DIM_FIRST)()
@@ -151,6 +152,14 @@ class ServedLayer:
                 self._weights, qkvz, ba, *pools, None, lines, None, None, None, None, None, True, -1, _NULL_LINE, out,
                 self._backend,
             ))  # fmt: skip
+
+
+def _is_known_to_gain(heads: Heads) -> bool:
+    """With fewer heads a long prompt leaves cores idle, and with larger groups one request does.
+
+    Qwen3-Next, whose heads are interleaved, has not been timed in a server.
+    """
+    return heads.num_v_heads >= 32 and heads.group <= 2 and not heads.interleaved
 
 
 def _kind_of(batch: Any) -> str:

@@ -1,0 +1,123 @@
+"""The `layer` part on vLLM's own norms and linear layers. `tests/engine` runs whole decoder layers."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from plugin.moe_layers import ON_CPU, score
+from vllm.forward_context import override_forward_context
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.models.qwen3_next import Qwen3NextDecoderLayer
+
+from tilestep.integrations.vllm import counts
+from tilestep.integrations.vllm.layer.decoder import take_over
+from tilestep.integrations.vllm.layer.sites import FEW_TOKENS, Site, register_op
+from tilestep.integrations.vllm.settings import Settings
+
+BACKEND, HIDDEN = "torch" if ON_CPU else "triton", 128
+
+
+@pytest.fixture
+def modules(start, engine):
+    start("layer")
+    norm = GemmaRMSNorm(HIDDEN).bfloat16().requires_grad_(False)
+    linears = [ColumnParallelLinear(HIDDEN, n, n < 20, params_dtype=torch.bfloat16) for n in (96, 16)]
+    for parameter in (each for module in (norm, *linears) for each in module.parameters()):
+        parameter.data.normal_(std=0.1)
+    return norm, linears
+
+
+def loaded(modules, compiled=False):
+    site = Site(*modules, "owner", 0, compiled, BACKEND)
+    for linear in modules[1]:
+        linear.quant_method.process_weights_after_loading(linear)
+    return site
+
+
+def assert_as_vllms(site, modules, tokens, has_residual=True):
+    x, residual = torch.randn(2, tokens, HIDDEN, dtype=torch.bfloat16)
+    norm, linears = modules
+    normed, total = norm(x.clone(), residual.clone()) if has_residual else (norm(x.clone()), x)
+    want = [linear(normed)[0] for linear in linears], total
+    torch.testing.assert_close(site(x, residual if has_residual else None), want, atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize("tokens", [1, FEW_TOKENS, FEW_TOKENS + 1])
+def test_a_site_equals_vllms_modules(modules, tokens, has_residual):
+    assert_as_vllms(loaded(modules), modules, tokens, has_residual)
+    assert score("layer_projections") == (2, 0) and score("norm_linear") == (1, 0)
+
+
+def test_a_compiled_site_serves_both_sides_of_the_threshold_from_one_graph(modules):
+    register_op()
+    site, graphs = loaded(modules, compiled=True), []
+    compiled = torch.compile(site, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with override_forward_context(
+        SimpleNamespace(no_compile_layers={"owner": SimpleNamespace(_tilestep_sites=[site])})
+    ):
+        for tokens in (3, FEW_TOKENS + 1):
+            assert_as_vllms(compiled, modules, tokens)
+    assert len(graphs) == 1 and score("norm_linear") == (2, 0)
+
+
+def test_reloaded_weights_are_read_anew(modules):
+    site = loaded(modules)
+    assert_as_vllms(site, modules, 2)
+    for module in (modules[0], *modules[1]):
+        module.weight = torch.nn.Parameter(-module.weight, requires_grad=False)
+    assert_as_vllms(site, modules, 2)
+
+
+def test_a_projection_that_vllm_repacks_stays_with_it(modules):
+    method = modules[1][0].quant_method
+    method.__class__ = type("MarlinLinearMethod", (type(method),), {})
+    assert_as_vllms(loaded(modules), modules, 2)
+    assert list(counts()["layer_projections"]["reasons"]) == ["a projection is laid out for MarlinLinearMethod"]
+    assert score("norm_linear") == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("method", "served"),
+    [
+        ("CompressedTensorsLinearMethod", 1),
+        ("CompressedTensorsLinearTransformMethod", 0),
+        ("InputHadamardLinearMethod", 0),
+    ],
+)
+def test_a_method_that_rotates_its_inputs_stays_with_vllm(modules, method, served):
+    linear = modules[1][0]
+    linear.scheme = SimpleNamespace(kernel=type("CutlassInt8ScaledMMLinearKernel", (), {})())
+    linear.quant_method = type(method, (), {})()
+    Site(None, [linear], "owner", 0, False, BACKEND)
+    assert score("layer_projections") == (served, 1 - served)
+
+
+def test_a_weight_that_vllm_has_padded_is_left_to_its_own_method(modules):
+    site, linear = loaded(modules), modules[1][0]
+    linear.weight.data, apply = torch.nn.functional.pad(linear.weight, (0, 0, 0, 32)), linear.quant_method.apply
+    linear.quant_method.apply = lambda *arguments, **options: apply(*arguments, **options)[:, :96]
+    assert_as_vllms(site, modules, 2)
+    assert list(counts()["norm_linear"]["reasons"]) == ["a linear layer's weight is padded"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "backend", "reason"),
+    [
+        ({"lora": object()}, BACKEND, "LoRA is on"),
+        ({"layer_scale": True}, BACKEND, "it has a layer scale"),
+        ({"use_attn_reduce_scatter_for_moe": True}, BACKEND, "the ranks share out its tokens"),
+        ({"forward": print}, BACKEND, "its weights are offloaded"),
+        ({}, None, "our layer is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND="),
+    ],
+)
+def test_a_layer_that_we_do_not_follow_is_left_as_it_was(modules, engine, changes, backend, reason):
+    layer = object.__new__(Qwen3NextDecoderLayer)
+    torch.nn.Module.__init__(layer)
+    norms = {"input_layernorm": modules[0], "post_attention_layernorm": modules[0]}
+    vars(layer).update({"layer_scale": False, "use_attn_reduce_scatter_for_moe": False, **norms, **changes})
+    engine.lora_config = changes.get("lora")
+    take_over(layer, engine, Settings(("layer",), backend))
+    assert type(layer) is Qwen3NextDecoderLayer
+    assert [reason in why for why in counts()["decoder_layers"]["reasons"]] == [True]
