@@ -108,7 +108,8 @@ def table(file: str, kind: str) -> str:
         return race([replace(r, case=f"{r.family}: {r.case}") for r in results], ("PyTorch", "transformers"))
     if make := {"eager": eager, "changing": changing, "methods": methods}.get(kind):
         return make(results)
-    return race([result for result in results if result.family == kind], PEERS, ("windowed",))
+    peers = ("PyTorch",) if kind == "linear" else PEERS
+    return race([result for result in results if result.family == kind], peers, ("windowed",))
 
 
 def with_tables(page: str) -> str:
