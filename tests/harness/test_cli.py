@@ -5,6 +5,7 @@ import torch
 from helpers import run_python
 from shell import tilestep
 
+from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.conv import cases as conv_cases
 from tilestep.harness.results.stored import Run
 from tilestep.recurrent.conv import torch_backend
@@ -41,7 +42,7 @@ def test_quick_bench_covers_every_family_with_neither_triton_nor_a_gpu(tmp_path)
     done = run_python("-c", WITHOUT_TRITON, "bench", "--quick", "--json", path, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
     results = Run.read(path).results
-    assert {result.family for result in results} == {"conv", "slots", "moe", "block", "delta", "linear"}
+    assert {result.family for result in results} == set(FAMILIES)
     assert all(
         {"tilestep", "PyTorch"} <= set(result.times) and result.limit and not result.failures for result in results
     )
