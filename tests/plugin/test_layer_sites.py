@@ -109,6 +109,7 @@ def test_a_weight_that_vllm_has_padded_is_left_to_its_own_method(modules):
         ({"layer_scale": True}, BACKEND, "it has a layer scale"),
         ({"use_attn_reduce_scatter_for_moe": True}, BACKEND, "the ranks share out its tokens"),
         ({"forward": print}, BACKEND, "its weights are offloaded"),
+        ({"ranks": 2}, BACKEND, "torch.compile fuses its norms with the sums over the ranks"),
         ({}, None, "our layer is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND="),
     ],
 )
@@ -118,6 +119,8 @@ def test_a_layer_that_we_do_not_follow_is_left_as_it_was(modules, engine, change
     norms = {"input_layernorm": modules[0], "post_attention_layernorm": modules[0]}
     vars(layer).update({"layer_scale": False, "use_attn_reduce_scatter_for_moe": False, **norms, **changes})
     engine.lora_config = changes.get("lora")
+    engine.parallel_config.tensor_parallel_size = changes.get("ranks", 1)
+    engine.compilation_config.pass_config.fuse_allreduce_rms = True
     take_over(layer, engine, Settings(("layer",), backend))
     assert type(layer) is Qwen3NextDecoderLayer
     assert [reason in why for why in counts()["decoder_layers"]["reasons"]] == [True]

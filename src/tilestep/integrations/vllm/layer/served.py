@@ -18,7 +18,7 @@ class ServedDecoder:
     """Raises ValueError, TypeError or Misfit, with the layer unchanged, if it must stay with vLLM."""
 
     def __init__(self, layer: Any, config: Any, compiled: bool, settings: Settings) -> None:
-        if reason := _unfollowed(layer, config, compiled) or _not_wanted(layer, compiled, settings):
+        if reason := _unfollowed(layer, config, compiled) or _not_wanted(layer, config, compiled, settings):
             raise Declined(reason)
         self._is_delta, self._compiled, self._warm = layer.layer_type == "linear_attention", compiled, False
         self._encode = find(f"{TORCH_UTILS}:_encode_layer_name")
@@ -95,8 +95,8 @@ def _unfollowed(layer: Any, config: Any, compiled: bool) -> str | None:
         return "the ranks share out its tokens"
     if "forward" in vars(layer):
         return "its weights are offloaded"
-    passes = config.compilation_config.pass_config
-    if compiled and config.parallel_config.tensor_parallel_size > 1 and (passes.enable_sp or passes.fuse_allreduce_rms):
+    is_sharded = config.parallel_config.tensor_parallel_size > 1
+    if compiled and is_sharded and config.compilation_config.pass_config.fuse_allreduce_rms:
         return "torch.compile fuses its norms with the sums over the ranks"
     if find("vllm.envs:VLLM_BATCH_INVARIANT") or find("vllm.envs:VLLM_STRICT_QUANT_SCHEME"):
         return "VLLM_BATCH_INVARIANT or VLLM_STRICT_QUANT_SCHEME is set, and we do not quantise a single token"
@@ -107,10 +107,11 @@ def _norms_of(layer: Any) -> tuple[Any, Any]:
     return layer.input_layernorm, layer.post_attention_layernorm
 
 
-def _not_wanted(layer: Any, compiled: bool, settings: Settings) -> str | None:
-    """It is measured as faster in the MoE layers of Qwen3.5 on a GPU."""
+def _not_wanted(layer: Any, config: Any, compiled: bool, settings: Settings) -> str | None:
+    """It is measured as faster in the MoE layers of Qwen3.5 on one GPU."""
     on_cpu = find("vllm.platforms:current_platform").is_cpu()
-    if settings.backend is None and (on_cpu or compiled or not hasattr(layer.mlp, "experts")):
+    is_sharded = config.parallel_config.tensor_parallel_size > 1
+    if settings.backend is None and (on_cpu or compiled or is_sharded or not hasattr(layer.mlp, "experts")):
         backend = "torch" if on_cpu else "triton"
         return f"our layer is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves it"
     return None
