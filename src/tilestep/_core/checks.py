@@ -80,6 +80,12 @@ def check_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def check_device(device: object) -> None:
+    """`Tensor.to` would also take a dtype or a tensor."""
+    if not isinstance(device, torch.device | str | int):
+        raise TypeError(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
+
+
 def env_flag(name: str) -> bool:
     """An environment switch, which is off unless set."""
     given = os.environ.get(name, "")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, check_int, check_optional, check_tensor
+from tilestep._core.checks import FLOATS, check_device, check_int, check_optional, check_tensor
 from tilestep._runtime.plans import Bundle
 from tilestep.formats import CODE_DTYPES, format_named, format_of, format_with_key
 from tilestep.formats.base import Matrix, WeightFormat
@@ -57,8 +57,7 @@ class Projection:
 
     def to(self, device: torch.device | str | int) -> "Projection":
         """The same projection on `device`. Tensors that are there already are not copied."""
-        if not isinstance(device, torch.device | str | int):
-            raise TypeError(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
+        check_device(device)
         return self._unchecked(self._key, *[None if each is None else each.to(device) for each in self._tensors])
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, check_flag, check_int, check_optional, check_tensor
+from tilestep._core.checks import FLOATS, check_device, check_flag, check_int, check_optional, check_tensor
 from tilestep._runtime.plans import Bundle
 
 MAX_EXPERTS = 1024
@@ -64,8 +64,7 @@ class Router(Bundle):
 
     def to(self, device: torch.device | str | int) -> "Router":
         """The same router on `device`. Tensors that are there already are not copied."""
-        if not isinstance(device, torch.device | str | int):
-            raise TypeError(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
+        check_device(device)
         *tensors, rule = self._operands()
         return self._unchecked(*[None if tensor is None else tensor.to(device) for tensor in tensors], rule)
 

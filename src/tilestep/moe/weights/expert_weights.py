@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tilestep._core.checks import FLOATS, check_flag
+from tilestep._core.checks import FLOATS, check_device, check_flag
 from tilestep._runtime.plans import Bundle
 from tilestep.formats import CODE_DTYPES, format_named, format_of, format_with_key
 from tilestep.formats.base import Matrix, WeightFormat
@@ -151,8 +151,7 @@ class ExpertWeights(Bundle):
 
     def to(self, device: torch.device | str | int) -> "ExpertWeights":
         """The same weights on `device`. Those that are there already are not copied."""
-        if not isinstance(device, torch.device | str | int):
-            raise TypeError(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
+        check_device(device)
         return self._map(partial(tree_map_only, Tensor, lambda tensor: tensor.to(device)))
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, check_int, check_optional, check_tensor
+from tilestep._core.checks import FLOATS, check_device, check_int, check_optional, check_tensor
 from tilestep._runtime.plans import Bundle
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 from tilestep.recurrent.gated_delta.heads import Heads
@@ -56,8 +56,7 @@ class GatedDeltaWeights(Bundle):
 
     def to(self, device: torch.device | str | int) -> "GatedDeltaWeights":
         """The same weights on `device`. Tensors that are there already are not copied."""
-        if not isinstance(device, torch.device | str | int):
-            raise TypeError(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
+        check_device(device)
         *tensors, heads = self._operands()
         return self._unchecked(*[None if tensor is None else tensor.to(device) for tensor in tensors], heads)
 
