@@ -38,7 +38,7 @@ def _project_token(norm: "tl.tuple", matrix: "tl.tuple", FORMAT: tl.constexpr, P
 def linear_matvec(norm: "tl.tuple", matrices: "tl.tuple", COUNT: tl.constexpr, PDL: tl.constexpr) -> None:
     """For one token. A program loads a few whole rows before it waits, and then repeats the add and the norm.
 
-    With 64 bf16 and 12,288 FP8 rows of 2,048, programs 0-7 have 8 bf16 rows each, and programs 8-775 have 16 FP8 rows.
+    With 64 bf16 and 12,288 FP8 rows of 2,048, programs 0-15 have 4 bf16 rows each, and the other 1,536 have 8 FP8 rows.
     Program 0 also stores the sum, which is why that cannot overwrite the residual.
     """
     for i in tl.static_range(COUNT):
