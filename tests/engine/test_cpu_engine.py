@@ -1,6 +1,7 @@
 """A real vLLM engine on the CPU, with and without the plugin."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from tilestep.formats.inputs import quantize_rows
 from tilestep.harness.results.serving_file import ServingRun
+from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.model import Model
+from tilestep.harness.serving.server import Server
+from tilestep.harness.serving.wave import send_wave
 from tilestep.integrations.transformers import patch
 
 pytestmark = pytest.mark.timeout(1800)
@@ -27,6 +31,7 @@ EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 
 BF16_NOISE = 0.125
 CONV_AND_SLOTS = ("causal_conv1d_fn", "causal_conv1d_update", "compute_slot_mappings")
 ENGINE = {"distributed_executor_backend": "uni", "enforce_eager": True, "max_model_len": 512, "max_num_seqs": 4}
+SERVER = ("--enforce-eager", "--max-num-seqs=8", "--max-num-batched-tokens=256", "--distributed-executor-backend=uni")
 
 
 def run_engine(folder, job, **changes):
@@ -195,15 +200,9 @@ def assert_granite_answers(tmp_path, engine, backend=""):
 
 
 def serve_bench(folder, model, *options, **changes):
-    server = [
-        "--enforce-eager",
-        "--max-num-seqs=8",
-        "--max-num-batched-tokens=256",
-        "--distributed-executor-backend=uni",
-    ]
     command = [sys.executable, "-m", "tilestep", "serve-bench", model, "--json", folder / "run.json", *options]
     env = engines.environment(**engines.ON_CPU, VLLM_CACHE_ROOT=str(folder / "cache"), **changes)
-    done = subprocess.run([*command, "--", *server], env=env, capture_output=True, text=True, check=False)
+    done = subprocess.run([*command, "--", *SERVER], env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     print(done.stdout)
     return ServingRun.read(folder / "run.json")
@@ -233,6 +232,16 @@ def test_serve_bench_gives_both_sides_the_same_random_weights(tmp_path, sixteen_
     options = ("--layers", "4", "--load", "2:16:3:2", "--repeats", "1")
     run = serve_bench(tmp_path, sixteen_experts, *options, TILESTEP_VLLM_BACKEND="torch")
     assert run.verdict.kind == "agree" and run.sides["plugin"].parts["moe_layers"]["served"] == 4
+
+
+def test_a_profiled_wave_takes_one_step_for_each_output_token(tmp_path, sixteen_experts):
+    arguments = [*Model.find(str(sixteen_experts), layers=4).server_arguments(tmp_path, 512), *SERVER]
+    with Server("stock", arguments, engines.environment(**engines.ON_CPU), tmp_path / "log", 900) as server:
+        server.wait_until_ready()
+        send_wave(server, Load("wave", 6, 16, 3, 6), server.call("tilestep_describe")["vocabulary"])
+        metrics = server._ask("/metrics").decode()
+        assert (server.counter("prompt_tokens"), server.counter("generation_tokens")) == (6 * 16, 6 * 3)
+    assert re.findall(r"^vllm:iteration_tokens_total_count\S* (\S+)$", metrics, re.MULTILINE) == ["3.0"]
 
 
 def test_random_weights_spread_the_routes_in_every_layer(tmp_path, sixteen_experts):

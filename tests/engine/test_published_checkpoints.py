@@ -97,6 +97,8 @@ def checkpoint(config, kind, folder):
 def test_every_layer_is_served_and_keeps_its_log_probabilities(tmp_path, name, kind):
     model, prompts = checkpoint(MODELS[name](), kind, tmp_path / "model"), waves()[0][: 12 if ON_GPU else 4]
     job = {"engine": {**ENGINE, "model": str(tmp_path / "model")}, "sampling": SAMPLING, "waves": [prompts]}
+    if kind == "bf16":  # As in `test_log_probabilities.py`.
+        job["engine"]["kernel_config"] = {**ENGINE["kernel_config"], "moe_backend": "triton"}
     plugin = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch"}
     with ThreadPoolExecutor(2) as pool:
         stock = ON_GPU and pool.submit(run_engine, tmp_path / "stock", job)

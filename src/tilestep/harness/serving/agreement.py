@@ -6,8 +6,10 @@ import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
+from tilestep.harness.serving.loads import random_tokens
 from tilestep.harness.serving.server import Server
 
 _PROMPT_LENGTHS = (2, 5, 17, 40, 70, 130)
@@ -51,13 +53,7 @@ class Verdict(NamedTuple):
 
 
 def ask_log_probs(server: Server, vocabulary: int) -> LogProbs:
-    draw = random.Random(0)
-
-    def tokens(count: int) -> list[int]:
-        return [
-            draw.randrange(vocabulary // 16, vocabulary // 2) for _ in range(count)
-        ]  # Special ones lie at the ends.
-
+    tokens = partial(random_tokens, random.Random(0), vocabulary)
     watched, (dictated,) = sorted(set(tokens(_WATCHED_TOKENS))), tokens(1)
     prompts = [tokens(length) for length in _PROMPT_LENGTHS]
     others = [[*tokens(len(prompt) - 1), prompt[-1]] for prompt in prompts]

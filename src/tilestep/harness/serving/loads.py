@@ -1,8 +1,9 @@
 """The traffic that a server is timed under."""
 
+import random
 import re
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,17 @@ class Load:
         """A request's length when it ends."""
         return self.input_tokens + self.output_tokens
 
-    def one_wave(self) -> "Load":
-        return replace(self, prompts=self.concurrency)
-
     def seed(self, purpose: str) -> int:
         """Both sides get the same prompts, and no server sees a prompt twice, so its prefix cache gives it nothing."""
         return zlib.crc32(f"{self.name} {purpose}".encode())
 
     def describe(self) -> str:
         return f"{self.concurrency} at once, {self.input_tokens} in, {self.output_tokens} out"
+
+
+def random_tokens(draw: random.Random, vocabulary: int, count: int) -> list[int]:
+    """Special tokens lie at the ends of a vocabulary, so these come from between."""
+    return [draw.randrange(vocabulary // 16, vocabulary // 2) for _ in range(count)]
 
 
 LOADS = {

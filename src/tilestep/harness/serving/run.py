@@ -20,6 +20,7 @@ from tilestep.harness.serving.client import LATENCIES, bench_serve, client_argum
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.model import Model
 from tilestep.harness.serving.server import HOST, Server, ServerFailed, check_arguments, has_flag
+from tilestep.harness.serving.wave import send_wave
 from tilestep.integrations.vllm.plugin import TESTED_VLLM
 from tilestep.integrations.vllm.settings import read_settings
 
@@ -145,7 +146,7 @@ class _Driver:
         if not self.about["has_card"]:
             return None
         self.server.call("tilestep_start_profile")
-        self.send(load.one_wave(), "profile")
+        send_wave(self.server, load, self.about["vocabulary"])
         profile = Profile(**self.server.call("tilestep_stop_profile"))
         return profile if profile.launches else None  # Another profiler, or the driver, may keep the card from us.
 
