@@ -219,6 +219,25 @@ def test_value_heads_never_race_for_their_key_heads_conv_state(gpu, case):
     assert differences == 0
 
 
+@pytest.mark.parametrize("checkpoint", [192, 1024, 1088, 1152])
+def test_a_long_prompt_stores_a_checkpoint_wherever_the_scan_reports(gpu_kernels, checkpoint):
+    """The scan reports after 1,024 tokens and at the end."""
+    PrefillCase("", [1152], SMALL, checkpoints=[checkpoint]).verify(gpu_kernels.device, gpu_kernels.backend)
+
+
+@pytest.mark.gpu
+def test_the_norm_never_overtakes_the_scan(gpu):
+    case = PrefillCase("", [5000, 1100], QWEN, fresh=[0, 1], spare_tokens=70)
+    arguments = case.arguments(gpu.device)
+    want = verified(case, arguments)
+    graph, result = captured(lambda: case.run(arguments))
+    differences = 0
+    for _ in range(300):
+        graph.replay()
+        differences += (result != want).sum() + (case.run(arguments) != want).sum()
+    assert differences == 0
+
+
 @pytest.mark.gpu
 def test_a_captured_prefill_replays_with_new_lengths(gpu):
     case = PrefillCase("", [100, 100, 100, 100], (2, 4, 128, 128), checkpoints=[0] * 4)

@@ -134,7 +134,8 @@ def delta_rule(target):
     wanted = HOPPER_MMA[1] if target.arch == 90 else "mma|mfma"
     assert matmuls and all(re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]) for binary in matmuls)
     *alone, in_prefill = (summed_layouts(each) for each in (*decode, *compiled) if each.name == "delta_update")
-    assert alone and in_prefill and all(each == in_prefill for each in alone), (
+    # A small batch has the code once for each of a key head's two value heads.
+    assert alone and in_prefill and all(each in (in_prefill, 2 * in_prefill) for each in alone), (
         "a token's bits would depend on the batch or the function"
     )
     only_the_variant_that_runs()

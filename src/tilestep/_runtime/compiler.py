@@ -61,11 +61,11 @@ def compile_launch(launch: Launch, target: Target) -> Any:
         options["launch_pdl"] = True
     if launch.registers and target.has_ptx:
         options["maxnreg"] = launch.registers
-    key = (id(launch.kernel), target, *(tuple(part.items()) for part in (*signature, options)))
+    key = (id(launch.kernel), target, launch.alone, *(tuple(part.items()) for part in (*signature, options)))
     if key not in _compiled:  # Asked outside the lock, so that a kernel which is ready never waits for another.
         with _compiling:
             if key not in _compiled:
-                binary = _compiled[key] = _build(launch.kernel, signature, target, options)
+                binary = _compiled[key] = _build(launch, signature, target, options)
                 triton_compat.report_compilation(launch.kernel, signature, target.index, options)
                 return binary
     return _compiled[key]
@@ -110,8 +110,10 @@ def _check_order(items: tuple[Any, ...]) -> None:
         raise RuntimeError(f"a {type(items).__name__} that holds a tuple with constants must end with a constant")
 
 
-def _build(kernel: Any, signature: triton_compat.Signature, target: Target, options: dict[str, Any]) -> Any:
-    binary = triton_compat.compile_kernel(kernel, signature, target, options)
+def _build(launch: Launch, signature: triton_compat.Signature, target: Target, options: dict[str, Any]) -> Any:
+    binary = triton_compat.compile_kernel(launch.kernel, signature, target, options)
+    if launch.alone:
+        triton_compat.claim_shared_memory(binary, target.shared_bytes)
     if target.index is not None:
         with device_module(target).device(target.index):
             binary[1, 1, 1]  # Indexing loads the binary.

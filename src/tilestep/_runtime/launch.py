@@ -72,6 +72,7 @@ class Launch:
     stages: int = 1
     wait: Wait = Wait.NONE
     registers: int | None = None  # The most that a thread may have on NVIDIA, so that more programs share a core.
+    alone: bool = False  # A program claims all of its core's shared memory, so that no other runs beside it.
     fuses: bool = False  # Whether the compiler may make one fma of a product and a sum, which changes the rounding.
 
 

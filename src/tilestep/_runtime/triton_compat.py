@@ -74,6 +74,13 @@ def compile_kernel(kernel: Any, signature: Signature, target: Any, options: dict
     return triton.compile(source, target=chip, options=options)
 
 
+def claim_shared_memory(binary: Any, nbytes: int) -> None:
+    """Launch a binary that is not yet loaded with at least this much. It only affects speed, so it may do nothing."""
+    if has_tested_launcher() and binary.metadata.shared < nbytes:
+        binary.metadata = binary.metadata._replace(shared=nbytes)
+        binary.packed_metadata = triton.compiler.make_backend(binary.metadata.target).pack_metadata(binary.metadata)
+
+
 def report_compilation(kernel: Any, signature: Signature, device: int | None, options: dict[str, Any]) -> None:
     """Call the hook that Triton calls after it compiles a kernel. vLLM's JIT monitor listens there, and may raise."""
     if not hasattr(triton, "knobs") or not (hook := getattr(triton.knobs.runtime, "jit_post_compile_hook", None)):

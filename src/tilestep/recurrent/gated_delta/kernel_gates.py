@@ -33,11 +33,13 @@ def gated_norm(
     V: tl.constexpr,
     SILU_GATE: tl.constexpr,
     PTX: tl.constexpr,
+    squares: tl.tensor = None,
 ) -> tl.tensor:
-    """The last axis is one head, and o is zero past its V values."""
+    """The last axis is one head, and o is zero past its V values. The caller may have summed their `squares`."""
     z = z.to(tl.float32)
     gate = sigmoid(z, PTX)
     if SILU_GATE:
         gate *= z
-    mean = tl.sum(o * o, len(o.shape) - 1, keep_dims=True) * (1.0 / V)
-    return o * tl.rsqrt(mean + eps) * weight.to(tl.float32) * gate
+    if squares is None:
+        squares = tl.sum(o * o, len(o.shape) - 1, keep_dims=True)
+    return o * tl.rsqrt(squares * (1.0 / V) + eps) * weight.to(tl.float32) * gate

@@ -70,6 +70,10 @@ class DeltaShape:
         warps = min(max(elements // (64 * target.warp_size), 1), 16)
         return tuned_or(UpdateTiles(warps, 128), self.key("update", target))
 
+    def scan_rows(self, size: str, target: Target) -> int:
+        """The rows of a state that one program of the scan has."""
+        return self.scan_tiles(size, target).groups * self.group_rows
+
     def scan_tiles(self, size: str, target: Target) -> ScanTiles:
         """With many sequences on Hopper, two groups share each load of q and k. Blackwell lacks the tensor memory.
 

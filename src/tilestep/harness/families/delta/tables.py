@@ -21,6 +21,7 @@ CHECKS: list[Case] = [
     PrefillCase("prefill, every option", [20, 2, 1], (1, 1, 32, 16), 8, torch.float16, padding=[1], **_OPTIONS),  # type: ignore[arg-type]
     PrefillCase("prefill, a bf16 pool at width 1", [5, 1], (1, 1, 16, 80), 1, state_dtype=torch.bfloat16),
     PrefillCase("prefill, checkpoints", [130, 64, 3], (1, 1, 16, 16), fresh=[0], checkpoints=[64, 64, 64]),
+    PrefillCase("prefill, a long prompt", [1090], (1, 1, 16, 16)),
     PrefillCase("prefill, scattered rows", [1, 11, 2], padding=[2], spare_tokens=1, other_rows=4),
     PrefillCase("prefill, heads of 256", [34, 1], (1, 1, 256, 256)),
     UpdateCase("update, one token", [1] * 4, padding=[1], fresh=[2]),

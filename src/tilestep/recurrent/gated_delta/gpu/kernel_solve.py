@@ -17,39 +17,74 @@ import triton.language as tl
 
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_wait_then_release
+from tilestep.recurrent.gated_delta.gpu.kernel_norm import head_rows
 from tilestep.recurrent.gated_delta.gpu.kernel_steps import (
     find_chunk,
     load_gates,
     matmul,
     open_sequence,
     row_of,
+    square_tile,
     token_tile,
 )
 from tilestep.recurrent.gated_delta.kernel_gates import inverse_length
 
-# A token's four scales multiply S k, S q and u; and S from the start of the chunk to its end.
-CHUNK_DECAY, NUM_SCALES = tl.constexpr(3), tl.constexpr(4)
+# A token's four scales multiply S k, S from the start of the chunk to its end, u and S q.
+CHUNK_DECAY, NUM_SCALES = tl.constexpr(1), tl.constexpr(4)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _invert(lower: tl.tensor, LEVELS: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1 for a strictly lower triangle of side 2^LEVELS, in blocks that double.
+def _double(
+    inverse: tl.tensor, system: tl.tensor, FIRST: tl.constexpr, LAST: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """From the inverses of the diagonal blocks of side 2^FIRST, those of side 2^LAST. `system` is -A.
 
-    If X inverts the diagonal blocks of side n, and B holds the n x n block under each pair of them, then X - X B X
-    inverts the diagonal blocks of side 2n. No entry exceeds 2, unlike in a power series, so fp16 holds them well.
+    If X inverts the diagonal blocks of side n, and B holds the n x n block of A under each pair of them, then
+    X - X B X inverts those of side 2n. No entry exceeds 2, unlike in a power series, so fp16 holds them well.
     """
-    rows, columns = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
-    inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ 1 == columns, -lower, 0.0))
-    for level in tl.static_range(1, LEVELS):
-        blocks, known = tl.where(rows >> level ^ 1 == columns >> level, -lower, 0.0).to(dtype), inverse.to(dtype)
-        inverse = matmul(matmul(known, blocks, None, PTX).to(dtype), known, inverse, PTX)
+    rows, columns = tl.arange(0, system.shape[-1])[:, None], tl.arange(0, system.shape[-1])[None, :]
+    for level in tl.static_range(FIRST, LAST):
+        known = inverse.to(system.dtype)
+        paired = tl.where(rows >> level ^ 1 == columns >> level, 1.0, 0.0).to(system.dtype)
+        inverse = matmul(matmul(known, system, None, PTX).to(system.dtype) * paired, known, inverse, PTX)
     return inverse
 
 
 @triton.jit
-def _inverse_lengths(tile: tl.tensor) -> tl.tensor:
-    wide = tile.to(tl.float32)
-    return inverse_length(tl.sum(wide * wide, 1))
+def _invert(system: tl.tensor, LEVELS: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """(I - system)^-1 for a strictly lower triangle of side 2^LEVELS.
+
+    Its diagonal blocks of side 16 come first, as a batch: a warp multiplies one by itself. The masks here are factors,
+    since fp16 values are multiplied in pairs and selected one by one.
+    """
+    count: tl.constexpr = system.shape[0] // 16
+    tiles, block = tl.reshape(system, [count, 16, count, 16]), tl.arange(0, count)
+    diagonal = tl.where(block[:, None, None, None] == block[None, None, :, None], 1.0, 0.0).to(system.dtype)
+    blocks = tl.sum(tiles * diagonal, 2).to(system.dtype)
+    rows, columns = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    pairs = tl.where(rows == columns, 1.0, tl.where(rows ^ 1 == columns, blocks, 0.0))
+    small = _double(pairs.to(tl.float32), blocks, 1, 4, PTX).to(system.dtype)
+    # The zeros keep the result in the registers that the next matmul reads.
+    inverse = tl.reshape(tiles * 0.0 + small[:, :, None, :] * diagonal, system.shape)
+    return _double(inverse.to(tl.float32), system, 4, LEVELS, PTX)
+
+
+@triton.jit
+def _zero_outputs(
+    out: tl.tuple, sizes: tl.tuple, batch: tl.tuple, head: tl.tensor, first: tl.tensor, count: tl.tensor
+) -> None:
+    for token in range(0, count, 8):
+        lanes = tl.arange(0, sizes.BLOCK_V)
+        ptrs, mask = head_rows(out, batch, head * sizes.V, first + token, count - token, lanes, sizes.V, 8)
+        tl.store(ptrs, 0.0, mask=mask)
+
+
+@triton.jit
+def _inverse_lengths(products: tl.tensor) -> tl.tensor:
+    """From the products of every pair of vectors."""
+    lanes = tl.arange(0, products.shape[0])
+    return inverse_length(tl.sum(tl.where(lanes[:, None] == lanes[None, :], products, 0.0), 1))
 
 
 @triton.jit
@@ -57,53 +92,75 @@ def delta_solve(
     mixed_ptr: tl.tensor,
     squares_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    progress_ptr: tl.tensor,
+    out: tl.tuple,
     sizes: tl.tuple,
     gates: tl.tuple,
     batch: tl.tuple,
+    span: tl.int32,
+    HEADS: tl.constexpr,
+    SLICES: tl.constexpr,
     CHUNK: tl.constexpr,
     LEVELS: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes one chunk of one value head: with 32 heads, program 33 has head 1 of the second chunk number.
+    """A program takes one chunk of HEADS value heads, which share their q and k. If it is padding, it zeroes `out`.
+
+    With 32 heads and HEADS = 2, program 17 has heads 2 and 3 of the second chunk number.
 
     `squares` is [heads, tokens, 2, CHUNK]. It gets a token's row of (I + A)^-1, and its row of the weights that
     o gives u. `scales` is [heads, tokens, NUM_SCALES]. Both go by the token, so a short sequence takes little room.
     """
     pdl_wait_then_release(PDL)
-    head = tl.program_id(0) % sizes.v_heads
-    sequence, start, length, valid, offset = find_chunk(batch, tl.program_id(0) // sizes.v_heads, CHUNK)
+    programs: tl.constexpr = sizes.v_heads // HEADS
+    first_head = tl.program_id(0) % programs * HEADS
+    sequence, start, length, valid, offset = find_chunk(batch, tl.program_id(0) // programs, CHUNK)
     _, live, _ = open_sequence(batch, None, sequence, start, valid, False)
     if ~live | (offset >= length):
+        for head in range(first_head, first_head + HEADS):
+            _zero_outputs(out, sizes, batch, head, start + offset, tl.minimum(length - offset, CHUNK))
         return
 
     first, tokens = (start + offset).to(tl.int64), tl.arange(0, CHUNK)
     inside = tokens < length - offset
-    q_ptr = mixed_ptr + first * sizes.conv_dim + head // sizes.group * sizes.K
+    q_ptr = mixed_ptr + first * sizes.conv_dim + first_head // sizes.group * sizes.K
     q_ptrs, mask = token_tile(q_ptr, sizes.conv_dim, sizes.K, CHUNK, sizes.BLOCK_K)
     q = tl.load(q_ptrs, mask=mask & inside[:, None], other=0.0)
     k = tl.load(q_ptrs + sizes.key_dim, mask=mask & inside[:, None], other=0.0)
     rows, found = row_of(batch, first + tokens, inside)
-    beta, log_decay = load_gates(gates, sizes, head, rows, found, PTX)
-    g = tl.cumsum(tl.where(inside, log_decay, 0.0), 0)
-    last = tl.sum(tl.where(tokens == CHUNK - 1, g, 0.0))
-    q_scale, k_scale = _inverse_lengths(q) * sizes.K**-0.5, _inverse_lengths(k)
+    all_gates: tl.tuple = ()
+    for member in tl.static_range(HEADS):
+        all_gates += (load_gates(gates, sizes, first_head + member, rows, found, PTX),)
+    if (span > 0) & (offset == 0):
+        for entry in tl.static_range(HEADS * SLICES):
+            tl.store(progress_ptr + (sequence * sizes.v_heads + first_head) * SLICES + entry, 0)
+
+    dtype: tl.constexpr = mixed_ptr.dtype.element_ty
+    q_scale, kk = _inverse_lengths(matmul(q, tl.trans(q), None, PTX)), matmul(k, tl.trans(k), None, PTX)
+    k_scale, ahead = _inverse_lengths(kk), tokens[:, None] - tokens[None, :]
+    kk = tl.where(ahead > 0, kk * -k_scale[:, None] * k_scale[None, :], 0.0)
+    q_scale *= sizes.K**-0.5
+    qk = tl.where(ahead >= 0, matmul(q, tl.trans(k), None, PTX) * q_scale[:, None] * k_scale[None, :], 0.0)
 
     num_tokens = tl.cast(batch.num_tokens, tl.int64)
-    scale_ptrs = scales_ptr + (head * num_tokens + first + tokens) * NUM_SCALES
-    tl.store(scale_ptrs, -tl.exp(g) * k_scale, mask=inside)
-    tl.store(scale_ptrs + 1, tl.exp(g) * q_scale, mask=inside)
-    tl.store(scale_ptrs + 2, tl.exp(last - g) * (beta * k_scale), mask=inside)
-    tl.store(scale_ptrs + CHUNK_DECAY, tl.exp(last), mask=inside)
-
-    # A difference above the diagonal is positive, and its exp could overflow.
-    between = tl.exp(tl.where(tokens[:, None] >= tokens[None, :], g[:, None] - g[None, :], -float("inf")))
-    between *= (beta * k_scale)[None, :]
-    dtype: tl.constexpr = mixed_ptr.dtype.element_ty
-    square_ptrs, _ = token_tile(squares_ptr + (head * num_tokens + first) * (2 * CHUNK), 2 * CHUNK, CHUNK, CHUNK, CHUNK)
-    attention = matmul(q, tl.trans(k), None, PTX) * between * q_scale[:, None]
-    tl.store(square_ptrs + CHUNK, narrow(attention, dtype), mask=inside[:, None])
-    system = matmul(k, tl.trans(k), None, PTX) * between * k_scale[:, None]
-    lower = tl.where(tokens[:, None] > tokens[None, :], system, 0.0)
-    inverse = _invert(lower, LEVELS, tl.float32 if dtype == tl.float32 else tl.float16, PTX)
-    tl.store(square_ptrs, narrow(inverse, dtype), mask=inside[:, None])
+    systems: tl.tuple = ()
+    for member in tl.static_range(HEADS):
+        beta, log_decay = all_gates[member]
+        # These are logarithms to the base 2. Token j's write has decayed to 2^(g_i - origin_j) by token i.
+        g = tl.cumsum(tl.where(inside, log_decay * _LOG2_E, 0.0), 0)
+        origin, last = g - tl.log2(beta), tl.sum(tl.where(tokens == CHUNK - 1, g, 0.0))
+        place = (first_head + member) * num_tokens + first
+        even = tl.join(-tl.exp2(g) * k_scale, tl.exp2(last - origin) * k_scale)
+        odd = tl.join(tl.exp2(last) + tl.zeros_like(g), tl.exp2(g) * q_scale)
+        scale_ptrs, _ = token_tile(scales_ptr + place * NUM_SCALES, NUM_SCALES, NUM_SCALES, CHUNK, NUM_SCALES)
+        tl.store(scale_ptrs, tl.reshape(tl.join(even, odd), [CHUNK, NUM_SCALES]), mask=inside[:, None])
+        # Below the diagonal this is at most beta, which is at most 2. Above it, it could overflow.
+        between = tl.exp2(tl.minimum(g[:, None] - origin[None, :], 1.0))
+        square_ptrs, square_mask = square_tile(squares_ptr, place, length - offset, CHUNK)
+        tl.store(square_ptrs + CHUNK, narrow(qk * between, dtype), mask=square_mask)
+        systems += ((kk * between).to(tl.float32 if dtype == tl.float32 else tl.float16),)
+    for member in tl.static_range(HEADS):
+        place = (first_head + member) * num_tokens + first
+        square_ptrs, square_mask = square_tile(squares_ptr, place, length - offset, CHUNK)
+        tl.store(square_ptrs, narrow(_invert(systems[member], LEVELS, PTX), dtype), mask=square_mask)

@@ -104,13 +104,27 @@ def value_column(sizes: tl.tuple, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _down_rows(ptrs: tl.tensor, row_stride: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """ROWS rows of pointers from one.
+
+    A thread's rows differ in their high bits. Added one by one, those become constants and take no registers.
+    """
+    rows = tl.arange(0, ROWS)[:, None]
+    ptrs += (rows % 4).to(tl.int64) * row_stride
+    for bit in tl.static_range(2, 8):
+        ptrs += (rows & 1 << bit).to(tl.int64) * row_stride
+    return ptrs
+
+
+@triton.jit
 def state_tile(
-    pool: tl.tuple, sizes: tl.tuple, head: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr
+    pool: tl.tuple, sizes: tl.tuple, line: tl.tensor, head: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The offsets within a line of ROWS rows of one head's [V, K] state, and their mask."""
-    rows, columns = (first_row + tl.arange(0, ROWS))[:, None], tl.arange(0, sizes.BLOCK_K)[None, :]
-    offsets = rows.to(tl.int64) * pool.v_stride + columns.to(tl.int64) * pool.k_stride
-    return head.to(tl.int64) * pool.head_stride + offsets, (rows < sizes.V) & (columns < sizes.K)
+    """Pointers to ROWS rows of one head's [V, K] state, and their mask."""
+    corner = line * pool.line_stride + head.to(tl.int64) * pool.head_stride + first_row.to(tl.int64) * pool.v_stride
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, sizes.BLOCK_K)[None, :]
+    ptrs = _down_rows(pool.ptr + corner + columns.to(tl.int64) * pool.k_stride, pool.v_stride, ROWS)
+    return ptrs, (first_row + rows < sizes.V) & (columns < sizes.K)
 
 
 @triton.jit
@@ -119,7 +133,17 @@ def token_tile(
 ) -> tuple[tl.tensor, ...]:
     """Pointers to ROWS tokens' rows of scratch from `ptr`, and the mask of their first `width` columns."""
     columns = tl.arange(0, COLUMNS)[None, :]
-    return ptr + (tl.arange(0, ROWS)[:, None] * row_stride + columns), columns < width
+    return _down_rows(ptr + columns, row_stride, ROWS), columns < width
+
+
+@triton.jit
+def square_tile(
+    squares_ptr: tl.tensor, place: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Pointers to the first square of `count` tokens. Its mask leaves out runs of 32 zeros above the diagonal."""
+    ptrs, _ = token_tile(squares_ptr + place * (2 * CHUNK), 2 * CHUNK, CHUNK, CHUNK, CHUNK)
+    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    return ptrs, (rows < count) & (columns // 32 <= rows // 32)
 
 
 @triton.jit

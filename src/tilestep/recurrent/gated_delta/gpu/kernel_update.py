@@ -17,13 +17,14 @@ _Q, _K, _V, _Z = map(tl.constexpr, range(4))
 
 
 @triton.jit
-def _head_inputs(sizes: tl.tuple, head: tl.tensor, SPAN: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A value head's q, k, v and z as one vector, with SPAN lanes for each.
+def _head_inputs(sizes: tl.tuple, head: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A value head's q, k, v and z as one vector, with as many lanes for each.
 
     Returns each lane's part, its column of qkvz, its conv channel and whether it is used. In one vector the threads
     share the conv's work. Given four short ones, the compiler has each thread convolve every value that it needs.
     """
-    part, lane, key_head = tl.arange(0, 4 * SPAN) // SPAN, tl.arange(0, 4 * SPAN) % SPAN, head // sizes.group
+    span: tl.constexpr = max(sizes.BLOCK_K, sizes.BLOCK_V)
+    part, lane, key_head = tl.arange(0, 4 * span) // span, tl.arange(0, 4 * span) % span, head // sizes.group
     value_columns = tl.where(part == _V, sizes.v_offset, sizes.z_offset) + value_column(sizes, head)
     columns = tl.where(part < _V, part * sizes.k_offset + key_head * sizes.key_step, value_columns) + lane
     channels = tl.where(part < _V, part * sizes.key_dim + key_head * sizes.K, 2 * sizes.key_dim + head * sizes.V) + lane
@@ -132,7 +133,7 @@ def _prefetch_states(
     for member in range(sizes.group):
         head_ptr = pool.ptr + source * pool.line_stride + (first_head + member).to(tl.int64) * pool.head_stride
         prefetch(head_ptr + offsets, mask & is_line(batch, source))
-        part, _, channels, used = _head_inputs(sizes, first_head + member, max(sizes.BLOCK_K, sizes.BLOCK_V))
+        part, _, channels, used = _head_inputs(sizes, first_head + member)
         some = used & (part != _Z) & (channels % 16 == 0) & is_line(batch, line)
         prefetch(conv.weight_ptr + channels * conv.weight_stride, some)
         for past in tl.static_range(conv.width - 1):
@@ -149,17 +150,39 @@ def _load_token(
     gates: tl.tuple,
     sizes: tl.tuple,
     head: tl.tensor,
-    columns: tl.tensor,
-    used: tl.tensor,
     token: tl.tensor,
     wanted: tl.tensor,
     PTX: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """A packed token's row and whether it has one, and the head's inputs, beta and log decay."""
     row, found = row_of(batch, token, wanted)
+    _, columns, _, used = _head_inputs(sizes, head)
     x = tl.load(qkvz.ptr + row * qkvz.row_stride + columns * qkvz.column_stride, mask=used & found, other=0.0)
     beta, log_decay = load_gates(gates, sizes, head, row, found, PTX)
     return row, found, x, beta, log_decay
+
+
+@triton.jit
+def _load_head(
+    sizes: tl.tuple,
+    conv: tl.tuple,
+    pool: tl.tuple,
+    history_ptr: tl.tensor,
+    source: tl.tensor,
+    resumes: tl.tensor,
+    head: tl.tensor,
+    wanted: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """A value head's conv history, taps and bias, and its state."""
+    part, _, channels, used = _head_inputs(sizes, head)
+    filtered = used & (part != _Z) & wanted
+    offsets, mask = _folded_tile(pool, sizes, 1)
+    state_ptr = pool.ptr + head.to(tl.int64) * pool.head_stride + source * pool.line_stride
+    history_ptrs = history_ptr + channels * conv.channel_stride
+    history = load_history(history_ptrs, conv.column_stride, filtered & resumes, conv.width - 1)
+    taps = load_history(conv.weight_ptr + channels * conv.weight_stride, conv.tap_stride, filtered, conv.width)
+    bias = fetch_bias(conv.bias_ptr, channels, filtered, conv.bias_stride).to(tl.float32)
+    return history, taps, bias, tl.load(state_ptr + offsets, mask=mask & resumes & wanted, other=0.0)
 
 
 @triton.jit
@@ -176,6 +199,7 @@ def delta_update(
     drafts: tl.tuple,
     max_query_len: tl.int32,
     PREFETCH: tl.constexpr,
+    LOOK_AHEAD: tl.constexpr,
     IN_PREFILL: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
@@ -184,7 +208,7 @@ def delta_update(
 
     With 16 key heads and 32 value heads, program 17 has key head 1 of sequence 1. It takes value head 2, with the
     whole state in registers, through all of the sequence's tokens, and then value head 3. Both convolve q and k, and
-    the last one stores their history.
+    the last one stores their history. With LOOK_AHEAD, it loads head 3 before it works on head 2.
 
     IN_PREFILL, it takes only the one-token sequences. The scan before it never touches those, so the two run side by
     side. One program waits for the scan, so that this kernel's end means the end of both.
@@ -224,24 +248,28 @@ def delta_update(
     offsets, mask = _folded_tile(pool, sizes, 1)
     lanes = tl.arange(0, sizes.BLOCK_V)
     norm_weight = tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, mask=lanes < sizes.V)
-    for member in range(sizes.group):
-        head = first_head + member
-        head_ptr = pool.ptr + head.to(tl.int64) * pool.head_stride
-        state = tl.load(head_ptr + source * pool.line_stride + offsets, mask=mask & resumes, other=0.0).to(tl.float32)
-        part, columns, channels, used = _head_inputs(sizes, head, max(sizes.BLOCK_K, sizes.BLOCK_V))
+    history_ptr = conv.pool_ptr + line * conv.line_stride + first_column * conv.column_stride
+    if LOOK_AHEAD:
+        next_token = _load_token(qkvz, batch, gates, sizes, first_head, start, live, PTX)
+        next_head = _load_head(sizes, conv, pool, history_ptr, source, resumes, first_head, live)
+    for member in tl.range(sizes.group, loop_unroll_factor=sizes.group if LOOK_AHEAD else None):
+        head, more = first_head + member, member + 1 < sizes.group
+        if LOOK_AHEAD:
+            ahead, following = next_token, tl.where(more, head + 1, head)
+            history, taps, bias, stored = next_head
+            next_token = _load_token(qkvz, batch, gates, sizes, following, start, more, PTX)
+            next_head = _load_head(sizes, conv, pool, history_ptr, source, resumes, following, more)
+        else:
+            history, taps, bias, stored = _load_head(sizes, conv, pool, history_ptr, source, resumes, head, live)
+            ahead = _load_token(qkvz, batch, gates, sizes, head, start, live, PTX)
+        state, head_ptr = stored.to(tl.float32), pool.ptr + head.to(tl.int64) * pool.head_stride
+        part, _, channels, used = _head_inputs(sizes, head)
         filtered = used & (part != _Z)
-        line_ptrs = conv.pool_ptr + line * conv.line_stride + channels * conv.channel_stride
-        history_ptrs = line_ptrs + first_column * conv.column_stride
-        history = load_history(history_ptrs, conv.column_stride, filtered & resumes, conv.width - 1)
-        taps = load_history(conv.weight_ptr + channels * conv.weight_stride, conv.tap_stride, filtered, conv.width)
-        bias = fetch_bias(conv.bias_ptr, channels, filtered, conv.bias_stride).to(tl.float32)
         owned = filtered & ((part == _V) | (member == sizes.group - 1))
-        ahead = _load_token(qkvz, batch, gates, sizes, head, columns, used, start, live, PTX)
+        line_ptrs = conv.pool_ptr + line * conv.line_stride + channels * conv.channel_stride
         for token in range(length):
             row, found, loaded, beta, log_decay = ahead
-            ahead = _load_token(
-                qkvz, batch, gates, sizes, head, columns, used, start + token + 1, token + 1 < length, PTX
-            )
+            ahead = _load_token(qkvz, batch, gates, sizes, head, start + token + 1, token + 1 < length, PTX)
             x = loaded.to(tl.float32)
             window = history + (x,)
             inputs = tl.where(filtered, apply_filter(window, taps, bias, conv.width, True, PTX), x)

@@ -16,11 +16,13 @@ from tilestep.recurrent.gated_delta.gpu.kernel_scan import delta_scan
 from tilestep.recurrent.gated_delta.gpu.kernel_solve import NUM_SCALES, delta_solve
 from tilestep.recurrent.gated_delta.gpu.kernel_update import delta_update
 from tilestep.recurrent.gated_delta.gpu.operands import VECTOR, bind, bind_prefill, is_vectorizable, matrix
-from tilestep.recurrent.gated_delta.tiles import SIZES, DeltaShape, block_of
+from tilestep.recurrent.gated_delta.tiles import MMA_ROWS, SIZES, DeltaShape, block_of
 
 _CONV_TOKENS = 8  # No fewer than the longest history, so that only a sequence's first chunk reads its conv state.
 _NORM_ELEMENTS = 4096
-_SOLVE_REGISTERS = 128  # Four programs then share a core, which gains more than the few spills cost.
+_SOLVE_REGISTERS = 168  # Three programs then share a core.
+_SPAN = 1024  # The fewest tokens between two of the scan's reports.
+FUSE, ALONE, DISCARD = True, True, False
 
 
 def plan(call: DeltaCall, target: Target) -> Pipeline:
@@ -33,11 +35,16 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
         return pipeline
     heads, tokens, chunk = shape.heads, call.num_tokens, shape.chunk(target)
     dtype = torch.float32 if call.qkvz.dtype == torch.float32 else torch.bfloat16
+    slices, most_few = ceil_div(heads.head_v_dim, shape.scan_rows("few", target)), shape.most_few_sequences(target)
+    few = bool(call.batch.num_seqs <= most_few)
     args |= {
         **bind_prefill(call, pipeline),
         "mixed_ptr": pipeline.scratch(dtype, tokens * heads.conv_dim),
         "squares_ptr": pipeline.scratch(dtype, tokens * (heads.num_v_heads * 2 * chunk)),
         "scales_ptr": pipeline.scratch(torch.float32, tokens * (heads.num_v_heads * NUM_SCALES.value)),
+        "progress_ptr": pipeline.scratch(torch.int32, most_few * heads.num_v_heads * slices),
+        "span": _SPAN if few else 0,
+        "SLICES": slices,
         "CHUNK": chunk,
         "LEVELS": chunk.bit_length() - 1,
     }
@@ -45,17 +52,15 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     vectorized = True in layouts and is_vectorizable(call.qkvz) and is_vectorizable(call.out)
     convs = {layout: _conv(call, target, args, layout) for layout in layouts}
     norms = {layout: _norm(call, args, layout) for layout in layouts}
-    scans = {size: _scan(call, shape, size, target, args) for size in SIZES}
+    # With many sequences a program of the scan may have whole heads. It then applies the norm too.
+    fuses = FUSE and True in layouts and shape.scan_rows("many", target) == block_of(heads.head_v_dim)
+    scans = {size: _scan(call, shape, size, target, args, fuses and size == "many") for size in SIZES}
     pipeline.variants += [*convs.values(), *scans.values(), *norms.values()]
-    pipeline.add(convs[vectorized])
-    pipeline.add(
-        Launch(
-            delta_solve, (_chunks(call, chunk) * heads.num_v_heads,), args, wait=Wait.FIRST, registers=_SOLVE_REGISTERS
-        )
-    )
-    pipeline.add(scans["few" if call.batch.num_seqs <= shape.most_few_sequences(target) else "many"])
-    pipeline.add(_update(call, shape, target, args))
-    pipeline.add(norms[vectorized])
+    scan = scans["few" if few or (fuses and not vectorized) else "many"]
+    for launch in (convs[vectorized], _solve(call, args), scan, _update(call, shape, target, args)):
+        pipeline.add(launch)
+    if not scan.args["NORMS"]:
+        pipeline.add(norms[vectorized])
     return pipeline
 
 
@@ -66,12 +71,13 @@ def _chunks(call: DeltaCall, tokens: int) -> int:
 
 def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, Any], few: bool = False) -> Launch:
     """`few` programs each have a core, and so all of its registers. They also gain by fetching their states early."""
-    packed = call.query_start_loc is not None
+    packed, tiles = call.query_start_loc is not None, shape.update_tiles(target)
     longest = call.max_query_len if call.is_update and packed else Fixed(1)
     args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "PREFETCH": few and target.supports_pdl}
+    # Two states of 64 numbers each fit a thread's registers. The loop over the heads is unrolled, so it must be short.
+    args["LOOK_AHEAD"] = few and not packed and 1 < shape.heads.group <= 4 and tiles.warps <= 8
     grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
     wait = Wait.FIRST if call.is_update else Wait.LATE
-    tiles = shape.update_tiles(target)
     uncapped = few or call.num_accepted_tokens is not None  # With drafts, spilling costs more than sharing gains.
     return Launch(delta_update, grid, args, tiles.warps, wait=wait, registers=None if uncapped else tiles.registers)
 
@@ -93,16 +99,27 @@ def _conv(call: DeltaCall, target: Target, args: dict[str, Any], vectorized: boo
     return Launch(delta_conv, grid, args, warps, wait=Wait.FIRST)
 
 
-def _scan(call: DeltaCall, shape: DeltaShape, size: str, target: Target, args: dict[str, Any]) -> Launch:
-    heads, tiles = shape.heads, shape.scan_tiles(size, target)
-    rows = tiles.groups * shape.group_rows
+def _solve(call: DeltaCall, args: dict[str, Any]) -> Launch:
+    heads = call.weights._heads
+    each = next(count for count in (2, 3, 1) if heads.group % count == 0)  # Four would spill.
+    grid = (_chunks(call, args["CHUNK"]) * (heads.num_v_heads // each),)
+    return Launch(delta_solve, grid, {**args, "HEADS": each}, wait=Wait.FIRST, registers=_SOLVE_REGISTERS)
+
+
+def _scan(call: DeltaCall, shape: DeltaShape, size: str, target: Target, args: dict[str, Any], norms: bool) -> Launch:
+    heads, tiles, rows = shape.heads, shape.scan_tiles(size, target), shape.scan_rows(size, target)
     grid = (call.batch.num_seqs * (heads.num_v_heads * ceil_div(heads.head_v_dim, rows)),)
-    args = {**args, "ROWS": rows, "STAGES": tiles.stages}
-    return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.FIRST)
+    args = {**args, **_projection_and_result(call, norms), "ROWS": rows, "STAGES": tiles.stages, "NORMS": norms}
+    alone = ALONE and size == "few" and rows == MMA_ROWS and target.supports_pdl
+    return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.FIRST, alone=alone)
 
 
 def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
     heads = call.weights._heads
     tokens = min(_NORM_ELEMENTS // block_of(heads.head_v_dim), 64)
-    args = {**args, "qkvz": matrix(call.qkvz, vectorized), "out": matrix(call.out, vectorized), "BLOCK_T": tokens}
+    args = {**args, **_projection_and_result(call, vectorized), "BLOCK_T": tokens, "DISCARD": DISCARD and args["PDL"]}
     return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.FIRST)
+
+
+def _projection_and_result(call: DeltaCall, vectorized: bool) -> dict[str, Any]:
+    return {"qkvz": matrix(call.qkvz, vectorized), "out": matrix(call.out, vectorized)}
