@@ -112,6 +112,9 @@ class WeightFormat(ABC):
         """For the "torch" back end: store rows x matrix^T in fp32 `out`. `spare` is fp32 scratch, K columns wide."""
         torch.mm(rows.float(), self.dequantize(parts, matrix, torch.float32).t(), out=out)
 
-    def matmul_steps(self, target: Target) -> Any:
-        """The format's `MatmulSteps`, from the file of its name in `formats/gpu`. This imports Triton."""
+    def matmul_steps(self, target: Target, input_dtype: torch.dtype | None = None) -> Any:
+        """The format's `MatmulSteps`, from the file of its name in `formats/gpu`. This imports Triton.
+
+        A format may have faster steps for one `input_dtype`.
+        """
         return importlib.import_module(f"tilestep.formats.gpu.kernel_{self.name}").STEPS.given(self, target)

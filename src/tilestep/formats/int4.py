@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS
 from tilestep._core.intmath import ceil_div
+from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part
 from tilestep.formats.inputs import in_groups
 from tilestep.formats.nibbles import FourBit, pack, unpack
@@ -43,6 +45,12 @@ class Int4(FourBit):
     def parts(self, codes: Tensor, matrix: Matrix) -> Sequence[Part]:
         grid = [(matrix.n, 1 if self.group_size == WHOLE_ROW else ceil_div(matrix.k, self.group_size))]
         return [self._words(matrix), Part(FLOATS, grid), Part((torch.uint8,), grid)][: len(self.suffixes)]
+
+    def matmul_steps(self, target: Target, input_dtype: torch.dtype | None = None) -> Any:
+        from tilestep.formats.gpu.kernel_int4 import STEPS, SYMMETRIC_BF16_STEPS  # It imports Triton.
+
+        fast = input_dtype == torch.bfloat16 and not self.zero_points and target.has_wgmma
+        return (SYMMETRIC_BF16_STEPS if fast else STEPS).given(self, target)
 
     def quantize(self, floats: Tensor, matrix: Matrix) -> tuple[Tensor, ...]:
         groups = in_groups(floats.float(), self.group_size)

@@ -20,6 +20,8 @@ PAIRWISE_ROUTES = 64
 ONE_PROGRAM_ROUTES = 512
 # The side of the weights' blocks that `moe_prefill_matmul` takes, and the fewest routes that its tiles hold.
 BLOCK_SIDE, PREFILL_BLOCK_M = 128, 64
+# With more weights than this in a projection, one token's experts already keep every core busy for several rounds.
+LARGE_MATRIX = 2**22
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ class MoeShape:
     bits: int  # Of one weight.
     tokens: int  # The size class.
 
+    @property
+    def is_large(self) -> bool:
+        return self.hidden * self.intermediate > LARGE_MATRIX
+
     def key(self, target: Target) -> TunedKey:
         return TunedKey.of(target.name, "moe", self)
 
@@ -107,6 +113,8 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
     block_m = min(
         max(next_pow2(int(1.5 * load)), 16 if shape.tokens < 256 else 32), next_pow2(max(shape.tokens, 16)), 128
     )
+    if shape.experts == 1 and not target.ascend:  # A shared expert has few weights, so only small tiles fill the cores.
+        block_m = min(block_m, floor_pow2(max(shape.tokens * shape.intermediate // (32 * target.cores), 8) * 2))
     if shape.bits == 32:
         return replace(_NO_MATRIX_UNITS, block_m=min(block_m, 32))
     if routes <= PAIRWISE_ROUTES and block_m == 16:
@@ -118,7 +126,7 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
     cache = {"keep_in_l2": int(keep_in_l2), "discard_from_l2": int(keep_in_l2 and routes * shape.hidden >= 2**21)}
     if block_m <= 32:
         return replace(_MEMORY, block_m=block_m, **cache)
-    if shape.bits == 16 and load >= 256 and target.supports_pdl:
+    if shape.bits == 16 and load >= 256 and block_m == 128 and target.supports_pdl:
         if load >= 1024:
             return replace(_ARITHMETIC, block_m=256, up_block_n=128, down_block_n=128, group_m=4, max_halvings=3)
         return _ARITHMETIC
@@ -129,24 +137,51 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
     )
 
 
-def _for_format(tiles: MoeTiles, format: WeightFormat, bits: int, whole_blocks: bool) -> MoeTiles:
-    """The tiles above are for weights that go straight to a matrix instruction. Other formats need more registers."""
-    wide = tiles.block_m > 32
-    if bits == 4 or (format.inputs and format.inputs.dtype.is_floating_point):
-        tiles = replace(tiles, block_m=max(tiles.block_m, 16))  # With 8 routes, Triton passes over Hopper's wgmma.
-    if bits == 4:  # A byte of weights meets four of inputs, and is unpacked to four.
-        step, warps = 32 if wide else 2048 // tiles.block_m, 8 if tiles.block_m > 64 else 4
-        tiles = replace(tiles, up_block_k_bytes=step, down_block_k_bytes=step, down_block_n=128 if wide else 64)
-        tiles = replace(tiles, up_warps=warps, down_warps=warps, up_stages=4, down_stages=4)
-        if wide or tiles.prefetch_steps:
-            return tiles
-        return replace(tiles, up_stages=3 if step == 128 else 4, down_block_n=128, down_block_k_bytes=64)
-    if format.inputs and format.inputs.group_size:  # A step ends with its group, and has a sum of its own.
-        if wide and whole_blocks:
-            return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1)
-        if wide:
+def _with_matmuls(tiles: MoeTiles, up: tuple[int, ...], down: tuple[int, ...]) -> MoeTiles:
+    """Each is a matmul's `block_n`, `block_k_bytes`, warps and stages."""
+    names = [f"{side}_{name}" for side in ("up", "down") for name in ("block_n", "block_k_bytes", "warps", "stages")]
+    return replace(tiles, **dict(zip(names, (*up, *down), strict=True)))
+
+
+def _for_four_bits(tiles: MoeTiles, shape: MoeShape) -> MoeTiles:
+    """A byte of weights meets four of inputs, and is unpacked to four. Only a step of 128 loads its scales ahead."""
+    if tiles.block_m > 32:
+        warps = 8 if tiles.block_m > 64 else 4
+        return _with_matmuls(tiles, (tiles.up_block_n, 32, warps, 4), (128, 32, warps, 4))
+    narrow, wide = (64, 128, 4, 3), (128, 128, 8, 3)
+    if tiles.prefetch_steps:
+        if shape.is_large:
+            return _with_matmuls(replace(tiles, prefetch_steps=0), narrow, narrow)
+        return _with_matmuls(tiles, (64, 128, 4, 4), (64, 128, 4, 4))
+    if not shape.is_large:
+        return _with_matmuls(tiles, narrow, (128, 64, 4, 4))
+    if shape.intermediate % 256:  # As in gpt-oss, whose last long step would be mostly padding.
+        return _with_matmuls(tiles, narrow, (64, 64, 4, 4))
+    return _with_matmuls(tiles, wide if tiles.block_m == 32 else narrow, wide)
+
+
+def _for_grouped_inputs(tiles: MoeTiles, shape: MoeShape, whole_blocks: bool) -> MoeTiles:
+    """A step ends with its group of inputs, and has a sum of its own."""
+    if tiles.block_m > 32:
+        if not whole_blocks:
             return replace(tiles, block_m=64)
-    return tiles
+        return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1, group_m=8)
+    up = (64, 256, 4, 3)
+    if shape.is_large:
+        return _with_matmuls(replace(tiles, prefetch_steps=0, group_m=2), up, up)
+    if shape.intermediate <= BLOCK_SIDE and not tiles.prefetch_steps:  # One step, so a program takes more rows.
+        return _with_matmuls(tiles, up, (256, 128, 4, 2))
+    return tiles if tiles.prefetch_steps else replace(tiles, up_stages=3)
+
+
+def _for_format(tiles: MoeTiles, shape: MoeShape, whole_blocks: bool) -> MoeTiles:
+    """The tiles above are for weights that go straight to a matrix instruction. Other formats need more registers."""
+    inputs = FORMATS[shape.format].inputs
+    if shape.bits == 4 or (inputs and inputs.dtype.is_floating_point):
+        tiles = replace(tiles, block_m=max(tiles.block_m, 16))  # With 8 routes, Triton passes over Hopper's wgmma.
+    if shape.bits == 4:
+        return _for_four_bits(tiles, shape)
+    return _for_grouped_inputs(tiles, shape, whole_blocks) if inputs and inputs.group_size else tiles
 
 
 def has_whole_blocks(format: WeightFormat, hidden: int, intermediate: int, target: Target) -> bool:
@@ -156,7 +191,7 @@ def has_whole_blocks(format: WeightFormat, hidden: int, intermediate: int, targe
 
 
 def choose_tiles(shape: MoeShape, target: Target, whole_blocks: bool = False) -> MoeTiles:
-    tiles = _for_format(default_tiles(shape, target), FORMATS[shape.format], shape.bits, whole_blocks)
+    tiles = _for_format(default_tiles(shape, target), shape, whole_blocks)
     if target.ascend:  # Only `block_m` applies there. Its matrix core takes 16 rows, and large tiles are known to hang.
         return replace(tiles, block_m=16 if tiles.block_m <= 16 else 64)
     return tuned_or(tiles, shape.key(target))

@@ -10,7 +10,7 @@ from tilestep.formats.gpu import kernel_nibbles
 from tilestep.formats.gpu.kernel_nibbles import and_or, finished, in_input_order
 from tilestep.formats.int4 import SYMMETRIC_ZERO
 
-_SYMMETRIC_ZERO = tl.constexpr(SYMMETRIC_ZERO)
+_SYMMETRIC_ZERO, _SMALL = tl.constexpr(SYMMETRIC_ZERO), tl.constexpr(2.0**-32)
 
 
 @triton.jit
@@ -28,4 +28,39 @@ def _dot(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None,
     return finished(tl.dot(tile, inputs, acc, input_precision="ieee"), FORMAT)
 
 
+@triton.jit
+def _twice(values: tl.tensor) -> tl.tensor:
+    """Words that hold each fp32 value as two bf16."""
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, $1;", "=r,f", [values], tl.int32, True, 1)
+
+
+@triton.jit
+def _dot_symmetric_bf16(
+    acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """`_dot` at 2**-32 of its size, with one mask and one fma for a pair of weights. Scales must be below 2**27.
+
+    Where it lies, a nibble q in bits 0-3 is the bf16 q x 2**-133, and one in bits 4-7 is q x 2**-129. Only a zero point
+    that is a power of two can be subtracted inside the fma, since its product with the scale is exact.
+    """
+    rows: tl.constexpr = tiles[0].shape[0]
+    groups: tl.constexpr = tiles[1].shape[1]
+    words, scales = tl.reshape(tiles[0], [rows, groups, tiles[0].shape[1] // groups]), tiles[1].to(tl.float32)
+    factors = _twice(scales * 2.0 ** (133 - 32)), _twice(scales * 2.0 ** (129 - 32))
+    offsets = _twice(scales * (-_SYMMETRIC_ZERO * _SMALL))
+    pairs: tl.tuple = ()
+    for j in tl.static_range(4):
+        operands = [words >> j // 2 * 8 & 0x000F000F << j % 2 * 4, factors[j % 2], offsets]
+        pair = tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1)
+        pairs += (tl.reshape(pair, tiles[0].shape),)
+    tile = tl.reshape(bits_to_bf16(in_input_order(pairs, groups)), [rows, inputs.shape[0]])
+    return finished(tl.dot(tile, inputs, acc), FORMAT)
+
+
+@triton.jit
+def _restore_size(acc: tl.tensor, expert: tl.tuple) -> tl.tensor:
+    return acc * (1 / _SMALL)
+
+
 STEPS = replace(kernel_nibbles.STEPS, dot=_dot)
+SYMMETRIC_BF16_STEPS = replace(STEPS, dot=_dot_symmetric_bf16, finish=_restore_size)

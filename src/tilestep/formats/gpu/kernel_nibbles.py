@@ -138,12 +138,13 @@ def dot_e2m1(
 ) -> tl.tensor:
     """Add the product with the weights e2m1 x 2**-126 x scale, which are exact in bf16. The scales are bf16 bits.
 
-    An e2m1 becomes 2**-126 of itself in a bf16 when its sign moves to bit 15 and the rest to bits 8-6.
+    An e2m1 becomes 2**-126 of itself in a bf16 when its sign moves to bit 15 and the rest to bits 8-6. One integer
+    product puts a copy of it in each of those places.
     """
     pairs: tl.tuple = ()
     for j in tl.static_range(4):
-        magnitudes = (words << 6 - 4 * j if j < 2 else words >> 4 * j - 6) & 0x01C001C0
-        pairs += (and_or(words << 12 - 4 * j, -0x7FFF8000, magnitudes, FORMAT.ptx),)  # The mask is 0x80008000.
+        nibbles = words >> j // 2 * 8 & 0x000F000F << j % 2 * 4
+        pairs += (nibbles * (0x1040 >> j % 2 * 4) & -0x7E3F7E40,)  # The mask is 0x81C081C0.
     tile = _multiply_pairs(
         bits_to_bf16(in_input_order(pairs, scale_bits.shape[1])), bits_to_bf16(scale_bits), FORMAT.ptx
     )

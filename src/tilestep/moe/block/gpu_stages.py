@@ -31,6 +31,7 @@ FEW_TOKENS = 16
 # A shared expert of another format or width joins the routed ones' launches up to this many tokens. It must take their
 # warps, and adds to their registers and shared memory, which would cost a larger batch more than launches of its own.
 MIXED_TOKENS = 64
+_MIXED_TOKENS_IN_NARROW_TILES = 256
 
 
 class _Branch(NamedTuple):
@@ -121,13 +122,15 @@ def add_fused_experts(
 def _with_tiles_to_ride(shared: PlannedExperts, layer: Layer, pipeline: GpuPipeline) -> PlannedExperts | None:
     """The shared expert with tiles for the routed ones' launches, or None if it is to have its own."""
     routes, routed = layer.routes, layer.routed
-    if size_class(routes.tokens) > MIXED_TOKENS:
+    if size_class(routes.tokens) > (MIXED_TOKENS if routed.tiles.block_m > 32 else _MIXED_TOKENS_IN_NARROW_TILES):
         return None
     if shared.format == routed.format:
         return replace(shared, tiles=routed.tiles)
     sizes = (routes.tokens, routes.top_k, routes.map_size)
     tiles = PlannedExperts.of(shared.weights, shared.activation, *sizes, pipeline.target).tiles
     common = {name: getattr(routed.tiles, name) for name in ("up_warps", "down_warps", "down_block_n")}
+    if size_class(routes.tokens) >= FEW_TOKENS:  # Every program gets the shared memory that the larger branch needs.
+        common |= {"up_block_k_bytes": 128, "up_stages": 4 if tiles.block_m <= 16 else 3, "down_stages": 2}
     return replace(shared, tiles=replace(tiles, **common))
 
 

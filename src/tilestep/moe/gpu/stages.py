@@ -148,7 +148,8 @@ class GpuPipeline(MoePipeline):
         format, weight_rows = experts.format, experts.weights._matrix(projection).n
         input_bits = format.input_bits(inputs.pointer.dtype)
         shape = MatmulShape(weight_rows, inputs.columns, experts.bits, input_bits, format.max_block_k)
-        fitted, steps = MatmulTiles.fit(tiles.of_matmul(is_up), shape, self.target), format.matmul_steps(self.target)
+        fitted = MatmulTiles.fit(tiles.of_matmul(is_up), shape, self.target)
+        steps = format.matmul_steps(self.target, inputs.pointer.dtype)
         lists = (grouping.tiles, grouping.tile_routes) if isinstance(grouping, _TileList) else (None, None)
         # The second matmul reads the tile list, and some of its weights, while the first is still running.
         wait = Wait.FIRST if is_up else Wait.LATE

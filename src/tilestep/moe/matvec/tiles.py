@@ -6,7 +6,7 @@ from tilestep._core.intmath import floor_pow2, next_pow2
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
-from tilestep.moe.tiles import size_class
+from tilestep.moe.tiles import LARGE_MATRIX, size_class
 
 MAX_TOKENS = 4
 _SMALL_MATRIX = 2**20  # Weights that are wider than 8 bits gain only at one token, and in matrices up to this size.
@@ -38,8 +38,9 @@ class MatvecShape:
     def suits(self, tokens: int) -> bool:
         """The rows must fit a program's registers. A batch reads an expert once for each route, so it must be small."""
         longest = max(self.hidden, self.top_k * next_pow2(self.intermediate) // 2)
-        most = MAX_TOKENS if self.bits <= 8 else int(self.hidden * self.intermediate <= _SMALL_MATRIX)
-        return longest <= _LONGEST_ROW and size_class(tokens) <= most
+        most_tokens, most_weights = (MAX_TOKENS, LARGE_MATRIX) if self.bits <= 8 else (1, _SMALL_MATRIX)
+        fits = longest <= _LONGEST_ROW and self.hidden * self.intermediate <= most_weights
+        return fits and size_class(tokens) <= most_tokens
 
     def key(self, target: Target) -> TunedKey:
         return TunedKey.of(target.name, "moe-matvec", self)
