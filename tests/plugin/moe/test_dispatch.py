@@ -1,21 +1,23 @@
-"""What `TILESTEP_FUSED_MC2` changes on one rank. `tests/engine` has the exchange itself."""
+"""What `TILESTEP_FUSED_MC2` changes on one rank. `test_expert_parallel.py` has the exchange itself."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
 from plugin.moe_layers import BACKEND, build
-from vllm.v1.worker.gpu.async_utils import AsyncOutput
+from vllm.v1.worker.gpu.async_utils import AsyncOutput, AsyncPoolingOutput
 
 from tilestep import CommMethod, ExpertParallelMoE, ExpertWeights, RankTimeout
 from tilestep.integrations.vllm import counts, dispatch
+from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.windows import LATE
 
 
 @pytest.fixture(autouse=True)
 def switched_on(monkeypatch):
     monkeypatch.setenv("TILESTEP_FUSED_MC2", "2")
-    monkeypatch.setattr(AsyncOutput, "get_output", lambda self: "tokens")
+    for output in (AsyncOutput, AsyncPoolingOutput):
+        monkeypatch.setattr(output, "get_output", lambda self: "results")
 
 
 def test_without_data_parallelism_a_layer_exchanges_nothing(start, engine):
@@ -24,15 +26,17 @@ def test_without_data_parallelism_a_layer_exchanges_nothing(start, engine):
     assert counts()["moe_layers"]["served"] == 1 and "dispatch_layers" not in counts()
 
 
-def test_a_steps_tokens_are_withheld_if_an_exchange_failed(start, one_rank, monkeypatch):
+@pytest.mark.parametrize("output", [AsyncOutput, AsyncPoolingOutput])
+def test_a_steps_results_are_withheld_if_an_exchange_failed(start, one_rank, monkeypatch, output):
     start("moe")
     weights = ExpertWeights.quantize(torch.randn(2, 48, 16), torch.randn(2, 16, 24))
     layer = ExpertParallelMoE(weights, num_experts=2, top_k=1, method=CommMethod.FUSED_MC2)
     monkeypatch.setattr(dispatch, "_in_use", {layer})
-    assert AsyncOutput.get_output(None) == "tokens"
+    Ranks.of(None).windows.clear()  # The failure lasts, so no later layer may share these.
+    assert output.get_output(None) == "results"
     layer._windows.missing[0] = LATE  # As a replayed kernel leaves it.
     with pytest.raises(RankTimeout):
-        AsyncOutput.get_output(None)
+        output.get_output(None)
 
 
 @pytest.mark.parametrize(("experts", "placement"), [(7, "linear"), (8, "round_robin")])

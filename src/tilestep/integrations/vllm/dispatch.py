@@ -15,7 +15,8 @@ from tilestep.moe.parallel.layer import MAX_CAPACITY, ExpertParallelMoE
 from tilestep.moe.weights import ExpertWeights
 
 LAYERS = "dispatch_layers"
-_OUTPUT = "vllm.v1.worker.gpu.async_utils:AsyncOutput"
+# What a step gives: tokens, or an embedding model's vectors.
+_OUTPUTS = [f"vllm.v1.worker.gpu.async_utils:{name}" for name in ("AsyncOutput", "AsyncPoolingOutput")]
 _CONTEXT = "vllm.forward_context:get_forward_context"
 _LEAST_CAPACITY = 256
 _DEFAULT_TIMEOUT = 600  # That of vLLM's device groups. A rank may wait while another compiles.
@@ -23,22 +24,32 @@ _in_use: "WeakSet[ExpertParallelMoE]" = WeakSet()
 
 
 def prepare(settings: Settings) -> Callable[[], None]:
-    """A failed exchange in a replayed graph can only give NaN. So a step's tokens are released only after a check."""
+    """A failed exchange in a replayed graph can only give NaN. So a step's results are released only after a check."""
     if not settings.fused_mode:
         return lambda: None
-    stock = find_like(f"{_OUTPUT}.get_output", "(self)")
-
-    @wraps(stock)
-    def get_output(self: Any) -> Any:
-        output = stock(self)
-        for layer in _in_use:
-            layer.check()
-        return output
+    checked = {find(path): _then_checking(find_like(f"{path}.get_output", "(self)")) for path in _OUTPUTS}
 
     def install() -> None:
-        find(_OUTPUT).get_output = get_output
+        for output, get_output in checked.items():
+            output.get_output = get_output
 
     return install
+
+
+def _then_checking(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @wraps(stock)
+    def get_output(self: Any) -> Any:
+        output = stock(self)  # This waits for the step's kernels.
+        check_exchanges()
+        return output
+
+    return get_output
+
+
+def check_exchanges() -> None:
+    """Raise if an exchange of this process has failed."""
+    for layer in _in_use:
+        layer.check()
 
 
 def is_wanted(config: Any, settings: Settings) -> bool:
