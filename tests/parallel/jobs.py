@@ -12,12 +12,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same, captured, no_sync
+from helpers import assert_same, captured, cloned, no_sync
 from ladder import Ladder
 
 from tilestep import CommMethod, ExpertParallelMoE, RankTimeout, dispatch_gmm_combine_decode, fused_moe
 from tilestep.harness.cases import Random
-from tilestep.harness.families.moe.cases import MoeCase
+from tilestep.harness.families.moe.cases import MoeCase, require_close_tokens
 from tilestep.harness.families.moe.parallel import PARALLEL, ParallelCase, share_of
 from tilestep.moe.parallel import operator
 from tilestep.moe.parallel.ranks import Ranks
@@ -334,10 +334,12 @@ def operator_forms(where):
     return counts.tolist()
 
 
-def replays(where, method, count):
-    """Graphs of two sizes on one window, alternated, with new routes each time and the payloads poisoned between."""
-    case = ParallelCase("", MoeCase("", 0, 256, 128, 4, 3), [], capacity=8)
-    whole, arguments, layer = case.build(where.device, where.backend, method=method, timeout=30)
+def replays(where, method, count, format="int8"):
+    """Graphs of two sizes on one window, alternated, with new routes each time and the payloads poisoned between.
+
+    int8 has the bits of one rank. FP8's may depend on the tiles, so it is held to an eager call and the oracle.
+    """
+    whole, arguments, layer = wide_case(format).build(where.device, where.backend, method=method, timeout=120)
     random, log2phy = Random(where.device, dist.get_rank()), torch.arange(whole.experts, device=where.device)
     graphs = []
     for rows in (1, 8):
@@ -347,26 +349,37 @@ def replays(where, method, count):
         def call(batch=batch, rows=rows):
             return layer(**batch, log2phy=log2phy, max_rank_tokens=rows)[0]
 
-        graphs.append((sized, batch, *captured(call)))
+        graphs.append((sized, batch, call, *captured(call)))
         with no_sync():
             call()
-    wrong = torch.zeros((), dtype=torch.int64, device=where.device)
+    wrong, samples = torch.zeros((), dtype=torch.int64, device=where.device), []
     for turn in range(count):
-        sized, batch, graph, out = graphs[turn % 2]
+        sized, batch, call, graph, out = graphs[turn % 2]
         for name, value in sized.batch(random).items():
             batch[name].copy_(value)
         log2phy.copy_(log2phy.roll(1))
         if method is FUSED:
             _poison(layer._windows, dist.get_rank(), (1, 8)[turn % 2])
         graph.replay()
-        wrong += (out != fused_moe(weights=arguments["weights"], expert_map=log2phy, **batch)).sum()
+        whole_call = {**batch, "weights": arguments["weights"], "expert_map": log2phy}
+        wrong += (out != (fused_moe(**whole_call) if format == "int8" else call())).sum()
+        if turn >= count - 4:
+            samples.append((out.clone(), cloned(whole_call)))
     assert_same(wrong.cpu(), torch.tensor(0))
     layer.check()
+    for out, whole_call in samples:
+        require_close_tokens(out, whole.expected(whole_call)[0], format)
+
+
+def wide_case(format):
+    """Wide enough for FP8 blocks of 128 x 128. Both of its steps are sized for 8 rows, as the larger graph is."""
+    return ParallelCase("", MoeCase("", 0, 256, 128, 4, 3, format=format), [[3, 1, 8, 2], [8, 0, 0, 5]], capacity=8)
 
 
 def _poison(windows, rank, rows):
     """Only what is ours to write between calls: our results, and our rows in every window."""
     windows.own["results"].fill_(0xFF)
+    ours, hidden = slice(rank * rows, (rank + 1) * rows), windows.shape.hidden
     for peer in windows.peers:
-        peer["tokens"].view(-1, windows.shape.hidden)[rank * rows : (rank + 1) * rows] = 77
-        peer["scales"][rank * rows : (rank + 1) * rows] = torch.nan
+        peer["tokens"].view(torch.uint8).view(-1, hidden)[ours] = 77
+        peer["scales"].view(-1, windows.shape.format.groups(hidden))[ours] = torch.nan

@@ -15,6 +15,7 @@ from tilestep.harness.measure.processes import JobFailed, Team
 
 ALLGATHER, MC2, FUSED, ALLTOALL = CommMethod
 TORCH, GPU = PLACES["torch"], PLACES["gpu"]
+FP8 = pytest.mark.parametrize("format", ["fp8_block 128 128", "fp8"], ids=["blocks", "rows"])
 _teams = {}
 
 
@@ -201,8 +202,9 @@ def killed(where, method, size=2):
     return survivor
 
 
-def test_a_killed_rank_gives_the_others_an_error():
-    assert killed(TORCH, MC2)
+@pytest.mark.parametrize("method", [MC2, ALLGATHER, ALLTOALL])
+def test_a_killed_rank_gives_the_others_an_error(method):
+    assert killed(TORCH, method)
 
 
 def test_of_four_ranks_only_the_killed_one_is_named():
@@ -225,6 +227,20 @@ def test_vllm_ascends_operator_runs_on_the_kernels(kernels):
 @pytest.mark.parametrize("size", [2, 4])
 def test_fused_graphs_replay_with_the_bits_of_one_rank(size):
     run(size, GPU, jobs.replays, FUSED, 1000)
+
+
+@FP8
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("place", ["torch", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_fused_fp8_matches_the_oracle(place, size, format):
+    assert run(size, PLACES[place], jobs.verify, jobs.wide_case(format), FUSED) == [[FUSED] * 2] * size
+
+
+@FP8
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2, 4])
+def test_fused_fp8_graphs_replay_with_the_bits_of_an_eager_call(size, format):
+    run(size, GPU, jobs.replays, FUSED, 100, format)
 
 
 @pytest.mark.gpu
