@@ -43,7 +43,7 @@ def quant_config(kind, config=None):
         return reader.from_config(config)  # moe_wna16 takes AWQ only on a recent card.
 
 
-def build(engine, kind, hidden=256, intermediate=128, config=None, **options):
+def build(engine, kind, hidden=256, intermediate=128, config=None, experts=EXPERTS, **options):
     engine.kernel_config.moe_backend = "auto"
     prefix = f"model.layers.{len(engine.compilation_config.static_forward_context)}.mlp.experts"
     options = {"params_dtype": torch.bfloat16, "quant_config": quant_config(kind, config), "prefix": prefix, **options}
@@ -51,7 +51,7 @@ def build(engine, kind, hidden=256, intermediate=128, config=None, **options):
         options["ckpt_names"] = (*UNGATED, None)
     # vLLM's description of a layer refuses ungated experts on a CPU.
     with mock.patch.object(moe_config, "current_platform", SimpleNamespace(is_cuda_alike=lambda: True)):
-        return FusedMoEFactory(EXPERTS, TOP_K, hidden, intermediate, **options)
+        return FusedMoEFactory(experts, TOP_K, hidden, intermediate, **options)
 
 
 class Checkpoint(NamedTuple):
@@ -77,14 +77,14 @@ class Checkpoint(NamedTuple):
         return (project("down_proj", hidden) * factors.cpu()[..., None]).sum(1)
 
 
-def written(kind, hidden=256, intermediate=128, names=GATED, biased=False, gain=1):
+def written(kind, hidden=256, intermediate=128, names=GATED, biased=False, gain=1, experts=EXPERTS):
     tensors, weights, biases = {}, {}, {}
     with torch.device("cpu"):
         for name in names:
             n, k = (hidden, intermediate) if name == "down_proj" else (intermediate, hidden)
-            weights[name] = torch.empty(EXPERTS, n, k, dtype=torch.float64)
-            biases[name] = torch.randn(EXPERTS, n).mul(biased / 2).bfloat16().double()
-            for expert in range(EXPERTS):
+            weights[name] = torch.empty(experts, n, k, dtype=torch.float64)
+            biases[name] = torch.randn(experts, n).mul(biased / 2).bfloat16().double()
+            for expert in range(experts):
                 # Each block of 16 x 16 has a size of its own, so that a misplaced scale shows.
                 sizes = spread(torch.rand(n // 16, k // 16).mul(4).exp2(), 16, 16) * (0.5 + torch.rand(()))
                 stored, weights[name][expert] = CHECKPOINTS[kind][0](torch.randn(n, k) * sizes * gain / 8 / k**0.5)
@@ -100,8 +100,8 @@ def load(layer, checkpoint):
     return layer
 
 
-def batch(hidden=256, tokens=9):
-    x, logits = torch.randn(tokens, hidden, dtype=torch.bfloat16), torch.randn(tokens, EXPERTS)
+def batch(hidden=256, tokens=9, experts=EXPERTS):
+    x, logits = torch.randn(tokens, hidden, dtype=torch.bfloat16), torch.randn(tokens, experts)
     chosen, ids = logits.topk(TOP_K)
     return x, logits, ids, chosen.softmax(1)
 

@@ -112,7 +112,9 @@ def _our_class(path: str, scheme: Scheme) -> type:
     }
     for name, member in members.items():
         find_like(f"{path}.{name}", member)  # type: ignore[arg-type]
-    require_fields(path, ("supports_internal_mk",))
+    require_fields(path, ("supports_internal_mk", "supports_eplb"))
     # If this is true, vLLM's runner leaves the exchange of tokens to `apply`.
     exchanges = property(lambda self: self._tilestep.dispatch is not None)
-    return namesake(find(path), {**members, "is_monolithic": False, "supports_internal_mk": exchanges})
+    # vLLM's own answers are about a kernel of its own, which the layer does not have.
+    answers = {"is_monolithic": False, "supports_internal_mk": exchanges, "supports_eplb": scheme.loads_replicas}
+    return namesake(find(path), {**members, **answers})

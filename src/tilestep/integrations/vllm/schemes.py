@@ -39,6 +39,8 @@ class Scheme(NamedTuple):
     loads_biases: bool = False
     # With swigluoai, its gate and up rows alternate. For other methods, vLLM's own kernels disagree on their order.
     interleaves: bool = False
+    # EPLB can move the experts of all our formats, but vLLM's loader must also fill the redundant ones.
+    loads_replicas: bool = True
 
 
 def _float(method: Any) -> Storage:
@@ -159,7 +161,9 @@ SCHEMES = {
     f"{_COMPRESSED}_wna16:CompressedTensorsWNA16MoEMethod": Scheme(_compressed_int4, loads_biases=True),
     f"{_QUANTIZATION}.auto_gptq:AutoGPTQMoEMethod": Scheme(_gptq, loads_biases=True),
     f"{_QUANTIZATION}.auto_awq:AutoAWQMoEMethod": Scheme(_awq),
-    f"{_QUANTIZATION}.moe_wna16:MoeWNA16Method": Scheme(_moe_wna16),
-    f"{_QUANTIZATION}.mxfp4:GptOssMxfp4MoEMethod": Scheme(_mxfp4, loads_biases=True, interleaves=True),
+    f"{_QUANTIZATION}.moe_wna16:MoeWNA16Method": Scheme(_moe_wna16, loads_replicas=False),
+    f"{_QUANTIZATION}.mxfp4:GptOssMxfp4MoEMethod": Scheme(
+        _mxfp4, loads_biases=True, interleaves=True, loads_replicas=False
+    ),
     f"{_QUANTIZATION}.modelopt:ModelOptNvFp4FusedMoE": Scheme(_nvfp4),
 }
