@@ -339,7 +339,7 @@ def replays(where, method, count, format="int8"):
 
     int8 has the bits of one rank. FP8's may depend on the tiles, so it is held to an eager call and the oracle.
     """
-    whole, arguments, layer = wide_case(format).build(where.device, where.backend, method=method, timeout=120)
+    whole, arguments, layer = wide_case(format).build(where.device, where.backend, method=method, timeout=60)
     random, log2phy = Random(where.device, dist.get_rank()), torch.arange(whole.experts, device=where.device)
     graphs = []
     for rows in (1, 8):

@@ -109,7 +109,9 @@ def batch(hidden=256, tokens=9, experts=EXPERTS):
 def assert_close(got, want, kind):
     """By the relative L2 error that the manual promises: 8-bit formats quantise the activations, and others do not."""
     limit = 0.06 if "fp8" in kind else 0.03 if kind == "int8" else 0.01
-    assert got.shape == want.shape and (got.cpu().double() - want).norm() / want.norm() <= limit
+    assert got.shape == want.shape
+    error = (got.cpu().double() - want).norm() / want.norm()
+    assert error <= limit, f"{kind} is off by {error:.2%}"
 
 
 def forward(engine, layer, x, logits):

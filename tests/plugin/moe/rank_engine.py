@@ -24,6 +24,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from tilestep.integrations.vllm import register
 
 LOGICAL, REDUNDANT = 8, 4
+TIMEOUT = 60  # Seconds that a rank waits for the other.
 _patches = ExitStack()  # They last as long as the process.
 
 
@@ -69,7 +70,7 @@ def _let_vllms_all_to_all_use_gloo():
     group.reduce_scatterv = lambda tensor, dim, sizes: sum(gathered(tensor)).split(sizes)[group.rank_in_group]
 
 
-def new_config(eplb):
+def new_config(eplb, timeout=TIMEOUT):
     """The fields are set afterwards, since vLLM would refuse EPLB on a CPU, and would look for a second card."""
     config = VllmConfig()
     config.scheduler_config.max_num_batched_tokens = 8  # It only bounds the sizes that are compiled in advance.
@@ -79,6 +80,7 @@ def new_config(eplb):
     parallel.data_parallel_size, parallel.data_parallel_rank = 2, dist.get_rank()
     parallel.enable_expert_parallel, parallel.enable_eplb = True, eplb
     parallel.eplb_config.use_async, parallel.eplb_config.communicator = False, "torch_gloo"
+    parallel.distributed_timeout_seconds = parallel.cpu_distributed_timeout_seconds = timeout
     return config
 
 
@@ -107,10 +109,9 @@ class OneLayerModel(MixtureOfExperts):
 class Engine:
     """Collective. One model for each kind of checkpoint, as a target and its drafter are two models to EPLB."""
 
-    def __init__(self, *kinds, eplb=False, timeout=None):
+    def __init__(self, *kinds, eplb=False, timeout=TIMEOUT):
         start()
-        self.config = new_config(eplb)
-        self.config.parallel_config.distributed_timeout_seconds = timeout
+        self.config = new_config(eplb, timeout)
         self.models = [OneLayerModel(self.config, kind, seed) for seed, kind in enumerate(kinds)]
         self.eplb = eplb_state.EplbState(self.config.parallel_config, DEVICE) if eplb else None
         for model in self.models if eplb else ():

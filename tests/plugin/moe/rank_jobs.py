@@ -1,6 +1,7 @@
 """What each of two data-parallel ranks runs. Every result is held to the checkpoint's own, in float64."""
 
 import os
+import traceback
 from collections import Counter
 from functools import cache
 from unittest import mock
@@ -33,6 +34,15 @@ class Batch:
         assert out.shape == self.x.shape
         if len(ids):
             assert_close(out[rows], model.checkpoint.result(self.x[rows], ids, chosen.softmax(1)), model.kind)
+
+
+def traced(job, *arguments):
+    """A team passes on only an error's message, which for a bare `assert` is empty."""
+    try:
+        return job(*arguments)
+    except Exception as error:
+        choices = {layer.last_choice for layer in dispatch._in_use}
+        raise RuntimeError(f"{traceback.format_exc()}The layers last chose {choices}") from error
 
 
 def _served():

@@ -41,7 +41,7 @@ def take_team():
 def run(job, *arguments):
     """What both ranks return. The team is kept for the next test, unless this one fails."""
     team = take_team()
-    first, second = team.run(job, *arguments)
+    first, second = team.run(jobs.traced, job, *arguments)
     _idle_teams.append(team)
     assert first == second
     return first
@@ -102,6 +102,6 @@ def test_a_decode_graph_replays_with_new_tokens_padding_and_placement():
 
 def test_a_dead_rank_is_named_within_vllms_timeout():
     with take_team() as team:
-        survivor, victim = team.attempt(jobs.one_rank_gone)
+        survivor, victim = team.attempt(jobs.traced, jobs.one_rank_gone)
     assert isinstance(victim, JobFailed) and "the process died" in str(victim), victim
     assert str(survivor).startswith("rank 1 did not reach"), survivor
