@@ -10,7 +10,7 @@ VLLM_VENV ?= .venv-vllm
 ASCEND_VENV ?= .venv-ascend
 ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
 
-.PHONY: bench test lint ascend ascend-execute test-versions test-plugin test-vllm
+.PHONY: bench test lint ascend ascend-execute test-versions test-plugin test-vllm ranks
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
@@ -39,6 +39,10 @@ test-plugin: $(VLLM_VENV)/.ready
 
 test-vllm: $(VLLM_VENV)/.ready
 	$(VLLM_VENV)/bin/pytest -v -rP tests/engine $(ARGS)
+
+# It installs nothing: $(PYTHON) must have this package, pytest and a vLLM for the devices.
+ranks:
+	$(PYTHON) tools/prove_ranks.py $(ARGS)
 
 $(VLLM_VENV)/.ready: .ci/vllm-venv pyproject.toml
 	PYTHON=$(PYTHON) .ci/vllm-venv $(VLLM_VENV)

@@ -20,6 +20,8 @@ ON_CPU = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "PYTHONPATH": os.pathsep.join(filter(None, (str(HERE / "avx2_only"), os.environ.get("PYTHONPATH")))),
 }
+# Several ranks share one NUMA node.
+ON_CPU_RANKS = {**ON_CPU, "VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
 
 
 def environment(**changes):
