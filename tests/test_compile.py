@@ -28,6 +28,7 @@ CHECKS = [
             "wide_accesses",
             "linear_scratch",
             "system_scope",
+            "fused_fp8",
             "warm_layers",
             "nothing_while_serving",
             "no_delta_kernel_while_serving",

@@ -270,6 +270,18 @@ def system_scope(target):
     assert "st.release.sys" in ptx and "ld.acquire.sys" in ptx and not re.search(r"\b(atom|red)\.", ptx)
 
 
+def fused_fp8(target):
+    """The send quantises to e4m3, and the experts multiply that on the matrix units."""
+    for format in ("fp8_block 128 128", "fp8"):
+        case = replace(PARALLEL[0], layer=replace(PARALLEL[0].layer, hidden=256, intermediate=128, format=format))
+        with watch_compiles() as compiled:
+            whole, _, layer = case.build(CPU, "triton", method=CommMethod.FUSED_MC2)
+            layer(**replace(whole, tokens=3).batch(Random(CPU, 0)))
+        (send,) = (binary.asm["ptx"] for binary in compiled if binary.name == "ep_send")
+        assert "e4m3" in send
+        assert any(re.search(r"mma\S*e4m3\.e4m3", binary.asm["ptx"]) for binary in compiled), format
+
+
 def warm_layers(target):
     case = replace(next(case for case in PARALLEL if case.layer.shared), capacity=40)
     for method in (CommMethod.FUSED_MC2, CommMethod.MC2):
