@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from delta_inputs import only_sequence
+from delta_inputs import only_sequence, verified
 from helpers import assert_same, cloned
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilestep import gated_delta_fn, gated_delta_update
+from tilestep._runtime.plans import forget_plans
 from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase, require_close_rows
-from tilestep.harness.families.delta.tables import QWEN
+from tilestep.harness.families.delta.tables import CHECKS, QWEN
+from tilestep.recurrent.gated_delta.tiles import DeltaShape
 
 POOLS = ("conv_states", "states")
 COLUMNS = 4
@@ -70,6 +72,22 @@ def test_a_prefill_has_the_same_bits_alone_and_in_a_batch(off_ascend, lengths):
     assert_same_bits_alone(PrefillCase("", lengths, (1, 1, 16, 16), fresh=[1]), off_ascend)
 
 
+@pytest.mark.parametrize("label", ["ragged", "every option", "checkpoints", "scattered rows", "odd heads in fp32"])
+def test_the_scan_for_many_sequences_has_the_bits_of_that_for_few(gpu_kernels, monkeypatch, label):
+    """It applies the norm itself, where it has whole heads and aligned rows."""
+    (case,) = (case for case in CHECKS if case.label == f"prefill, {label}")
+    few = case.arguments(gpu_kernels.device, gpu_kernels.backend)
+    many, want = cloned(few), case.run(few)
+    monkeypatch.setattr(DeltaShape, "most_few_sequences", lambda self, target: 0)
+    forget_plans()
+    try:
+        assert_same(verified(case, many), want)
+    finally:
+        forget_plans()
+    for pool in POOLS:
+        assert_same(many[pool], few[pool])
+
+
 def test_an_update_has_the_same_bits_alone_and_in_a_batch(where):
     assert_same_bits_alone(UpdateCase("", [3, 1, 0, 2], accepted=[2, 3, 1, 1]), where)
 
@@ -78,6 +96,12 @@ def test_an_update_has_the_same_bits_alone_and_in_a_batch(where):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_at_a_real_size_the_bits_are_the_same_in_every_size_class(gpu, dtype):
     assert_same_bits_alone(PrefillCase("", [1, 700, 3, 64, 1, 129] * 4, QWEN, dtype=dtype, fresh=[1, 2]), gpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [QWEN, (4, 12, 128, 128), (4, 16, 128, 128)], ids=str)
+def test_at_a_real_size_one_request_decodes_as_it_does_among_many(gpu, heads):
+    assert_same_bits_alone(UpdateCase("", [1] * 40, heads), gpu)
 
 
 def test_one_token_has_the_same_bits_through_either_function(off_ascend):

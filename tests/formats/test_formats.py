@@ -158,6 +158,12 @@ def test_mxfp4_takes_another_exponent_in_every_block(place):
     assert error_from_dequantized(ExpertWeights.from_checkpoint(tensors).to(place.device), place) < 0.01
 
 
+@pytest.mark.parametrize("exponent", [-40, 24])
+def test_int4_takes_scales_far_from_1(exponent, place):
+    w13, w2 = floats(device=place.device)
+    assert error_from_dequantized(ExpertWeights.quantize(w13, w2 * 2.0**exponent, "int4"), place) < 0.01
+
+
 @pytest.mark.parametrize("format", ["fp8", "fp8_block 64 32"])
 def test_fp8_activations_are_rounded_exactly_as_defined(format, place):
     if place.device.type == "cuda" and place.backend == "triton":

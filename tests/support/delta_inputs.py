@@ -40,11 +40,13 @@ def error_of(case, arguments, run):
 
 
 def only_sequence(arguments, index):
-    """The arguments of one sequence of a packed batch."""
-    start, end = arguments["query_start_loc"][index : index + 2].tolist()
+    """The arguments of one sequence of a batch."""
+    packed = "query_start_loc" in arguments
+    start, end = arguments["query_start_loc"][index : index + 2].tolist() if packed else (index, index + 1)
     own = {name: arguments[name][start:end] for name in ("qkvz", "ba")}
     for name in ("state_indices", "has_initial_state", "num_accepted_tokens"):
         if name in arguments:
             own[name] = arguments[name][index : index + 1]
-    starts = torch.tensor([0, end - start], dtype=torch.int32, device=arguments["qkvz"].device)
-    return {**arguments, **own, "query_start_loc": starts}
+    if packed:
+        own["query_start_loc"] = torch.tensor([0, end - start], dtype=torch.int32, device=arguments["qkvz"].device)
+    return {**arguments, **own}
