@@ -27,7 +27,7 @@ def is_served(layer):
 def test_by_default_a_layer_keeps_vllms_kernel(start, engine, warnings, vllm_has_every_kernel, kind):
     start("moe")
     assert not is_served(build(engine, kind))
-    assert len(warnings()) == 1 and f"TILESTEP_VLLM_BACKEND={BACKEND} serves them" in warnings()[0]
+    assert len(warnings()) == 1 and f"TILESTEP_VLLM_BACKEND={BACKEND} serves it" in warnings()[0]
 
 
 @pytest.mark.parametrize("error", [NotImplementedError, ValueError])

@@ -8,7 +8,7 @@ from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.integrations.common.seams import find
 from tilestep.integrations.vllm.dispatch import is_wanted
 from tilestep.integrations.vllm.schemes import Scheme, Storage
-from tilestep.integrations.vllm.settings import Settings
+from tilestep.integrations.vllm.settings import Settings, on_request
 from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 
@@ -153,5 +153,4 @@ def _not_asked_for(config: Any, storage: Storage, settings: Settings, vllm_has_k
     by_default = name in SERVED_BY_DEFAULT["cpu" if on_cpu else "gpu"]
     if by_default or settings.backend is not None or not vllm_has_kernel or is_wanted(config, settings):
         return None
-    backend = "torch" if on_cpu else "triton"
-    return f"our {name} experts are not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves them"
+    return on_request(f"code for {name} experts", on_cpu)

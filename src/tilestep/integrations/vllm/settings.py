@@ -31,3 +31,9 @@ def read_settings() -> Settings:
         raise ValueError(f"TILESTEP_VLLM_BACKEND is {backend!r}; expected {' or '.join(BACKENDS)}")
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
     return Settings(tuple(part for part in PARTS if names & {part, "all"}), backend, force, resolve_mode(None))
+
+
+def on_request(what: str, on_cpu: bool) -> str:
+    """Why something stays with vLLM until the user names a back end."""
+    backend = "torch" if on_cpu else "triton"
+    return f"our {what} is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves it"

@@ -76,4 +76,4 @@ def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
     cases = [case for heads in (QWEN, *_OTHERS) for case in _on_gpu(heads)]
     next_style = [prefill(QWEN, 1, 2048), update(QWEN, 1)]
     cases += [replace(case, label=f"{case.label}, interleaved", interleaved=True) for case in next_style]
-    return [*cases, prefill(QWEN, 1, 65536)]
+    return [*cases, prefill(QWEN, 1, 64), prefill(QWEN, 1, 65536)]

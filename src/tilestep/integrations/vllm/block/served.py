@@ -9,7 +9,7 @@ from tilestep.integrations.common.seams import find
 from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.vllm.block.router import ServedRouter
 from tilestep.integrations.vllm.block.shared import ServedShared
-from tilestep.integrations.vllm.settings import Settings
+from tilestep.integrations.vllm.settings import Settings, on_request
 from tilestep.moe.arguments import BlockCall
 from tilestep.moe.block.api import block_operator
 from tilestep.moe.warmup import plan_size_classes
@@ -69,5 +69,5 @@ def _not_wanted(runner: Any, settings: Settings) -> str | None:
     if find("vllm.envs:VLLM_BATCH_INVARIANT"):
         return "VLLM_BATCH_INVARIANT is set, and our router rounds differently in other batch sizes"
     if settings.backend is None and find("vllm.platforms:current_platform").is_cpu():
-        return "our block is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND=torch serves it"
+        return on_request("block", on_cpu=True)
     return None

@@ -11,7 +11,7 @@ from tilestep._core.checks import check_int
 from tilestep.integrations.common.seams import find
 from tilestep.integrations.common.tally import REFUSALS, Declined
 from tilestep.integrations.vllm.counting import tally
-from tilestep.integrations.vllm.settings import Settings
+from tilestep.integrations.vllm.settings import Settings, on_request
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 from tilestep.recurrent.gated_delta.api import delta_operator
 from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT, DeltaCall
@@ -70,11 +70,7 @@ class ServedLayer:
             return "ReplaySSM keeps states of its own"
         if (layer._checkpoint_alignment or 0) % CHECKPOINT_ALIGNMENT:
             return f"its checkpoints are not on multiples of {CHECKPOINT_ALIGNMENT} tokens"
-        return None if self._steps else self._unasked("layer")
-
-    def _unasked(self, what: str) -> str:
-        backend = "torch" if self._on_cpu else "triton"
-        return f"our {what} is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves it"
+        return None if self._steps else on_request("layer", self._on_cpu)
 
     def warm_up(self, layer: Any) -> None:
         """The weights are loaded by now, and the pools' strides are known."""
@@ -103,7 +99,7 @@ class ServedLayer:
             return self._on_cpu
         step = _kind_of(batch)
         if step not in self._steps:
-            tally.hand_back(COUNTED_AS[step], self._unasked(f"{step} step"), logging.INFO)
+            tally.hand_back(COUNTED_AS[step], on_request(f"{step} step", self._on_cpu), logging.INFO)
             return False
 
         def ours() -> bool:

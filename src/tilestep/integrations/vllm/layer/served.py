@@ -8,7 +8,7 @@ from torch import Tensor
 from tilestep.integrations.common.seams import find, find_like
 from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.vllm.layer.sites import FEW_TOKENS, TORCH_UTILS, Site
-from tilestep.integrations.vllm.settings import Settings
+from tilestep.integrations.vllm.settings import Settings, on_request
 
 _QWEN = "vllm.model_executor.models.qwen3_next"
 _NORMS = ("GemmaRMSNorm", "Qwen3_5RMSNorm")
@@ -112,6 +112,5 @@ def _not_wanted(layer: Any, config: Any, compiled: bool, settings: Settings) -> 
     on_cpu = find("vllm.platforms:current_platform").is_cpu()
     is_sharded = config.parallel_config.tensor_parallel_size > 1
     if settings.backend is None and (on_cpu or compiled or is_sharded or not hasattr(layer.mlp, "experts")):
-        backend = "torch" if on_cpu else "triton"
-        return f"our layer is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves it"
+        return on_request("layer", on_cpu)
     return None
