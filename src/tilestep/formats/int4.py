@@ -13,7 +13,7 @@ from tilestep._core.intmath import ceil_div
 from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part
 from tilestep.formats.inputs import in_groups
-from tilestep.formats.nibbles import FourBit, pack, unpack
+from tilestep.formats.nibbles import RUN, FourBit, pack, unpack
 
 WHOLE_ROW = -1
 GROUP_SIZES = (16, 32, 64, 128, WHOLE_ROW)
@@ -49,7 +49,9 @@ class Int4(FourBit):
     def matmul_steps(self, target: Target, input_dtype: torch.dtype | None = None) -> Any:
         from tilestep.formats.gpu.kernel_int4 import STEPS, SYMMETRIC_BF16_STEPS  # It imports Triton.
 
-        fast = input_dtype == torch.bfloat16 and not self.zero_points and target.has_wgmma
+        # A word holds inputs from all over its run, so those steps need groups of whole runs.
+        whole_runs = self.group_size == WHOLE_ROW or self.group_size % RUN == 0
+        fast = input_dtype == torch.bfloat16 and not self.zero_points and whole_runs and target.has_wgmma
         return (SYMMETRIC_BF16_STEPS if fast else STEPS).given(self, target)
 
     def quantize(self, floats: Tensor, matrix: Matrix) -> tuple[Tensor, ...]:

@@ -166,12 +166,14 @@ def _for_grouped_inputs(tiles: MoeTiles, shape: MoeShape, whole_blocks: bool) ->
         if not whole_blocks:
             return replace(tiles, block_m=64)
         return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1, group_m=8)
+    if tiles.prefetch_steps:
+        return tiles
     up = (64, 256, 4, 3)
     if shape.is_large:
-        return _with_matmuls(replace(tiles, prefetch_steps=0, group_m=2), up, up)
-    if shape.intermediate <= BLOCK_SIDE and not tiles.prefetch_steps:  # One step, so a program takes more rows.
+        return _with_matmuls(replace(tiles, group_m=2), up, up)
+    if shape.intermediate <= BLOCK_SIDE:  # One step, so a program takes more rows.
         return _with_matmuls(tiles, up, (256, 128, 4, 2))
-    return tiles if tiles.prefetch_steps else replace(tiles, up_stages=3)
+    return replace(tiles, up_stages=3)
 
 
 def _for_format(tiles: MoeTiles, shape: MoeShape, whole_blocks: bool) -> MoeTiles:

@@ -9,7 +9,8 @@ from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.moe.tiles import LARGE_MATRIX, size_class
 
 MAX_TOKENS = 4
-_SMALL_MATRIX = 2**20  # Weights that are wider than 8 bits gain only at one token, and in matrices up to this size.
+# Weights that are wider than 8 bits gain only at one token, with matrices and routes up to these.
+_SMALL_MATRIX, _FEW_ROUTES = 2**20, 8
 _LONGEST_ROW = 8192
 
 
@@ -38,9 +39,12 @@ class MatvecShape:
     def suits(self, tokens: int) -> bool:
         """The rows must fit a program's registers. A batch reads an expert once for each route, so it must be small."""
         longest = max(self.hidden, self.top_k * next_pow2(self.intermediate) // 2)
-        most_tokens, most_weights = (MAX_TOKENS, LARGE_MATRIX) if self.bits <= 8 else (1, _SMALL_MATRIX)
-        fits = longest <= _LONGEST_ROW and self.hidden * self.intermediate <= most_weights
-        return fits and size_class(tokens) <= most_tokens
+        weights = self.hidden * self.intermediate
+        if self.bits <= 8:
+            gains = size_class(tokens) <= MAX_TOKENS and weights <= LARGE_MATRIX
+        else:
+            gains = size_class(tokens) <= 1 and weights <= _SMALL_MATRIX and self.top_k <= _FEW_ROUTES
+        return gains and longest <= _LONGEST_ROW
 
     def key(self, target: Target) -> TunedKey:
         return TunedKey.of(target.name, "moe-matvec", self)
