@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from tilestep._device.cache import discard_rows
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_release, pdl_wait
 from tilestep.recurrent.gated_delta.gpu.kernel_steps import find_chunk, open_sequence, row_of, token_tile, value_column
@@ -96,7 +95,6 @@ def delta_norm(
     span: tl.int32,
     SLICES: tl.constexpr,
     BLOCK_T: tl.constexpr,
-    DISCARD: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -126,5 +124,3 @@ def delta_norm(
     o_ptrs, mask = token_tile(o_ptr, sizes.conv_dim, sizes.V, BLOCK_T, sizes.BLOCK_V)
     o = tl.load(o_ptrs, mask=mask & (tokens[:, None] < count), other=0.0, cache_modifier=".cg")
     store_normed(out, sizes, norm, batch, o, z, head, first, count, PTX)
-    if DISCARD:
-        discard_rows(o_ptr + tokens * sizes.conv_dim, tokens < count, 0, sizes.V, sizes.BLOCK_V)

@@ -136,7 +136,7 @@ def delta_scan(
     start, length, valid = chunked_bounds(batch, sequence + 1)
     line, live, resumes = open_sequence(batch, has_initial, sequence, start, valid, False)
     checkpoint, checkpoint_line = load_checkpoint(batch, checkpoints, sequence, length)
-    if ~live | (checkpoint < 0):
+    if ~live | (checkpoint < 0):  # It never is negative. Asking starts its loads with the others, before the branch.
         return
 
     state_ptrs, mask = state_tile(pool, sizes, line, head, first_row, ROWS)

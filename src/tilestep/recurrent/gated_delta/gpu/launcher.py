@@ -22,7 +22,6 @@ _CONV_TOKENS = 8  # No fewer than the longest history, so that only a sequence's
 _NORM_ELEMENTS = 4096
 _SOLVE_REGISTERS = 168  # Three programs then share a core.
 _SPAN = 1024  # The fewest tokens between two of the scan's reports.
-FUSE, ALONE, DISCARD = True, True, False
 
 
 def plan(call: DeltaCall, target: Target) -> Pipeline:
@@ -53,7 +52,7 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     convs = {layout: _conv(call, target, args, layout) for layout in layouts}
     norms = {layout: _norm(call, args, layout) for layout in layouts}
     # With many sequences a program of the scan may have whole heads. It then applies the norm too.
-    fuses = FUSE and True in layouts and shape.scan_rows("many", target) == block_of(heads.head_v_dim)
+    fuses = True in layouts and shape.scan_rows("many", target) == block_of(heads.head_v_dim)
     scans = {size: _scan(call, shape, size, target, args, fuses and size == "many") for size in SIZES}
     pipeline.variants += [*convs.values(), *scans.values(), *norms.values()]
     scan = scans["few" if few or (fuses and not vectorized) else "many"]
@@ -110,14 +109,15 @@ def _scan(call: DeltaCall, shape: DeltaShape, size: str, target: Target, args: d
     heads, tiles, rows = shape.heads, shape.scan_tiles(size, target), shape.scan_rows(size, target)
     grid = (call.batch.num_seqs * (heads.num_v_heads * ceil_div(heads.head_v_dim, rows)),)
     args = {**args, **_projection_and_result(call, norms), "ROWS": rows, "STAGES": tiles.stages, "NORMS": norms}
-    alone = ALONE and size == "few" and rows == MMA_ROWS and target.supports_pdl
+    # Programs of the norm would slow the scan, if they shared its cores.
+    alone = size == "few" and rows == MMA_ROWS and target.supports_pdl
     return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.FIRST, alone=alone)
 
 
 def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
     heads = call.weights._heads
     tokens = min(_NORM_ELEMENTS // block_of(heads.head_v_dim), 64)
-    args = {**args, **_projection_and_result(call, vectorized), "BLOCK_T": tokens, "DISCARD": DISCARD and args["PDL"]}
+    args = {**args, **_projection_and_result(call, vectorized), "BLOCK_T": tokens}
     return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.FIRST)
 
 
