@@ -15,7 +15,7 @@ import stub_cuda
 import torch
 import triton
 from helpers import CPU, Work
-from serving import compiled_while_serving, plans_over_random_steps
+from serving import compiled_while_serving, plans_over_random_steps, whole_layer
 
 from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe, gated_delta_fn, moe_block
 from tilestep._core.checks import FLOATS
@@ -306,6 +306,9 @@ def no_delta_kernel_while_serving(target):
 def flat_plan_cache(target):
     warm, later = plans_over_random_steps(CPU)
     assert later == warm < 200, (warm, later)
+    with mock.patch.object(programs, "compile_launch"):  # Other checks compile these.
+        warm, later = plans_over_random_steps(CPU, whole_layer)
+    assert later == warm < 400, (warm, later)
 
 
 def launch_paths(target):

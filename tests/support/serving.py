@@ -5,7 +5,17 @@ from random import Random
 
 import torch
 
-from tilestep import BlockTables, causal_conv1d_fn, causal_conv1d_update, compute_slot_mapping, fused_moe, route, warmup
+from tilestep import (
+    BlockTables,
+    causal_conv1d_fn,
+    causal_conv1d_update,
+    compute_slot_mapping,
+    fused_moe,
+    gated_delta_fn,
+    gated_delta_update,
+    route,
+    warmup,
+)
 from tilestep._runtime.compiler import watch_compiles
 from tilestep._runtime.plans import count_plans
 from tilestep.harness.families.block.cases import BlockCase
@@ -139,8 +149,7 @@ def compiled_while_serving(family, device):
     return [binary.name for binary in compiled]
 
 
-def plans_over_random_steps(device, steps=10_000):
-    """The number of plans after an engine's warm-up, and after steps of 1 to 8,192 tokens in 1 to 64 sequences."""
+def conv_slots_and_experts(device):
     dim, ints = 256, {"dtype": torch.int32, "device": device}
     layer = MoeCase("", 8192, dim, 32, 16, 2).arguments(device)
     x, weight, states = layer["x"], layer["x"].new_zeros(dim, 4), layer["x"].new_zeros(64, 3, dim).transpose(1, 2)
@@ -157,6 +166,31 @@ def plans_over_random_steps(device, steps=10_000):
         tables.compute_slot_mappings(lines[:sequences], batch, positions[:tokens], tokens)
         fused_moe(rows, layer["weights"], layer["topk_ids"][:tokens], layer["topk_weights"][:tokens], backend="triton")
 
+    return step
+
+
+def whole_layer(device):
+    block = BlockCase("", 8192, 64, 32, 16, 2, shared=32, shared_weighted=True)
+    cases = block, LinearCase("", 8192, 64, [(64, "float")]), LinearCase("", 8192, 64)
+    given = [case.arguments(device, "triton") for case in cases]
+    delta = delta_cases.PrefillCase("", [128] * 64, (1, 2, 16, 16)).arguments(device, "triton")
+    pools = delta["weights"], delta["conv_states"], delta["states"]
+
+    def step(tokens, sequences):
+        for case, arguments in zip(cases, given, strict=True):
+            case.run(arguments | {name: arguments[name][:tokens] for name in ("x", "residual") if name in arguments})
+        route(given[0]["x"][:tokens], given[0]["router"], backend="triton")
+        qkvz, ba, lines = delta["qkvz"], delta["ba"], delta["state_indices"][:sequences]
+        starts = delta["query_start_loc"][: sequences + 1]
+        gated_delta_fn(qkvz[:tokens], ba[:tokens], *pools, starts, lines, backend="triton")
+        gated_delta_update(qkvz[:sequences], ba[:sequences], *pools, lines, backend="triton")
+
+    return step
+
+
+def plans_over_random_steps(device, operators=conv_slots_and_experts, steps=10_000):
+    """The number of plans after an engine's warm-up, and after steps of 1 to 8,192 tokens in 1 to 64 sequences."""
+    step = operators(device)
     for tokens in (2**power for power in range(14)):
         for sequences in (2**power for power in range(7)):
             step(tokens, min(sequences, tokens))
