@@ -28,6 +28,8 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 
 def ratio(ours: float, peers: list[float]) -> str:
     """In bold where we lose."""
+    if not peers:
+        return ""
     value = ours / min(peers)
     return f"**{value:.2f}**" if value > 1 else f"{value:.2f}"
 
