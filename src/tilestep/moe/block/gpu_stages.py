@@ -31,7 +31,7 @@ FEW_TOKENS = 16
 # A shared expert of another format or width joins the routed ones' launches up to this many tokens. It must take their
 # warps, and adds to their registers and shared memory, which would cost a larger batch more than launches of its own.
 MIXED_TOKENS = 64
-_MIXED_TOKENS_IN_NARROW_TILES = 256
+_MIXED_TOKENS_IN_NARROW_TILES = 256  # Beside tiles of up to 32 routes, its own are as small, and so cost little.
 
 
 class _Branch(NamedTuple):

@@ -62,7 +62,10 @@ _LAYERS = [
 ]
 _GRANITE = BlockCase("Granite", 1, *GRANITE)
 
-CHANGING: list[Case] = [replace(_GRANITE, label="moe_block, Granite int8", tokens=4096)]
+CHANGING: list[Case] = [
+    replace(_GRANITE, label="moe_block, Granite int8", tokens=4096),
+    replace(_ROUTE, label="route", tokens=1024),
+]
 
 
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:

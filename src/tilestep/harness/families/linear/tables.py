@@ -32,7 +32,10 @@ CHECKS += [
     if not format.packed
 ]
 
-CHANGING: list[Case] = [LinearCase("norm_linear", 128, 256, ((512, "float"), (16, "float")))]
+CHANGING: list[Case] = [
+    LinearCase("norm_linear", 128, 256, ((512, "float"), (16, "float"))),
+    LinearCase("add_rms_norm", 1024, 256),
+]
 
 
 def around_delta_rule(hidden: int, heads: tuple[int, int, int, int], format: str, tokens: int) -> list[LinearCase]:
