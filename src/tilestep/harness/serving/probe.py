@@ -1,11 +1,13 @@
 """What `serve-bench` adds to vLLM's workers, on both sides alike, through `--worker-extension-cls`."""
 
 import importlib.metadata
+import os
 from typing import Any
 
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.utils import jit_monitor
 
 from tilestep._core.version import __version__
 from tilestep.harness.measure.machine import Machine
@@ -53,6 +55,13 @@ class Probe:
 
     def tilestep_parts(self) -> dict[str, Any]:
         return counts()
+
+    def tilestep_log_compiles(self) -> None:
+        """vLLM does so itself only after its own slow warm-up."""
+        jit_monitor.activate()
+
+    def tilestep_process(self) -> dict[str, int]:
+        return {"pid": os.getpid(), "device_bytes": torch.cuda.memory_reserved()}
 
     def tilestep_start_profile(self) -> None:
         torch.cuda.synchronize()
