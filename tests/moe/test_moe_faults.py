@@ -101,3 +101,14 @@ def test_graphs_of_different_sizes_follow_their_routes_and_their_map(gpu):
             graph.replay()
             ladder.check(out, [4 if (turn % 2 == 1) != (turn % 3 > 0) else 1] * len(out))
             assert_same(out, fused_moe(**batch))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_an_fp16_gate_may_pass_fp16s_range(where, tokens):
+    """The gates are -80,000 and 80,000. The first gives 0, and the second is capped at 7."""
+    w13 = torch.tensor([-50.0, 50.0, 1 / 1600, 1 / 1600])[None, :, None].expand(1, 4, 16)
+    weights = ExpertWeights(*(w.to(where.device, torch.float16).contiguous() for w in (w13, torch.ones(1, 16, 2))))
+    x = torch.full((tokens, 16), 100, dtype=torch.float16, device=where.device)
+    ids, factors = where.ints([[0]] * tokens), torch.ones(tokens, 1, device=where.device)
+    out = fused_moe(x, weights, ids, factors, swiglu_limit=7, backend=where.backend)
+    torch.testing.assert_close(out, torch.full_like(x, 6.9936), atol=0, rtol=2e-3)

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from tilestep._runtime.target import BackendError, Target
-from tilestep.formats.inputs import InputFormat
+from tilestep.formats.inputs import InputFormat, scale_groups
+
+# The weights that are widened at a time. On a CPU they then stay in the cache, and fewer would cost more in calls.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**26
 
 
 class Matrix(NamedTuple):
@@ -21,11 +24,11 @@ class Matrix(NamedTuple):
     gated: bool = False  # Half of its rows are gate rows, and then come the up rows.
     interleaved: bool = False  # Gate and up rows alternate instead.
 
-    def halves(self, rows: Tensor) -> tuple[Tensor, ...]:
+    def halves(self, rows: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
         """Views of the gate and the up entries of a tensor that has one for each row. Ungated, the whole of it."""
         if not self.gated:
             return (rows,)
-        return (rows[0::2], rows[1::2]) if self.interleaved else rows.chunk(2)
+        return rows.unflatten(dim, (-1, 2)).unbind(dim + 1) if self.interleaved else rows.chunk(2, dim)
 
 
 class Part(NamedTuple):
@@ -108,8 +111,24 @@ class WeightFormat(ABC):
     def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
         """[N, K], in fp32 or float64, with its rows in the order of the codes'. In float64 this defines the format."""
 
+    def grouped_matmul(
+        self, rows: Tensor, scales: Tensor | None, weights: Sequence[Sequence[Tensor]], sizes: list[int], matrix: Matrix
+    ) -> Tensor:
+        """For the "torch" back end: fp32 [rows, N]. The first `sizes[0]` rows meet the parts `weights[0]`, and so on.
+
+        The rows are floats, or codes with their `scales`.
+        """
+        if scales is not None and self.inputs and self.inputs.group_size:
+            rows, scales = scale_groups(rows.float(), scales, self.inputs.group_size), None
+        block = max((_CPU_BLOCK if rows.is_cpu else _DEVICE_BLOCK) // matrix.k, 1)
+        spare = rows.new_empty((min(block, matrix.n), matrix.k), dtype=torch.float32)
+        result = spare.new_empty(rows.shape[0], matrix.n)
+        for parts, some, place in zip(weights, rows.split(sizes), result.split(sizes), strict=True):
+            self.matmul(some, parts, matrix, place, spare)
+        return result if scales is None else result.mul_(scales)
+
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
-        """For the "torch" back end: store rows x matrix^T in fp32 `out`. `spare` is fp32 scratch, K columns wide."""
+        """Store rows x matrix^T in fp32 `out`. `spare` is fp32 scratch, K columns wide."""
         torch.mm(rows.float(), self.dequantize(parts, matrix, torch.float32).t(), out=out)
 
     def matmul_steps(self, target: Target, input_dtype: torch.dtype | None = None) -> Any:

@@ -11,8 +11,8 @@ from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.dense import widened_matmul
 from tilestep.formats.inputs import InputFormat, quantize_rows
 
-# Sums of this many int8 products stay within 2**24, where fp32 is exact.
-_EXACT_TERMS = 1024
+_EXACT_SUM = 2**24  # fp32 holds every integer up to this.
+_EXACT_TERMS = _EXACT_SUM // (128 * 128)
 
 
 class RowScaled(WeightFormat):
@@ -43,9 +43,21 @@ class Int8(RowScaled):
     # fp32 and float64 now and then put one hidden value on different sides of a rounding boundary.
     tolerance = 1 / 127
 
+    def grouped_matmul(
+        self, rows: Tensor, scales: Tensor | None, weights: Sequence[Sequence[Tensor]], sizes: list[int], matrix: Matrix
+    ) -> Tensor:
+        """Most codes are far below 127, so rows of several thousand are usually exact in fp32 too."""
+        if not (rows.is_cpu and _has_int8_dot()):
+            floats = rows.float()
+            if matrix.k <= _EXACT_TERMS or floats.abs().sum(1).max() <= _EXACT_SUM // 128:
+                rows = floats
+        return super().grouped_matmul(rows, scales, weights, sizes, matrix)
+
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
+        """The rows are int8, or fp32 if all their sums are exact in it."""
         codes, scales = parts
-        torch.mul(_exact_matmul(rows, codes, out, spare), scales.flatten().float(), out=out)
+        multiply = widened_matmul if rows.is_floating_point() else _exact_matmul
+        torch.mul(multiply(rows, codes, out, spare), scales.flatten().float(), out=out)
 
 
 @cache
@@ -55,11 +67,9 @@ def _has_int8_dot() -> bool:
 
 
 def _exact_matmul(rows: Tensor, codes: Tensor, out: Tensor, spare: Tensor) -> Tensor:
-    """The integer product, as a new int32 tensor or in `out`."""
+    """The integer product, as a new int32 tensor. It overwrites `out` and `spare`."""
     if rows.is_cpu and _has_int8_dot() and codes.is_contiguous() and min(codes.shape) > 1:
         return torch._int_mm(rows, codes.t())
-    if codes.shape[1] <= _EXACT_TERMS:
-        return widened_matmul(rows, codes, out, spare)
     acc = torch.zeros_like(out, dtype=torch.int32)
     for some_rows, some_codes, room in zip(
         *(part.split(_EXACT_TERMS, 1) for part in (rows, codes, spare)), strict=True

@@ -182,7 +182,7 @@ def _check_gather_values(max_num_reqs: int, records: Records, call: GatherCall) 
 
 
 def _check_slot_values(groups: Sequence[Group], records: Records, call: AllGroupsCall) -> None:
-    records.check_applied("idx_mapping, by token, ", torch_backend.token_requests(call))
+    records.check_applied("idx_mapping, by token, ", torch.from_numpy(torch_backend.token_requests(call)))
     torch_backend.check_slot_values(groups, call)
 
 

@@ -1,39 +1,48 @@
-"""Slot mapping and table upkeep in plain PyTorch."""
+"""Slot mapping and table upkeep with no kernels.
+
+Slots are worked out on the host in NumPy, whose small operations cost a fraction of PyTorch's.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tilestep._core.checks import INT32_MAX, check_start_values, refuse_values
 from tilestep.kv.arguments import PAD_SLOT, GatherCall, Group, SlotCall, batch_rows
 from tilestep.kv.staging import UNSET, Records
 
+Array = NDArray[Any]
+
 
 class _Lookup(NamedTuple):
-    wanted: Tensor  # This rank should store the token.
-    found: Tensor  # It is wanted, and the table has a column for it.
-    entry: Tensor
-    slot: Tensor
+    wanted: Array  # This rank should store the token.
+    found: Array  # It is wanted, and the table has a column for it.
+    entry: Array
+    slot: Array
 
 
-def token_requests(call: SlotCall) -> Tensor:
+def _on_host(indices: Tensor) -> Array:
+    return indices.cpu().numpy().astype(np.int64, copy=False)
+
+
+def token_requests(call: SlotCall) -> Array:
     """Each token's table row, or -1."""
     rows = batch_rows(call)
-    given = call.query_start_loc[: rows + 1].long()
-    # Engines pad the list with -1. A row that ends there is padding.
-    padded = given[1:] < 0
-    starts = torch.cat([given[:1], given[1:].masked_fill(padded, INT32_MAX)])
-    tokens = torch.arange(call.positions.shape[0], device=starts.device)
-    owners = torch.arange(rows, device=starts.device) if call.idx_mapping is None else call.idx_mapping.long()
-    return torch.nn.functional.pad(owners.masked_fill(padded, -1), (1, 1), value=-1)[
-        torch.searchsorted(starts, tokens, right=True)
-    ]
+    starts = _on_host(call.query_start_loc)[: rows + 1].copy()
+    owners = np.full(rows + 2, -1)
+    owners[1:-1] = np.arange(rows) if call.idx_mapping is None else _on_host(call.idx_mapping)
+    if starts.min() < 0:  # Engines pad the list with -1. A row that ends there is padding.
+        padded = np.flatnonzero(starts[1:] < 0) + 1
+        starts[padded], owners[padded] = INT32_MAX, -1
+    return owners[starts.searchsorted(np.arange(call.positions.shape[0]), "right")]
 
 
-def _look_up(storage: Tensor, group: Group, request: Tensor, position: Tensor) -> _Lookup:
-    wanted = (request >= 0) & (position >= 0) & group.enabled
+def _look_up(storage: Tensor, group: Group, request: Array, position: Array) -> _Lookup:
+    wanted = (request | position) >= 0 if group.enabled else np.zeros_like(position, bool)
     size, rank, interleave = group.sharding
     if size > 1:
         # The interleave divides the block size, so whole turns can be counted without regard to blocks.
@@ -43,36 +52,45 @@ def _look_up(storage: Tensor, group: Group, request: Tensor, position: Tensor) -
     column = position // group.kernel_block
     found = wanted & (request < group.rows) & (column < group.columns)
     if group.rows and group.columns:
-        entry = group.view(storage)[request * found, column * found].long()
+        table, places = group.view(storage), (request * found, column * found)
+        entry = table.numpy()[places].astype(np.int64) if table.is_cpu else _on_host(table[places])
     else:
-        entry = torch.zeros_like(position)
-    return _Lookup(wanted, found, entry, entry * group.kernel_block + (position - column * group.kernel_block))
+        entry = np.zeros_like(position)
+    return _Lookup(wanted, found, entry, (entry - column) * group.kernel_block + position)
 
 
-def _too_large(lookup: _Lookup, out_dtype: torch.dtype) -> Tensor:
-    return (lookup.entry > INT32_MAX) | (lookup.slot > torch.iinfo(out_dtype).max)
+def _too_large(lookup: _Lookup, out_dtype: torch.dtype) -> Array:
+    too_large = lookup.entry > INT32_MAX
+    return too_large | (lookup.slot > INT32_MAX) if out_dtype == torch.int32 else too_large
 
 
 def slot_mappings(groups: Sequence[Group], call: SlotCall) -> None:
-    request, position, out = token_requests(call), call.positions.long(), call.out
-    for group, slots in zip(groups, torch.atleast_2d(out), strict=True):
+    request, position, out = token_requests(call), _on_host(call.positions), call.out
+    host = out if out.is_cpu else torch.empty_like(out, device="cpu")
+    slots = np.atleast_2d(host.numpy())
+    slots[...] = PAD_SLOT
+    for group, row in zip(groups, slots[:, : len(position)], strict=True):
         lookup = _look_up(call.block_table, group, request, position)
-        valid = lookup.found & (lookup.entry >= 0) & ~_too_large(lookup, out.dtype)
-        slots[: len(position)] = torch.where(valid, lookup.slot, PAD_SLOT)
-        slots[len(position) :] = PAD_SLOT
+        np.copyto(row, lookup.slot, where=lookup.found & (lookup.entry >= 0) & ~_too_large(lookup, out.dtype))
+    if host is not out:
+        out.copy_(host)
 
 
 def check_slot_values(groups: Sequence[Group], call: SlotCall) -> None:
     check_start_values(call.query_start_loc[: batch_rows(call) + 1], call.positions.shape[0])
-    request, position = token_requests(call), call.positions.long()
+    request, position = token_requests(call), _on_host(call.positions)
     dtype = torch.int64 if call.out is None else call.out.dtype
+
+    def refuse(name: str, values: Array, wrong: Array, expected: str) -> None:
+        refuse_values(name, torch.from_numpy(values), torch.from_numpy(wrong), expected)
+
     for group in groups:
-        refuse_values("idx_mapping, by token, ", request, request >= group.rows, f"a row below {group.rows}")
+        refuse("idx_mapping, by token, ", request, request >= group.rows, f"a row below {group.rows}")
         lookup = _look_up(call.block_table, group, request, position)
         missing = lookup.wanted & (~lookup.found | (lookup.entry == UNSET))
-        refuse_values("positions", position, missing, "a position within its request's blocks")
+        refuse("positions", position, missing, "a position within its request's blocks")
         too_large = lookup.found & _too_large(lookup, dtype)
-        refuse_values("positions", position, too_large, f"one whose block id fits int32 and whose slot fits {dtype}")
+        refuse("positions", position, too_large, f"one whose block id fits int32 and whose slot fits {dtype}")
 
 
 def write_tables(groups: Sequence[Group], ratios: Sequence[int], storage: Tensor, records: Records) -> None:

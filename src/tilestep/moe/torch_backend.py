@@ -1,19 +1,19 @@
 """The MoE stages in plain PyTorch: route, run the experts, combine."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilestep.formats.inputs import scale_groups
 from tilestep.moe.activations import Activation
 from tilestep.moe.arguments import MoeCall
 from tilestep.moe.weights import ExpertWeights
 
 # Elements in one block of work: on a CPU the fp32 temporaries then stay in cache.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**18, 2**26
-_CPU_WEIGHT_BLOCK = 2**20  # At one token, smaller blocks of weights cost a fifth more, in calls.
 
 
 class Inputs(NamedTuple):
@@ -28,6 +28,10 @@ class Inputs(NamedTuple):
         format = weights._format.inputs
         return cls(*format.quantize(x)) if format else cls(x.to(dtype or x.dtype), None)
 
+    def repeated(self, count: int) -> "Inputs":
+        """Of a single row."""
+        return Inputs(self.values.expand(count, -1).contiguous(), self.scales)
+
     def select(self, rows: Tensor) -> "Inputs":
         if self.scales is None:
             return Inputs(self.values.index_select(0, rows), None)
@@ -37,16 +41,23 @@ class Inputs(NamedTuple):
 
 @torch.no_grad()
 def fused_moe(call: MoeCall) -> None:
-    x, weights, activation = call.x, call.weights, call.activation
-    experts = local_experts(call.topk_ids, weights.num_experts, call.expert_map, call.active_mask)
-    y, counts = run_experts(Inputs.of(x, weights), experts, weights, activation, x.dtype)
+    x, weights, activation, ids = call.x, call.weights, call.activation, call.topk_ids
+    live = None
+    if call.expert_map is not None or call.active_mask is not None or not _all_below(ids, weights.num_experts):
+        ids = local_experts(ids, weights.num_experts, call.expert_map, call.active_mask)
+        live = ids >= 0
+    y = run_experts(Inputs.of(x, weights), ids, weights, activation, x.dtype)
     shared = None if call.shared is None else run_shared(x, call.shared, call.active_mask, activation)
     if shared is not None and call.shared_weight is not None:
         factors = call.shared_weight.float().reshape(-1, 1)
         shared = shared * (factors if call.active_mask is None else factors.where(call.active_mask[:, None], 0))
-    combine(y, experts >= 0, call.topk_weights, shared, call.out)
+    combine(y, live, call.topk_weights, shared, call.out)
     if call.counts is not None:
-        call.counts.copy_(counts)
+        call.counts.copy_(count_routes(ids, weights.num_experts))
+
+
+def _all_below(ids: Tensor, experts: int) -> bool:
+    return all(0 <= expert < experts for row in ids.tolist() for expert in row)
 
 
 def local_experts(ids: Tensor, experts: int, expert_map: Tensor | None, active_mask: Tensor | None) -> Tensor:
@@ -59,63 +70,83 @@ def local_experts(ids: Tensor, experts: int, expert_map: Tensor | None, active_m
     return torch.where(live if active_mask is None else live & active_mask[:, None], ids, -1)
 
 
+def count_routes(experts: Tensor, count: int) -> Tensor:
+    return torch.bincount(experts.flatten() + 1, minlength=count + 1)[1:]
+
+
 def run_experts(
     inputs: Inputs, experts: Tensor, weights: ExpertWeights, activation: Activation, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Each route's result, [rows, top_k, hidden] and undefined where its expert is -1, and each expert's count."""
-    top_k = experts.shape[1]
-    ordered, routes = experts.flatten().sort(stable=True)
-    counts = torch.bincount(ordered + 1, minlength=weights.num_experts + 1)
-    y = torch.empty((len(routes), weights.hidden_size), dtype=dtype, device=routes.device)
-    block = _CPU_BLOCK if routes.is_cpu else _DEVICE_BLOCK
-    step = max(block // max(weights.hidden_size, 2 * weights.intermediate_size), 256)
-    with torch.autocast(routes.device.type, enabled=False):
-        for first in range(int(counts[0]), len(routes), step):
-            some = routes[first : first + step]
-            owners, sizes = ordered[first : first + step].unique_consecutive(return_counts=True)
-            groups = owners.tolist(), sizes.tolist()
-            z = _grouped_matmul(inputs.select(some // top_k), *groups, weights, "w13")
-            h = activation.apply(*(half.t() for half in weights._matrix("w13").halves(z.t())))
-            y.index_copy_(0, some, _grouped_matmul(Inputs.of(h, weights, dtype), *groups, weights, "w2").to(dtype))
-    return y.unflatten(0, experts.shape), counts[1:]
+) -> Tensor:
+    """Each route's result, [rows, top_k, hidden], and undefined where its expert is -1.
+
+    The routes are grouped in Python, since a decode step would notice every small tensor operation.
+    """
+    (tokens, top_k), hidden, device = experts.shape, weights.hidden_size, experts.device
+    owners = list(chain.from_iterable(experts.tolist()))
+    routes = sorted([route for route, expert in enumerate(owners) if expert >= 0], key=owners.__getitem__)
+    if tokens == 1 and len(routes) == top_k:  # They all read the one row, and need no grouping.
+        return _through_experts(inputs.repeated(top_k), owners, [1] * top_k, weights, activation, dtype)[None]
+    y = torch.empty((tokens * top_k, hidden), dtype=dtype, device=device)
+    block = _CPU_BLOCK if experts.is_cpu else _DEVICE_BLOCK
+    step = max(block // max(hidden, 2 * weights.intermediate_size), 256)
+    for first in range(0, len(routes), step):
+        some = routes[first : first + step]
+        sizes, places = Counter(map(owners.__getitem__, some)), torch.tensor(some, device=device)
+        rows = inputs.select(places // top_k)
+        y.index_copy_(0, places, _through_experts(rows, [*sizes], [*sizes.values()], weights, activation, dtype))
+    return y.view(tokens, top_k, hidden)
 
 
 def run_shared(x: Tensor, shared: ExpertWeights, active_mask: Tensor | None, activation: Activation) -> Tensor:
     """The shared expert's result, and zeros for tokens that are not active."""
-    experts = local_experts(torch.zeros_like(x[:, :1], dtype=torch.int64), 1, None, active_mask)
-    y, _ = run_experts(Inputs.of(x, shared), experts, shared, activation, x.dtype)
-    return y[:, 0].masked_fill_(experts < 0, 0)
+    experts = (
+        x.new_zeros((x.shape[0], 1), dtype=torch.int64) if active_mask is None else active_mask[:, None].long() - 1
+    )
+    y = run_experts(Inputs.of(x, shared), experts, shared, activation, x.dtype)[:, 0]
+    return y if active_mask is None else y.masked_fill_(experts < 0, 0)
 
 
-def combine(y: Tensor, live: Tensor, topk_weights: Tensor, shared: Tensor | None, out: Tensor) -> None:
-    """Sum y, [tokens, top_k, hidden], in route order and in fp32. Rows of y that are not `live` are overwritten."""
-    y[(~live).nonzero(as_tuple=True)] = 0
-    factors = torch.where(live, topk_weights.float(), 0)[..., None]
-    step = max((_CPU_BLOCK if y.is_cpu else _DEVICE_BLOCK) // (y.shape[1] * y.shape[2]), 1)
-    for first in range(0, len(y), step):
-        some = slice(first, first + step)
-        total = torch.zeros_like(y[some, 0], dtype=torch.float32)
-        for term in y[some].float().mul_(factors[some]).unbind(1):
-            total += term
-        out[some] = total if shared is None else total.add_(shared[some])
+def combine(y: Tensor, live: Tensor | None, topk_weights: Tensor, shared: Tensor | None, out: Tensor) -> None:
+    """Sum y, [tokens, top_k, hidden], in route order and in fp32. `live` is None if every route counts."""
+    tokens, top_k, hidden = y.shape
+    step = max((_CPU_BLOCK if y.is_cpu else _DEVICE_BLOCK) // (top_k * hidden), 1)
+    if tokens > step:
+        for first in range(0, tokens, step):
+            some: Any = (
+                part if part is None else part[first : first + step] for part in (y, live, topk_weights, shared, out)
+            )
+            combine(*some)
+        return
+    terms = y * topk_weights.float().unsqueeze(2)
+    if live is not None:
+        terms[(~live).nonzero(as_tuple=True)] = 0
+    total = terms.new_zeros(tokens, hidden)
+    for term in terms.unbind(1):
+        total.add_(term)
+    out.copy_(total if shared is None else total.add_(shared))
+
+
+def _through_experts(
+    inputs: Inputs,
+    experts: Sequence[int],
+    sizes: list[int],
+    weights: ExpertWeights,
+    activation: Activation,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The first `sizes[0]` rows go through `experts[0]`, and so on."""
+    z = _grouped_matmul(inputs, experts, sizes, weights, "w13")
+    h = activation.apply(*weights._matrix("w13").halves(z, 1))
+    return _grouped_matmul(Inputs.of(h, weights, dtype), experts, sizes, weights, "w2").to(dtype)
 
 
 def _grouped_matmul(
-    inputs: Inputs, experts: Sequence[int], sizes: Sequence[int], weights: ExpertWeights, projection: str
+    inputs: Inputs, experts: Sequence[int], sizes: list[int], weights: ExpertWeights, projection: str
 ) -> Tensor:
-    """The product in fp32, [rows, N]. The first `sizes[0]` rows go to `experts[0]`, and so on."""
-    format, banks, matrix = weights._format, weights._parts(projection), weights._matrix(projection)
-    values, scales = inputs
-    if scales is not None and format.inputs and format.inputs.group_size:
-        values, scales = scale_groups(values.float(), scales, format.inputs.group_size), None
-    block = max((_CPU_WEIGHT_BLOCK if values.is_cpu else _DEVICE_BLOCK) // matrix.k, 1)
-    spare = values.new_empty((min(block, matrix.n), matrix.k), dtype=torch.float32)
-    result = spare.new_empty(len(values), matrix.n)
-    for expert, rows, place in zip(experts, values.split(sizes), result.split(sizes), strict=True):
-        format.matmul(rows, [bank[expert] for bank in banks], matrix, place, spare)
-    if scales is not None:
-        result *= scales
-    if (bias := weights._bias(projection)) is not None:
+    banks, bias = weights._parts(projection), weights._bias(projection)
+    parts = [[bank[expert] for bank in banks] for expert in experts]
+    result = weights._format.grouped_matmul(*inputs, parts, sizes, weights._matrix(projection))
+    if bias is not None:
         for expert, place in zip(experts, result.split(sizes), strict=True):
             place += bias[expert]
     return result

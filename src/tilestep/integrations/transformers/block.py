@@ -72,15 +72,20 @@ def block_forward(module: nn.Module, tally: Tally) -> Callable[..., Tensor]:
 def _run(block: Any, family: _Family, hidden_states: Tensor, tally: Tally) -> Tensor:
     experts = block.experts.tilestep
     weights, (name, limit) = experts.weights(block.experts), experts.stock.activation
-    shared = family.shared and _as_expert(getattr(block, family.shared))
+    mlp = getattr(block, family.shared) if family.shared else None
+    gate = getattr(block, family.shared_gate) if family.shared_gate else None
+    # PyTorch on a CPU has no launches to save, and would pay for the copy of the shared expert.
+    apart = hidden_states.is_cpu and experts.backend in (None, "torch") and mlp and type(mlp.down_proj) is nn.Linear
+    shared = _as_expert(mlp) if mlp and not apart else None
     # Under autocast, or with a float32 residual stream, the input need not have the weights' dtype.
     dtype = activation_dtype(weights) or (shared and activation_dtype(shared)) or hidden_states.dtype
     x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(dtype)
     out = moe_block(
-        x, family.router(block.gate), weights, shared=shared or None,
-        shared_gate=getattr(block, family.shared_gate).weight if family.shared_gate else None,
+        x, family.router(block.gate), weights, shared=shared, shared_gate=gate.weight if gate and shared else None,
         activation=name, swiglu_limit=limit, backend=experts.backend,
     ).to(hidden_states.dtype).view(hidden_states.shape)  # fmt: skip
+    if apart and mlp:
+        out = out + (mlp(hidden_states) * gate(hidden_states).sigmoid() if gate else mlp(hidden_states))
     experts.tally.serve("moe")
     tally.serve("block")
     return without_backward(out, hidden_states, *block.parameters()) if torch.is_grad_enabled() else out

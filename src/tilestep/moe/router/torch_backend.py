@@ -1,7 +1,6 @@
 """The router in plain PyTorch."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tilestep.moe.router.router import Router
@@ -30,9 +29,9 @@ def route(x: Tensor, router: Router, active_mask: Tensor | None) -> tuple[Tensor
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """x . weight^T in fp32."""
-    with torch.autocast(x.device.type, enabled=False):
-        return F.linear(x.float(), weight.float())
+    """x . weight^T in fp32. With `out`, it stays so under autocast."""
+    x = x.float()
+    return torch.mm(x, weight.float().t(), out=x.new_empty(0))
 
 
 def _best(values: Tensor, count: int) -> Tensor:

@@ -39,7 +39,11 @@ class Filter:
                 torch.addcmul(total, window, tap, out=y)
             else:
                 torch.add(total, torch.mul(window, tap, out=spare), out=y)
-        return y.div_(torch.neg(y, out=spare).exp_().add_(1)) if self.silu else y
+        return _silu(y, spare) if self.silu else y
+
+
+def _silu(y: Tensor, spare: Tensor) -> Tensor:
+    return y.div_(torch.neg(y, out=spare).exp_().add_(1))
 
 
 class _Sequences(NamedTuple):
@@ -71,6 +75,8 @@ def prefill(call: Prefill) -> None:
 def update(call: Update) -> None:
     x, out, found = call.x, call.out, call.batch.live_sequences()
     if _is_uniform(call, found):
+        if len(found) == 1 and found[0].length == 1 and found[0].has_initial and call.state is not None:
+            return _convolve_one_token(call, call.state[found[0].line])
         _convolve_uniform(call, found, *(t.mT if t.dim() == 3 else t.unflatten(0, (len(found), -1)) for t in (x, out)))
         return
     rows = x.transpose(1, 2).flatten(0, 1) if x.dim() == 3 else x
@@ -87,6 +93,19 @@ def _is_uniform(call: ConvCall, found: list[LiveSequence]) -> bool:
         and found[0].accepted is None
         and len(found) * found[0].length == call.batch.num_tokens
     )
+
+
+def _convolve_one_token(call: Update, line: Tensor) -> None:
+    """The same sums as `Filter`'s, in fewer operations, since the taps stay where they lie."""
+    weight, (dim, width) = call.weight, call.weight.shape
+    history = line[:, : width - 1]
+    z = torch.cat([history, call.x.reshape(dim, 1)], 1)
+    history.copy_(z[:, 1:])
+    first, *others = z.float().mul_(weight).unbind(1)
+    y = first + (0 if call.bias is None else call.bias)
+    for product in others:
+        y.add_(product)
+    call.out.copy_((_silu(y, torch.empty_like(y)) if call.silu else y).view_as(call.out))
 
 
 def _convolve_uniform(call: ConvCall, found: list[LiveSequence], x: Tensor, out: Tensor) -> None:

@@ -99,7 +99,7 @@ def plain_experts(given: Arguments) -> Callable[[], Tensor]:
     biases: list[Any] = [[None] * len(w13)] * 2
     if weights.w13_bias is not None:
         biases = [
-            torch.cat(weights._matrix("w13").halves(weights.w13_bias.t())).t().to(x.dtype),
+            torch.cat(weights._matrix("w13").halves(weights.w13_bias, 1), 1).to(x.dtype),
             weights.w2_bias.to(x.dtype),
         ]
 

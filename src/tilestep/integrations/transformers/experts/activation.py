@@ -21,7 +21,7 @@ def find_activation(experts: Any, w13: Matrix) -> Activation:
     noise = torch.randn((64, w13.n), generator=torch.Generator().manual_seed(0), device="cpu")
     samples = (noise.float() * torch.logspace(-1, 4, len(noise), dtype=torch.float32, device="cpu")[:, None]).double()
     theirs = (experts._apply_gate if w13.gated else experts.act_fn)(samples.clone()).double()
-    halves = [half.t() for half in w13.halves(samples.t())]
+    halves = w13.halves(samples, 1)
     for activation in _candidates(experts, w13.gated):
         ours = activation.apply(*halves)
         if theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-5, atol=1e-8):

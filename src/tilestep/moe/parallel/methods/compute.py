@@ -24,7 +24,8 @@ def run_experts(
 ) -> tuple[Tensor, Tensor]:
     """Each route's result, [rows, slots, hidden] and undefined where its expert is -1, and each expert's count."""
     if shard.backend == "torch":
-        return torch_backend.run_experts(inputs, experts.long(), weights, shard.activation, dtype)
+        y = torch_backend.run_experts(inputs, experts, weights, shard.activation, dtype)
+        return y, torch_backend.count_routes(experts, weights.num_experts)
     from tilestep.moe.parallel.methods import launchers
 
     (values, scales), global_experts = (
