@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from unittest import mock
@@ -8,7 +9,9 @@ from shell import tilestep
 
 from tilestep import FileError, load_tuned
 from tilestep._core.files import read_json, write_json
+from tilestep._core.tuned_file import read_entries
 from tilestep.harness.measure.bench import Result
+from tilestep.harness.results.serving_file import ServingRun
 from tilestep.harness.results.stored import Run
 
 STORED = ROOT / "docs" / "results" / "cpu.json"
@@ -93,3 +96,25 @@ def test_text_that_the_terminal_cannot_encode_is_escaped(tmp_path):
     (tmp_path / "run.json").write_text(STORED.read_text().replace("Granite", "岩"), "utf-8")
     done = run_python("-m", "tilestep", "bench", "--from", tmp_path / "run.json", PYTHONIOENCODING="ascii")
     assert done.returncode == 0 and r"\u5ca9 int8" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "spelling", [{"parse_int": float}, {"parse_int": str, "parse_float": str}], ids=["12.0", "text"]
+)
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("tests/stored/bench-version-1.json", Run.read),
+        ("tests/stored/tuned-version-1.json", read_entries),
+        ("docs/results/serving/h100-bf16-512.json", ServingRun.read),
+    ],
+)
+def test_numbers_that_another_tool_wrote_in_its_own_way_are_the_same(tmp_path, name, read, spelling):
+    (tmp_path / "copy.json").write_text(json.dumps(json.loads((ROOT / name).read_text(), **spelling)))
+    assert read(tmp_path / "copy.json") == read(ROOT / name)
+
+
+def test_a_family_in_another_letter_case_is_still_that_family(tmp_path):
+    stored = ROOT / "tests/stored/bench-version-1.json"
+    (tmp_path / "copy.json").write_text(stored.read_text().replace('"conv"', '" Conv"'))
+    assert Run.read(tmp_path / "copy.json") == Run.read(stored)

@@ -65,7 +65,7 @@ def test_a_fresh_run_is_drawn_and_can_be_read_back(tmp_path):
         (lambda run: run["results"].append(7), "got `int` - at `$.results[4]`"),
         (lambda run: run["results"][1].pop("times"), "field `times` - at `$.results[1]`"),
         (lambda run: run["results"][0].update(limit=0), '"limit" is 0; expected a positive number'),
-        (lambda run: run["results"][0]["times"].update(vLLM="8"), "got `str` - at `$.results[0].times"),
+        (lambda run: run["results"][0]["times"].update(vLLM="n/a"), "got `str` - at `$.results[0].times"),
         (lambda run: run["results"][0]["times"].pop("tilestep"), 'no time for "tilestep"'),
     ],
 )

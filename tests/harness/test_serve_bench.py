@@ -149,7 +149,7 @@ def test_sides_of_different_runs_are_not_merged(tmp_path, setup, sides, message)
         ('"version": 1', '"version": 2', "format version 2"),
         ('"repeats": 3', '"repeats": 4', "lacks repeats"),
         ('"output_tokens_per_second": 200', '"output_tokens_per_second": -1', "a figure is -1"),
-        ('"launches": 7', '"launches": "7"', "launches"),
+        ('"launches": 7', '"launches": 7.5', "launches"),
         ('"stock"', '"stok"', "stok"),
     ],
 )

@@ -116,7 +116,7 @@ def table_text(tiles, **changes):
         ("[1]", "not a tilestep-tuned file"),
         (table_text({}, version=3), "format version 3"),
         (table_text({}, entries=None), r"Expected `array`, got `null` - at `\$.entries`"),
-        (table_text({"tokens": "8"}), r"Expected `int`, got `str` - at `\$.entries\[0\].tiles"),
+        (table_text({"tokens": "many"}), r"Expected `int`, got `str` - at `\$.entries\[0\].tiles"),
         (table_text({}, entries=[entry({}, card="NVIDIA H200 ")]), r"the card 'NVIDIA H200 ' - at `\$.entries\[0\]"),
         (table_text({}, entries=[entry({}, kernel="MoE")]), "no call has the kernel 'MoE'"),
         (table_text({}, entries=[entry({}, shape="dim=512\xa0width=4")]), "no call has the shape"),

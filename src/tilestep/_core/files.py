@@ -123,6 +123,6 @@ def read_json(path: Path, kind: str, newest: int, schema: type[Schema]) -> tuple
     content = parse_json(path)
     version = check_format(path, content, kind, newest)
     try:
-        return msgspec.convert(content, schema), version
+        return msgspec.convert(content, schema, strict=False), version  # This takes 12.0 and "12" for 12.
     except msgspec.ValidationError as error:
         raise FileError(f"{path} is damaged: {error}") from error

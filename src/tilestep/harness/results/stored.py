@@ -42,6 +42,7 @@ class _Row:
     settings: Any = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.family = self.family.strip().lower()
         limit = {} if self.limit is None else {"limit": self.limit}
         for name, time in (*limit.items(), *self.times.items(), *self.eager.items()):
             if not _SHORTEST <= time <= _LONGEST:
