@@ -5,18 +5,22 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1; sys_platform == "linux"
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 VLLM_VENV ?= .venv-vllm
 ASCEND_VENV ?= .venv-ascend
 ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
 
-.PHONY: bench test lint ascend ascend-execute test-versions test-plugin test-vllm ranks
+.PHONY: bench test test-slow lint ascend ascend-execute test-versions test-plugin test-vllm ranks
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

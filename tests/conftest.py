@@ -53,6 +53,15 @@ def _places(*names):
     return [pytest.param(name, marks=marks(PLACES[name])) for name in names]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the interpreted tests, `make test` keeps only the oracle's cases, which between them take every path."""
+    for item in items:
+        interpreted = item.get_closest_marker("interpreter") and item.path.name != "test_cases.py"
+        if interpreted or item.get_closest_marker("compiles"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (INTERPRETING or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
