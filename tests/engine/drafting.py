@@ -20,9 +20,17 @@ SIZES = {
     "moe_intermediate_size": 256,
     "shared_expert_intermediate_size": 256,
 }
+DENSE = {name: size for name, size in SIZES.items() if "expert" not in name and "moe" not in name}
+TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 1, "out_hidden_size": HIDDEN}
+# As published. It gives each token three positions.
+ROPE = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
 CONFIGS = {
     "qwen3.5": lambda: transformers.Qwen3_5MoeTextConfig(**SIZES, mtp_num_hidden_layers=1),
     "qwen3-next": lambda: transformers.Qwen3NextConfig(**SIZES, num_nextn_predict_layers=1),
+    "multimodal": lambda: transformers.Qwen3_5MoeConfig(
+        text_config={**SIZES, "mtp_num_hidden_layers": 1, "rope_parameters": dict(ROPE)}, vision_config=TOWER
+    ),
+    "dense": lambda: transformers.Qwen3_5TextConfig(**DENSE, intermediate_size=384),
 }
 # A random drafter is almost never right, so vLLM is told how often to accept it.
 SPECULATION = {
@@ -34,12 +42,17 @@ SPECULATION = {
 
 
 @torch.no_grad()
-def checkpoint(config, folder, device):
-    """Save a bf16 model whose layers all matter, with a drafter. Returns the same model in fp32."""
-    model = random_model(config)
+def checkpoint(config, folder, device, seed=0):
+    """Save a bf16 model whose layers all matter, with a drafter. Returns the same model in fp32.
+
+    With another seed every tensor differs, even those that transformers fills with a constant.
+    """
+    model = random_model(config, seed)
     for name, weight in model.named_parameters():
         if name.endswith("layernorm.weight"):
             weight.normal_(0, 0.2)
+        elif seed and name.endswith(("norm.weight", "dt_bias")):
+            weight += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     # transformers builds no drafter, so a copy of the attention layer becomes one.

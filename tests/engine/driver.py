@@ -1,5 +1,6 @@
 """One vLLM engine in a process of its own: `python driver.py job.json result.json`."""
 
+import fcntl
 import json
 import os
 import sys
@@ -25,6 +26,24 @@ def generate(llm, prompts, sampling, lose=None):
                         for name in [name for name in group.layer_names if "linear_attn" in name]:
                             layers[name].kv_cache[lose][lines] = 0
     return [finished[index] for index in range(len(prompts))]
+
+
+def answer_waves(llm, waves, sampling, lose=None):
+    return [describe(output) for wave in waves for output in generate(llm, wave, sampling, lose)]
+
+
+def change(llm, card, sleep=None, weights=None):
+    """Sleep at this level, load these weights, or both, in the order that a trainer does."""
+    if sleep:
+        # vLLM asserts that the whole card has more free memory after a sleep, so the other engines must be still.
+        fcntl.flock(card, fcntl.LOCK_EX)
+        llm.sleep(sleep)
+        llm.wake_up(["weights"])
+    if weights:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": weights})
+    if sleep:
+        assert llm.wake_up(["kv_cache"])
+    assert llm.reset_prefix_cache()
 
 
 def describe(output):
@@ -55,7 +74,7 @@ def wait_for_the_other_rank(folder):
         time.sleep(0.2)
 
 
-def main(job):
+def main(job, card):
     from vllm import LLM, SamplingParams
     from vllm.utils import jit_monitor
     from vllm.v1.worker.worker_base import WorkerBase
@@ -67,13 +86,13 @@ def main(job):
         result["routes"] = watch_routers(llm)
     if "questions" in job:
         outputs = llm.chat([[{"role": "user", "content": question}] for question in job["questions"]], sampling)
+        result["answers"] = list(map(describe, outputs))
     else:
-        outputs = [output for wave in job["waves"] for output in generate(llm, wave, sampling)]
-    result["answers"] = list(map(describe, outputs))
+        result["answers"] = answer_waves(llm, job["waves"], sampling)
     result["metrics"] = {m.name: getattr(m, "values", None) or getattr(m, "value", None) for m in llm.get_metrics()}
-    for state, index in {"conv": 0, "recurrent": 1}.items() if job.get("lose_states") else ():
-        assert llm.reset_prefix_cache()
-        result[f"lost {state}"] = list(map(describe, generate(llm, job["waves"][0], sampling, index)))
+    for name, stage in job.get("stages", {}).items():
+        change(llm, card, stage.get("sleep"), stage.get("weights"))
+        result[name] = answer_waves(llm, stage["waves"], sampling, stage.get("lose"))
     result["counts"] = llm.collective_rpc("tilestep_counts")[0] if hasattr(WorkerBase, "tilestep_counts") else None
     if "outlives" in job:
         wait_for_the_other_rank(Path(job["outlives"]))
@@ -81,4 +100,7 @@ def main(job):
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(main(json.loads(Path(sys.argv[1]).read_text()))))
+    job = json.loads(Path(sys.argv[1]).read_text())
+    with Path(job.get("card", sys.argv[1])).open("a") as card:  # Engines that share a card name one file.
+        fcntl.flock(card, fcntl.LOCK_SH)
+        Path(sys.argv[2]).write_text(json.dumps(main(job, card)))

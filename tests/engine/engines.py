@@ -2,11 +2,15 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 HERE = Path(__file__).parent
+ON_GPU = torch.cuda.is_available()
 EXPERTS = ("moe_layers", "fused_moe")
 BLOCKS = (*EXPERTS, "moe_blocks", "moe_block")
 DELTA_RULE = ("gdn_layers", "gdn_prefill", "gdn_mixed", "gdn_checkpoints")
@@ -47,3 +51,10 @@ def assert_served(result, names, workers=1):
     for name in names:
         assert result["counts"][name]["served"] > 0 and result["counts"][name]["declined"] == 0, result["counts"]
         assert result["log"].count(f"tilestep is serving {name}\n") == workers
+
+
+def assert_none_of_ours_compiled_late(log):
+    assert "Kernel JIT monitor activated" in log
+    late = re.findall(r"JIT compilation during inference: (\w+)", log)
+    print(f"compiled while serving: {late}")
+    assert [name for name in late if name.startswith(("conv_", "delta_", "linear_", "moe_", "router_", "slot_"))] == []

@@ -12,10 +12,15 @@ VOCABULARY, HIDDEN, NEW_TOKENS = 512, 512, 24
 SAMPLING = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": 20, "detokenize": False}
 
 
+def auto_class(config):
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
 @torch.no_grad()
-def random_model(config):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+def random_model(config, seed=0):
+    torch.manual_seed(seed)
+    model = auto_class(config).from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # Slow decays, or a lost state would not show.
             weight.uniform_(0.005, 0.05).log_()
@@ -29,7 +34,7 @@ def random_model(config):
 
 def in_fp32(folder, device):
     options = {"dtype": torch.float32, "experts_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
+    return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options).to(device)
 
 
 def waves():

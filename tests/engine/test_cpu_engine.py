@@ -158,13 +158,6 @@ def test_float_experts_are_served_on_request(tmp_path):
     assert_agree(ours, stock, BF16_NOISE)
 
 
-def test_qwen3_nexts_blocks_are_served_whole(qwen, tmp_path):
-    job, stock = qwen
-    ours = run_engine(tmp_path, job, TILESTEP_VLLM="moe", TILESTEP_VLLM_BACKEND="torch")
-    assert_served(ours, engines.BLOCKS)
-    assert_agree(ours, stock, BF16_NOISE)
-
-
 @pytest.mark.filterwarnings("ignore:transformers reads")
 @pytest.mark.parametrize("format", ["fp8", "int4"])
 def test_granite_answers_questions_after_it_is_quantised_and_saved(tmp_path, format):

@@ -11,14 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from engines import BLOCKS, EXPERTS, ON_CPU, assert_served, run_engine
+from engines import BLOCKS, EXPERTS, ON_CPU, ON_GPU, assert_served, run_engine
 from plugin.published import CHECKPOINTS
 from reference import HIDDEN, LIMIT, SAMPLING, VOCABULARY, distance, in_fp32, random_model, waves
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.timeout(1800)
 
-ON_GPU = torch.cuda.is_available()
 SIZES = {
     "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "num_experts_per_tok": 4, "eos_token_id": None, "pad_token_id": None,

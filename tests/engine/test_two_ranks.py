@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from engines import BLOCKS, EXPERTS, LAYERS, ON_CPU_RANKS, assert_served, run_engine
+from engines import BLOCKS, EXPERTS, LAYERS, ON_CPU_RANKS, ON_GPU, assert_served, run_engine
 from reference import LIMIT, SAMPLING, distance, waves
 from test_published_checkpoints import ENGINE as ONE_RANK
-from test_published_checkpoints import MODELS, ON_GPU, checkpoint
+from test_published_checkpoints import MODELS, checkpoint
 
 pytestmark = pytest.mark.timeout(1800)
 
