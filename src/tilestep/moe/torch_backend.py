@@ -99,9 +99,9 @@ def run_experts(
 
 def run_shared(x: Tensor, shared: ExpertWeights, active_mask: Tensor | None, activation: Activation) -> Tensor:
     """The shared expert's result, and zeros for tokens that are not active."""
-    experts = (
-        x.new_zeros((x.shape[0], 1), dtype=torch.int64) if active_mask is None else active_mask[:, None].long() - 1
-    )
+    experts = x.new_zeros((x.shape[0], 1), dtype=torch.int64)
+    if active_mask is not None:
+        experts = local_experts(experts, 1, None, active_mask)
     y = run_experts(Inputs.of(x, shared), experts, shared, activation, x.dtype)[:, 0]
     return y if active_mask is None else y.masked_fill_(experts < 0, 0)
 
@@ -111,11 +111,9 @@ def combine(y: Tensor, live: Tensor | None, topk_weights: Tensor, shared: Tensor
     tokens, top_k, hidden = y.shape
     step = max((_CPU_BLOCK if y.is_cpu else _DEVICE_BLOCK) // (top_k * hidden), 1)
     if tokens > step:
+        parts: list[Any] = [y, live, topk_weights, shared, out]
         for first in range(0, tokens, step):
-            some: Any = (
-                part if part is None else part[first : first + step] for part in (y, live, topk_weights, shared, out)
-            )
-            combine(*some)
+            combine(*[part if part is None else part[first : first + step] for part in parts])
         return
     terms = y * topk_weights.float().unsqueeze(2)
     if live is not None:

@@ -84,11 +84,16 @@ def _run(block: Any, family: _Family, hidden_states: Tensor, tally: Tally) -> Te
         x, family.router(block.gate), weights, shared=shared, shared_gate=gate.weight if gate and shared else None,
         activation=name, swiglu_limit=limit, backend=experts.backend,
     ).to(hidden_states.dtype).view(hidden_states.shape)  # fmt: skip
-    if apart and mlp:
-        out = out + (mlp(hidden_states) * gate(hidden_states).sigmoid() if gate else mlp(hidden_states))
+    if apart:
+        out = out + _run_shared(mlp, gate, hidden_states)
     experts.tally.serve("moe")
     tally.serve("block")
     return without_backward(out, hidden_states, *block.parameters()) if torch.is_grad_enabled() else out
+
+
+def _run_shared(mlp: Any, gate: Any, x: Tensor) -> Tensor:
+    y = mlp(x.to(mlp.down_proj.weight.dtype))
+    return (y if gate is None else y * gate(x.to(gate.weight.dtype)).sigmoid()).to(x.dtype)
 
 
 @torch.no_grad()
