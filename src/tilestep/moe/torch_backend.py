@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -111,9 +111,10 @@ def combine(y: Tensor, live: Tensor | None, topk_weights: Tensor, shared: Tensor
     tokens, top_k, hidden = y.shape
     step = max((_CPU_BLOCK if y.is_cpu else _DEVICE_BLOCK) // (top_k * hidden), 1)
     if tokens > step:
-        parts: list[Any] = [y, live, topk_weights, shared, out]
         for first in range(0, tokens, step):
-            combine(*[part if part is None else part[first : first + step] for part in parts])
+            some = slice(first, first + step)
+            own_live, own_shared = (None if part is None else part[some] for part in (live, shared))
+            combine(y[some], own_live, topk_weights[some], own_shared, out[some])
         return
     terms = y * topk_weights.float().unsqueeze(2)
     if live is not None:
