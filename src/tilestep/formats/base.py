@@ -11,9 +11,7 @@ from torch import Tensor
 
 from tilestep._runtime.target import BackendError, Target
 from tilestep.formats.inputs import InputFormat, scale_groups
-
-# The weights that are widened at a time. On a CPU they then stay in the cache, and fewer would cost more in calls.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**26
+from tilestep.formats.matmul.torch_products import float_matmul, new_spare
 
 
 class Matrix(NamedTuple):
@@ -120,8 +118,7 @@ class WeightFormat(ABC):
         """
         if scales is not None and self.inputs and self.inputs.group_size:
             rows, scales = scale_groups(rows.float(), scales, self.inputs.group_size), None
-        block = max((_CPU_BLOCK if rows.is_cpu else _DEVICE_BLOCK) // matrix.k, 1)
-        spare = rows.new_empty((min(block, matrix.n), matrix.k), dtype=torch.float32)
+        spare = new_spare(rows, matrix.n, matrix.k)
         result = spare.new_empty(rows.shape[0], matrix.n)
         for parts, some, place in zip(weights, rows.split(sizes), result.split(sizes), strict=True):
             self.matmul(some, parts, matrix, place, spare)
@@ -129,7 +126,7 @@ class WeightFormat(ABC):
 
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
         """Store rows x matrix^T in fp32 `out`. `spare` is fp32 scratch, K columns wide."""
-        torch.mm(rows.float(), self.dequantize(parts, matrix, torch.float32).t(), out=out)
+        float_matmul(rows.float(), self.dequantize(parts, matrix, torch.float32), out)
 
     def matmul_steps(self, target: Target, input_dtype: torch.dtype | None = None) -> Any:
         """The format's `MatmulSteps`, from the file of its name in `formats/gpu`. This imports Triton.

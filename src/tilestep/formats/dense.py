@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tilestep._core.checks import FLOATS
 from tilestep.formats.base import Matrix, Part, WeightFormat
+from tilestep.formats.matmul.torch_products import new_spare, widened_matmul
 
-_FEW_ROWS = 32
-_ROWS_APART = 2  # A CPU multiplies up to this many rows faster one by one.
+_FEW_ROWS = 3
 
 
 class Dense(WeightFormat):
@@ -36,43 +36,31 @@ class Dense(WeightFormat):
     def grouped_matmul(
         self, rows: Tensor, scales: Tensor | None, weights: Sequence[Sequence[Tensor]], sizes: list[int], matrix: Matrix
     ) -> Tensor:
-        """A CPU multiplies a few rows fastest if it widens no weight, but then rounds the fp32 sums to x's dtype.
+        """A CPU multiplies a few rows fastest if it widens no 16-bit weight, but then rounds the sums to 16 bits.
 
         So it rounds them in every batch. Those beyond fp16's range are kept, since a gate may be that large.
         """
-        if rows.is_cpu and sum(sizes) <= _ROWS_APART * len(sizes) and all(w.stride(1) == 1 for (w,) in weights):
-            result = rows.new_empty(rows.shape[0], matrix.n)
-            for_each_row = [weight for (weight,), size in zip(weights, sizes, strict=True) for _ in range(size)]
-            for weight, row, place in zip(for_each_row, rows.contiguous().unbind(), result.unbind(), strict=True):
-                torch.mv(weight, row, out=place)
-            if rows.dtype != torch.float16 or result.isfinite().all():
-                return result.float()
-        sums = super().grouped_matmul(rows, scales, weights, sizes, matrix)
-        if not rows.is_cpu:
-            return sums
-        rounded = sums.to(rows.dtype)
-        return sums.copy_(rounded.where(rounded.isfinite(), sums) if rows.dtype == torch.float16 else rounded)
+        if not rows.is_cpu or rows.dtype == torch.float32:
+            return super().grouped_matmul(rows, scales, weights, sizes, matrix)
+        result = _rounded_matmuls(rows.contiguous(), [weight for (weight,) in weights], sizes, matrix)
+        if rows.dtype == torch.float16 and not (finite := result.isfinite()).all():
+            return result.where(finite, super().grouped_matmul(rows, scales, weights, sizes, matrix))
+        return result.float()
 
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
         widened_matmul(rows, parts[0], out, spare)
 
 
-def widened_matmul(rows: Tensor, weight: Tensor, out: Tensor, spare: Tensor) -> Tensor:
-    """Multiply in fp32. The weight is widened a block of rows at a time into `spare`, which stays in a CPU's cache.
-
-    Autocast leaves alone a matmul that is given its `out`.
-    """
-    rows, count, step = rows.float(), rows.shape[0], spare.shape[0]
-    whole = weight.shape[0] == step
-    for block, place in [(weight, out)] if whole else zip(weight.split(step), out.split(step, 1), strict=True):
-        widened = block
-        if block.dtype != spare.dtype or not block.is_contiguous():
-            widened = (spare if block.shape[0] == step else spare[: block.shape[0]]).copy_(block)
-        if count <= _ROWS_APART:
-            for number in range(count):
-                torch.mv(widened, rows[number], out=place[number])
-        elif count <= _FEW_ROWS:  # With the weights on the left this takes 0.6 of the time, on AVX2.
-            place.copy_(torch.mm(widened, rows.t(), out=rows.new_empty(0)).t())
+def _rounded_matmuls(rows: Tensor, weights: Sequence[Tensor], sizes: list[int], matrix: Matrix) -> Tensor:
+    result, spare = rows.new_empty(rows.shape[0], matrix.n), None
+    if max(sizes) == 1 and all(weight.stride(1) == 1 for weight in weights):  # One token, in the fewest calls.
+        for weight, row, place in zip(weights, rows.unbind(), result.unbind(), strict=True):
+            torch.mv(weight, row, out=place)
+        return result
+    for weight, size, some, place in zip(weights, sizes, rows.split(sizes), result.split(sizes), strict=True):
+        if size <= _FEW_ROWS and weight.stride(1) == 1:
+            torch.mm(some, weight.t(), out=place)
         else:
-            torch.mm(rows, widened.t(), out=place)
-    return out
+            spare = new_spare(rows, matrix.n, matrix.k) if spare is None else spare
+            place.copy_(widened_matmul(some, weight, spare.new_empty(size, matrix.n), spare))
+    return result

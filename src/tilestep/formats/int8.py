@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tilestep._core.checks import FLOATS
 from tilestep.formats.base import Matrix, Part, WeightFormat
-from tilestep.formats.dense import widened_matmul
 from tilestep.formats.inputs import InputFormat, quantize_rows
+from tilestep.formats.matmul.torch_products import widened_matmul
 
 _EXACT_SUM = 2**24  # fp32 holds every integer up to this.
 _EXACT_TERMS = _EXACT_SUM // (128 * 128)

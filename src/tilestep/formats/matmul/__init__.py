@@ -1,1 +1,1 @@
-"""Multiplying by a matrix of any format on a GPU. The experts and the dense projections share this."""
+"""Multiplying by a matrix of any format. The experts and the dense projections share this."""
