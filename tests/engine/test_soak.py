@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from types import SimpleNamespace
 
 import psutil
@@ -59,10 +58,8 @@ def soak(tmp_path_factory):
     settings = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
     if not ON_GPU:
         settings |= {**ON_CPU, "TILESTEP_VLLM_BACKEND": "torch", "VLLM_CACHE_ROOT": str(folder / "cache")}
-    began = time.monotonic()
     with Server("plugin", arguments, environment(**settings), folder / "log", 900) as server:
         server.wait_until_ready()
-        print(f"the server started in {time.monotonic() - began:.1f} s")
         server.call("tilestep_log_compiles")
         # The allocators and vLLM's own kernels settle in the first third. There are more clients than rows.
         outcomes = run_traffic(server, ROWS + 2, SECONDS / 3, seed=0)

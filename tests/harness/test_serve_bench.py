@@ -69,6 +69,13 @@ def test_a_speedup_compares_the_sides_in_each_repeat():
     assert rows["prompt tokens from the cache, %"].median("stock") == 25
 
 
+def test_a_start_is_shown_if_it_was_timed(tmp_path):
+    code, text = tilestep(
+        "serve-bench", "--from", stored(tmp_path / "a.json", stock=STOCK, plugin=replace(PLUGIN, start_seconds=71.6))
+    )
+    assert code == 0 and "The plugin server took 72 s to start" in text and "The stock server took" not in text
+
+
 def test_kernels_that_overlap_count_once():
     million = 10**6
     spans = [(0, 4, "a"), (1, 1, "inside"), (3, 3, "void b"), (10, 2, "a")]

@@ -68,6 +68,10 @@ class Side:
     loads: dict[str, Timings]
     log_probs: LogProbs
     parts: dict[str, Count] = field(default_factory=dict)  # As `tilestep.integrations.vllm.counts` gives them.
+    start_seconds: float | None = None  # None if the servers started together, and so slowed each other.
+
+    def __post_init__(self) -> None:
+        _check_figures(self.start_seconds or 0)
 
 
 @dataclass

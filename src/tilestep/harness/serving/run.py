@@ -101,14 +101,15 @@ class _Driver:
     server: Server
     client: Worker
     about: dict[str, Any]
+    start_seconds: float
 
     @classmethod
     def ready(cls, server: Server, client: Worker, begin: Callable[[str], None]) -> "_Driver":
         begin(f"{server.side}: starting")
-        server.wait_until_ready()
+        seconds = server.wait_until_ready()
         if server.side == PLUGIN and not server.call("tilestep_parts"):
             raise server.failure("has not loaded the plugin. Install tilestep with pip, and see VLLM_PLUGINS")
-        return cls(server, client, server.call("tilestep_describe"))
+        return cls(server, client, server.call("tilestep_describe"), round(seconds, 1))
 
     def send(self, load: Load, purpose: str) -> dict[str, Any]:
         server = self.server
@@ -161,6 +162,7 @@ def _measure(drivers: Sequence[_Driver], setup: Setup, begin: Callable[[str], No
         log_probs, about = ask_log_probs(driver.server, driver.about["vocabulary"]), driver.about
         timings = {load.name: Timings([], None) for load in setup.loads}
         sides.append(Side(datetime.date.today().isoformat(), about["machine"], about["tilestep"], timings, log_probs))
+        sides[-1].start_seconds = driver.start_seconds if len(drivers) == 1 else None
     pairs = list(zip(drivers, sides, strict=True))
     for load in setup.loads:
         for driver in drivers:

@@ -79,12 +79,13 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self._keeper.communicate()
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self) -> float:
+        """The seconds since it was started."""
         while time.monotonic() - self._started < self._timeout:
             if (status := self._keeper.poll()) is not None:
                 raise self.failure(f"ended with status {status} before it was ready")
             with suppress(OSError, HTTPException), _direct.open(self._url("/health"), timeout=5):
-                return
+                return time.monotonic() - self._started
             time.sleep(0.2)
         raise self.failure(f"was not ready after {self._timeout:g} s; --timeout gives it longer")
 
