@@ -206,3 +206,11 @@ def test_lengths_are_not_frozen_in_a_graph(gpu, case):
     graph.replay()
     case.compare(arguments, result, expected)
     assert_same(result, case.run(eager))
+
+
+@pytest.mark.parametrize("sequences", [1, 3])
+@pytest.mark.parametrize(("dtype", "other"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_an_update_ignores_autocast(sequences, dtype, other):
+    x, state, weight = (torch.ones(shape, dtype=dtype) for shape in [(sequences, 8), (sequences, 8, 3), (8, 4)])
+    with torch.autocast("cpu", dtype=other):
+        assert_same(causal_conv1d_update(x, state, weight), 4 * x)

@@ -110,3 +110,9 @@ def test_any_strides_and_index_dtypes(where, gather, dtype):
     assert_same(
         compute_slot_mapping(table, 10, starts, positions, out=out, **options), where.ints([15, 22, 10, -1], dtype)
     )
+
+
+def test_the_callers_tensors_can_still_be_resized(gather):
+    table, starts, positions, out = map(torch.tensor, ([[7, 2]], [0, 2], [0, 1], [0, 0]))
+    assert compute_slot_mapping(table, 4, starts, positions, gather=gather, out=out).tolist() == [28, 29]
+    assert all(len(tensor.resize_(64)) == 64 for tensor in (table, starts, positions, out))

@@ -152,3 +152,11 @@ def test_quantising_keeps_the_weight(format, bound):
     weight = torch.randn(200, 300, generator=torch.Generator().manual_seed(0))
     projection = Projection.quantize(weight, format)
     assert projection.format == format and (projection.dequantize() - weight).norm() <= bound * weight.norm()
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_bias_is_added_before_the_sum_is_rounded(tokens):
+    """257 is not a bf16."""
+    weight, bias = torch.tensor([[256.0, 1]]).bfloat16(), torch.tensor([-256.0]).bfloat16()
+    (y,), _ = norm_linear(torch.ones(tokens, 2).bfloat16(), [Projection(weight, bias=bias)])
+    assert y.tolist() == [[1]] * tokens

@@ -36,6 +36,14 @@ class Part(NamedTuple):
     shapes: Sequence[tuple[int, ...]]  # Any one of these, for one expert.
 
 
+class RowGroup(NamedTuple):
+    """Consecutive rows that meet one matrix."""
+
+    size: int
+    parts: Sequence[Tensor]
+    bias: Tensor | None
+
+
 @dataclass(frozen=True)
 class WeightFormat(ABC):
     """How a matrix is stored and multiplied. A format holds no tensor, and its fields are integers.
@@ -109,20 +117,22 @@ class WeightFormat(ABC):
     def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
         """[N, K], in fp32 or float64, with its rows in the order of the codes'. In float64 this defines the format."""
 
-    def grouped_matmul(
-        self, rows: Tensor, scales: Tensor | None, weights: Sequence[Sequence[Tensor]], sizes: list[int], matrix: Matrix
-    ) -> Tensor:
-        """For the "torch" back end: fp32 [rows, N]. The first `sizes[0]` rows meet the parts `weights[0]`, and so on.
-
-        The rows are floats, or codes with their `scales`.
-        """
+    def grouped_matmul(self, rows: Tensor, scales: Tensor | None, groups: Sequence[RowGroup], matrix: Matrix) -> Tensor:
+        """For the "torch" back end: the products in fp32, [rows, N]. The rows are floats, or codes with `scales`."""
         if scales is not None and self.inputs and self.inputs.group_size:
             rows, scales = scale_groups(rows.float(), scales, self.inputs.group_size), None
         spare = new_spare(rows, matrix.n, matrix.k)
         result = spare.new_empty(rows.shape[0], matrix.n)
-        for parts, some, place in zip(weights, rows.split(sizes), result.split(sizes), strict=True):
-            self.matmul(some, parts, matrix, place, spare)
-        return result if scales is None else result.mul_(scales)
+        sizes = [group.size for group in groups]
+        places = result.split(sizes)
+        for group, some, place in zip(groups, rows.split(sizes), places, strict=True):
+            self.matmul(some, group.parts, matrix, place, spare)
+        if scales is not None:
+            result *= scales
+        for group, place in zip(groups, places, strict=True):
+            if group.bias is not None:
+                place += group.bias
+        return result
 
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
         """Store rows x matrix^T in fp32 `out`. `spare` is fp32 scratch, K columns wide."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS
-from tilestep.formats.base import Matrix, Part, WeightFormat
+from tilestep.formats.base import Matrix, Part, RowGroup, WeightFormat
 from tilestep.formats.matmul.torch_products import new_spare, widened_matmul
 
 _FEW_ROWS = 3
@@ -33,25 +33,25 @@ class Dense(WeightFormat):
     def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
         return parts[0].to(dtype)
 
-    def grouped_matmul(
-        self, rows: Tensor, scales: Tensor | None, weights: Sequence[Sequence[Tensor]], sizes: list[int], matrix: Matrix
-    ) -> Tensor:
+    def grouped_matmul(self, rows: Tensor, scales: Tensor | None, groups: Sequence[RowGroup], matrix: Matrix) -> Tensor:
         """A CPU multiplies a few rows fastest if it widens no 16-bit weight, but then rounds the sums to 16 bits.
 
-        So it rounds them in every batch. Those beyond fp16's range are kept, since a gate may be that large.
+        So it rounds them in every batch, unless a bias is still to be added. Those beyond fp16's range are kept, since
+        a gate may be that large.
         """
-        if not rows.is_cpu or rows.dtype == torch.float32:
-            return super().grouped_matmul(rows, scales, weights, sizes, matrix)
-        result = _rounded_matmuls(rows.contiguous(), [weight for (weight,) in weights], sizes, matrix)
+        if not rows.is_cpu or rows.dtype == torch.float32 or groups[0].bias is not None:
+            return super().grouped_matmul(rows, scales, groups, matrix)
+        result = _rounded_matmuls(rows.contiguous(), groups, matrix)
         if rows.dtype == torch.float16 and not (finite := result.isfinite()).all():
-            return result.where(finite, super().grouped_matmul(rows, scales, weights, sizes, matrix))
+            return result.where(finite, super().grouped_matmul(rows, scales, groups, matrix))
         return result.float()
 
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
         widened_matmul(rows, parts[0], out, spare)
 
 
-def _rounded_matmuls(rows: Tensor, weights: Sequence[Tensor], sizes: list[int], matrix: Matrix) -> Tensor:
+def _rounded_matmuls(rows: Tensor, groups: Sequence[RowGroup], matrix: Matrix) -> Tensor:
+    sizes, weights = [group.size for group in groups], [group.parts[0] for group in groups]
     result, spare = rows.new_empty(rows.shape[0], matrix.n), None
     if max(sizes) == 1 and all(weight.stride(1) == 1 for weight in weights):  # One token, in the fewest calls.
         for weight, row, place in zip(weights, rows.unbind(), result.unbind(), strict=True):

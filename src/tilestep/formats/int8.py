@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS
-from tilestep.formats.base import Matrix, Part, WeightFormat
+from tilestep.formats.base import Matrix, Part, RowGroup, WeightFormat
 from tilestep.formats.inputs import InputFormat, quantize_rows
 from tilestep.formats.matmul.torch_products import widened_matmul
 
@@ -43,15 +43,13 @@ class Int8(RowScaled):
     # fp32 and float64 now and then put one hidden value on different sides of a rounding boundary.
     tolerance = 1 / 127
 
-    def grouped_matmul(
-        self, rows: Tensor, scales: Tensor | None, weights: Sequence[Sequence[Tensor]], sizes: list[int], matrix: Matrix
-    ) -> Tensor:
+    def grouped_matmul(self, rows: Tensor, scales: Tensor | None, groups: Sequence[RowGroup], matrix: Matrix) -> Tensor:
         """Most codes are far below 127, so rows of several thousand are usually exact in fp32 too."""
         if not (rows.is_cpu and _has_int8_dot()):
             floats = rows.float()
             if matrix.k <= _EXACT_TERMS or floats.abs().sum(1).max() <= _EXACT_SUM // 128:
                 rows = floats
-        return super().grouped_matmul(rows, scales, weights, sizes, matrix)
+        return super().grouped_matmul(rows, scales, groups, matrix)
 
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
         """The rows are int8, or fp32 if all their sums are exact in it."""

@@ -26,13 +26,14 @@ class _Lookup(NamedTuple):
 
 
 def _on_host(indices: Tensor) -> Array:
-    return indices.cpu().numpy().astype(np.int64, copy=False)
+    """A copy, since a tensor that NumPy has seen can never be resized."""
+    return indices.to("cpu", torch.int64, copy=True).numpy()
 
 
 def token_requests(call: SlotCall) -> Array:
     """Each token's table row, or -1."""
     rows = batch_rows(call)
-    starts = _on_host(call.query_start_loc)[: rows + 1].copy()
+    starts = _on_host(call.query_start_loc)[: rows + 1]
     owners = np.full(rows + 2, -1)
     owners[1:-1] = np.arange(rows) if call.idx_mapping is None else _on_host(call.idx_mapping)
     if starts.min() < 0:  # Engines pad the list with -1. A row that ends there is padding.
@@ -52,8 +53,7 @@ def _look_up(storage: Tensor, group: Group, request: Array, position: Array) -> 
     column = position // group.kernel_block
     found = wanted & (request < group.rows) & (column < group.columns)
     if group.rows and group.columns:
-        table, places = group.view(storage), (request * found, column * found)
-        entry = table.numpy()[places].astype(np.int64) if table.is_cpu else _on_host(table[places])
+        entry = _on_host(group.view(storage)[torch.from_numpy(request * found), torch.from_numpy(column * found)])
     else:
         entry = np.zeros_like(position)
     return _Lookup(wanted, found, entry, (entry - column) * group.kernel_block + position)
@@ -66,14 +66,11 @@ def _too_large(lookup: _Lookup, out_dtype: torch.dtype) -> Array:
 
 def slot_mappings(groups: Sequence[Group], call: SlotCall) -> None:
     request, position, out = token_requests(call), _on_host(call.positions), call.out
-    host = out if out.is_cpu else torch.empty_like(out, device="cpu")
-    slots = np.atleast_2d(host.numpy())
-    slots[...] = PAD_SLOT
-    for group, row in zip(groups, slots[:, : len(position)], strict=True):
+    slots = np.full(out.shape, PAD_SLOT, np.int64)
+    for group, row in zip(groups, np.atleast_2d(slots)[:, : len(position)], strict=True):
         lookup = _look_up(call.block_table, group, request, position)
         np.copyto(row, lookup.slot, where=lookup.found & (lookup.entry >= 0) & ~_too_large(lookup, out.dtype))
-    if host is not out:
-        out.copy_(host)
+    out.copy_(torch.from_numpy(slots))
 
 
 def check_slot_values(groups: Sequence[Group], call: SlotCall) -> None:

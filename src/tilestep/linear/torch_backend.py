@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilestep.formats.base import RowGroup
 from tilestep.linear.arguments import LinearCall
 from tilestep.linear.projection import Projection
 
@@ -27,5 +28,4 @@ def _project(rows: Tensor, projection: Projection) -> Tensor:
         return rows.new_empty(0, matrix.n)
     if format.inputs:
         rows, scales = format.inputs.quantize(rows)
-    result = format.grouped_matmul(rows, scales, [projection._parts], [count], matrix)
-    return result if projection.bias is None else result.add_(projection.bias)
+    return format.grouped_matmul(rows, scales, [RowGroup(count, projection._parts, projection.bias)], matrix)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilestep.formats.base import RowGroup
 from tilestep.moe.activations import Activation
 from tilestep.moe.arguments import MoeCall
 from tilestep.moe.weights import ExpertWeights
@@ -143,9 +144,8 @@ def _grouped_matmul(
     inputs: Inputs, experts: Sequence[int], sizes: list[int], weights: ExpertWeights, projection: str
 ) -> Tensor:
     banks, bias = weights._parts(projection), weights._bias(projection)
-    parts = [[bank[expert] for bank in banks] for expert in experts]
-    result = weights._format.grouped_matmul(*inputs, parts, sizes, weights._matrix(projection))
-    if bias is not None:
-        for expert, place in zip(experts, result.split(sizes), strict=True):
-            place += bias[expert]
-    return result
+    groups = [
+        RowGroup(size, [bank[expert] for bank in banks], None if bias is None else bias[expert])
+        for expert, size in zip(experts, sizes, strict=True)
+    ]
+    return weights._format.grouped_matmul(*inputs, groups, weights._matrix(projection))

@@ -93,9 +93,9 @@ def table(run: ServingRun) -> Table:
 
 
 def notes(run: ServingRun) -> Iterator[str]:
-    for name, side in run.sides.items():
+    for which, side in run.sides.items():
         if side.start_seconds is not None:
-            yield f"The {name} server took {side.start_seconds:.0f} s to start."
+            yield f"The {which} server took {side.start_seconds:.0f} s to start."
     for name, count in plugin.parts.items() if (plugin := run.side(PLUGIN)) else ():
         for reason, times in count["reasons"].items():
             yield f"Handed back to vLLM, {times:,} of {name}: {reason}"

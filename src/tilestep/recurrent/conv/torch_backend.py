@@ -99,9 +99,9 @@ def _convolve_one_token(call: Update, line: Tensor) -> None:
     """The same sums as `Filter`'s, in fewer operations, since the taps stay where they lie."""
     weight, (dim, width) = call.weight, call.weight.shape
     history = line[:, : width - 1]
-    z = torch.cat([history, call.x.reshape(dim, 1)], 1)
+    z = torch.cat([history.float(), call.x.reshape(dim, 1).float()], 1)  # Autocast refuses some mixes of 16 bits.
     history.copy_(z[:, 1:])
-    first, *others = z.float().mul_(weight).unbind(1)
+    first, *others = z.mul_(weight).unbind(1)
     y = first + (0 if call.bias is None else call.bias)
     for product in others:
         y.add_(product)
