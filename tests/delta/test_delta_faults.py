@@ -139,6 +139,15 @@ def test_a_nan_stays_in_its_own_sequence(off_ascend):
     assert_same(got, want)
 
 
+@pytest.mark.parametrize("column", [0, -1], ids=["b", "a"])
+def test_a_nan_in_one_gate_is_not_hidden(off_ascend, column):
+    case = PrefillCase("", [5, 6], SMALL)
+    arguments = case.arguments(off_ascend.device, off_ascend.backend)
+    arguments["ba"][7, column] = torch.nan
+    spoilt = case.run(arguments).isnan().any(1)
+    assert spoilt[7:].all() and not spoilt[:5].any()
+
+
 @pytest.mark.parametrize("starts", [[2, 5, 7], [0, 3, -1], [0, 4, 99], [-3, 4, 9]])
 @pytest.mark.parametrize("kind", [PrefillCase, UpdateCase])
 def test_wrong_starts_are_padding(off_ascend, kind, starts):

@@ -134,8 +134,7 @@ def delta_rule(target):
     wanted = HOPPER_MMA[1] if target.arch == 90 else "mma|mfma"
     assert matmuls and all(re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]) for binary in matmuls)
     *alone, in_prefill = (summed_layouts(each) for each in (*decode, *compiled) if each.name == "delta_update")
-    # A small batch has the code once for each of a key head's two value heads.
-    assert alone and in_prefill and all(each in (in_prefill, 2 * in_prefill) for each in alone), (
+    assert alone and in_prefill and all(each == in_prefill for each in alone), (
         "a token's bits would depend on the batch or the function"
     )
     only_the_variant_that_runs()
@@ -325,6 +324,10 @@ def launch_paths(target):
                     case.run(arguments)
             runs.append(launches.copy())
             launches.clear()
+        triton_compat.TESTED_LAUNCHERS = [release(triton.__version__)]
+        with assume(replace(target, index=0)):
+            run(delta.update(delta.QWEN, 1))
+        (decode,) = launches
     given = {value.data_ptr() for arguments in inputs for value in arguments.values() if torch.is_tensor(value)}
     weights = [arguments["weights"].w13 for arguments in inputs if "x" in arguments and "weights" in arguments]
     given |= {(w13 if torch.is_tensor(w13) else w13[0]).data_ptr() for w13 in weights}
@@ -335,6 +338,7 @@ def launch_paths(target):
             assert all(launch.pointers[:-2]) and launch.stream == stub_cuda.STREAM, launch
             launch.pointers = [pointer in given and pointer for pointer in launch.pointers]
         assert direct == public
+    assert (decode.setup[:3], decode.cluster) == ((32, 1, 1), (2, 1, 1)), "each key head has a cluster of two programs"
     stacked = [w13.data_ptr() for w13 in weights if torch.is_tensor(w13)]
     assert stacked and all(any(address in launch.pointers for launch in runs[0]) for address in stacked)
 

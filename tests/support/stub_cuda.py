@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
 STREAM = 0x5151
+CLUSTER_DIMENSION = 4  # A kind of launch attribute.
 SOURCE = """
 void (*on_launch)(void *, void *, void **);
 int cuLaunchKernelEx(void *config, void *function, void **parameters, void **extra) {
@@ -24,13 +25,17 @@ int cuCtxGetCurrent(void **context) { *context = &on_launch; return 0; }
 """
 
 
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("kind", ctypes.c_uint), ("padding", ctypes.c_uint), ("value", ctypes.c_uint * 16))
+
+
 class LaunchConfig(ctypes.Structure):
     _fields_ = (
         ("grid", ctypes.c_uint * 3),
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_uint),
         ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(LaunchAttribute)),
         ("attribute_count", ctypes.c_uint),
     )
 
@@ -56,7 +61,9 @@ def install(target, folder, binaries):
             values["pointers" if pointer else "scalars"].append(value)
         config = config.contents
         setup = (*config.grid, *config.block, config.shared_bytes, config.attribute_count)
-        launches.append(SimpleNamespace(name=binary.name, setup=setup, stream=config.stream, **values))
+        attributes = {each.kind: tuple(each.value[:3]) for each in config.attributes[: config.attribute_count]}
+        cluster = attributes.get(CLUSTER_DIMENSION)
+        launches.append(SimpleNamespace(name=binary.name, setup=setup, cluster=cluster, stream=config.stream, **values))
 
     def load_binary(*arguments):
         """The module and function handles, registers, spills and the most threads."""

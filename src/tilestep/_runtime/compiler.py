@@ -61,7 +61,8 @@ def compile_launch(launch: Launch, target: Target) -> Any:
         options["launch_pdl"] = True
     if launch.registers and target.has_ptx:
         options["maxnreg"] = launch.registers
-    key = (id(launch.kernel), target, launch.alone, *(tuple(part.items()) for part in (*signature, options)))
+    parts = (tuple(part.items()) for part in (*signature, options))
+    key = (id(launch.kernel), target, launch.alone, launch.cluster, *parts)
     if key not in _compiled:  # Asked outside the lock, so that a kernel which is ready never waits for another.
         with _compiling:
             if key not in _compiled:
@@ -114,6 +115,8 @@ def _build(launch: Launch, signature: triton_compat.Signature, target: Target, o
     binary = triton_compat.compile_kernel(launch.kernel, signature, target, options)
     if launch.alone:
         triton_compat.claim_shared_memory(binary, target.shared_bytes)
+    if launch.cluster > 1:
+        triton_compat.launch_in_clusters(binary, launch.cluster)
     if target.index is not None:
         with device_module(target).device(target.index):
             binary[1, 1, 1]  # Indexing loads the binary.

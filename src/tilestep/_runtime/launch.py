@@ -73,6 +73,7 @@ class Launch:
     wait: Wait = Wait.NONE
     registers: int | None = None  # The most that a thread may have on NVIDIA, so that more programs share a core.
     alone: bool = False  # A program claims all of its core's shared memory, so that no other runs beside it.
+    cluster: int = 1  # The programs that run together for each place in the grid, up to `Target.largest_cluster`.
     fuses: bool = False  # Whether the compiler may make one fma of a product and a sum, which changes the rounding.
 
 

@@ -40,7 +40,7 @@ def build_program(pipeline: Pipeline) -> Callable[..., None]:
     for launch, binary in zip(pipeline.launches, binaries, strict=True):
         grid = [source(size) for size in (*launch.grid, 1, 1)[:3]]
         if interpreted:
-            call = _interpreter_call(function, launch, ", ".join(grid))
+            call = _interpreter_call(function, launch, ", ".join([f"({grid[0]}) * {launch.cluster}", *grid[1:]]))
         elif target.index is None:
             continue  # Tests assume a target with no device in order to compile for it.
         elif target.vendor == "npu":

@@ -58,6 +58,12 @@ class Target:
         """Whether a kernel can start while the one before it drains (programmatic dependent launch)."""
         return self.has_ptx and int(self.arch) >= 90
 
+    @property
+    def largest_cluster(self) -> int:
+        """How many programs can be made to run at the same time, so that they may wait for each other."""
+        launches = self.has_ptx and int(self.arch) // 10 in (9, 10) and _triton_compat().has_tested_launcher()
+        return 4 if launches or self.vendor == "interpreter" else 1
+
 
 # The interpreter takes an H100's tiles, so that it tests the indexing that a GPU runs.
 INTERPRETER = Target("interpreter", "interpreter", 0, 132, 232448)

@@ -77,8 +77,17 @@ def compile_kernel(kernel: Any, signature: Signature, target: Any, options: dict
 def claim_shared_memory(binary: Any, nbytes: int) -> None:
     """Launch a binary that is not yet loaded with at least this much. It only affects speed, so it may do nothing."""
     if has_tested_launcher() and binary.metadata.shared < nbytes:
-        binary.metadata = binary.metadata._replace(shared=nbytes)
-        binary.packed_metadata = triton.compiler.make_backend(binary.metadata.target).pack_metadata(binary.metadata)
+        _change_launch(binary, shared=nbytes)
+
+
+def launch_in_clusters(binary: Any, size: int) -> None:
+    """Start `size` programs for each place in the grid. Compiling for that would split each tensor among them."""
+    _change_launch(binary, num_ctas=size)
+
+
+def _change_launch(binary: Any, **changes: int) -> None:
+    binary.metadata = binary.metadata._replace(**changes)
+    binary.packed_metadata = triton.compiler.make_backend(binary.metadata.target).pack_metadata(binary.metadata)
 
 
 def report_compilation(kernel: Any, signature: Signature, device: int | None, options: dict[str, Any]) -> None:

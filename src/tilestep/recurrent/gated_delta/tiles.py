@@ -64,6 +64,10 @@ class DeltaShape:
         """Up to this many, the smallest slices of all their states each get a core."""
         return target.cores * self.group_rows // self.heads.value_dim
 
+    def cluster(self, target: Target) -> int:
+        """The programs among which an update shares a key head's value heads."""
+        return max(size for size in range(1, target.largest_cluster + 1) if self.heads.group % size == 0)
+
     def update_tiles(self, target: Target) -> UpdateTiles:
         """A thread holds 64 numbers of a head's state. With 8 warps, 128 registers let two programs share a core."""
         elements = block_of(self.heads.head_k_dim) * block_of(self.heads.head_v_dim)

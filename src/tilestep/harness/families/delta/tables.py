@@ -32,6 +32,7 @@ CHECKS: list[Case] = [
     _SPECULATIVE,
     replace(_SPECULATIVE, label="update, speculative at width 1", heads=(1, 1, 16, 16), width=1, fresh=[0]),
     replace(_SPECULATIVE, label="update, speculative and scattered", heads=(1, 1, 16, 16), other_rows=3),
+    replace(_SPECULATIVE, label="update, six value heads to a key head", heads=(2, 12, 16, 16)),
 ]
 
 QWEN: HeadSizes = (16, 32, 128, 128)  # Qwen3.5-35B's and Qwen3-Next's.

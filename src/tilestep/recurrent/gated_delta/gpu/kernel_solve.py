@@ -156,7 +156,7 @@ def delta_solve(
         scale_ptrs, _ = token_tile(scales_ptr + place * NUM_SCALES, NUM_SCALES, NUM_SCALES, CHUNK, NUM_SCALES)
         tl.store(scale_ptrs, tl.reshape(tl.join(even, odd), [CHUNK, NUM_SCALES]), mask=inside[:, None])
         # Below the diagonal this is at most beta, which is at most 2. Above it, it could overflow.
-        between = tl.exp2(tl.minimum(g[:, None] - origin[None, :], 1.0))
+        between = tl.exp2(tl.minimum(g[:, None] - origin[None, :], 1.0, tl.PropagateNan.ALL))
         square_ptrs, square_mask = square_tile(squares_ptr, place, length - offset, CHUNK)
         tl.store(square_ptrs + CHUNK, narrow(qk * between, dtype), mask=square_mask)
         systems += ((kk * between).to(tl.float32 if dtype == tl.float32 else tl.float16),)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilestep._device.cache import prefetch
+from tilestep._device.cluster import cluster_arrive, cluster_wait, place_in_cluster
 from tilestep._device.indexing import load_index
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_release, pdl_wait, pdl_wait_then_release
@@ -120,6 +121,7 @@ def _prefetch_states(
     drafts: tl.tuple,
     sequence: tl.tensor,
     first_head: tl.tensor,
+    HEADS: tl.constexpr,
 ) -> None:
     """Have L2 fetch what the program will read. The indices may not be written yet, and a wrong line does no harm."""
     listed, lines = (sequence >= 0) & (sequence < batch.num_seqs), batch.state_indices
@@ -130,7 +132,7 @@ def _prefetch_states(
         column = tl.minimum(tl.maximum(accepted, 1), drafts.num_columns) - 1
         source = load_index(lines.ptr + column * drafts.column_stride, sequence, lines.stride, listed, -1, True)
     offsets, mask = _folded_tile(pool, sizes, 128)
-    for member in range(sizes.group):
+    for member in range(HEADS):
         head_ptr = pool.ptr + source * pool.line_stride + (first_head + member).to(tl.int64) * pool.head_stride
         prefetch(head_ptr + offsets, mask & is_line(batch, source))
         part, _, channels, used = _head_inputs(sizes, first_head + member)
@@ -171,18 +173,17 @@ def _load_head(
     source: tl.tensor,
     resumes: tl.tensor,
     head: tl.tensor,
-    wanted: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
     """A value head's conv history, taps and bias, and its state."""
     part, _, channels, used = _head_inputs(sizes, head)
-    filtered = used & (part != _Z) & wanted
+    filtered = used & (part != _Z)
     offsets, mask = _folded_tile(pool, sizes, 1)
     state_ptr = pool.ptr + head.to(tl.int64) * pool.head_stride + source * pool.line_stride
     history_ptrs = history_ptr + channels * conv.channel_stride
     history = load_history(history_ptrs, conv.column_stride, filtered & resumes, conv.width - 1)
     taps = load_history(conv.weight_ptr + channels * conv.weight_stride, conv.tap_stride, filtered, conv.width)
     bias = fetch_bias(conv.bias_ptr, channels, filtered, conv.bias_stride).to(tl.float32)
-    return history, taps, bias, tl.load(state_ptr + offsets, mask=mask & resumes & wanted, other=0.0)
+    return history, taps, bias, tl.load(state_ptr + offsets, mask=mask & resumes, other=0.0)
 
 
 @triton.jit
@@ -199,28 +200,32 @@ def delta_update(
     drafts: tl.tuple,
     max_query_len: tl.int32,
     PREFETCH: tl.constexpr,
-    LOOK_AHEAD: tl.constexpr,
+    CLUSTER: tl.constexpr,
     IN_PREFILL: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes one key head of one sequence, so nobody else touches that head's conv state.
+    """A cluster of programs takes one key head of one sequence, so nobody else touches that head's conv state.
 
-    With 16 key heads and 32 value heads, program 17 has key head 1 of sequence 1. It takes value head 2, with the
-    whole state in registers, through all of the sequence's tokens, and then value head 3. Both convolve q and k, and
-    the last one stores their history. With LOOK_AHEAD, it loads head 3 before it works on head 2.
+    With 16 key heads and 32 value heads, cluster 17 has key head 1 of sequence 1, and so value heads 2 and 3. With
+    CLUSTER = 2 each has a program, and with CLUSTER = 1 one program takes them in turn. A value head goes through all
+    of the sequence's tokens with its whole state in registers. Both convolve q and k, and the last one stores their
+    history, once the other has read it.
 
     IN_PREFILL, it takes only the one-token sequences. The scan before it never touches those, so the two run side by
     side. One program waits for the scan, so that this kernel's end means the end of both.
     """
-    first_head, number = tl.program_id(0) % sizes.k_heads * sizes.group, tl.program_id(0) // sizes.k_heads
+    heads: tl.constexpr = sizes.group // CLUSTER
+    cluster, rank = place_in_cluster(CLUSTER, PTX)
+    first_head, number = cluster % sizes.k_heads * sizes.group + rank * heads, cluster // sizes.k_heads
     if IN_PREFILL:
         pdl_release(PDL)
         if tl.program_id(0) == 0:  # This program has the tokens before the first sequence, and there are seldom any.
             pdl_wait(PDL)
     else:
         if PREFETCH:
-            _prefetch_states(sizes, conv, pool, batch, drafts, number - (batch.starts.ptr is not None), first_head)
+            sequence = number - (batch.starts.ptr is not None)
+            _prefetch_states(sizes, conv, pool, batch, drafts, sequence, first_head, heads)
         pdl_wait_then_release(PDL)
     sequence, start, length, valid = update_bounds(
         batch.starts.ptr, batch.starts.stride, number, batch.num_seqs, batch.num_tokens, max_query_len
@@ -241,7 +246,7 @@ def delta_update(
     if not live:
         for token in range(length):
             row, found = row_of(batch, start + token, token < length)
-            for member in range(sizes.group):
+            for member in range(heads):
                 _store_head(out, sizes, first_head + member, row, found, tl.zeros([sizes.BLOCK_V], tl.float32))
         return
 
@@ -249,23 +254,14 @@ def delta_update(
     lanes = tl.arange(0, sizes.BLOCK_V)
     norm_weight = tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, mask=lanes < sizes.V)
     history_ptr = conv.pool_ptr + line * conv.line_stride + first_column * conv.column_stride
-    if LOOK_AHEAD:
-        next_token = _load_token(qkvz, batch, gates, sizes, first_head, start, live, PTX)
-        next_head = _load_head(sizes, conv, pool, history_ptr, source, resumes, first_head, live)
-    for member in tl.range(sizes.group, loop_unroll_factor=sizes.group if LOOK_AHEAD else None):
-        head, more = first_head + member, member + 1 < sizes.group
-        if LOOK_AHEAD:
-            ahead, following = next_token, tl.where(more, head + 1, head)
-            history, taps, bias, stored = next_head
-            next_token = _load_token(qkvz, batch, gates, sizes, following, start, more, PTX)
-            next_head = _load_head(sizes, conv, pool, history_ptr, source, resumes, following, more)
-        else:
-            history, taps, bias, stored = _load_head(sizes, conv, pool, history_ptr, source, resumes, head, live)
-            ahead = _load_token(qkvz, batch, gates, sizes, head, start, live, PTX)
+    for member in range(heads):
+        head = first_head + member
+        history, taps, bias, stored = _load_head(sizes, conv, pool, history_ptr, source, resumes, head)
+        ahead = _load_token(qkvz, batch, gates, sizes, head, start, live, PTX)
         state, head_ptr = stored.to(tl.float32), pool.ptr + head.to(tl.int64) * pool.head_stride
         part, _, channels, used = _head_inputs(sizes, head)
         filtered = used & (part != _Z)
-        owned = filtered & ((part == _V) | (member == sizes.group - 1))
+        owned = filtered & ((part == _V) | (head % sizes.group == sizes.group - 1))
         line_ptrs = conv.pool_ptr + line * conv.line_stride + channels * conv.channel_stride
         for token in range(length):
             row, found, loaded, beta, log_decay = ahead
@@ -276,14 +272,18 @@ def delta_update(
             o, state = _step(state, _normalise_keys(inputs, sizes), beta, tl.exp(log_decay), sizes)
             # Every thread must have read the old states before another overwrites them.
             tl.debug_barrier()
+            if token == 0:
+                cluster_arrive(CLUSTER, PTX)
             target, stores = line, token == length - 1
             if drafts is not None:
                 target = _draft_line(batch, drafts, sequence, token, live)
                 stores = is_line(batch, target)
             if stores:
                 tl.store(head_ptr + target * pool.line_stride + offsets, narrow(state, pool.ptr.dtype.element_ty), mask)
-            _store_window(conv, line_ptrs, owned, window, token, length, drafts is not None)
             z = _part(inputs, _Z, sizes.BLOCK_V)
             y = gated_norm(o, z, norm_weight, norm.eps, sizes.V, norm.silu_gate, PTX)
             _store_head(out, sizes, head, row, found, y)
+            if token == 0:
+                cluster_wait(CLUSTER, PTX)
+            _store_window(conv, line_ptrs, owned, window, token, length, drafts is not None)
             history = window[1:]

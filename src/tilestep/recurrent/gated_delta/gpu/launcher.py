@@ -30,7 +30,8 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     shape = DeltaShape(call.weights._heads, call.qkvz.element_size())
     if call.is_update:
         pipeline.variants += [_update(call, shape, target, args, few) for few in (False, True)]
-        pipeline.add(pipeline.variants[bool(call.batch.num_seqs * shape.heads.num_k_heads <= target.cores)])
+        programs = call.batch.num_seqs * (shape.heads.num_k_heads * shape.cluster(target))
+        pipeline.add(pipeline.variants[bool(programs <= target.cores)])
         return pipeline
     heads, tokens, chunk = shape.heads, call.num_tokens, shape.chunk(target)
     dtype = torch.float32 if call.qkvz.dtype == torch.float32 else torch.bfloat16
@@ -73,12 +74,12 @@ def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, 
     packed, tiles = call.query_start_loc is not None, shape.update_tiles(target)
     longest = call.max_query_len if call.is_update and packed else Fixed(1)
     args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "PREFETCH": few and target.supports_pdl}
-    # Two states of 64 numbers each fit a thread's registers. The loop over the heads is unrolled, so it must be short.
-    args["LOOK_AHEAD"] = few and not packed and 1 < shape.heads.group <= 4 and tiles.warps <= 8
+    args["CLUSTER"] = cluster = shape.cluster(target) if call.is_update else 1
     grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
     wait = Wait.FIRST if call.is_update else Wait.LATE
     uncapped = few or call.num_accepted_tokens is not None  # With drafts, spilling costs more than sharing gains.
-    return Launch(delta_update, grid, args, tiles.warps, wait=wait, registers=None if uncapped else tiles.registers)
+    registers = None if uncapped else tiles.registers
+    return Launch(delta_update, grid, args, tiles.warps, wait=wait, registers=registers, cluster=cluster)
 
 
 def _conv(call: DeltaCall, target: Target, args: dict[str, Any], vectorized: bool) -> Launch:
