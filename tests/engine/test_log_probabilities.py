@@ -140,11 +140,11 @@ def options_of(case):
 
 
 def served_by(case):
-    decode = "gdn_speculative" if case.drafts else "gdn_decode"
+    decode = ["gdn_speculative"] if case.drafts else ["gdn_decode", *["gdn_metadata"] * ON_GPU]
     names = {
         "slots": ("compute_slot_mappings",),
         "moe": () if case.model == "dense" else BLOCKS,
-        "gdn": (*DELTA_RULE, decode),
+        "gdn": (*DELTA_RULE, *decode),
         "layer": LAYERS,
     }
     if case.parts == "conv":  # With `gdn`, no layer calls it.

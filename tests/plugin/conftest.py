@@ -20,6 +20,8 @@ from tilestep.integrations.vllm.layer.decoder import BUILD
 from tilestep.integrations.vllm.schemes import SCHEMES
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+# Beside DeepGEMM, vLLM would round FP8 scales to powers of two, and its rounding errors would not be the oracle's.
+os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"
 if not torch.cuda.is_available():
     # With no device visible, vLLM keeps Triton although that has no driver.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
@@ -35,6 +37,7 @@ REPLACED_METHODS = {
     "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts": ("_get_quant_method",),
     "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner": ("__init__",),
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention": ("__init__",),
+    "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder": ("build", "update_block_table"),
     "vllm.v1.worker.worker_base:WorkerBase": ("tilestep_counts",),
 }
 

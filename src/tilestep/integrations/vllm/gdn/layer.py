@@ -11,6 +11,7 @@ from torch import Tensor
 from tilestep.integrations.common.seams import find, find_like, namesake, require_fields
 from tilestep.integrations.common.tally import REFUSALS, Declined
 from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.gdn import metadata
 from tilestep.integrations.vllm.gdn.served import CHECKPOINTS, CONTEXT, COUNTED_AS, DIM_FIRST, ServedLayer
 from tilestep.integrations.vllm.settings import Settings
 
@@ -37,7 +38,7 @@ def prepare(settings: Settings) -> Callable[[], None]:
     for path, parameters in _USED.items():
         find_like(path, parameters)
     require_fields(_METADATA, _FIELDS.split())
-    stock, build = find(_LAYER), find(_LAYER).__init__
+    stock, build, reuse_metadata = find(_LAYER), find(_LAYER).__init__, metadata.prepare()
 
     def bind_kv_cache(self: Any, kv_cache: Tensor) -> None:
         stock.bind_kv_cache(self, kv_cache)
@@ -70,6 +71,7 @@ def prepare(settings: Settings) -> Callable[[], None]:
     def install() -> None:
         tally.watch(_LAYERS, *COUNTED_AS.values(), CHECKPOINTS)
         stock.__init__ = build_and_ask
+        reuse_metadata()
 
     return install
 
