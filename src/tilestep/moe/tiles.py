@@ -155,8 +155,8 @@ def _for_four_bits(tiles: MoeTiles, shape: MoeShape) -> MoeTiles:
         return _with_matmuls(tiles, (64, 128, 4, 4), (64, 128, 4, 4))
     if not shape.is_large:
         return _with_matmuls(tiles, narrow, (128, 64, 4, 4))
-    if shape.intermediate % 256:  # As in gpt-oss, whose last long step would be mostly padding.
-        return _with_matmuls(tiles, narrow, (64, 64, 4, 4))
+    if shape.intermediate % 256:  # As in gpt-oss.
+        return _with_matmuls(tiles, narrow, narrow)
     return _with_matmuls(tiles, wide if tiles.block_m == 32 else narrow, wide)
 
 

@@ -214,7 +214,9 @@ def test_batch_invariance_keeps_vllms_router(start, engine, monkeypatch):
     assert "VLLM_BATCH_INVARIANT" in next(iter(counts()["moe_blocks"]["reasons"]))
 
 
-def test_a_block_is_served_only_on_request(start, engine):
+def test_a_block_is_served_by_default_on_a_gpu_and_on_request_on_a_cpu(start, engine):
     start("moe")
     build(engine, quant_config=quant_config("int8"))
-    assert f"TILESTEP_VLLM_BACKEND={BACKEND} serves it" in next(iter(counts()["moe_blocks"]["reasons"]))
+    blocks = counts()["moe_blocks"]
+    assert blocks["served"] == (not ON_CPU)
+    assert ["TILESTEP_VLLM_BACKEND=torch serves it" in reason for reason in blocks["reasons"]] == [True] * ON_CPU

@@ -27,7 +27,9 @@ def is_served(layer):
     return hasattr(layer.routed_experts.quant_method, "_tilestep")
 
 
-@pytest.mark.parametrize("kind", ["fp8 by block", "modelopt fp8", "compressed int4", "awq", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "kind", [*["fp8 by block"] * ON_CPU, "modelopt fp8", "compressed int4", "awq", "mxfp4", "nvfp4"]
+)
 def test_by_default_a_layer_keeps_vllms_kernel(start, engine, warnings, vllm_has_every_kernel, kind):
     start("moe")
     assert not is_served(build(engine, kind))

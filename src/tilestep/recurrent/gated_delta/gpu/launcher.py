@@ -77,7 +77,8 @@ def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, 
     args["CLUSTER"] = cluster = shape.cluster(target) if call.is_update else 1
     grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
     wait = Wait.FIRST if call.is_update else Wait.LATE
-    uncapped = few or call.num_accepted_tokens is not None  # With drafts, spilling costs more than sharing gains.
+    # Where a program has several heads and drafts, spilling costs more than sharing a core gains.
+    uncapped = few or (call.num_accepted_tokens is not None and cluster < shape.heads.group)
     registers = None if uncapped else tiles.registers
     return Launch(delta_update, grid, args, tiles.warps, wait=wait, registers=registers, cluster=cluster)
 
