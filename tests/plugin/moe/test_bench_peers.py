@@ -11,7 +11,7 @@ from tilestep.harness.families.moe.tables import GPT_OSS
 SIZES = 9, 256, 128, 8, 2
 QWEN = {"shared": 128, "shared_weighted": True}
 CASES = [
-    *(MoeCase(name, *SIZES, format=name) for name in ("int8", "fp8_block", "int4")),
+    *(MoeCase(name, *SIZES, format=name) for name in ("int8", "fp8_block", "int4", "nvfp4")),
     MoeCase("gpt-oss", *SIZES, format="mxfp4", **GPT_OSS),
     BlockCase("Qwen's block", *SIZES, format="int4", shared_format="float", **QWEN),
     BlockCase(

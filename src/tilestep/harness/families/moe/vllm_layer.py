@@ -26,11 +26,11 @@ _NAMES = {"w13": ("gate_proj", "up_proj"), "w2": ("down_proj",)}
 
 
 def takes(weights: ExpertWeights, activation: str) -> bool:
-    """SwiGLU experts that a compressed-tensors checkpoint holds, and gpt-oss's."""
+    """SwiGLU experts that a compressed-tensors or ModelOpt checkpoint holds, and gpt-oss's."""
     if weights.format == "mxfp4":
         return activation == "swigluoai" and weights.interleaved and weights._layout.biased
     plain = weights.gated and activation == "silu" and not (weights.interleaved or weights._layout.biased)
-    return plain and weights.format in ("float", "int8", "fp8", "fp8_block", "int4")
+    return plain and weights.format in ("float", "int8", "fp8", "fp8_block", "int4", "nvfp4")
 
 
 class _Layer(NamedTuple):
@@ -147,6 +147,10 @@ def _quant_config(format: Any) -> Any:
     readers = find(f"{_LAYERS}.quantization:get_quantization_config")
     if format.name == "mxfp4":
         return readers("gpt_oss_mxfp4").from_config({"quant_method": "mxfp4"})
+    if format.name == "nvfp4":
+        return readers("modelopt_fp4").from_config(
+            {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+        )
     return readers("compressed-tensors").from_config(export_config(format, ["Linear", "re:.*experts.*"]))
 
 
@@ -154,7 +158,14 @@ def _tensors(weights: ExpertWeights, projection: str, expert: int) -> list[dict[
     parts, matrix = weights._expert(projection, expert), weights._matrix(projection)
     if weights.format == "float":
         return [{"weight": half} for half in matrix.halves(parts[0])]
+    if weights.format == "nvfp4":
+        return [_modelopt_tensors(*half, matrix.k) for half in zip(*map(matrix.halves, parts), strict=True)]
     return export_matrix(weights._format, parts, matrix)
+
+
+def _modelopt_tensors(words: Tensor, scales: Tensor, second_scales: Tensor, k: int) -> dict[str, Tensor]:
+    codes, one = join_nibbles(unpack(words, k)), second_scales.new_ones(())
+    return {"weight": codes, "weight_scale": scales, "weight_scale_2": second_scales[0], "input_scale": one}
 
 
 def _load_routed(layer: Any, weights: ExpertWeights) -> None:
