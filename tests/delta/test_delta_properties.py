@@ -77,10 +77,13 @@ def test_the_scan_for_many_sequences_has_the_bits_of_that_for_few(gpu_kernels, m
     """It applies the norm itself, where it has whole heads and aligned rows."""
     (case,) = (case for case in CHECKS if case.label == f"prefill, {label}")
     few = case.arguments(gpu_kernels.device, gpu_kernels.backend)
-    many, want = cloned(few), case.run(few)
-    monkeypatch.setattr(DeltaShape, "most_few_sequences", lambda self, target: 0)
-    forget_plans()
+    many = cloned(few)
     try:
+        monkeypatch.setattr("tilestep.recurrent.gated_delta.gpu.launcher._SHORT_BATCH", 0)
+        forget_plans()
+        want = case.run(few)
+        monkeypatch.setattr(DeltaShape, "most_few_sequences", lambda self, target: 0)
+        forget_plans()
         assert_same(verified(case, many), want)
     finally:
         forget_plans()

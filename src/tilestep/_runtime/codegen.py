@@ -17,13 +17,18 @@ class Function:
     def add(self, line: str) -> None:
         self._lines.append(f"    {line}")
 
+    def local(self, source: str) -> str:
+        """A variable that holds the value of `source`, which is computed only once."""
+        if source not in self._locals:
+            self._locals[source] = f"local{len(self._locals)}"
+            self.add(f"{self._locals[source]} = {source}")
+        return self._locals[source]
+
     def expression(self, value: Any) -> str:
         """Source text for `value`. A `Size` is computed once, into a local variable, on the lines before its use."""
         if isinstance(value, Size):
             if value.text not in self._locals:
-                source = value.template.format(*map(self.expression, value.operands))
-                self._locals[value.text] = f"size{len(self._locals)}"
-                self.add(f"{self._locals[value.text]} = {source}")
+                self._locals[value.text] = self.local(value.template.format(*map(self.expression, value.operands)))
             return self._locals[value.text]
         if value is None or type(value) in (int, bool):
             return repr(value)

@@ -65,7 +65,7 @@ def _device_argument(function: Function, value: Any) -> str:
             return f"scratch_address + {function.expression(value.offset)}"
         return f"addresses[{value.operand}]"
     if isinstance(value, tuple):
-        return f"({''.join(f'{_device_argument(function, item)}, ' for item in value)})"
+        return function.local(f"({''.join(f'{_device_argument(function, item)}, ' for item in value)})")
     if isinstance(value, Fixed):
         return "None"  # It is compiled in, and the launcher only counts it.
     return function.expression(value.value if isinstance(value, Multiple | Typed) else value)

@@ -21,6 +21,7 @@ from tilestep.recurrent.gated_delta.tiles import MMA_ROWS, SIZES, DeltaShape, bl
 _CONV_TOKENS = 8  # No fewer than the longest history, so that only a sequence's first chunk reads its conv state.
 _NORM_ELEMENTS = 4096
 _SOLVE_REGISTERS = 168  # Three programs then share a core.
+_SHORT_BATCH = 128  # Up to this many tokens, the norm's launch would cost the host more than more programs gain.
 _SPAN = 1024  # The fewest tokens between two of the scan's reports.
 
 
@@ -36,7 +37,11 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     heads, tokens, chunk = shape.heads, call.num_tokens, shape.chunk(target)
     dtype = torch.float32 if call.qkvz.dtype == torch.float32 else torch.bfloat16
     slices, most_few = ceil_div(heads.head_v_dim, shape.scan_rows("few", target)), shape.most_few_sequences(target)
-    few = bool(call.batch.num_seqs <= most_few)
+    layouts = {False, heads.head_k_dim % VECTOR == 0 and heads.head_v_dim % VECTOR == 0}
+    vectorized = True in layouts and is_vectorizable(call.qkvz) and is_vectorizable(call.out)
+    # With many sequences a program of the scan may have whole heads. It then applies the norm too.
+    fuses = True in layouts and shape.scan_rows("many", target) == block_of(heads.head_v_dim)
+    few = bool(call.batch.num_seqs <= most_few) and not (fuses and vectorized and tokens <= _SHORT_BATCH)
     args |= {
         **bind_prefill(call, pipeline),
         "mixed_ptr": pipeline.scratch(dtype, tokens * heads.conv_dim),
@@ -48,12 +53,8 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
         "CHUNK": chunk,
         "LEVELS": chunk.bit_length() - 1,
     }
-    layouts = {False, heads.head_k_dim % VECTOR == 0 and heads.head_v_dim % VECTOR == 0}
-    vectorized = True in layouts and is_vectorizable(call.qkvz) and is_vectorizable(call.out)
     convs = {layout: _conv(call, target, args, layout) for layout in layouts}
     norms = {layout: _norm(call, args, layout) for layout in layouts}
-    # With many sequences a program of the scan may have whole heads. It then applies the norm too.
-    fuses = True in layouts and shape.scan_rows("many", target) == block_of(heads.head_v_dim)
     scans = {size: _scan(call, shape, size, target, args, fuses and size == "many") for size in SIZES}
     pipeline.variants += [*convs.values(), *scans.values(), *norms.values()]
     scan = scans["few" if few or (fuses and not vectorized) else "many"]
