@@ -316,18 +316,17 @@ def launch_paths(target):
     cases = [case for case in CHECKS if any(label in case.label for label in EVERY_KERNEL)]
     inputs = [case.arguments(CPU, "triton") for case in cases]
     with TemporaryDirectory() as folder, watch_compiles() as compiled:
-        launches, runs = stub_cuda.install(target, Path(folder), compiled), []
+        launches, runs, decodes = stub_cuda.install(target, Path(folder), compiled), [], []
         for tested in ([release(triton.__version__)], []):
             triton_compat.TESTED_LAUNCHERS = tested
-            with assume(replace(target, index=0)):
+            with assume(replace(target, index=0)), mock.patch.object(Target, "largest_cluster", 1):
                 for case, arguments in zip(cases, inputs, strict=True):
                     case.run(arguments)
             runs.append(launches.copy())
             launches.clear()
-        triton_compat.TESTED_LAUNCHERS = [release(triton.__version__)]
-        with assume(replace(target, index=0)):
-            run(delta.update(delta.QWEN, 1))
-        (decode,) = launches
+            with assume(replace(target, index=0)):
+                run(delta.update(delta.QWEN, 1))
+            decodes.append(launches.pop())
     given = {value.data_ptr() for arguments in inputs for value in arguments.values() if torch.is_tensor(value)}
     weights = [arguments["weights"].w13 for arguments in inputs if "x" in arguments and "weights" in arguments]
     given |= {(w13 if torch.is_tensor(w13) else w13[0]).data_ptr() for w13 in weights}
@@ -338,7 +337,8 @@ def launch_paths(target):
             assert all(launch.pointers[:-2]) and launch.stream == stub_cuda.STREAM, launch
             launch.pointers = [pointer in given and pointer for pointer in launch.pointers]
         assert direct == public
-    assert (decode.setup[:3], decode.cluster) == ((32, 1, 1), (2, 1, 1)), "each key head has a cluster of two programs"
+    # Only a tested release gives each of the 16 key heads a cluster, with a program for each value head.
+    assert [(decode.setup[0], decode.cluster) for decode in decodes] == [(32, (2, 1, 1)), (16, None)]
     stacked = [w13.data_ptr() for w13 in weights if torch.is_tensor(w13)]
     assert stacked and all(any(address in launch.pointers for launch in runs[0]) for address in stacked)
 

@@ -159,11 +159,11 @@ def _tensors(weights: ExpertWeights, projection: str, expert: int) -> list[dict[
     if weights.format == "float":
         return [{"weight": half} for half in matrix.halves(parts[0])]
     if weights.format == "nvfp4":
-        return [_modelopt_tensors(*half, matrix.k) for half in zip(*map(matrix.halves, parts), strict=True)]
+        return [_modelopt_tensors(matrix.k, *half) for half in zip(*map(matrix.halves, parts), strict=True)]
     return export_matrix(weights._format, parts, matrix)
 
 
-def _modelopt_tensors(words: Tensor, scales: Tensor, second_scales: Tensor, k: int) -> dict[str, Tensor]:
+def _modelopt_tensors(k: int, words: Tensor, scales: Tensor, second_scales: Tensor) -> dict[str, Tensor]:
     codes, one = join_nibbles(unpack(words, k)), second_scales.new_ones(())
     return {"weight": codes, "weight_scale": scales, "weight_scale_2": second_scales[0], "input_scale": one}
 
