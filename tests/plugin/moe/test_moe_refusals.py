@@ -1,7 +1,6 @@
 """Which FP8 and 4-bit layers are left to vLLM, and what the log says of them."""
 
 import contextlib
-from types import SimpleNamespace
 
 import pytest
 from plugin.moe_layers import ON_CPU, build, score
@@ -11,7 +10,7 @@ from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 from vllm.platforms import current_platform
 
-from tilestep.integrations.common.seams import find
+from tilestep._runtime.target import Target
 from tilestep.integrations.vllm import refusals
 
 BACKEND = "torch" if ON_CPU else "triton"
@@ -37,16 +36,16 @@ def test_by_default_a_layer_keeps_vllms_kernel(start, engine, warnings, vllm_has
 
 
 @pytest.mark.parametrize(
-    ("group", "width", "experts", "served"),
-    [(128, 512, 256, True), (32, 512, 256, False), (128, 256, 256, False), (128, 512, 64, False)],
+    ("arch", "group", "width", "experts"),
+    [(90, 128, 512, 256), (80, 128, 512, 256), (90, 32, 512, 256), (90, 128, 256, 256), (90, 128, 512, 64)],
 )
-def test_on_a_gpu_int4_is_served_unasked_only_where_it_is_known_to_gain(
-    start, engine, monkeypatch, vllm_has_every_kernel, group, width, experts, served
+def test_int4_is_served_unasked_only_where_it_is_known_to_gain(
+    start, engine, monkeypatch, vllm_has_every_kernel, arch, group, width, experts
 ):
-    on_a_gpu = SimpleNamespace(is_cpu=lambda: False)
-    monkeypatch.setattr(refusals, "find", lambda path: on_a_gpu if path.endswith("current_platform") else find(path))
+    monkeypatch.setattr(refusals, "kernel_target", lambda *_: Target("a card", "cuda", arch, 132, 232448))
     start("moe")
-    assert is_served(build(engine, "compressed int4", 2048, width, packed_config(group_size=group), experts)) == served
+    layer = build(engine, "compressed int4", 2048, width, packed_config(group_size=group), experts)
+    assert is_served(layer) == ((arch, group, width, experts) == (90, 128, 512, 256))
 
 
 @pytest.mark.parametrize("error", [NotImplementedError, ValueError])

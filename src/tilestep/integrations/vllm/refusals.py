@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tilestep._runtime.target import BackendError, kernel_target
+from tilestep._runtime.target import BackendError, Target, kernel_target
 from tilestep.formats.int4 import Int4
 from tilestep.integrations.common.seams import find
 from tilestep.integrations.vllm.dispatch import is_wanted
@@ -15,8 +15,8 @@ from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 
 # The formats that we take from a working kernel of vLLM's without being asked. Add one once it is measured as faster.
 SERVED_BY_DEFAULT = {"cpu": ("float", "int8"), "gpu": ("float", "int8", "fp8_block")}
-# Our int4 is faster only on many small experts, such as Qwen3.5-35B's and Qwen3-Next's: format, hidden size and width.
-_FAST_INT4, _MANY_EXPERTS = (Int4(128), 2048, 512), 256
+# Our int4 is known to be faster only on Hopper, with many small experts as in Qwen3.5-35B and Qwen3-Next.
+_FAST_INT4, _MANY_EXPERTS = (Int4(128), 2048, 512, torch.bfloat16), 256
 
 # vLLM's names, and ours. Its kernels disagree on what a gated "relu2" is.
 ACTIVATION_NAMES = {
@@ -143,7 +143,7 @@ def _not_wanted(config: Any, scheme: Scheme, storage: Storage, settings: Setting
 
 def _no_kernels(config: Any, storage: Storage, settings: Settings) -> str | None:
     try:
-        if target := kernel_target(settings.backend, torch.empty(0, device=config.device).device):
+        if target := _target_of(config, settings):
             storage.format.check_target(target)
     except BackendError as error:
         return str(error)
@@ -153,14 +153,17 @@ def _no_kernels(config: Any, storage: Storage, settings: Settings) -> str | None
 def _not_asked_for(config: Any, storage: Storage, settings: Settings, vllm_has_kernel: bool) -> str | None:
     """This comes last, so that its advice is given only where following it works."""
     name, on_cpu = storage.format.name, find("vllm.platforms:current_platform").is_cpu()
-    by_default = name in SERVED_BY_DEFAULT["cpu" if on_cpu else "gpu"] or (
-        not on_cpu and _is_fast_int4(config, storage)
-    )
+    by_default = name in SERVED_BY_DEFAULT["cpu" if on_cpu else "gpu"] or _is_fast_int4(config, storage, settings)
     if by_default or settings.backend is not None or not vllm_has_kernel or is_wanted(config, settings):
         return None
     return on_request(f"code for {name} experts", on_cpu)
 
 
-def _is_fast_int4(config: Any, storage: Storage) -> bool:
-    layer = storage.format, config.hidden_dim, config.intermediate_size_per_partition
-    return layer == _FAST_INT4 and config.num_local_experts >= _MANY_EXPERTS and config.in_dtype == torch.bfloat16
+def _is_fast_int4(config: Any, storage: Storage, settings: Settings) -> bool:
+    layer = storage.format, config.hidden_dim, config.intermediate_size_per_partition, config.in_dtype
+    target = _target_of(config, settings)
+    return layer == _FAST_INT4 and config.num_local_experts >= _MANY_EXPERTS and bool(target and target.has_wgmma)
+
+
+def _target_of(config: Any, settings: Settings) -> Target | None:
+    return kernel_target(settings.backend, torch.empty(0, device=config.device).device)
