@@ -29,12 +29,17 @@ DEEPSEEK = {
     "moe_intermediate_size": 256, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5,
     "scoring_func": "sigmoid", "topk_method": "noaux_tc",
 }  # fmt: skip
+SIGMOID = {**SIZES, "head_dim": 128, "n_routed_experts": 8, "moe_intermediate_size": 256}
+NEMOTRON = {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 256}
 MODELS = {
     "qwen3-next": lambda: transformers.Qwen3NextConfig(**QWEN, **HYBRID, shared_expert_intermediate_size=256),
     "qwen3-moe": lambda: transformers.Qwen3MoeConfig(**QWEN, norm_topk_prob=True),
     "mixtral": lambda: transformers.MixtralConfig(**SIZES, num_local_experts=8, intermediate_size=256),
     "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, num_local_experts=8, intermediate_size=256),
     "deepseek-v3": lambda: transformers.DeepseekV3Config(**DEEPSEEK),
+    "kimi-k2": lambda: transformers.DeepseekV3Config(**DEEPSEEK | {"n_group": 1, "topk_group": 1}),
+    "glm-4.5": lambda: transformers.Glm4MoeConfig(**SIGMOID, first_k_dense_replace=0),
+    "nemotron-h": lambda: transformers.NemotronHConfig(**SIGMOID, **NEMOTRON),
 }
 CASES = [
     ("qwen3-next", "fp8 by block"),
@@ -42,8 +47,13 @@ CASES = [
     ("qwen3-moe", "gptq"),
     ("qwen3-moe", "awq"),
     ("gpt-oss", "mxfp4"),
-    pytest.param("deepseek-v3", "bf16", marks=pytest.mark.gpu),  # A CPU without AMX has no kernel for its attention.
+    ("glm-4.5", "fp8 by block"),
+    # A CPU without AMX has no kernel for DeepSeek's attention, and vLLM refuses ungated experts on any CPU.
+    pytest.param("deepseek-v3", "bf16", marks=pytest.mark.gpu),
+    pytest.param("kimi-k2", "compressed int4", marks=pytest.mark.gpu),
+    pytest.param("nemotron-h", "bf16", marks=pytest.mark.gpu),
 ]
+WITHOUT_BLOCKS = ("gpt-oss", "glm-4.5", "nemotron-h")  # These compute their routers' logits themselves.
 ENGINE = {"skip_tokenizer_init": True, "max_model_len": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 384}
 if ON_GPU:
     ENGINE |= {"gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 2**28}
@@ -85,6 +95,8 @@ def checkpoint(config, kind, folder):
     if scheme := CHECKPOINTS[kind][1]:
         plain = [name.removesuffix(".weight") for name in stored if stored[name] is floats.get(name)]
         values["quantization_config"] = {**scheme, "modules_to_not_convert": plain}
+        if scheme["quant_method"] == "compressed-tensors":
+            values["quantization_config"]["ignore"] = ["re:.*shared_experts.*"]
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(values))
     save_file(stored, folder / "model.safetensors")
@@ -96,13 +108,15 @@ def checkpoint(config, kind, folder):
 def test_every_layer_is_served_and_keeps_its_log_probabilities(tmp_path, name, kind):
     model, prompts = checkpoint(MODELS[name](), kind, tmp_path / "model"), waves()[0][: 12 if ON_GPU else 4]
     job = {"engine": {**ENGINE, "model": str(tmp_path / "model")}, "sampling": SAMPLING, "waves": [prompts]}
+    if name == "nemotron-h":  # It has no Mamba layer here, and vLLM's prefix cache would look for one.
+        job["engine"]["enable_prefix_caching"] = False
     if kind == "bf16":  # As in `test_log_probabilities.py`.
         job["engine"]["kernel_config"] = {**ENGINE["kernel_config"], "moe_backend": "triton"}
     plugin = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch"}
     with ThreadPoolExecutor(2) as pool:
         stock = ON_GPU and pool.submit(run_engine, tmp_path / "stock", job)
         ours = run_engine(tmp_path / "plugin", job, **plugin, **({} if ON_GPU else ON_CPU))
-    assert_served(ours, EXPERTS if name == "gpt-oss" else BLOCKS)
+    assert_served(ours, EXPERTS if name in WITHOUT_BLOCKS else BLOCKS)
     got = distance(model, prompts, ours["answers"])
     limit = LIMIT * distance(model, prompts, stock.result()["answers"]) if stock else 0.1
     print(f"{name}, {kind}: the plugin is off by {got:.4f}, and may be by {limit:.4f}")

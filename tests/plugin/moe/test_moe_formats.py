@@ -55,6 +55,15 @@ def test_a_checkpoint_gives_what_its_tensors_stand_for(engine, kind):
     torch.testing.assert_close(held.dequantize(), (torch.cat([gate, up], 1), down), rtol=1e-6, atol=0)
 
 
+def test_a_4_bit_model_may_keep_a_layer_in_bf16(engine):
+    """Published ones keep their draft layer so."""
+    config = CHECKPOINTS["compressed int4"][1] | {"ignore": [r"re:model\.layers\.1\..*"]}
+    for kind in ("compressed int4", "bf16"):
+        checkpoint = written(kind)
+        assert_runs(engine, load(build(engine, "compressed int4", config=config), checkpoint), checkpoint, kind)
+    assert (score("moe_layers"), score("fused_moe")) == ((2, 0), (2, 0))
+
+
 @pytest.mark.parametrize("kind", BY_EXPERT)
 def test_the_weights_stay_in_the_memory_that_vllm_loaded_them_into(engine, kind):
     layer = build(engine, kind)

@@ -155,7 +155,7 @@ def _is_known_to_gain(heads: Heads) -> bool:
 
     Qwen3-Next, whose heads are interleaved, has not been timed in a server.
     """
-    return heads.num_v_heads >= 32 and heads.group <= 2 and not heads.interleaved
+    return heads.num_v_heads >= 32 and heads.group <= 4 and not heads.interleaved
 
 
 def _kind_of(batch: Any) -> str:
