@@ -99,7 +99,8 @@ def start(monkeypatch, caplog):
 
 @pytest.fixture
 def warnings(caplog):
-    return lambda: [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    ours = logger.name, logging.WARNING
+    return lambda: [record.getMessage() for record in caplog.records if (record.name, record.levelno) == ours]
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilestep._runtime.operator import Implementation, Operator
@@ -103,6 +104,9 @@ class _Slots:
             varying=BATCH_FIELDS,
             mutated=("out",),
         )
+        # Compile now, for the dtypes that the model runner has. Its own warm-up may never ask for slots.
+        starts, indices = (self._base.new_empty(2, dtype=dtype) for dtype in (torch.int32, torch.int64))
+        self._operator.find_plan(AllGroupsCall(self._base, starts, indices[:1], indices[:1], owner.slot_mappings))
 
     def fill(self, idx_mapping: Tensor, query_start_loc: Tensor, positions: Tensor, out: Tensor) -> None:
         # vLLM may pass its whole positions buffer with a shorter destination.
