@@ -47,6 +47,24 @@ def require_fields(path: str, names: Collection[str]) -> None:
         raise Misfit(f"{path} has no {', '.join(missing)}")
 
 
+def require_methods(path: str, methods: Mapping[str, Any]) -> None:
+    """Require the class at `path` to have methods of these names, with the same parameters."""
+    for name, method in methods.items():
+        find_like(f"{path}.{name}", method)
+
+
+def prepare_methods(path: str, methods: Mapping[str, Any]) -> Callable[[], None]:
+    """Check these methods against the class at `path`, and return what puts them in the place of its own."""
+    require_methods(path, methods)
+    owner = find(path)
+
+    def install() -> None:
+        for name, method in methods.items():
+            setattr(owner, name, method)
+
+    return install
+
+
 def rebind(original: object, replacement: object) -> None:
     """Replace `original` in every loaded module, since callers import it by name and sometimes under another."""
     for module in list(sys.modules.values()):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, find_like, namesake, require_fields
+from tilestep.integrations.common.seams import find, find_like, namesake, require_fields, require_methods
 from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.vllm import dispatch
 from tilestep.integrations.vllm.block import runner
@@ -110,8 +110,7 @@ def _our_class(path: str, scheme: Scheme) -> type:
         scheme.last_step: take_loaded_weights,
         "get_fused_moe_quant_config": get_fused_moe_quant_config,
     }
-    for name, member in members.items():
-        find_like(f"{path}.{name}", member)  # type: ignore[arg-type]
+    require_methods(path, members)
     require_fields(path, ("supports_internal_mk", "supports_eplb"))
     # If this is true, vLLM's runner leaves the exchange of tokens to `apply`.
     exchanges = property(lambda self: self._tilestep.dispatch is not None)

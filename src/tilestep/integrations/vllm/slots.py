@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import kernel_target
-from tilestep.integrations.common.seams import find, find_like, require_fields
+from tilestep.integrations.common.seams import find, find_like, prepare_methods, require_fields
 from tilestep.integrations.common.tally import REFUSALS, Declined
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
@@ -37,15 +37,11 @@ def prepare(settings: Settings) -> Callable[[], None]:
     """Check vLLM's class, and return what replaces its methods."""
     find_like(f"{_CLASS}.__init__", _CONSTRUCTOR)
     require_fields(_CLASS, ("init_block_table_layout_tensors", "compute_slot_mappings"))
-    stock = find(_CLASS)
-    methods = slot_methods(stock, settings.backend)
-    for name, method in methods.items():
-        find_like(f"{_CLASS}.{name}", method)
+    replace_methods = prepare_methods(_CLASS, slot_methods(find(_CLASS), settings.backend))
 
     def install() -> None:
         tally.watch(_OPERATOR)
-        for name, method in methods.items():
-            setattr(stock, name, method)
+        replace_methods()
 
     return install
 

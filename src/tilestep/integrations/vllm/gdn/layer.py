@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, find_like, namesake, require_fields
+from tilestep.integrations.common.seams import find, find_like, namesake, require_fields, require_methods
 from tilestep.integrations.common.tally import REFUSALS, Declined
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.gdn import metadata
@@ -49,8 +49,7 @@ def prepare(settings: Settings) -> Callable[[], None]:
             _run_vllms_core(stock, self, mixed_qkvz, ba, core_attn_out)
 
     methods = {method.__name__: method for method in (bind_kv_cache, _forward_core_fused_norm_packed)}
-    for name, method in methods.items():
-        find_like(f"{_LAYER}.{name}", method)
+    require_methods(_LAYER, methods)
     ours = namesake(stock, methods)
 
     @wraps(build)
@@ -69,7 +68,7 @@ def prepare(settings: Settings) -> Callable[[], None]:
             tally.serve(_LAYERS)
 
     def install() -> None:
-        tally.watch(_LAYERS, *COUNTED_AS.values(), CHECKPOINTS)
+        tally.watch(_LAYERS, *COUNTED_AS.values(), CHECKPOINTS, metadata.REUSED)
         stock.__init__ = build_and_ask
         reuse_metadata()
 

@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, find_like
+from tilestep.integrations.common.seams import find, prepare_methods
 from tilestep.integrations.vllm.counting import tally
 
-BUILDER = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder"
-_COUNTED_AS = "gdn_metadata"
+_BUILDER = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder"
+REUSED = "gdn_metadata"  # The steps whose metadata we reused.
 
 
 def prepare() -> Callable[[], None]:
     """Check vLLM's builder, and return what replaces its methods."""
-    stock = find(BUILDER)
-    stock_build, stock_update = (find(f"{BUILDER}.{name}") for name in ("build", "update_block_table"))
+    stock = find(_BUILDER)
+    stock_build, stock_update = (find(f"{_BUILDER}.{name}") for name in ("build", "update_block_table"))
 
     def build(
         self: Any,
@@ -40,7 +40,7 @@ def prepare() -> Callable[[], None]:
             return metadata
         _copy_lines(self, batch.block_table_tensor, metadata)
         metadata.non_spec_query_start_loc.copy_(batch.query_start_loc, non_blocking=True)
-        tally.serve(_COUNTED_AS)
+        tally.serve(REUSED)
         return metadata
 
     def update_block_table(self: Any, metadata: Any, blk_table: Tensor, slot_mapping: Tensor) -> Any:
@@ -52,16 +52,7 @@ def prepare() -> Callable[[], None]:
             _copy_lines(self, blk_table, own)
         return own
 
-    methods = {method.__name__: method for method in (build, update_block_table)}
-    for name, method in methods.items():
-        find_like(f"{BUILDER}.{name}", method)
-
-    def install() -> None:
-        tally.watch(_COUNTED_AS)
-        for name, method in methods.items():
-            setattr(stock, name, method)
-
-    return install
+    return prepare_methods(_BUILDER, {method.__name__: method for method in (build, update_block_table)})
 
 
 def _is_plain_decode(builder: Any, batch: Any) -> bool:
