@@ -14,6 +14,7 @@ from tilestep._runtime.plans import forget_plans
 from tilestep.formats import FORMATS
 from tilestep.harness.families.block.cases import BlockCase, Routing
 from tilestep.harness.families.block.tables import benchmarks
+from tilestep.moe.matvec.tiles import MatvecShape
 
 GATED = BlockCase("", 5, 96, 48, 6, 2, shared=32, shared_weighted=True, ragged=True)
 
@@ -132,3 +133,9 @@ def test_warmup_refuses_what_would_warm_another_layer():
         warmup(given["weights"], 3, router=given["router"])
     with pytest.raises(ValueError, match="shared_gate is given, but there is no router"):
         warmup(given["weights"], 2, shared=given["shared"], shared_gate=given["shared_gate"])
+
+
+@pytest.mark.parametrize(("top_k", "most_tokens"), [(8, 4), (10, 1)])
+def test_several_tokens_take_the_matrix_vector_kernels_only_with_few_hidden_values(top_k, most_tokens):
+    shape = MatvecShape(hidden=2048, intermediate=512, top_k=top_k, bits=8)
+    assert [tokens for tokens in range(1, 9) if shape.suits(tokens)] == list(range(1, most_tokens + 1))

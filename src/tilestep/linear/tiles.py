@@ -53,7 +53,10 @@ class LinearShape:
     def matmul_tiles(self, target: Target) -> MatmulTiles:
         """Two programs fit a core. A matrix with few rows splits its sums, so that no core is idle."""
         splits = min(floor_pow2(max(64 * target.cores // self.outputs, 1)), 8)
-        return tuned_or(MatmulTiles(64, 256, 4, 4 if self.tokens <= 32 else 3, splits, 8), self.key(target))
+        stages = 4 if self.tokens <= 32 else 3
+        if splits > 1 and self.bits == 8 and self.tokens == 32:  # A split of 1,024 inputs is then loaded all at once.
+            stages = 5
+        return tuned_or(MatmulTiles(64, 256, 4, stages, splits, 8), self.key(target))
 
 
 def block_tokens(tokens: int) -> int:

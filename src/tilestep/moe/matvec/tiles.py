@@ -12,6 +12,8 @@ MAX_TOKENS = 4
 # Weights that are wider than 8 bits gain only at one token, with matrices and routes up to these.
 _SMALL_MATRIX, _FEW_ROUTES = 2**20, 8
 _LONGEST_ROW = 8192
+# With more hidden values than this for a token, several tokens are faster in the tiled kernels.
+_FEW_HIDDEN_VALUES = 4096
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class MatvecShape:
         longest = max(self.hidden, self.top_k * next_pow2(self.intermediate) // 2)
         weights = self.hidden * self.intermediate
         if self.bits <= 8:
-            gains = size_class(tokens) <= MAX_TOKENS and weights <= LARGE_MATRIX
+            most = MAX_TOKENS if self.top_k * self.intermediate <= _FEW_HIDDEN_VALUES else 1
+            gains = size_class(tokens) <= most and weights <= LARGE_MATRIX
         else:
             gains = size_class(tokens) <= 1 and weights <= _SMALL_MATRIX and self.top_k <= _FEW_ROUTES
         return gains and longest <= _LONGEST_ROW
