@@ -27,9 +27,7 @@ class Function:
     def expression(self, value: Any) -> str:
         """Source text for `value`. A `Size` is computed once, into a local variable, on the lines before its use."""
         if isinstance(value, Size):
-            if value.text not in self._locals:
-                self._locals[value.text] = self.local(value.template.format(*map(self.expression, value.operands)))
-            return self._locals[value.text]
+            return self.local(value.template.format(*map(self.expression, value.operands)))
         if value is None or type(value) in (int, bool):
             return repr(value)
         name = f"constant{len(self._globals)}"
