@@ -151,11 +151,8 @@ class ServedLayer:
 
 
 def _is_known_to_gain(heads: Heads) -> bool:
-    """With fewer heads a long prompt leaves cores idle, and with larger groups one request does.
-
-    Qwen3-Next, whose heads are interleaved, has not been timed in a server.
-    """
-    return heads.num_v_heads >= 32 and heads.group <= 4 and not heads.interleaved
+    """With fewer heads a long prompt leaves cores idle, and with larger groups one request does."""
+    return heads.num_v_heads >= 32 and heads.group <= 4
 
 
 def _kind_of(batch: Any) -> str:

@@ -18,7 +18,7 @@ class ServedDecoder:
     """Raises ValueError, TypeError or Misfit, with the layer unchanged, if it must stay with vLLM."""
 
     def __init__(self, layer: Any, config: Any, compiled: bool, settings: Settings) -> None:
-        if reason := _unfollowed(layer, config, compiled) or _not_wanted(layer, config, compiled, settings):
+        if reason := _unfollowed(layer, config, compiled) or _not_wanted(layer, config, settings):
             raise Declined(reason)
         self._is_delta, self._compiled, self._warm = layer.layer_type == "linear_attention", compiled, False
         self._encode = find(f"{TORCH_UTILS}:_encode_layer_name")
@@ -107,10 +107,10 @@ def _norms_of(layer: Any) -> tuple[Any, Any]:
     return layer.input_layernorm, layer.post_attention_layernorm
 
 
-def _not_wanted(layer: Any, config: Any, compiled: bool, settings: Settings) -> str | None:
-    """It is measured as faster in the MoE layers of Qwen3.5 on one GPU."""
-    on_cpu = find("vllm.platforms:current_platform").is_cpu()
+def _not_wanted(layer: Any, config: Any, settings: Settings) -> str | None:
+    """It is measured as faster in MoE layers on one NVIDIA GPU."""
+    platform = find("vllm.platforms:current_platform")
     is_sharded = config.parallel_config.tensor_parallel_size > 1
-    if settings.backend is None and (on_cpu or compiled or is_sharded or not hasattr(layer.mlp, "experts")):
-        return on_request("layer", on_cpu)
+    if settings.backend is None and (not platform.is_cuda() or is_sharded or not hasattr(layer.mlp, "experts")):
+        return on_request("layer", platform.is_cpu())
     return None
