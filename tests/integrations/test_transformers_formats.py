@@ -124,6 +124,23 @@ def test_float_weights_for_quantised_experts_are_not_passed_over(name):
     assert_same(logits(model), logits(other))
 
 
+@pytest.mark.parametrize("on_experts", [False, True])
+def test_an_adapter_that_is_loaded_later_is_followed_or_refused_whole(tmp_path, on_experts):
+    peft, model = pytest.importorskip("peft"), tiny("qwen3_moe")
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"] * on_experts or None}
+    adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(r=2, init_lora_weights=False, **targets))
+    adapted.save_pretrained(tmp_path)
+    patch(model, "w8a8")
+    before = logits(model)
+    if on_experts:
+        with pytest.raises(RuntimeError, match=rf"{EXPERTS}\..* must be loaded and merged before"):
+            model.load_adapter(str(tmp_path))
+        assert_same(logits(model), before)
+    else:
+        model.load_adapter(str(tmp_path))
+        assert relative_error(logits(model), logits(adapted)) < relative_error(before, logits(adapted)) / 4
+
+
 @pytest.fixture
 def load_fp8(tmp_path, monkeypatch):
     """Gives a model with FP8 experts that transformers has loaded, and a float model with the same numbers."""

@@ -15,7 +15,7 @@ from tilestep.formats.base import WeightFormat
 from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.transformers.experts.layer import PatchedExperts, remove_experts
 from tilestep.integrations.transformers.experts.layout import is_experts_layer
-from tilestep.integrations.transformers.experts.saving import take_over_saving
+from tilestep.integrations.transformers.experts.owner import take_over_owners
 from tilestep.integrations.transformers.experts.sharding import ExpertSplit, together
 from tilestep.integrations.transformers.handle import Patch, new_tally
 from tilestep.integrations.transformers.survey import Survey
@@ -74,7 +74,7 @@ def patch(
         restorers.append(partial(remove_experts, model.get_submodule(name)))
     if permanent := any(weights is not None for weights in staged.values()):
         restorers.clear()
-        take_over_saving(model)
+        take_over_owners(model)
     replaced = {**dict.fromkeys(survey.convs, "conv"), **dict.fromkeys(experts, "moe")}
     methods = {name: layer.methods for name, layer in experts.items() if split is not None}
     return Patch(

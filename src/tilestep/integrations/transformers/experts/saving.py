@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tilestep._core.extras import import_extra
 from tilestep.formats.export import check_exportable, export_config, export_matrix
-from tilestep.integrations.common.seams import namesake
 from tilestep.integrations.transformers.experts.layout import is_experts_layer
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import PROJECTIONS
@@ -28,36 +27,22 @@ class _Names(NamedTuple):
     w2: Sequence[str]
 
 
-def take_over_saving(model: nn.Module) -> None:
-    """transformers would save our buffers under our names, and later load random experts in their place."""
-    for module in model.modules():
-        if hasattr(type(module), "save_pretrained") and _replaced_experts(module):
-            stock = type(module)
-            module.__class__ = namesake(stock, {"save_pretrained": _save_pretrained, "_tilestep_stock": stock})
-
-
-def _replaced_experts(model: nn.Module) -> dict[str, Any]:
-    modules = model.named_modules()
-    return {name: module for name, module in modules if getattr(vars(module).get("tilestep"), "own", None)}
-
-
-def _save_pretrained(self: Any, save_directory: Any, **options: Any) -> None:
+def save_quantised(model: Any, layers: dict[str, Any], save_directory: Any, options: dict[str, Any]) -> None:
     """Everything that can be refused is worked out before the first file is written."""
-    layers = _replaced_experts(self)
     try:
-        _check_model(self, options)
+        _check_model(model, options)
         for name, module in layers.items():
             _check_layer(name, module)
     except ValueError as error:
         raise RuntimeError(
             f"this model cannot be saved: {error}; keep the original checkpoint, and patch it after loading"
         ) from error
-    tensors, config = _checkpoint(self, layers)
-    self.config.quantization_config = config
+    tensors, config = _checkpoint(model, layers)
+    model.config.quantization_config = config
     try:
-        self._tilestep_stock.save_pretrained(self, save_directory, **{**options, "state_dict": tensors})
+        model._tilestep_stock.save_pretrained(model, save_directory, **{**options, "state_dict": tensors})
     finally:
-        del self.config.quantization_config
+        del model.config.quantization_config
 
 
 def _check_model(model: Any, options: dict[str, Any]) -> None:

@@ -1,0 +1,38 @@
+"""The methods of a model that must know that we have replaced its experts' parameters."""
+
+from typing import Any
+
+from torch import nn
+
+from tilestep.integrations.common.seams import namesake
+from tilestep.integrations.transformers.experts.saving import save_quantised
+
+
+def take_over_owners(model: nn.Module) -> None:
+    for module in model.modules():
+        if hasattr(stock := type(module), "save_pretrained") and _replaced_experts(module):
+            methods = {"save_pretrained": _save_pretrained, "load_adapter": _load_adapter}
+            own = {name: method for name, method in methods.items() if hasattr(stock, name)}
+            module.__class__ = namesake(stock, {**own, "_tilestep_stock": stock})
+
+
+def _replaced_experts(model: nn.Module) -> dict[str, Any]:
+    modules = model.named_modules()
+    return {name: module for name, module in modules if getattr(vars(module).get("tilestep"), "own", None)}
+
+
+def _save_pretrained(self: Any, save_directory: Any, **options: Any) -> None:
+    """transformers would save our buffers under our names, and later load random experts in their place."""
+    save_quantised(self, _replaced_experts(self), save_directory, options)
+
+
+def _load_adapter(self: Any, *arguments: Any, **options: Any) -> Any:
+    """transformers would load the rest of the adapter, and pass over its tensors for those experts."""
+    earlier = set(getattr(self, "peft_config", ()))
+    loaded = self._tilestep_stock.load_adapter(self, *arguments, **options)
+    prefixes = [f"{name}." for name in _replaced_experts(self)]
+    if lost := [key for key in loaded.unexpected_keys if any(prefix in key for prefix in prefixes)]:
+        for name in set(self.peft_config) - earlier:
+            self.delete_adapter(name)
+        raise RuntimeError(f"{min(lost)} must be loaded and merged before tilestep quantises or shards those experts")
+    return loaded
