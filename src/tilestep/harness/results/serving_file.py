@@ -43,9 +43,12 @@ class Profile:
 
     launches: int
     kernel_ms: dict[str, float]  # These add up to the card's busy time.
+    step_ms: float | None = None  # The busy time of the median step.
+    layer_us: float | None = None  # That of a delta-rule layer in that step, if it decodes.
+    layer_launches: int | None = None
 
     def __post_init__(self) -> None:
-        _check_figures(*self.kernel_ms.values())
+        _check_figures(*self.kernel_ms.values(), self.step_ms or 0, self.layer_us or 0, self.layer_launches or 0)
 
 
 @dataclass

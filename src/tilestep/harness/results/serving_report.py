@@ -13,6 +13,7 @@ from tilestep.harness.serving.busy_time import busy_by_category
 from tilestep.harness.serving.loads import Load
 
 THROUGHPUT, BUSY = "output tokens/s", "card busy, ms"
+STEP, LAYER, LAYER_LAUNCHES = "median step, ms", "delta-rule layer, us", "launches in that layer"
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "end to end"}
 _CACHED, _LAUNCHES = "prompt tokens from the cache, %", "launches"
 
@@ -31,7 +32,7 @@ class Row:
     def speedups(self) -> list[float]:
         """For each repeat, in which both sides had the same prompts. Above 1, the plugin is better."""
         pairs = list(zip(self.values.get(STOCK, ()), self.values.get(PLUGIN, ()), strict=False))
-        if self.label in (_CACHED, _LAUNCHES) or not all(map(all, pairs)):
+        if self.label in (_CACHED, _LAUNCHES, LAYER_LAUNCHES) or not all(map(all, pairs)):
             return []
         return [plugin / stock if self.label == THROUGHPUT else stock / plugin for stock, plugin in pairs]
 
@@ -61,6 +62,8 @@ def _figures(timings: Timings) -> Iterator[tuple[str, float]]:
         yield BUSY, sum(profile.kernel_ms.values())
         yield from ((f"  {category}", time) for category, time in busy_by_category(profile.kernel_ms).items())
         yield _LAUNCHES, profile.launches
+        of_a_step = {STEP: profile.step_ms, LAYER: profile.layer_us, LAYER_LAUNCHES: profile.layer_launches}
+        yield from ((label, value) for label, value in of_a_step.items() if value is not None)
 
 
 def format_figure(value: float | None) -> str:

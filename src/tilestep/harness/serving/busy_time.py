@@ -1,8 +1,15 @@
 """A card's busy time, from the spans of its kernels, and what that time goes to."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby, pairwise
+from statistics import median
+from typing import Any
 
+Span = tuple[int, int, str]  # A kernel's start and duration in nanoseconds, and its name.
+
+_MARK = "spin_kernel"  # The probe launches it before each step.
+_RECURRENCE = re.compile("delta_update|recurrent_gated_delta")  # Once in each delta-rule layer of a decode step.
 _NAME_LENGTH = 96  # C++ templates have names of kilobytes.
 # By a kernel's name, in lower case. The first match counts.
 _CATEGORIES = {
@@ -17,18 +24,41 @@ _CATEGORIES = {
 }
 
 
-def busy_by_kernel(spans: Iterable[tuple[int, int, str]]) -> dict[str, float]:
-    """Milliseconds for each kernel's name, from (start, duration, name) in nanoseconds.
-
-    Time in which kernels overlap goes to the one that started first, so the values add up to the union of the spans.
-    """
+def summarise(spans: Iterable[Span]) -> dict[str, Any]:
+    """The fields of a `Profile`. Time in which kernels overlap goes to the one that started first."""
+    runs = groupby(_added_times(spans), key=lambda kernel: _MARK in kernel[0])
+    steps = [list(kernels) for is_mark, kernels in runs if not is_mark]
     busy: dict[str, int] = {}
+    for name, time in (kernel for step in steps for kernel in step):
+        busy[name] = busy.get(name, 0) + time
+    kernel_ms = {name: round(busy[name] / 1e6, 3) for name in sorted(busy, key=busy.__getitem__, reverse=True)}
+    figures = {"launches": sum(map(len, steps)), "kernel_ms": kernel_ms}
+    if not steps:
+        return figures
+    step = sorted(steps, key=_total)[len(steps) // 2]
+    return {**figures, "step_ms": round(_total(step) / 1e6, 3), **_delta_rule_layer(step)}
+
+
+def _added_times(spans: Iterable[Span]) -> Iterator[tuple[str, int]]:
+    """Each kernel's name, and what it adds to the union of the spans that started before it."""
     covered = 0
     for start, duration, name in sorted(spans):
-        name, end = name.removeprefix("void ")[:_NAME_LENGTH], start + duration
-        busy[name] = busy.get(name, 0) + max(end - max(start, covered), 0)
-        covered = max(covered, end)
-    return {name: round(busy[name] / 1e6, 3) for name in sorted(busy, key=busy.__getitem__, reverse=True)}
+        yield name.removeprefix("void ")[:_NAME_LENGTH], max(start + duration - max(start, covered), 0)
+        covered = max(covered, start + duration)
+
+
+def _total(kernels: list[tuple[str, int]]) -> int:
+    return sum(time for _, time in kernels)
+
+
+def _delta_rule_layer(step: list[tuple[str, int]]) -> dict[str, float]:
+    """From one recurrence to the next is one whole layer, unless an attention layer lies between and adds launches."""
+    places = [place for place, (name, _) in enumerate(step) if _RECURRENCE.search(name)]
+    if not (layers := [step[first:end] for first, end in pairwise(places)]):
+        return {}
+    launches = min(map(len, layers))
+    time = median(_total(layer) for layer in layers if len(layer) == launches)
+    return {"layer_us": round(time / 1e3, 1), "layer_launches": launches}
 
 
 def busy_by_category(kernel_ms: Mapping[str, float]) -> dict[str, float]:

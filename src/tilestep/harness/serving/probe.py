@@ -11,7 +11,7 @@ from vllm.utils import jit_monitor
 
 from tilestep._core.version import __version__
 from tilestep.harness.measure.machine import Machine
-from tilestep.harness.serving.busy_time import busy_by_kernel
+from tilestep.harness.serving.busy_time import summarise
 from tilestep.harness.serving.random_weights import redraw
 from tilestep.integrations.vllm import counts
 
@@ -36,6 +36,7 @@ class Probe:
 
     device: torch.device
     model_config: Any
+    execute_model: Any
 
     def tilestep_describe(self) -> dict[str, Any]:
         config, device = self.model_config, torch.device(self.device or "cpu")
@@ -64,16 +65,24 @@ class Probe:
         return {"pid": os.getpid(), "device_bytes": torch.cuda.memory_reserved()}
 
     def tilestep_start_profile(self) -> None:
+        execute = self.execute_model
+
+        def mark_and_execute(step: Any) -> Any:
+            if step.total_num_scheduled_tokens:
+                torch.cuda._sleep(0)
+            return execute(step)
+
         torch.cuda.synchronize()
+        self.execute_model = mark_and_execute
         self._tilestep_profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._tilestep_profile.start()
 
     def tilestep_stop_profile(self) -> dict[str, Any]:
         torch.cuda.synchronize()
+        del self.execute_model
         profile: Any = vars(self).pop("_tilestep_profile")
         profile.stop()
         # The raw events, since `profile.events()` takes many seconds to build a tree of a few decode steps.
         events = profile.profiler.kineto_results.events()
         on_card = [event for event in events if event.device_type().name == "CUDA"]
-        spans = [(e.start_ns(), e.duration_ns(), e.name()) for e in on_card if not e.is_user_annotation()]
-        return {"launches": len(spans), "kernel_ms": busy_by_kernel(spans)}
+        return summarise((e.start_ns(), e.duration_ns(), e.name()) for e in on_card if not e.is_user_annotation())

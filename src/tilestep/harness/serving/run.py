@@ -26,6 +26,7 @@ from tilestep.integrations.vllm.settings import read_settings
 
 # A prompt travels as text, so a tokenizer may change its length a little.
 _LEAST_SHARE = 0.5
+_FEWEST_REQUESTS = 64
 
 
 def check_setup(setup: Setup) -> None:
@@ -51,13 +52,8 @@ def run_sides(
 ) -> Generator[tuple[str, Side], None, None]:
     """Yields each side's name and results once it is done. `begin` is told of each step."""
     longest = round_up(max(load.tokens for load in setup.loads) + 16, 512)
-    defaults = {"--max-model-len": str(longest), **({"--gpu-memory-utilization": "0.05"} if setup.together else {})}
     with tempfile.TemporaryDirectory() as scratch, _log_folder(logs) as logs, Worker(bench_serve, timeout) as client:
-        arguments = [
-            *model.server_arguments(Path(scratch), longest),
-            *(word for flag in defaults if not has_flag(setup.arguments, flag) for word in (flag, defaults[flag])),
-            *setup.arguments,
-        ]
+        arguments = [*model.server_arguments(Path(scratch), longest), *server_flags(setup, longest)]
         for group in [sides] if setup.together else [[side] for side in sides]:
             with ExitStack() as running:
                 servers = [
@@ -70,6 +66,16 @@ def run_sides(
                     raise MissingExtra(f"`vllm bench serve` does not import: {error}") from error
                 results = _measure([_Driver.ready(server, client, begin) for server in servers], setup, begin)
             yield from zip(group, results, strict=True)
+
+
+def server_flags(setup: Setup, max_tokens: int) -> list[str]:
+    """The user's own, after our defaults for those that they left out."""
+    defaults = {"--max-model-len": str(max_tokens)}
+    if setup.together:  # A hybrid model does not start unless its cache has a state for each of `--max-num-seqs`.
+        requests = max(_FEWEST_REQUESTS, *(load.concurrency for load in setup.loads))
+        defaults |= {"--gpu-memory-utilization": "0.05", "--max-num-seqs": str(requests)}
+    missing = [flag for flag in defaults if not has_flag(setup.arguments, flag)]
+    return [*(word for flag in missing for word in (flag, defaults[flag])), *setup.arguments]
 
 
 @contextmanager
