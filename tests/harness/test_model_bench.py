@@ -159,19 +159,22 @@ def test_what_we_cannot_serve_is_left_out_by_name(tmp_path):
     assert [line.split(",")[0] for line in share.describe()] == ["left out: the conv", "left out: the experts"]
 
 
-def test_presets_need_no_hub_and_other_names_fetch_only_the_config(tmp_path, monkeypatch):
+def test_presets_need_no_hub_and_other_names_fetch_only_configs(tmp_path, monkeypatch):
     asked = []
 
     def download(*arguments):
         asked.append(arguments)
         if arguments[0] == "owner/gone":
             raise OSError("404")
+        if arguments[1] != "config.json":
+            raise pytest.importorskip("huggingface_hub.errors").EntryNotFoundError("404")
         return written(tmp_path)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert all(layers_of(name) == layers_of(preset.hub_name) for name, preset in PRESETS.items()) and not asked
     assert layers_of("Qwen3-Next") == (ConvSizes(36, 8192, 4), ExpertSizes(48, 2048, 512, 512, 10))
-    assert layers_of("owner/model") == LAYERS and asked == [("owner/model", "config.json")]
+    assert layers_of("owner/model") == LAYERS and asked[0] == ("owner/model", "config.json")
+    assert all(file.endswith("config.json") for _, file in asked)
     with pytest.raises(FileError, match=r"owner/gone is no folder here.*404"):
         Config.find("owner/gone")
 
@@ -229,11 +232,49 @@ INT4_GROUP = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "gr
         ({"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}, "int4 64 1"),
         ({"quant_method": "compressed-tensors", "config_groups": {"a": INT4_GROUP}}, "int4 32 1"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "quantization": None}, "nvfp4"),
+        ({"quant_method": "gptq", "bits": 4.0, "group_size": 64.0, "sym": "false"}, "int4 64 1"),
+        ({"quant_method": "gptq", "group_size": 64, "sym": None}, "int4 64 0"),
+        ({"quant_method": "awq", "group_size": 64, "zero_point": 0}, "int4 64 0"),
     ],
 )
 def test_a_config_gives_its_own_format(tmp_path, scheme, key):
-    assert read_format(Config.find(written(tmp_path, {"text_config": SMALL, "quantization_config": scheme}))) == key
+    values = {"text_config": SMALL | {"quantization_config": None}, "quantization_config": scheme}
+    assert read_format(Config.find(written(tmp_path, values))) == key
+
+
+@pytest.mark.parametrize(
+    ("file", "scheme", "key"),
+    [
+        ("hf_quant_config.json", {"producer": {}, "quantization": {"quant_algo": "NVFP4"}}, "nvfp4"),
+        ("quantize_config.json", {"bits": 4, "group_size": 64, "sym": True}, "int4 64 0"),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}, "int4 32 1"),
+    ],
+)
+def test_a_scheme_may_be_in_its_quantisers_own_file(tmp_path, file, scheme, key):
+    (tmp_path / file).write_bytes(json.dumps(scheme).encode("utf-8-sig"))
+    assert read_format(Config.find(written(tmp_path))) == read_format(Config.find(str(tmp_path))) == key
+    assert read_format(Config.find(str((tmp_path / "config.json").rename(tmp_path / "another.json")))) is None
+    assert (
+        read_format(Config.find(written(tmp_path, SMALL | {"quantization_config": {"quant_method": "fp8"}}))) == "fp8"
+    )
+
+
+def test_compressed_tensors_older_key_is_read(tmp_path):
+    scheme = {"quant_method": "compressed-tensors", "config_groups": {"a": INT4_GROUP}}
+    assert read_format(Config.find(written(tmp_path, SMALL | {"compression_config": scheme}))) == "int4 32 1"
+
+
+def test_a_flag_that_is_neither_true_nor_false_is_named(tmp_path):
+    with pytest.raises(FileError, match="the sym 'no'"):
+        read_format(
+            Config.find(written(tmp_path, SMALL | {"quantization_config": {"quant_method": "gptq", "sym": "no"}}))
+        )
+
+
+def test_sizes_are_passed_on_as_integers_and_other_numbers_as_they_are(tmp_path):
+    values = Config.find(written(tmp_path, SMALL | {"hidden_size": 32.0, "rope_theta": 1e4})).values
+    assert json.dumps([values["hidden_size"], values["rope_theta"]]) == "[32, 10000.0]"
 
 
 @pytest.mark.parametrize(
@@ -242,6 +283,7 @@ def test_a_config_gives_its_own_format(tmp_path, scheme, key):
         ({"quantization_config": {"quant_method": "awq", "group_size": 16}}, (), "top-4 int4, 4 tokens"),
         ({"quantization_config": {"quant_method": "hqq"}}, ("--format", "FP8"), "top-4 fp8, 4 tokens"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, (), "top-4 mxfp4, 4 tokens"),
+        ({}, ("--format", "BF16"), "top-4 bf16, 4 tokens"),
         ({"hidden_act": "RELU2"}, (), "top-4 int8, 4 tokens"),
     ],
 )

@@ -13,9 +13,10 @@ from tilestep import FileError
 from tilestep.harness.results.serving_file import Profile, Repeat, ServingRun, Setup, Side, Timings
 from tilestep.harness.results.serving_report import rows_of
 from tilestep.harness.serving.agreement import LogProbs, judge
-from tilestep.harness.serving.busy_time import busy_by_category, busy_by_kernel
+from tilestep.harness.serving.busy_time import busy_by_category, summarise
 from tilestep.harness.serving.loads import LOADS, Load
 from tilestep.harness.serving.model import Model
+from tilestep.harness.serving.run import server_flags
 
 LOAD = Load("short", 2, 8, 4, 6)
 SETUP = Setup("a model", ["--enforce-eager"], [LOAD], 3, False)
@@ -61,6 +62,20 @@ def test_no_two_repeats_or_loads_share_a_seed():
     assert len({load.seed(purpose) for load in LOADS.values() for purpose in purposes}) == 4 * len(purposes)
 
 
+@pytest.mark.parametrize(
+    ("together", "load", "own", "limits"),
+    [
+        (False, "short", [], []),
+        (True, "short", [], ["--max-num-seqs", "64"]),
+        (True, "100:8:8", [], ["--max-num-seqs", "100"]),
+        (True, "short", ["--max_num_seqs=8"], ["--max_num_seqs=8"]),
+    ],
+)
+def test_servers_that_share_a_card_take_only_the_requests_that_the_loads_need(together, load, own, limits):
+    flags = server_flags(Setup("a model", own, [Load.parse(load)], 1, together), 512)
+    assert flags == ["--max-model-len", "512", *["--gpu-memory-utilization", "0.05"] * together, *limits]
+
+
 def test_a_speedup_compares_the_sides_in_each_repeat():
     rows = rows_of(ServingRun(SETUP, {"stock": STOCK, "plugin": PLUGIN}), LOAD)
     for label in ("output tokens/s", "TTFT median, ms", "TTFT p99, ms"):
@@ -76,11 +91,40 @@ def test_a_start_is_shown_if_it_was_timed(tmp_path):
     assert code == 0 and "The plugin server took 72 s to start" in text and "The stock server took" not in text
 
 
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    stored(home / "a.json", stock=STOCK, plugin=PLUGIN)
+    assert tilestep("serve-bench", "--from=~/a.json", "--json=~/b.json")[0] == 0
+    assert ServingRun.read(home / "b.json") == ServingRun.read(home / "a.json")
+
+
 def test_kernels_that_overlap_count_once():
     million = 10**6
     spans = [(0, 4, "a"), (1, 1, "inside"), (3, 3, "void b"), (10, 2, "a")]
-    busy = busy_by_kernel((start * million, length * million, name) for start, length, name in reversed(spans))
-    assert busy == {"a": 6, "b": 2, "inside": 0}
+    busy = summarise((start * million, length * million, name) for start, length, name in reversed(spans))
+    assert busy == {"launches": 4, "kernel_ms": {"a": 6, "b": 2, "inside": 0}, "step_ms": 8}
+    assert summarise([]) == {"launches": 0, "kernel_ms": {}}
+
+
+@pytest.mark.parametrize("recurrence", ["delta_update", "fused_recurrent_gated_delta_rule_packed_decode_kernel"])
+def test_the_median_step_and_its_delta_rule_layer_are_found(recurrence):
+    def decode(experts):
+        delta = [("projection", 10), (recurrence, 5), ("experts", experts)]
+        return [*delta * 3, ("projection", 10), ("attention", 9), ("experts", experts), *delta * 3, ("head", 300)]
+
+    steps = [[("prefill", 9000)], decode(40), decode(20), decode(21), decode(19)]
+    kernels = [kernel for step in steps for kernel in [("at::cuda::spin_kernel(long)", 1), *step]]
+    profile = Profile(**summarise((10**8 * i, 1000 * time, name) for i, (name, time) in enumerate(kernels)))
+    assert (profile.step_ms, profile.layer_us, profile.layer_launches) == (0.556, 36, 3)
+    assert profile.launches == 89 and profile.kernel_ms.keys() == {name for step in steps for name, _ in step}
+    sides = {
+        name: replace(STOCK, loads={"short": Timings(STOCK.loads["short"].repeats, own)})
+        for name, own in (("stock", replace(profile, layer_us=72, layer_launches=9)), ("plugin", profile))
+    }
+    rows = rows_of(ServingRun(SETUP, sides), LOAD)
+    labels = ("median step, ms", "delta-rule layer, us", "launches in that layer")
+    assert [rows[label].describe_speedup() for label in labels] == ["1.00", "2.00", ""]
 
 
 @pytest.mark.parametrize(

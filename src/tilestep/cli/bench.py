@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from tilestep.cli.console import SPEAKS, err, out, progress_bar, ready, step
-from tilestep.cli.options import FORMAT_HELP, Backend, Device, Family, OneFamily, RankCount, chosen_format
+from tilestep.cli.options import FORMAT_HELP, Backend, Device, Family, OneFamily, RankCount, chosen_format, path_option
 from tilestep.cli.outputs import check_outputs, refuse
 from tilestep.cli.runner import runner
 from tilestep.harness.baselines import import_failures
@@ -36,10 +36,10 @@ def _for_model(*names: str, help: str, **limits: Any) -> Any:
 def bench(
     family: OneFamily = None,
     quick: Annotated[bool, typer.Option("--quick", help="A few cases from each family, or a small step.")] = False,
-    json: Annotated[Path | None, typer.Option(help="Also store the results in this file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also draw them in this .png, .svg or .pdf file.")] = None,
-    stored: Annotated[Path | None, typer.Option("--from", help="Show a --json file, and time nothing.")] = None,
-    layer: Annotated[Path | None, typer.Option(help="Time a layer from `compare --save-layer`.")] = None,
+    json: Annotated[Path | None, path_option(help="Also store the results in this file.")] = None,
+    plot: Annotated[Path | None, path_option(help="Also draw them in this .png, .svg or .pdf file.")] = None,
+    stored: Annotated[Path | None, path_option("--from", help="Show a --json file, and time nothing.")] = None,
+    layer: Annotated[Path | None, path_option(help="Time a layer from `compare --save-layer`.")] = None,
     match: Annotated[str, typer.Option(help="Only the cases whose name contains this.")] = "",
     ranks: RankCount = None,
     model: Annotated[str | None, _for_model(help="A config.json, its folder, a preset or a hub name.")] = None,

@@ -10,9 +10,9 @@ from rich.table import Table
 
 from tilestep._core.checks import dtype_name
 from tilestep._core.extras import import_extra
-from tilestep._core.files import check_replaceable
+from tilestep._core.files import check_replaceable, expanded
 from tilestep.cli.console import out, progress_bar, ready, step
-from tilestep.cli.options import Backend, Device
+from tilestep.cli.options import Backend, Device, path_option
 from tilestep.formats import FORMATS, format_named
 from tilestep.harness.compare import scoring
 from tilestep.harness.compare.text_file import read_text
@@ -22,15 +22,16 @@ from tilestep.harness.families.moe.layer_file import Layer
 def compare(
     model: Annotated[str, typer.Argument(help="A Hugging Face model's name, or its folder.")],
     format: Annotated[str, typer.Option(help=f"The experts' format: {', '.join(FORMATS)}.")] = "int8",
-    text: Annotated[Path | None, typer.Option(help="The text to score. The default is a built-in sample.")] = None,
+    text: Annotated[Path | None, path_option(help="The text to score. The default is a built-in sample.")] = None,
     prompt: Annotated[str, typer.Option(help="What to generate from.")] = "Why does the sea have tides?",
     new_tokens: Annotated[int, typer.Option(min=2, help="How many tokens to generate.")] = 48,
     max_tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score.")] = 4096,
-    save_layer: Annotated[Path | None, typer.Option(help="Store the middle layer, for `bench moe --layer`.")] = None,
+    save_layer: Annotated[Path | None, path_option(help="Store the middle layer, for `bench moe --layer`.")] = None,
     device: Device = None,
     backend: Backend = None,
 ) -> None:
     """Run a model as it is, and with our conv and quantised experts: text, perplexity, memory and speed."""
+    model = str(expanded(model)) if model.startswith("~") else model
     format = format_named(format, "--format").name
     content = read_text(text)
     if save_layer is not None:

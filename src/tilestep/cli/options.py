@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tilestep._core.files import expanded
 from tilestep.formats import FORMATS, format_named
 from tilestep.harness.families import FAMILIES
 
@@ -25,11 +26,16 @@ RankCount = Annotated[
 FORMAT_HELP = f"The experts' weights: {', '.join(FORMATS)}."
 
 
+def path_option(*names: str, help: str) -> Any:
+    """A shell does not expand the ~ in `--json=~/run.json`."""
+    return typer.Option(*names, help=help, parser=expanded, metavar="PATH")
+
+
 def chosen_format(name: str | None, floats: bool, **sizes: Any) -> str | None:
     """The key of the format that --format or --float names, if either does."""
     if name is None:
         return "float" if floats else None
-    format = format_named(name, "--format", **sizes)
+    format = format_named("float" if name.lower() == "bf16" else name, "--format", **sizes)  # As serve-bench has it.
     if floats and format.name != "float":
         raise ValueError(f"--float does not go with --format {name}")
     return format.key

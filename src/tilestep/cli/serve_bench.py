@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tilestep.cli.console import err, out, progress_bar, step
+from tilestep.cli.options import path_option
 from tilestep.cli.outputs import check_outputs, refuse
 from tilestep.harness.results import serving_report
 from tilestep.harness.results.plot import save_figure
@@ -41,10 +42,10 @@ def serve_bench(
     format: Annotated[str | None, typer.Option(help=f"A random model's weights: {', '.join(FORMATS)}.")] = None,
     side: Annotated[SideName | None, typer.Option(help="Run one side only. --from merges the two files.")] = None,
     together: Annotated[bool, typer.Option("--together", help="Keep both servers up, and let them alternate.")] = False,
-    json: Annotated[Path | None, typer.Option(help="Also store the results in this file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also draw them in this .png, .svg or .pdf file.")] = None,
-    stored: Annotated[list[Path] | None, typer.Option("--from", help="Show a --json file, or merge two.")] = None,
-    logs: Annotated[Path | None, typer.Option(help="Keep the servers' logs in this folder.")] = None,
+    json: Annotated[Path | None, path_option(help="Also store the results in this file.")] = None,
+    plot: Annotated[Path | None, path_option(help="Also draw them in this .png, .svg or .pdf file.")] = None,
+    stored: Annotated[list[Path] | None, path_option("--from", help="Show a --json file, or merge two.")] = None,
+    logs: Annotated[Path | None, path_option(help="Keep the servers' logs in this folder.")] = None,
     timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds for a start, or for one repeat.")] = 1800,
 ) -> None:
     """Time a real vLLM server, stock and with the plugin. Exits 1 if their log probabilities disagree."""

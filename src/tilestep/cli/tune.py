@@ -10,7 +10,7 @@ import typer
 from tilestep._core.checks import check_int
 from tilestep._core.files import check_writable
 from tilestep.cli.console import err, out, progress_bar, ready, step
-from tilestep.cli.options import FORMAT_HELP, Backend, Device, OneFamily, chosen_format
+from tilestep.cli.options import FORMAT_HELP, Backend, Device, OneFamily, chosen_format, path_option
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import TuneSizes
 from tilestep.harness.families.delta.tables import QWEN
@@ -32,7 +32,7 @@ class Dtype(str, Enum):
 
 def tune(
     family: OneFamily = None,
-    output: Annotated[Path, typer.Option(help="The table to write, or to add to.")] = Path("tilestep-tuned.json"),
+    output: Annotated[Path, path_option(help="The table to write, or to add to.")] = Path("tilestep-tuned.json"),
     dtype: Annotated[Dtype, typer.Option(help="The activations' dtype.")] = Dtype.bfloat16,
     dim: Annotated[int, typer.Option(min=1, help="Conv channels.")] = 8192,
     width: Annotated[int, typer.Option(min=1, max=8, help="Conv width.")] = 4,

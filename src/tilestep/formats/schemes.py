@@ -34,7 +34,7 @@ def read_scheme(config: Any) -> Scheme:
         raise TypeError(f"quantization_config must be a dict or None, got {type(config).__name__}")
     if not config:
         return Scheme()
-    config = {**config, **config.get("quantization", {})}  # ModelOpt's hf_quant_config.json nests its keys.
+    config = {**config, **(config.get("quantization") or {})}  # ModelOpt's hf_quant_config.json nests its keys.
     method = _word(config, "quant_method", "modelopt" if "quant_algo" in config else "").replace("_", "-")
     if method not in _METHODS:
         _refuse("quant_method", config.get("quant_method"), ", ".join(_METHODS))
@@ -53,9 +53,9 @@ def read_scheme(config: Any) -> Scheme:
     sizes = () if size is None else (_whole("group_size", size),)
     if method == "awq":
         _require(config, "version", "gemm")
-        return Scheme(method, "int4", None, sizes, config.get("zero_point") is False)
+        return Scheme(method, "int4", None, sizes, not _flag(config, "zero_point"))
     version = _require(config, "checkpoint_format" if "checkpoint_format" in config else "format", "gptq", "gptq_v2")
-    return Scheme(method, "int4", None, sizes, bool(config.get("sym", True)), version == "gptq")
+    return Scheme(method, "int4", None, sizes, _flag(config, "sym"), version == "gptq")
 
 
 def _compressed_tensors(config: Mapping[str, Any]) -> Scheme:
@@ -69,13 +69,13 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Scheme:
     found: list[Scheme] = []
     refused = None
     for weights in filter(None, groups):
-        kind, blocks = f"{_word(weights, 'type', 'int')}{weights.get('num_bits')}", weights.get("block_structure")
+        kind, blocks = _word(weights, "type", "int") + _word(weights, "num_bits", ""), weights.get("block_structure")
         format = {"int4": "int4", "int8": "int8", "float8": "fp8_block" if blocks else "fp8"}.get(kind)
         if format is None or (format != "int4" and weights.get("strategy") in ("group", "tensor_group")):
             refused = f"{kind} by {weights.get('strategy')}"
         elif format == "int4":
             size = _whole("group_size", weights.get("group_size") or -1)
-            found.append(Scheme(None, format, None, (size,), bool(weights.get("symmetric", True))))
+            found.append(Scheme(None, format, None, (size,), _flag(weights, "symmetric")))
         else:
             found.append(Scheme(None, format, [*map(int, blocks.split("x"))] if isinstance(blocks, str) else blocks))
     if refused and not found:
@@ -94,9 +94,14 @@ def _shared(values: Sequence[Any]) -> Any:
 
 
 def _word(config: Mapping[str, Any], key: str, default: str) -> str:
-    """A value in lower case. transformers' objects hold some as enums."""
+    """A value in lower case, and 4.0 as "4". transformers' objects hold some as enums."""
     value = config.get(key)
-    return default if value is None else str(getattr(value, "value", value)).strip().lower()
+    return default if value is None else str(getattr(value, "value", value)).strip().lower().removesuffix(".0")
+
+
+def _flag(config: Mapping[str, Any], key: str) -> bool:
+    """If it is missing, it counts as true."""
+    return _require(config, key, "true", "false", "1", "0") in ("true", "1")
 
 
 def _require(config: Mapping[str, Any], key: str, *served: str, where: str = "") -> str:
@@ -107,9 +112,9 @@ def _require(config: Mapping[str, Any], key: str, *served: str, where: str = "")
 
 
 def _whole(key: str, value: Any) -> int:
-    if type(value) is not int:
+    if type(value) not in (int, float) or value % 1:
         _refuse(key, value, "whole numbers")
-    return value
+    return int(value)
 
 
 def _refuse(key: str, value: object, served: str) -> NoReturn:

@@ -4,7 +4,9 @@ import copy
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,9 +18,12 @@ _FILE = "config.json"
 _MOST_BYTES = 2**24
 _LARGEST = 2**20
 # What a multimodal model says only once, and where it keeps its language model.
-_INHERITED = ("model_type", "quantization_config", "dtype", "torch_dtype")
+_INHERITED = ("model_type", "quantization_config", "compression_config", "dtype", "torch_dtype")
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _PER_LAYER = ("layer_types", "mlp_layer_types")
+_SIZE = re.compile(r"size|_dim|num_|^n_|top_?k")
+# Some quantisers write their scheme to a file of its own beside the config, and leave out their name.
+_SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,8 @@ class Config:
     def find(cls, name: str) -> "Config":
         """A file or a folder, else a preset, else a name on the hub."""
         if name and os.path.lexists(path := expanded(name)):
-            return cls.read(path / _FILE if path.is_dir() else path)
+            path = path / _FILE if path.is_dir() else path
+            return cls._read(path, str(path), partial(_beside, path))
         for key, preset in PRESETS.items():
             if name.lower() in (key, preset.hub_name.lower()):
                 return cls(preset.hub_name, preset.config)
@@ -41,24 +47,18 @@ class Config:
                 f"--model is {name!r}, and there is no such file or folder; "
                 f"expected one, or an owner/name on the Hugging Face hub, or one of {', '.join(PRESETS)}"
             )
-        hub = import_extra("huggingface_hub")
-        try:
-            path = Path(hub.hf_hub_download(name, _FILE))
-        except Exception as error:  # The hub and its HTTP client each have errors of their own.
-            raise FileError(f"{name} is no folder here, and the hub did not give its {_FILE}: {error}") from error
-        return cls.read(path, name)
+        return cls._read(_from_hub(name, _FILE), name, partial(_from_hub, name))
 
     @classmethod
-    def read(cls, path: Path, source: str | None = None) -> "Config":
-        source = source or str(path)
-        if path.is_file() and path.stat().st_size > _MOST_BYTES:
-            raise FileError(f"{source} is too large to be a model's {_FILE}")
-        values = parse_json(path, source)
-        if not isinstance(values, dict):
-            raise FileError(f"{source} is not a model's {_FILE}: it holds no JSON object")
+    def _read(cls, path: Path, source: str, find_file: Callable[[str], Path | None]) -> "Config":
+        values = _json_object(path, source, f"model's {_FILE}")
         for nest in _NESTS:
             if isinstance(inner := values.get(nest), dict):
-                values = {key: values[key] for key in _INHERITED if key in values} | inner
+                values = inner | {key: values[key] for key in _INHERITED if key in values and inner.get(key) is None}
+        # transformers refuses a size of 2048.0.
+        values |= {k: int(v) for k, v in values.items() if type(v) is float and v.is_integer() and _SIZE.search(k)}
+        if values.get("quantization_config") is None:
+            values["quantization_config"] = values.pop("compression_config", None) or _scheme_from_file(find_file)
         return cls(source, values | _implied(values))
 
     @property
@@ -106,6 +106,37 @@ class Config:
 
     def _first(self, *keys: str) -> tuple[str, Any]:
         return next(((key, self.values[key]) for key in keys if self.has(key)), None) or self.missing(*keys)
+
+
+def _json_object(path: Path, source: str, kind: str) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > _MOST_BYTES:
+        raise FileError(f"{source} is too large to be a {kind}")
+    if not isinstance(values := parse_json(path, source), dict):
+        raise FileError(f"{source} is not a {kind}: it holds no JSON object")
+    return values
+
+
+def _beside(config: Path, file: str) -> Path | None:
+    """A config under another name is not in its model's folder."""
+    return config.with_name(file) if config.name == _FILE and config.with_name(file).exists() else None
+
+
+def _from_hub(model: str, file: str) -> Any:
+    """The file's path, or None if it is one that a model may lack."""
+    hub = import_extra("huggingface_hub")
+    try:
+        return Path(hub.hf_hub_download(model, file))
+    except Exception as error:  # The hub and its HTTP client each have errors of their own.
+        if file != _FILE and isinstance(error, hub.errors.EntryNotFoundError):
+            return None
+        raise FileError(f"{model} is no folder here, and the hub did not give its {file}: {error}") from error
+
+
+def _scheme_from_file(find_file: Callable[[str], Path | None]) -> dict[str, Any] | None:
+    for file, method in _SCHEME_FILES.items():
+        if path := find_file(file):
+            return {"quant_method": method} | _json_object(path, str(path), "quantisation config")
+    return None
 
 
 def _implied(values: dict[str, Any]) -> dict[str, Any]:
