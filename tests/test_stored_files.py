@@ -7,8 +7,10 @@ import pytest
 from helpers import ROOT
 
 from tilestep import fused_moe
+from tilestep._runtime.tuned import TunedTable
 from tilestep.harness.families.moe.layer_file import Layer
 from tilestep.harness.results import report
+from tilestep.harness.results.serving_file import ServingRun
 from tilestep.harness.results.stored import Run
 
 STORED = ROOT / "tests" / "stored"
@@ -26,3 +28,20 @@ def test_a_layer_of_version_1_gives_the_result_that_it_gave():
     assert (layer.name, layer.weights.format, layer.weights.num_experts) == ("layer 1", "int8", 4)
     result = fused_moe(layer.x, layer.weights, layer.topk_ids, layer.topk_weights)
     assert result[:, 0].tolist() == pytest.approx([-0.041748, -0.341797, 0.050293], rel=2**-7)
+
+
+def test_a_layer_of_version_2_gives_the_result_that_it_gave():
+    layer = Layer.read(STORED / "layer-version-2.safetensors")
+    assert (layer.name, layer.weights.format, layer.activation.name) == ("layer 1", "int4", "gelu")
+    result = fused_moe(layer.x, layer.weights, layer.topk_ids, layer.topk_weights, activation="gelu")
+    assert result[:, 0].tolist() == pytest.approx([-0.089844, -0.921875, 0.21875], rel=2**-7)
+
+
+def test_a_tuned_table_of_version_2_has_the_entries_of_its_version_1():
+    old, new = (TunedTable.read(STORED / f"tuned-version-{version}.json") for version in (1, 2))
+    assert new.entries and new.entries == old.entries
+
+
+def test_a_serving_benchmark_of_version_1_opens_whole():
+    path = STORED / "serving-version-1.json"
+    assert {"format": "tilestep-serving", "version": 1, **asdict(ServingRun.read(path))} == json.loads(path.read_text())
