@@ -116,8 +116,8 @@ def test_a_weight_that_vllm_has_padded_is_left_to_its_own_method(modules):
 def test_a_layer_that_we_do_not_follow_is_left_as_it_was(modules, engine, changes, backend, reason):
     layer = object.__new__(Qwen3NextDecoderLayer)
     torch.nn.Module.__init__(layer)
-    norms = {"input_layernorm": modules[0], "post_attention_layernorm": modules[0]}
-    vars(layer).update({"layer_scale": False, "use_attn_reduce_scatter_for_moe": False, **norms, **changes})
+    parts = {"input_layernorm": modules[0], "post_attention_layernorm": modules[0], "mlp": torch.nn.Identity()}
+    vars(layer).update({"layer_scale": False, "use_attn_reduce_scatter_for_moe": False, **parts, **changes})
     engine.lora_config = changes.get("lora")
     engine.parallel_config.tensor_parallel_size = changes.get("ranks", 1)
     engine.compilation_config.pass_config.fuse_allreduce_rms = True
