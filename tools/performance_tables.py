@@ -1,6 +1,6 @@
 """Rewrite the tables of docs/performance.md from the results in docs/results.
 
-Each table follows a comment that names it, such as `<!-- h100: conv -->`.
+Each table follows a comment that names it, such as `<!-- h100: conv -->`. A `decode` table joins several files with +.
 """
 
 import json
@@ -11,7 +11,15 @@ from pathlib import Path
 from tilestep.harness.measure.bench import OURS, REPEATED, Result
 from tilestep.harness.results.report import format_time
 from tilestep.harness.results.serving_file import SIDES, ServingRun
-from tilestep.harness.results.serving_report import BUSY, THROUGHPUT, format_figure, rows_of
+from tilestep.harness.results.serving_report import (
+    BUSY,
+    LAYER,
+    LAYER_LAUNCHES,
+    STEP,
+    THROUGHPUT,
+    format_figure,
+    rows_of,
+)
 from tilestep.harness.results.stored import Run
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -82,6 +90,17 @@ def busy_shares(run: ServingRun) -> str:
     return markdown(["Load", *map(str.capitalize, shares)], rows)
 
 
+def decode_steps(runs: list[ServingRun]) -> str:
+    loads = {load.concurrency: rows_of(run, load) for run in runs for load in run.setup.loads if load.output_tokens > 1}
+    rows = []
+    for requests, figures in sorted(loads.items()):
+        cells = [str(requests)]
+        for row in (figures[STEP], figures[LAYER]):
+            cells += [", ".join(format_figure(row.median(side)) for side in SIDES), row.describe_speedup()]
+        rows.append([*cells, ", ".join(f"{figures[LAYER_LAUNCHES].median(side):.0f}" for side in SIDES)])
+    return markdown(["Requests", "Step, ms", "Speed-up", "Layer, us", "Speed-up", "Launches in the layer"], rows)
+
+
 def methods(results: list[Result]) -> str:
     names = ["fused_moe", "FUSED_MC2", "MC2"]
     rows = [[r.case.partition(" on each")[0], *(f"{r.times[name]:.1f}" for name in names)] for r in results]
@@ -100,7 +119,9 @@ def models(path: Path) -> str:
 
 
 def table(file: str, kind: str) -> str:
-    path = DOCS / "results" / f"{file}.json"
+    path, *others = (DOCS / "results" / f"{name}.json" for name in file.split("+"))
+    if kind == "decode":
+        return decode_steps([ServingRun.read(each) for each in (path, *others)])
     if kind == "models":
         return models(path)
     if kind in ("serving", "shares"):
