@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilestep import Router, fused_moe, moe_block, route, warmup
-from tilestep._runtime import programs
+from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import forget_plans
 from tilestep.formats import FORMATS
 from tilestep.harness.families.block.cases import BlockCase, Routing
@@ -52,7 +52,7 @@ def test_any_pair_of_formats_matches_the_oracle(gpu_kernels):
 @pytest.mark.parametrize("shared_format", FORMATS)
 def test_a_few_tokens_take_four_launches_with_any_shared_expert(gpu_kernels, shared_format, monkeypatch):
     launches, case = [], replace(GATED, tokens=16, hidden=128, shared=128, shared_format=shared_format)
-    monkeypatch.setattr(programs, "build_program", lambda one: launches.extend(one.launches) or (lambda *call: None))
+    monkeypatch.setattr(Pipeline, "build", lambda one: launches.extend(one.launches) or (lambda *call: None))
     try:
         forget_plans()
         case.run(case.arguments(gpu_kernels.device, gpu_kernels.backend))

@@ -51,7 +51,7 @@ class Fp8Block(WeightFormat):
 
     @classmethod
     def of(cls, shape: object, argument: str = "block_shape") -> "Fp8Block":
-        if not isinstance(shape, list | tuple) or len(shape) != 2 or not all(side in BLOCK_SIDES for side in shape):
+        if not isinstance(shape, (list, tuple)) or len(shape) != 2 or not all(side in BLOCK_SIDES for side in shape):
             raise ValueError(f"{argument} is {shape!r}; expected two sides, each 32, 64 or 128")
         return cls(int(shape[0]), int(shape[1]))
 

@@ -36,7 +36,7 @@ def norm_linear(
     the sum is projected as it is. It is made for the batches of a decode step, of up to about 64 tokens.
     """
     each = listed_projections(projections)
-    if out is not None and not isinstance(out, list | tuple):
+    if out is not None and not isinstance(out, (list, tuple)):
         raise TypeError(f"out must be a list with a tensor for each projection, got {type(out).__name__}")
     if out is not None and len(out) != len(each):
         raise ValueError(f"out has {len(out)} entries; expected one for each of the {len(each)} projections")

@@ -37,7 +37,7 @@ OUTPUTS = LinearCall._fields[-MAX_PROJECTIONS:]
 
 
 def listed_projections(projections: object) -> list[Projection]:
-    if not isinstance(projections, list | tuple):
+    if not isinstance(projections, (list, tuple)):
         raise TypeError(f"projections must be a list of Projection, got {type(projections).__name__}")
     for each in projections:
         if not isinstance(each, Projection):

@@ -145,7 +145,7 @@ class PlannedExperts:
 
         def traits(experts: PlannedExperts) -> Any:
             weights = experts.weights
-            parts = [experts._part(name) for name in weights._layout.bank_names]
+            parts = [experts._part(name) for name in weights._layout.bank_names()]
             strides = [(part.ptr.dtype, part.row_stride, part.column_stride, part.aligned) for part in parts]
             return weights._layout, weights.intermediate_size, strides
 
@@ -162,7 +162,7 @@ class PlannedExperts:
         return self._part(f"{projection}_bias") if self.weights._layout.biased else None
 
     def _part(self, name: str) -> PartArgs:
-        index = self.weights._layout.bank_names.index(name)
+        index = self.weights._layout.bank_names().index(name)
         bank, table_offset = self.weights._banks[index], 3 * self.weights.num_experts * index
         column_stride = bank.stride(2) if bank.dim() > 2 and (name in PROJECTIONS or bank.shape[2] > 1) else 0
         constants = (self.shared is not None, bank.stride(0), table_offset, bank.stride(1), column_stride, bank.aligned)

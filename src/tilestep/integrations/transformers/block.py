@@ -143,7 +143,7 @@ def _activates_alike(mlp: Any, experts: Any) -> bool:
 def _watched(parts: list[Any]) -> str | None:
     """transformers leaves its own hook on a router for good. That one matters only while logits are being collected."""
     for part in parts:
-        if "forward" in vars(part):
+        if "forward" in part.__dict__:
             return "something has replaced the forward of a part of it, as a device map does"
         for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
             if getattr(hook, "__module__", None) != _CAPTURING:

@@ -43,7 +43,8 @@ def delta_forward(
     without_padding = sys.modules[type(module).__module__].apply_mask_to_padding_states
 
     def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-        given = {**dict(zip(("cache", "attention_mask"), arguments, strict=False)), **keywords}
+        named = ("cache", "attention_mask")[: len(arguments)]  # While torch 2.7 traces, every zip is strict.
+        given = {**dict(zip(named, arguments[: len(named)], strict=True)), **keywords}
         cache = given.get("cache", given.get("cache_params"))
         if reason := _refusal(self, hidden_states, cache, given, backend):
             whole.hand_back("delta", reason)

@@ -116,7 +116,7 @@ def _wrap(given: Sequence[Any]) -> ExpertWeights:
     for name, bank in zip(_NAMES, given, strict=True):
         if floats and "scale" in name:
             break
-        tensors = list(bank) if isinstance(bank, list | tuple) else [bank]
+        tensors = list(bank) if isinstance(bank, (list, tuple)) else [bank]
         matrix = "scale" not in name
         if not tensors or not all(isinstance(t, Tensor) and t.dim() > matrix for t in tensors):
             raise TypeError(f"{name} must be a tensor or a list of tensors, got {bank!r:.60}")

@@ -57,14 +57,14 @@ class ExpertWeights(Bundle):
         layout = Layout(format_of(first_of(w13), block_shape), gated, interleaved, biased)
         given = {"w13": w13, "w2": w2, "w13_scale": w13_scale, "w2_scale": w2_scale}
         for name, bank in given.items():
-            if bank is not None and name not in layout.bank_names:
+            if bank is not None and name not in layout.bank_names():
                 raise ValueError(f"{name} is given; with {layout.format.name} weights, expected None")
         if biased:  # The kernels take both biases or neither.
             zeros = partial(torch.zeros, len(w13), dtype=torch.float32, device=first_of(w13).device)
             rows, hidden = first_of(w13).shape[-2:]
             given["w13_bias"] = zeros(rows) if w13_bias is None else w13_bias
             given["w2_bias"] = zeros(hidden) if w2_bias is None else w2_bias
-        self._hold(layout, [given[name] for name in layout.bank_names])
+        self._hold(layout, [given[name] for name in layout.bank_names()])
 
     def _hold(self, layout: Layout, banks: Sequence[Any]) -> None:
         self._layout, self._banks = layout, tuple([frozen(bank) for bank in banks])
@@ -246,7 +246,7 @@ class ExpertWeights(Bundle):
         return matrices[PROJECTIONS.index(projection)]
 
     def _named(self) -> dict[str, Any]:
-        return dict(zip(self._layout.bank_names, self._banks, strict=True))
+        return dict(zip(self._layout.bank_names(), self._banks, strict=True))
 
     def _parts(self, projection: str) -> tuple[Any, ...]:
         """The banks of "w13" or of "w2", in the order of the format's parts."""
@@ -268,7 +268,7 @@ class ExpertWeights(Bundle):
         return (self._layout, self._table, self._summary, *map(first_of, self._banks))
 
     def _operand_names(self) -> list[str]:
-        return ["layout", "table", "summary", *self._layout.bank_names]
+        return ["layout", "table", "summary", *self._layout.bank_names()]
 
     def _for_planner(self, operands: Sequence[Any]) -> "ExpertWeights":
         _, table, summary, *specs = operands

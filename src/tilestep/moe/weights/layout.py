@@ -25,8 +25,7 @@ class Layout(NamedTuple):
     interleaved: bool = False
     biased: bool = False
 
-    @property
-    def bank_names(self) -> list[str]:
+    def bank_names(self) -> list[str]:  # torch 2.7 cannot trace a NamedTuple's property.
         """The layer's tensors, in the order in which `ExpertWeights` holds them."""
         suffixes = [*self.format.suffixes, *["_bias"] * self.biased]
         return [projection + suffix for suffix in suffixes for projection in PROJECTIONS]
@@ -55,7 +54,7 @@ class Layout(NamedTuple):
             for matrix in self.matrices(rows, hidden)
         )
         parts = (part for pair in zip(*wanted, strict=True) for part in pair)
-        for name, bank, part in zip(self.bank_names, banks, parts, strict=True):
+        for name, bank, part in zip(self.bank_names(), banks, parts, strict=True):
             if bank is None and name not in PROJECTIONS:
                 raise ValueError(f"{name} is None; with {format.name} weights, expected a tensor")
             check_bank(name, bank, part.dtypes, part.shapes, experts, codes.device)

@@ -110,9 +110,9 @@ def _read_version_2(header: Mapping[str, str], tensors: Mapping[str, Tensor]) ->
         if key in _FLAGS and header[key] not in ("true", "false"):
             raise ValueError(f'its "{key}" is {header[key]!r}; expected "true" or "false"')
     layout = Layout(_read_format(header["weight_format"]), *(header[flag] == "true" for flag in _FLAGS))
-    if spare := sorted(set(tensors) - {*layout.bank_names, *BATCH}):
+    if spare := sorted(set(tensors) - {*layout.bank_names(), *BATCH}):
         raise ValueError(f"it has a tensor {spare[0]}, which its header does not call for")
-    weights = ExpertWeights._of(layout, _take(tensors, layout.bank_names))
+    weights = ExpertWeights._of(layout, _take(tensors, layout.bank_names()))
     return weights, Activation.of(header["activation"], float(header["swiglu_limit"]))
 
 
