@@ -56,15 +56,16 @@ class ExpertWeights(Bundle):
         biased = w13_bias is not None or w2_bias is not None
         layout = Layout(format_of(first_of(w13), block_shape), gated, interleaved, biased)
         given = {"w13": w13, "w2": w2, "w13_scale": w13_scale, "w2_scale": w2_scale}
+        names = layout.bank_names()
         for name, bank in given.items():
-            if bank is not None and name not in layout.bank_names():
+            if bank is not None and name not in names:
                 raise ValueError(f"{name} is given; with {layout.format.name} weights, expected None")
         if biased:  # The kernels take both biases or neither.
             zeros = partial(torch.zeros, len(w13), dtype=torch.float32, device=first_of(w13).device)
             rows, hidden = first_of(w13).shape[-2:]
             given["w13_bias"] = zeros(rows) if w13_bias is None else w13_bias
             given["w2_bias"] = zeros(hidden) if w2_bias is None else w2_bias
-        self._hold(layout, [given[name] for name in layout.bank_names()])
+        self._hold(layout, [given[name] for name in names])
 
     def _hold(self, layout: Layout, banks: Sequence[Any]) -> None:
         self._layout, self._banks = layout, tuple([frozen(bank) for bank in banks])
