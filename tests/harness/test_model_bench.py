@@ -173,8 +173,8 @@ def test_presets_need_no_hub_and_other_names_fetch_only_configs(tmp_path, monkey
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert all(layers_of(name) == layers_of(preset.hub_name) for name, preset in PRESETS.items()) and not asked
     assert layers_of("Qwen3-Next") == (ConvSizes(36, 8192, 4), ExpertSizes(48, 2048, 512, 512, 10))
-    assert layers_of("owner/model") == LAYERS and asked[0] == ("owner/model", "config.json")
-    assert all(file.endswith("config.json") for _, file in asked)
+    files = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+    assert layers_of("owner/model") == LAYERS and asked == [("owner/model", file) for file in files]
     with pytest.raises(FileError, match=r"owner/gone is no folder here.*404"):
         Config.find("owner/gone")
 
@@ -232,6 +232,7 @@ INT4_GROUP = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "gr
         ({"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}, "int4 64 1"),
         ({"quant_method": "compressed-tensors", "config_groups": {"a": INT4_GROUP}}, "int4 32 1"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "quantization": None}, "nvfp4"),
         ({"quant_method": "gptq", "bits": 4.0, "group_size": 64.0, "sym": "false"}, "int4 64 1"),
         ({"quant_method": "gptq", "group_size": 64, "sym": None}, "int4 64 0"),
@@ -239,8 +240,8 @@ INT4_GROUP = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "gr
     ],
 )
 def test_a_config_gives_its_own_format(tmp_path, scheme, key):
-    values = {"text_config": SMALL | {"quantization_config": None}, "quantization_config": scheme}
-    assert read_format(Config.find(written(tmp_path, values))) == key
+    for inner in (SMALL, SMALL | {"quantization_config": None}):
+        assert read_format(Config.find(written(tmp_path, {"text_config": inner, "quantization_config": scheme}))) == key
 
 
 @pytest.mark.parametrize(
