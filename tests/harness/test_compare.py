@@ -94,6 +94,12 @@ def test_a_saved_layer_of_any_format_computes_what_the_model_did(tmp_path, kind,
         assert code == 0, text
 
 
+def test_bf16_leaves_the_experts_unquantised(tmp_path):
+    options = ["--format", "bf16", "--max-tokens", 9, "--new-tokens", 2, "--device", "cpu"]
+    code, text = tilestep("compare", saved(tiny("gpt_oss"), tmp_path), *options)
+    assert code == 0 and "tilestep (float)" in text, text
+
+
 def test_an_unknown_format_is_refused_before_the_model_is_loaded():
     code, text = tilestep("compare", "no-such-folder/", "--format", "int3")
     assert code == 2 and "--format is 'int3'; expected one of" in text

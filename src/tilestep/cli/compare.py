@@ -12,8 +12,8 @@ from tilestep._core.checks import dtype_name
 from tilestep._core.extras import import_extra
 from tilestep._core.files import check_replaceable, expanded
 from tilestep.cli.console import out, progress_bar, ready, step
-from tilestep.cli.options import Backend, Device, path_option
-from tilestep.formats import FORMATS, format_named
+from tilestep.cli.options import Backend, Device, format_option, path_option
+from tilestep.formats import FORMATS
 from tilestep.harness.compare import scoring
 from tilestep.harness.compare.text_file import read_text
 from tilestep.harness.families.moe.layer_file import Layer
@@ -32,7 +32,7 @@ def compare(
 ) -> None:
     """Run a model as it is, and with our conv and quantised experts: text, perplexity, memory and speed."""
     model = str(expanded(model)) if model.startswith("~") else model
-    format = format_named(format, "--format").name
+    format = format_option(format).name
     content = read_text(text)
     if save_layer is not None:
         check_replaceable(save_layer, "a saved layer", Layer.read)

@@ -7,6 +7,7 @@ import typer
 
 from tilestep._core.files import expanded
 from tilestep.formats import FORMATS, format_named
+from tilestep.formats.base import WeightFormat
 from tilestep.harness.families import FAMILIES
 
 if TYPE_CHECKING:
@@ -31,11 +32,16 @@ def path_option(*names: str, help: str) -> Any:
     return typer.Option(*names, help=help, parser=expanded, metavar="PATH")
 
 
+def format_option(name: str, **sizes: Any) -> WeightFormat:
+    """Every command takes bf16, which is serve-bench's word for unquantised weights."""
+    return format_named("float" if name.lower() == "bf16" else name, "--format", **sizes)
+
+
 def chosen_format(name: str | None, floats: bool, **sizes: Any) -> str | None:
     """The key of the format that --format or --float names, if either does."""
     if name is None:
         return "float" if floats else None
-    format = format_named("float" if name.lower() == "bf16" else name, "--format", **sizes)  # As serve-bench has it.
+    format = format_option(name, **sizes)
     if floats and format.name != "float":
         raise ValueError(f"--float does not go with --format {name}")
     return format.key
