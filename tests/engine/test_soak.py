@@ -26,6 +26,8 @@ SECONDS = float(os.environ.get("SOAK_SECONDS", 300))
 pytestmark = pytest.mark.timeout(1800 + SECONDS)
 
 MARGIN = 64  # In MiB, of each kind of memory.
+# On a CPU with bf16 instructions, PyTorch keeps a oneDNN matmul for each shape, which would pass for a leak.
+FEW_MATMULS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 ROWS = 16 if ON_GPU else 6
 OPTIONS = {
     "max-model-len": 1024,
@@ -58,6 +60,7 @@ def soak(tmp_path_factory):
     settings = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
     if not ON_GPU:
         settings |= {**ON_CPU, "TILESTEP_VLLM_BACKEND": "torch", "VLLM_CACHE_ROOT": str(folder / "cache")}
+        settings |= FEW_MATMULS
     with Server("plugin", arguments, environment(**settings), folder / "log", 900) as server:
         server.wait_until_ready()
         server.call("tilestep_log_compiles")
