@@ -53,6 +53,9 @@ def main() -> None:
             print(f"rank {index}: {text!r}")
         for layer, methods in handle.methods.items():
             print(f"{layer}: " + ", ".join(f"{calls} calls on {method.name}" for method, calls in methods.items()))
+    if not on_gpus:  # On torch 2.7, ending a gloo group can hang unless a last barrier is still held.
+        barrier = dist.barrier(async_op=True)
+        barrier.wait()
     dist.destroy_process_group()
 
 

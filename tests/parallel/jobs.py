@@ -19,6 +19,7 @@ from tilestep import CommMethod, ExpertParallelMoE, RankTimeout, dispatch_gmm_co
 from tilestep.harness.cases import Random
 from tilestep.harness.families.moe.cases import MoeCase, require_close_tokens
 from tilestep.harness.families.moe.parallel import PARALLEL, ParallelCase, share_of
+from tilestep.harness.measure.processes import join_group, leave_group
 from tilestep.moe.parallel import operator
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.windows import Windows
@@ -383,3 +384,13 @@ def _poison(windows, rank, rows):
     for peer in windows.peers:
         peer["tokens"].view(torch.uint8).view(-1, hidden)[ours] = 77
         peer["scales"].view(-1, windows.shape.format.groups(hidden))[ours] = torch.nan
+
+
+def leave_and_rejoin(folder, times):
+    rank, size, shared = dist.get_rank(), dist.get_world_size(), []
+    for turn in range(times):
+        shared.append(Ranks.of(None).share(turn + rank))
+        leave_group()
+        assert not dist.is_initialized()
+        join_group(rank, size, "cpu", 60, (folder / str(turn)).as_uri())
+    return shared

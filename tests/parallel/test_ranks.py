@@ -268,3 +268,9 @@ def _free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def test_a_group_ends_straight_after_a_collective(tmp_path):
+    """Whether torch 2.7 hangs there depends on how gloo's threads are scheduled, so it takes many turns."""
+    with Team(2, timeout=60) as team:
+        assert team.run(jobs.leave_and_rejoin, tmp_path, 100) == [[[turn, turn + 1] for turn in range(100)]] * 2

@@ -14,7 +14,7 @@ from tilestep.harness.families.moe.parallel import ParallelCase
 from tilestep.harness.families.moe.tables import GRANITE, MOE_SHAPES, moe
 from tilestep.harness.measure.bench import OURS, Result
 from tilestep.harness.measure.machine import Machine
-from tilestep.harness.measure.processes import Team, join_group
+from tilestep.harness.measure.processes import Team, join_group, leave_group
 from tilestep.harness.measure.timing import loop_time, replay_time
 from tilestep.moe.api import fused_moe
 from tilestep.moe.parallel.methods import fused
@@ -36,7 +36,7 @@ def on_ranks(count: int, machine: Machine) -> Iterator[Callable[..., list[Any]]]
         raise ValueError(f"--ranks is {count}, but torchrun started {os.environ['WORLD_SIZE']}")
     join_group(int(os.environ["RANK"]), count, machine.device.type, _TIMEOUT)
     yield lambda job, *arguments: Ranks.of(None).share(job(*arguments))
-    dist.destroy_process_group()
+    leave_group()
 
 
 def _own_device(machine: Machine) -> torch.device:

@@ -152,6 +152,18 @@ def join_group(rank: int, size: int, device_type: str, timeout: float, init_meth
     dist.init_process_group(backend, init_method, datetime.timedelta(seconds=timeout), size, rank)
 
 
+def leave_group() -> None:
+    """End the default group. Every rank calls it.
+
+    torch 2.7 joins gloo's threads with the GIL held, and hangs if one of them still has tensors to free. A barrier
+    keeps the collectives before it alive, so while we hold the barrier they have none.
+    """
+    if dist.get_backend() == "gloo":
+        barrier = dist.barrier(async_op=True)
+        barrier.wait()
+    dist.destroy_process_group()
+
+
 def _join_on_loopback(rank: int, size: int, device_type: str, timeout: float, store: str) -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
