@@ -7,7 +7,10 @@ TRITON ?= triton==3.7.1; sys_platform == "linux"
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-VLLM_VENV ?= .venv-vllm
+# Each supported vLLM has an environment of its own.
+VLLM_RELEASES ?= 0.35 0.36
+VLLM_VENVS := $(VLLM_RELEASES:%=.venv-vllm-%)
+NEWEST_VLLM := $(lastword $(VLLM_VENVS))
 ASCEND_VENV ?= .venv-ascend
 ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
 
@@ -37,19 +40,19 @@ ascend-execute: $(ASCEND_VENV)/.ready
 test-versions: $(VENV)/.dev
 	VENV=$(VENV) .ci/test-versions $(ARGS)
 
-test-plugin: $(VLLM_VENV)/.ready
-	$(VLLM_VENV)/bin/pytest -q tests/plugin $(ARGS)
-	$(VLLM_VENV)/bin/pytest -q -n auto --maxprocesses 8 tests/test_compile.py $(ARGS)
+test-plugin: $(VLLM_VENVS:%=%/.ready)
+	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -q tests/plugin $(ARGS) || exit; done
+	$(NEWEST_VLLM)/bin/python -m pytest -q -n auto --maxprocesses 8 tests/test_compile.py $(ARGS)
 
-test-vllm: $(VLLM_VENV)/.ready
-	$(VLLM_VENV)/bin/pytest -v -rP tests/engine $(ARGS)
+test-vllm: $(VLLM_VENVS:%=%/.ready)
+	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -v -rP tests/engine $(ARGS) || exit; done
 
 # It installs nothing: $(PYTHON) must have this package, pytest and a vLLM for the devices.
 ranks:
 	$(PYTHON) tools/prove_ranks.py $(ARGS)
 
-$(VLLM_VENV)/.ready: .ci/vllm-venv pyproject.toml
-	PYTHON=$(PYTHON) .ci/vllm-venv $(VLLM_VENV)
+.venv-vllm-%/.ready: .ci/vllm-venv pyproject.toml
+	PYTHON=$(PYTHON) .ci/vllm-venv $(@D) $*
 	touch $@
 
 # triton-ascend installs under the name `triton`, so it gets an environment of its own.

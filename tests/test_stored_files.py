@@ -42,6 +42,20 @@ def test_a_tuned_table_of_version_2_has_the_entries_of_its_version_1():
     assert new.entries and new.entries == old.entries
 
 
-def test_a_serving_benchmark_of_version_1_opens_whole():
-    path = STORED / "serving-version-1.json"
-    assert {"format": "tilestep-serving", "version": 1, **asdict(ServingRun.read(path))} == json.loads(path.read_text())
+def assert_holds(read, stored):
+    """Every stored value was read. A later version may have added fields."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(read[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(read, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert read == stored
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_serving_benchmark_opens_whole(version):
+    path = STORED / f"serving-version-{version}.json"
+    read = {"format": "tilestep-serving", "version": version, **asdict(ServingRun.read(path))}
+    assert_holds(read, json.loads(path.read_text()))

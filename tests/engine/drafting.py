@@ -4,6 +4,7 @@ import re
 
 import torch
 import transformers
+from quantising import ROUTED, WITH_PROJECTIONS, write_quantised
 from reference import HIDDEN, VOCABULARY, in_fp32, random_model
 from safetensors.torch import load_file, save_file
 
@@ -42,19 +43,19 @@ SPECULATION = {
 
 
 @torch.no_grad()
-def checkpoint(config, folder, device, seed=0):
-    """Save a bf16 model whose layers all matter, with a drafter. Returns the same model in fp32.
+def checkpoint(config, folder, device, seed=0, kind="bf16"):
+    """Save a model whose layers all matter, with a drafter, as this `kind` of checkpoint.
 
-    With another seed every tensor differs, even those that transformers fills with a constant.
+    Returns the same model in fp32. With another seed every tensor differs, even those that start as a constant.
     """
-    model = random_model(config, seed)
+    model, twin = random_model(config, seed), folder.with_name(f"{folder.name}-twin")
     for name, weight in model.named_parameters():
         if name.endswith("layernorm.weight"):
             weight.normal_(0, 0.2)
         elif seed and name.endswith(("norm.weight", "dt_bias")):
             weight += 0.2 * torch.randn_like(weight)
-    model.save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
+    model.save_pretrained(twin)
+    tensors = load_file(twin / "model.safetensors")
     # transformers builds no drafter, so a copy of the attention layer becomes one.
     drafter = {
         re.sub(r".*layers\.3\.", "mtp.layers.0.", name): t.clone() for name, t in tensors.items() if "layers.3." in name
@@ -62,5 +63,6 @@ def checkpoint(config, folder, device, seed=0):
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         drafter[f"mtp.{norm}.weight"] = torch.zeros(HIDDEN, dtype=torch.bfloat16)
     drafter["mtp.fc.weight"] = (torch.randn(HIDDEN, 2 * HIDDEN) / 32).bfloat16()
-    save_file(tensors | drafter, folder / "model.safetensors")
-    return in_fp32(folder, device)
+    save_file(tensors | drafter, twin / "model.safetensors")
+    write_quantised(twin, folder, kind, WITH_PROJECTIONS if "fp8" in kind else ROUTED)
+    return in_fp32(twin, device)

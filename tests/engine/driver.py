@@ -52,20 +52,6 @@ def describe(output):
     return {"text": answer.text, "tokens": list(answer.token_ids), "steps": steps, "cached": output.num_cached_tokens}
 
 
-def watch_routers(llm):
-    """For each layer, a list that gains each token's best expert."""
-    routes = {}
-
-    def watch(model):
-        for name, module in model.named_modules():
-            if name.endswith("mlp.gate"):
-                best = routes[name] = []
-                module.register_forward_hook(lambda _, x, logits, best=best: best.extend(logits[0].argmax(1).tolist()))
-
-    llm.apply_model(watch)
-    return routes
-
-
 def wait_for_the_other_rank(folder):
     """A data-parallel engine that has finished must go on serving its experts."""
     (folder / f"finished-{os.environ['VLLM_DP_RANK']}").touch()
@@ -82,8 +68,6 @@ def main(job, card):
     llm = LLM(**job["engine"], disable_log_stats=False)
     jit_monitor.activate()  # vLLM leaves it off when its own slow warm-up is.
     sampling, result = SamplingParams(temperature=0, **job["sampling"]), {}
-    if job.get("watch_routers"):
-        result["routes"] = watch_routers(llm)
     if "questions" in job:
         outputs = llm.chat([[{"role": "user", "content": question}] for question in job["questions"]], sampling)
         result["answers"] = list(map(describe, outputs))

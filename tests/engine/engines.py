@@ -51,6 +51,7 @@ def assert_served(result, names, workers=1):
     for name in names:
         assert result["counts"][name]["served"] > 0 and result["counts"][name]["declined"] == 0, result["counts"]
         assert result["log"].count(f"tilestep is serving {name}\n") == workers
+    assert len(re.findall(r"tilestep \S+ in vLLM \S+ serves:", result["log"])) == workers
 
 
 def assert_none_of_ours_compiled_late(log):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import engines
+import psutil
 import pytest
 import torch
 import transformers
@@ -16,7 +17,7 @@ from tilestep.formats.inputs import quantize_rows
 from tilestep.harness.results.serving_file import ServingRun
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.model import Model
-from tilestep.harness.serving.server import Server
+from tilestep.harness.serving.server import Server, ServerFailed
 from tilestep.harness.serving.wave import send_wave
 from tilestep.integrations.transformers import patch
 
@@ -227,23 +228,52 @@ def test_serve_bench_gives_both_sides_the_same_random_weights(tmp_path, sixteen_
     assert run.verdict.kind == "agree" and run.sides["plugin"].parts["moe_layers"]["served"] == 4
 
 
-def test_a_profiled_wave_takes_one_step_for_each_output_token(tmp_path, sixteen_experts):
+def test_serve_bench_gives_both_sides_drafts_and_says_what_the_routes_were(tmp_path, sixteen_experts):
+    options = ("--layers", "4", "--load", "1:16:8:1", "--repeats", "1", "--drafts", "2")
+    run = serve_bench(tmp_path, sixteen_experts, *options, TILESTEP_VLLM_BACKEND="torch")
+    routing = run.sides["stock"].loads["1:16:8:1"].routing
+    assert run.verdict.kind == "agree" and run.sides["plugin"].parts["gdn_speculative"]["served"] > 0
+    assert routing.tokens == 3 and 4 < routing.experts < 12
+
+
+def test_serve_bench_stops_before_stock_if_we_serve_nothing(tmp_path, sixteen_experts):
+    """On a CPU, the delta rule is served only on request."""
+    command = [sys.executable, "-m", "tilestep", "serve-bench", sixteen_experts, "--layers=4", "--logs", tmp_path]
+    env = engines.environment(**engines.ON_CPU, TILESTEP_VLLM="gdn")
+    done = subprocess.run(
+        [*command, "--load=1:4:2", "--", *SERVER], env=env, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 2 and "serves no layer" in done.stderr and "TILESTEP_VLLM_BACKEND=torch" in done.stderr
+    assert re.search("WARNING.* serves nothing:", (tmp_path / "plugin.log").read_text())
+    assert not (tmp_path / "stock.log").exists()
+
+
+@pytest.fixture
+def server(tmp_path, sixteen_experts):
     arguments = [*Model.find(str(sixteen_experts), layers=4).server_arguments(tmp_path, 512), *SERVER]
-    with Server("stock", arguments, engines.environment(**engines.ON_CPU), tmp_path / "log", 900) as server:
+    environment = engines.environment(**engines.ON_CPU, TILESTEP_VLLM="slots")
+    with Server("plugin", [*arguments, "--hf-token", "hf_hidden"], environment, tmp_path / "log", 900) as server:
         server.wait_until_ready()
-        send_wave(server, Load("wave", 6, 16, 3, 6), server.call("tilestep_describe")["vocabulary"])
-        metrics = server._ask("/metrics").decode()
-        assert (server.counter("prompt_tokens"), server.counter("generation_tokens")) == (6 * 16, 6 * 3)
+        yield server
+
+
+def test_a_server_takes_whole_waves_and_is_ours_alone(server):
+    send_wave(server, Load("wave", 6, 16, 3, 6), server.call("tilestep_describe")["vocabulary"], "wave")
+    metrics = server._ask("/metrics").decode()
+    assert (server.counter("prompt_tokens"), server.counter("generation_tokens")) == (6 * 16, 6 * 3)
     assert re.findall(r"^vllm:iteration_tokens_total_count\S* (\S+)$", metrics, re.MULTILINE) == ["3.0"]
 
+    processes = psutil.Process(server._keeper.pid).children(recursive=True)
+    listening = {
+        each.laddr.ip for process in processes for each in process.net_connections() if each.status == "LISTEN"
+    }
+    assert listening == {"127.0.0.1"}
+    assert "hf_hidden" not in server.log.read_text() + str([process.cmdline() for process in processes])
 
-def test_random_weights_spread_the_routes_in_every_layer(tmp_path, sixteen_experts):
-    folder, *_ = Model.find(str(sixteen_experts), layers=12).server_arguments(tmp_path, 512)
-    job = {**logprob_job(folder), "watch_routers": True}
-    job["engine"].update(load_format="dummy", worker_extension_cls="tilestep.harness.serving.probe.Probe")
-    routes = run_engine(tmp_path, job)["routes"]
-    assert len(routes) == 12
-    for best in routes.values():
-        shares = torch.tensor(best).bincount(minlength=16) / len(best)
-        print(f"the experts' shares run from {shares.min():.3f} to {shares.max():.3f}")
-        assert (shares > 0).sum() >= 15 and shares.max() < 4 / 16
+    shown = subprocess.run([sys.executable, "-m", "tilestep", "counts", "--json"], capture_output=True, check=True)
+    (worker,) = (each for each in json.loads(shown.stdout) if each["pid"] == server.call("tilestep_process")["pid"])
+    assert worker["counts"] == server.call("tilestep_counts") and worker["counts"]["slot_layers"]["served"] == 4
+
+    server.headers = {}
+    with pytest.raises(ServerFailed, match="refused /collective_rpc"):
+        server.call("tilestep_counts")

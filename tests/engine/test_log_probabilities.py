@@ -32,9 +32,12 @@ class Case(NamedTuple):
     model: str
     parts: str = ""  # With none, it is stock.
     sleeps: bool = False
+    format: str = "bf16"
+    speculates: bool = True
 
     def __str__(self):
-        return f"{self.model}-{self.parts or 'stock'}{'-sleeping' * self.sleeps}"
+        words = self.model, self.format, self.parts or "stock", "sleeping" * self.sleeps, "drafts" * self.drafts
+        return "-".join(filter(None, words))
 
     @property
     def caches(self):
@@ -43,15 +46,15 @@ class Case(NamedTuple):
 
     @property
     def drafts(self):
-        return self.caches and self.model != "dense"
+        return self.speculates and self.caches and self.model != "dense"
 
     @property
     def reloads(self):
-        return ON_GPU or self.parts in ("all", "moe")
+        return self.format == "bf16" and (ON_GPU or self.parts in ("all", "moe"))
 
     @property
     def stock(self):
-        return Case(self.model)
+        return self._replace(parts="", sleeps=False)
 
     @property
     def sides(self):
@@ -59,13 +62,16 @@ class Case(NamedTuple):
 
 
 WHOLE = [Case(model, "all") for model in CONFIGS]
+KINDS = {"bf16": "bf16", "fp8": "fp8 by block", "int4": "compressed int4"}
+WHOLE += [Case("qwen3.5", "all", False, *pair) for pair in list(product(KINDS, (True, False)))[1:]]
 ROBBED = WHOLE[: 2 if ON_GPU else 1]
 ALONE = [Case("qwen3.5", part) for part in ("conv", "slots", "moe", "gdn", "layer")]
 if ON_GPU:  # Beside drafts, a GPU's prefill never calls the conv.
     ALONE.append(Case("dense", "conv"))
 SLEEPER = Case("qwen3.5", "all", sleeps=True)
 
-BF16_NOISE = 0.015  # Stock vLLM is off by 0.01 on these models, and an engine that loses a state by over 0.2.
+# Stock vLLM is off by 0.01 on these models, or 0.03 in FP8, and an engine that loses a state by over 0.2.
+NOISE = {"bf16": 0.015, "int4": 0.015, "fp8": 0.04}
 ENGINE = {
     "skip_tokenizer_init": True,
     "max_model_len": 2048,
@@ -128,6 +134,8 @@ def is_compiled(case):
 def options_of(case):
     options = ENGINE | (ON_A_CARD if ON_GPU else WITHOUT_A_CARD | {"enforce_eager": not is_compiled(case)})
     options["enable_prefix_caching"] = case.caches
+    if ON_GPU and case.format != "bf16":  # Stock picks its own kernel for the experts.
+        options["kernel_config"] = {**options["kernel_config"], "moe_backend": "auto"}
     if case.drafts:
         options["speculative_config"] = SPECULATION
     if case.model == "multimodal":
@@ -162,16 +170,20 @@ class Engines:
     def result(self, case):
         return self.start(case).result()
 
-    def _path(self, model, seed):
-        return self.folder / f"{model}-seed-{seed}"
+    def _path(self, model, format, seed):
+        return self.folder / f"{model}-{format}-seed-{seed}"
 
-    def _reference(self, model, seed):
-        return checkpoint(CONFIGS[model](), self._path(model, seed), "cuda" if ON_GPU else "cpu", seed)
+    def _reference(self, model, format, seed):
+        device = "cuda" if ON_GPU else "cpu"
+        return checkpoint(CONFIGS[model](), self._path(model, format, seed), device, seed, KINDS[format])
+
+    def prepare(self, case):
+        for seed in SEEDS[: 1 + case.reloads]:
+            self.reference(case.model, case.format, seed)
 
     def _start(self, case):
-        for seed in SEEDS:
-            self.reference(case.model, seed)
-        first, second = (str(self._path(case.model, seed)) for seed in SEEDS)
+        self.prepare(case)
+        first, second = (str(self._path(case.model, case.format, seed)) for seed in SEEDS)
         if case.sleeps:
             changes = {"level 1": {"sleep": 1}, "level 2": {"sleep": 2, "weights": second}}
         else:
@@ -193,7 +205,7 @@ class Engines:
         """Each prompt's distance."""
         stage_waves, seed = STAGES[stage]
         pairs = zip(chain(*stage_waves), self.result(case)[stage], strict=True)
-        return [distance(self.reference(case.model, seed), [prompt], [answer]) for prompt, answer in pairs]
+        return [distance(self.reference(case.model, case.format, seed), [prompt], [answer]) for prompt, answer in pairs]
 
 
 @pytest.fixture(scope="module")
@@ -203,15 +215,15 @@ def engines(request, tmp_path_factory):
         if ON_GPU:
             cases = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
             # Nothing else may take memory on the card while an engine sleeps, so the references are made first.
-            for case, seed in product(cases, SEEDS):
-                engines.reference(case.model, seed)
+            for case in cases:
+                engines.prepare(case)
             wait([engines.start(side) for case in cases for side in case.sides])
         yield engines
 
 
 def limit_for(engines, case, stage):
     if not ON_GPU:
-        return BF16_NOISE
+        return NOISE[case.format]
     stock = mean(engines.errors(case.stock, stage))
     print(f"{case.stock}, {stage}: off by {stock:.4f}")
     assert stock < 0.1, "stock itself is far off, so the comparison says nothing"
@@ -229,7 +241,7 @@ def error_of(engines, case, stage):
 @each(*WHOLE, *ALONE)
 def test_the_plugin_is_as_close_to_transformers_as_stock(engines, case, stage):
     if stage == "reloaded" and not case.reloads:
-        pytest.skip("on a CPU, vLLM 0.35 does not pack its own experts again after a reload, and is then far off")
+        pytest.skip("only bf16 is reloaded here, and on a CPU vLLM does not pack its own experts again")
     assert error_of(engines, case, stage) <= limit_for(engines, case, stage)
 
 

@@ -4,17 +4,14 @@ On a GPU the plugin is held to stock's own distance. On a CPU stock has no kerne
 only shows that the checkpoint loads, is served, and comes out near transformers.
 """
 
-import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
 from engines import BLOCKS, EXPERTS, ON_CPU, ON_GPU, assert_served, run_engine
-from plugin.published import CHECKPOINTS
+from quantising import ROUTED, WITH_SHARED, write_quantised
 from reference import HIDDEN, LIMIT, SAMPLING, VOCABULARY, distance, in_fp32, random_model, waves
-from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -63,25 +60,6 @@ else:
     ENGINE |= {"distributed_executor_backend": "uni", "enforce_eager": True}
 
 
-def quantise(floats, kind):
-    """The checkpoint's tensors. `floats` is changed to the numbers that they stand for, in fp32."""
-    write, stored = CHECKPOINTS[kind][0], {}
-    # Published FP8 checkpoints quantise the shared expert too, which a CPU cannot run.
-    wanted = r"\.(experts\.\d+|shared_expert)\." if ON_GPU and "fp8" in kind else r"\.experts\.\d+\."
-    for name, weight in floats.items():
-        if re.search(r"\.experts\.\w+_proj$", name):  # gpt-oss stacks its experts, with inputs first.
-            parts, meant = zip(*(write(expert.t().float()) for expert in weight), strict=True)
-            stored |= {f"{name}_{part}": torch.stack([each[part] for each in parts]) for part in parts[0]}
-            floats[name] = torch.stack(meant).mT.contiguous()
-        elif re.search(wanted, name):
-            parts, meant = write(weight.float())
-            stored |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
-            floats[name] = meant.float()
-        else:
-            stored[name] = weight
-    return stored
-
-
 @torch.no_grad()
 def checkpoint(config, kind, folder):
     """Save the quantised model in `folder`, and return its twin in fp32."""
@@ -90,17 +68,7 @@ def checkpoint(config, kind, folder):
         if name.endswith(("correction_bias", "proj_bias", "router.bias")):
             tensor.normal_(std=0.05)
     model.save_pretrained(twin)
-    floats, values = load_file(twin / "model.safetensors"), json.loads((twin / "config.json").read_text())
-    stored = quantise(floats, kind)
-    if scheme := CHECKPOINTS[kind][1]:
-        plain = [name.removesuffix(".weight") for name in stored if stored[name] is floats.get(name)]
-        values["quantization_config"] = {**scheme, "modules_to_not_convert": plain}
-        if scheme["quant_method"] == "compressed-tensors":
-            values["quantization_config"]["ignore"] = ["re:.*shared_experts.*"]
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(values))
-    save_file(stored, folder / "model.safetensors")
-    save_file(floats, twin / "model.safetensors")
+    write_quantised(twin, folder, kind, WITH_SHARED if "fp8" in kind else ROUTED)
     return in_fp32(twin, "cuda" if ON_GPU else "cpu")
 
 

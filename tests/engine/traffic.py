@@ -42,7 +42,7 @@ def send(server, body, cancel_after):
     """FINISHED, CANCELLED, or what went wrong."""
     with closing(HTTPConnection(HOST, server.port, timeout=300)) as connection:
         data = json.dumps({**body, "model": server.model})
-        connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
+        connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json", **server.headers})
         with connection.getresponse() as response:
             if response.status != 200:
                 return f"status {response.status}: {response.read(400)}"

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -16,6 +17,11 @@ WITHOUT_TRITON = "import sys; sys.modules['triton'] = None; from tilestep.cli im
 def test_info_says_which_back_end_and_why():
     code, text = tilestep("info", "--device", "cpu")
     assert code == 0 and "backend:  torch" in text and "cpu tensors take" in text
+
+
+def test_info_says_which_vllm_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    assert "vllm:     not installed; tilestep supports vLLM 0.35 and 0.36" in tilestep("info")[1]
 
 
 def test_check_passes_here():

@@ -1,22 +1,28 @@
 """`serve-bench` up to the point where it would start a server, and from where the servers have ended."""
 
+import errno
 import json
+import os
 import random
 import sys
+import time
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
+import matplotlib
 import pytest
 from shell import tilestep
 from tiny_models import transformers
 
 from tilestep import FileError
-from tilestep.harness.results.serving_file import Profile, Repeat, ServingRun, Setup, Side, Timings
+from tilestep.harness.results.serving_file import Profile, Repeat, Routing, ServingRun, Setup, Side, Timings, Variant
 from tilestep.harness.results.serving_report import rows_of
 from tilestep.harness.serving.agreement import LogProbs, judge
 from tilestep.harness.serving.busy_time import busy_by_category, summarise
-from tilestep.harness.serving.loads import LOADS, Load
+from tilestep.harness.serving.loads import LOADS, Load, default_loads
 from tilestep.harness.serving.model import Model
-from tilestep.harness.serving.run import server_flags
+from tilestep.harness.serving.step_watchers import HostTimer, commonest_step
 
 LOAD = Load("short", 2, 8, 4, 6)
 SETUP = Setup("a model", ["--enforce-eager"], [LOAD], 3, False)
@@ -59,21 +65,115 @@ def test_a_load_is_a_name_or_sizes():
 
 def test_no_two_repeats_or_loads_share_a_seed():
     purposes = ["warm-up", "profile", *(f"repeat {number}" for number in range(50))]
-    assert len({load.seed(purpose) for load in LOADS.values() for purpose in purposes}) == 4 * len(purposes)
+    assert len({load.seed(purpose) for load in LOADS.values() for purpose in purposes}) == len(LOADS) * len(purposes)
+
+
+def test_the_largest_loads_run_only_without_drafts():
+    assert [load.concurrency for load in default_loads(False)] == [40, 1, 4, 32, 1, 128, 256]
+    assert [load.concurrency for load in default_loads(True)] == [40, 1, 4, 32, 1]
+
+
+def with_step(side, step_ms):
+    timings = side.loads["short"]
+    return replace(side, loads={"short": replace(timings, profile=replace(timings.profile, step_ms=step_ms))})
 
 
 @pytest.mark.parametrize(
-    ("together", "load", "own", "limits"),
+    ("speed", "step_ms", "speedups", "note"),
     [
-        (False, "short", [], []),
-        (True, "short", [], ["--max-num-seqs", "64"]),
-        (True, "100:8:8", [], ["--max-num-seqs", "100"]),
-        (True, "short", ["--max_num_seqs=8"], ["--max_num_seqs=8"]),
+        (50, 9.0, ("1.50", "2.00"), "best stock has the same flags."),
+        (300, 3.0, ("0.67", "1.50"), "best stock adds --use-replayssm."),
+        (
+            50,
+            3.0,
+            ("1.50", "1.50"),
+            "has the same flags by the wall clock, and adds --use-replayssm by the card's time",
+        ),
     ],
 )
-def test_servers_that_share_a_card_take_only_the_requests_that_the_loads_need(together, load, own, limits):
-    flags = server_flags(Setup("a model", own, [Load.parse(load)], 1, together), 512)
-    assert flags == ["--max-model-len", "512", *["--gpu-memory-utilization", "0.05"] * together, *limits]
+def test_the_speedup_is_over_stocks_best_flags_and_they_are_named(tmp_path, speed, step_ms, speedups, note):
+    variant = Variant(["--use-replayssm"], with_step(side([speed] * 3, 6.0), step_ms).loads)
+    sides = {"stock": replace(with_step(STOCK, 4.0), variants=[variant]), "plugin": with_step(PLUGIN, 2.0)}
+    rows = rows_of(ServingRun(SETUP, sides), LOAD)
+    assert tuple(rows[label].describe_speedup()[:4] for label in ("output tokens/s", "median step, ms")) == speedups
+    assert rows["median step, ms"].median("same flags") == 4
+    code, text = tilestep("serve-bench", "--from", stored(tmp_path / "a.json", **sides))
+    assert code == 0 and note in text
+
+
+def test_flags_that_stock_could_not_run_with_are_named(tmp_path):
+    stock = replace(STOCK, variants=[Variant(["--use-replayssm"], {}, "it needs fewer drafts")])
+    code, text = tilestep("serve-bench", "--from", stored(tmp_path / "a.json", stock=stock, plugin=PLUGIN))
+    assert code == 0 and "did not run with --use-replayssm: it needs fewer drafts" in text and "best stock" not in text
+
+
+def test_the_hosts_time_and_the_distinct_experts_are_shown():
+    def timed(side, host_ms, routing=None):
+        repeats = [replace(repeat, host_step_ms=host_ms) for repeat in side.loads["short"].repeats]
+        return replace(side, loads={"short": Timings(repeats, None, routing)})
+
+    rows = rows_of(
+        ServingRun(SETUP, {"stock": timed(STOCK, 3.0, Routing(4, 21.5)), "plugin": timed(PLUGIN, 2.0)}), LOAD
+    )
+    assert rows["host's time for a step, ms"].describe_speedup() == "1.50 (1.50-1.50)"
+    assert rows["distinct experts in a step"].values == {"stock": [21.5]}
+
+
+def test_the_hosts_time_for_a_step_leaves_out_its_waits(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+
+    def taking(seconds):
+        return lambda *_: vars(clock).update(now=clock.now + seconds)
+
+    scheduler = type("Scheduler", (), {"schedule": taking(0.001), "update_from_output": taking(0.002)})
+    worker = type("Worker", (), {"execute_model": taking(0.004), "sample_tokens": taking(0.008)})()
+    with HostTimer(worker, scheduler) as timer:
+        for _ in range(3):
+            for call in (scheduler().schedule, worker.execute_model, worker.sample_tokens, taking(5)):
+                call()
+            scheduler().update_from_output()
+    assert timer.median_ms() == 15 and not vars(worker)
+
+
+def test_the_distinct_experts_are_those_of_the_commonest_step():
+    assert commonest_step([(64, 90), (64, 92), (4, 20), (4, 23), (4, 22), (1, 8)]) == {"tokens": 4, "experts": 21.7}
+    assert commonest_step([]) == {}
+
+
+@pytest.mark.parametrize("value", ["NaN", '"nan"', "Infinity"])
+def test_log_probabilities_that_are_not_finite_never_agree(tmp_path, value):
+    odd = LogProbs([12345.5], [12345.5], [12345.5])
+    path = stored(tmp_path / "a.json", stock=replace(STOCK, log_probs=odd), plugin=replace(PLUGIN, log_probs=odd))
+    path.write_text(path.read_text().replace("12345.5", value))
+    code, text = tilestep("serve-bench", "--from", path)
+    assert code == 2 and "not finite" in text and "The sides agree" not in text
+
+
+@pytest.mark.parametrize("name", ["16:100:64", "[bold]a[/bold]", "$x$", "$\\frac$"])
+def test_a_name_stays_text_in_the_table_and_the_picture(tmp_path, name):
+    setup = replace(SETUP, model=name, loads=[replace(LOAD, name=name)])
+    sides = {key: replace(own, loads={name: own.loads["short"]}) for key, own in (("stock", STOCK), ("plugin", PLUGIN))}
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        code, text = tilestep("serve-bench", "--from", stored(tmp_path / "a.json", setup, **sides), "--plot", "a.svg")
+    picture = (tmp_path / "a.svg").read_text()
+    assert code == 0 and text.count(name) == 2
+    assert all(f">{label}<" in picture for label in (name, f"{name}: output tokens/s", f"{name}: stock"))
+
+
+def test_the_table_is_printed_although_the_disk_is_full(tmp_path, monkeypatch):
+    path = stored(tmp_path / "a.json", stock=STOCK, plugin=PLUGIN)
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    code, text = tilestep("serve-bench", "--from", path, "--json", "b.json")
+    assert code == 2 and "1.50 (1.10-2.00)" in text and "No space left" in text
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_secret_in_an_older_file_is_neither_printed_nor_stored_again(tmp_path):
+    path = stored(tmp_path / "a.json", stock=STOCK, plugin=PLUGIN)
+    path.write_text(path.read_text().replace('"--enforce-eager"', '"--hf-token", "hf_hidden"'))
+    code, text = tilestep("serve-bench", "--from", path, "--json", "b.json")
+    assert code == 0 and "--hf-token" in text and "hf_hidden" not in text + (tmp_path / "b.json").read_text()
 
 
 def test_a_speedup_compares_the_sides_in_each_repeat():
@@ -197,7 +297,7 @@ def test_sides_of_different_runs_are_not_merged(tmp_path, setup, sides, message)
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2"),
+        ('"version": 2', '"version": 3', "format version 3"),
         ('"repeats": 3', '"repeats": 4', "lacks repeats"),
         ('"output_tokens_per_second": 200', '"output_tokens_per_second": -1', "a figure is -1"),
         ('"launches": 7', '"launches": 7.5', "launches"),
@@ -257,7 +357,7 @@ def test_a_folder_with_weights_or_a_hub_name_is_served_as_it_is(tmp_path):
         ("granit", "or one of qwen3.5-35b"),
         ("granite chat", "'chat' is no option of `vllm serve`"),
         (f"granite --logs {__file__}", "expected a folder"),
-        ("granite --load fast", "expected one of short, single, chat, long"),
+        ("granite --load fast", "expected one of short, single, few, chat, long, busy, peak"),
         ("granite --load 0:1:1", "sizes of at least 1"),
         ("granite --load 4:8:8:2", "a prompt for each request"),
         ("granite --layers 25", "has 24"),
@@ -270,7 +370,12 @@ def test_a_folder_with_weights_or_a_hub_name_is_served_as_it_is(tmp_path):
         ("granite --from a.json", "takes no model"),
         ("--from a.json --repeats 2", "does not go with --from"),
         ("granite --json nowhere/a.json", "does not exist"),
-        ("granite", "pip install 'vllm==0.35.*'"),
+        ("granite -- --middleware a.B", "--middleware cannot be passed on"),
+        ("granite --draft-head fp8", "--draft-head needs --drafts"),
+        ("granite --drafts 2 --draft-head int3", "expected one of bf16, fp8, nvfp4"),
+        ("granite --drafts 2 --acceptance-length 3.5", "expected 1 to 3"),
+        ("granite --drafts 2 -- --speculative-config.method ngram", "give one of them"),
+        ("granite", "pip install 'vllm==0.36.*'"),
     ],
 )
 def test_a_mistake_is_named_before_any_server_starts(arguments, message, monkeypatch):

@@ -1,5 +1,6 @@
 """A server's life as a process. A few lines of Python stand where `vllm serve` would, since only their end matters."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tilestep.harness.serving import server
+from tilestep.harness.serving import guard, server
 from tilestep.harness.serving.server import Server, ServerFailed, cause_in_log
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM serves on Linux")
@@ -67,6 +68,52 @@ def test_a_crash_shows_its_cause_and_leaves_no_worker(tmp_path, monkeypatch):
             crashing.wait_until_ready()
     pids = (tmp_path / "log").read_text().split()[:2]
     assert eventually(lambda: all(map(has_ended, pids)))
+
+
+def test_a_server_shows_no_secret_and_stays_on_loopback(tmp_path, monkeypatch):
+    script = (
+        "import os, sys; print(sys.argv, os.environ); print(os.environ['HF_TOKEN'][::-1], '--hf-token' in sys.argv)"
+    )
+    monkeypatch.setattr(server, "COMMAND", (sys.executable, "-c", script))
+    arguments = ["--hf-token", "hf_hidden", "--model-loader-extra-config", '{"s3_secret_access_key": "also-hidden"}']
+    environment = {**os.environ, "VLLM_HOST_IP": "0.0.0.0"}
+    with (
+        Server("stock", arguments, environment, tmp_path / "log", 100) as ended,
+        pytest.raises(ServerFailed) as failure,
+    ):
+        ended.wait_until_ready()
+    log = (tmp_path / "log").read_text()
+    assert "neddih_fh False" in log and "'VLLM_HOST_IP': '127.0.0.1'" in log
+    assert not any(
+        secret in log + str(failure.value) for secret in ("hf_hidden", "also-hidden", *ended.headers.values())
+    )
+    assert (tmp_path / "log").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "secret", "status"),
+    [
+        ("/collective_rpc", b"right", 200),
+        ("/health", None, 200),
+        *(
+            (path, secret, 403)
+            for path in ("/collective_rpc", "/pause", "/v1/completions")
+            for secret in (None, b"", b"no")
+        ),
+    ],
+)
+def test_only_a_request_with_the_runs_secret_gets_through(monkeypatch, path, secret, status):
+    monkeypatch.setenv(guard.VARIABLE, "right")
+    sent, headers = [], [] if secret is None else [(guard.HEADER.encode(), secret)]
+
+    async def send(message):
+        sent.append(message)
+
+    async def app(scope, receive, send):
+        await send({"status": 200})
+
+    asyncio.run(guard.Guard(app)({"type": "http", "path": path, "headers": headers}, None, send))
+    assert sent[0]["status"] == status
 
 
 def test_a_server_that_never_answers_is_given_up(tmp_path, monkeypatch):

@@ -1,6 +1,9 @@
 import re
 
 from helpers import ROOT, run_python
+from packaging.specifiers import SpecifierSet
+
+from tilestep.integrations.vllm.releases import SUPPORTED
 
 
 def test_without_the_switch_the_entry_point_imports_neither_vllm_nor_triton():
@@ -10,6 +13,12 @@ def test_without_the_switch_the_entry_point_imports_neither_vllm_nor_triton():
     code += "print(sorted({'vllm', 'triton'} & set(sys.modules)))"
     done = run_python("-c", code, TILESTEP_VLLM="")
     assert done.stdout == "[]\n", done.stderr
+
+
+def test_the_extra_and_ci_have_exactly_the_supported_releases():
+    extra = SpecifierSet(re.search(r'vllm = \["vllm(.*)"\]', (ROOT / "pyproject.toml").read_text())[1])
+    assert tuple(f"0.{minor}" for minor in range(100) if f"0.{minor}.1" in extra) == SUPPORTED
+    assert f"VLLM_RELEASES ?= {' '.join(SUPPORTED)}\n" in (ROOT / "Makefile").read_text()
 
 
 def test_a_missing_vllm_is_named():

@@ -12,12 +12,11 @@ from unittest import mock
 import pytest
 import torch
 from helpers import ROOT
+from plugin.switching import as_on, take_out
 
 from tilestep.integrations.common.seams import find, rebind
-from tilestep.integrations.vllm import plugin, register
+from tilestep.integrations.vllm import register, symbols
 from tilestep.integrations.vllm.counting import logger, tally
-from tilestep.integrations.vllm.layer.decoder import BUILD
-from tilestep.integrations.vllm.schemes import SCHEMES
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
 # Beside DeepGEMM, vLLM would round FP8 scales to powers of two, and its rounding errors would not be the oracle's.
@@ -32,18 +31,12 @@ CONV_FUNCTIONS = {
     "cuda": (f"{CONV}.causal_conv1d:causal_conv1d_fn", f"{CONV}.causal_conv1d:causal_conv1d_update"),
     "cpu": (f"{CONV}.cpu.causal_conv1d:causal_conv1d_fn_cpu", f"{CONV}.cpu.causal_conv1d:causal_conv1d_update_cpu"),
 }
-REPLACED_METHODS = {
-    "vllm.v1.worker.gpu.block_table:BlockTables": ("init_block_table_layout_tensors", "compute_slot_mappings"),
-    "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts": ("_get_quant_method",),
-    "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner": ("__init__",),
-    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention": ("__init__",),
-    "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder": ("build", "update_block_table"),
-    "vllm.v1.worker.worker_base:WorkerBase": ("tilestep_counts",),
-}
 
 # On its CPU platform, this module would put the CPU's functions in place of its own.
 with mock.patch.object(find("vllm.platforms:current_platform"), "is_cpu", lambda: False):
     importlib.import_module(f"{CONV}.causal_conv1d")
+for symbol in symbols.TABLE:  # So that each module sees the real platform.
+    importlib.import_module(symbol.path.partition(":")[0])
 
 
 def reporting(function):
@@ -62,12 +55,8 @@ def start(monkeypatch, caplog):
 
     `device` is the kind of platform that the plugin is told of. With `spy`, vLLM's own conv and slot code does not run.
     """
-    conv, build = {path: find(path) for paths in CONV_FUNCTIONS.values() for path in paths}, find(BUILD)
-    for path, names in REPLACED_METHODS.items():
-        for name in names:
-            monkeypatch.setattr(find(path), name, getattr(find(path), name, None), raising=False)
-    monkeypatch.setitem(find("vllm.envs:environment_variables"), "TILESTEP_VLLM", lambda: None)
-    monkeypatch.setattr(plugin, "_installed", set())
+    conv = {path: find(path) for paths in CONV_FUNCTIONS.values() for path in paths}
+    monkeypatch.setattr("vllm.envs.environment_variables", dict(find("vllm.envs:environment_variables")))
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
@@ -83,17 +72,14 @@ def start(monkeypatch, caplog):
             tables = find("vllm.v1.worker.gpu.block_table:BlockTables")
             monkeypatch.setattr(tables, "compute_slot_mappings", reporting(tables.compute_slot_mappings))
         device = device or find("vllm.platforms:current_platform").device_type
-        kind = {"device_type": device, "is_cpu": lambda: device == "cpu", "is_cuda_alike": lambda: device == "cuda"}
-        with monkeypatch.context() as briefly:
-            briefly.setattr("vllm.platforms.current_platform", SimpleNamespace(**kind))
+        with as_on(device):
             register()
         prefill, update = map(find, CONV_FUNCTIONS.get(device, CONV_FUNCTIONS["cuda"]))
         return SimpleNamespace(prefill=prefill, update=update)
 
-    for path in SCHEMES:
-        find(path)  # So that its module sees the real platform.
     yield start
-    for path, function in {**conv, BUILD: build}.items():
+    take_out()
+    for path, function in conv.items():
         rebind(find(path), function)
 
 

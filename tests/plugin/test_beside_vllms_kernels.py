@@ -2,15 +2,15 @@
 
 import importlib
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from helpers import assert_same, captured, no_sync
 
-from tilestep.integrations.common import seams
+from tilestep.integrations.common.symbols import parameters
 from tilestep.integrations.vllm import conv, slots
 from tilestep.integrations.vllm.counting import tally
-from tilestep.integrations.vllm.settings import Settings
 
 DIM, WIDTH, LINES, DRAFTS = 328, 4, 9, 2
 
@@ -68,7 +68,7 @@ def test_conv_prefill_matches_vllm(gpu_kernels, stock_conv, monkeypatch):
         "metadata": SimpleNamespace(nums_dict=nums, batch_ptr=batches, token_chunk_offset_ptr=offsets),
     }
     ours = conv.gpu_prefill(never, gpu_kernels.backend)
-    assert seams.parameters(ours) == seams.parameters(stock_conv.causal_conv1d_fn)
+    assert parameters(ours) == parameters(stock_conv.causal_conv1d_fn)
     want = stock_conv.causal_conv1d_fn(x, layer.weight, layer.bias, layer.state(layer.stock_pages), **options)
     got = ours(x, layer.weight, layer.bias, layer.state(layer.pages), **options)
     assert got.stride() == want.stride()
@@ -94,7 +94,7 @@ def update_arguments(where, speculating):
 def test_conv_update_matches_vllm(gpu_kernels, stock_conv, speculating):
     layer, (tokens, padding, options) = Layer(gpu_kernels), update_arguments(gpu_kernels, speculating)
     ours = conv.gpu_update(never, gpu_kernels.backend)
-    assert seams.parameters(ours) == seams.parameters(stock_conv.causal_conv1d_update)
+    assert parameters(stock_conv.causal_conv1d_update).startswith(parameters(ours).removesuffix(", **launch_hints)"))
     for _ in range(2):
         projection = layer.uniform(tokens, 2 * DIM)
         twin, shared = projection.clone(), (layer.weight, layer.bias, "silu")
@@ -108,11 +108,13 @@ def test_conv_update_matches_vllm(gpu_kernels, stock_conv, speculating):
 def block_tables(where, **cp):
     """vLLM's class, and an instance of it with our methods whose tables lie in separate allocations."""
     torch.manual_seed(0)
-    stock = importlib.import_module("vllm.v1.worker.gpu.block_table").BlockTables
-    methods = slots.slot_methods(stock, where.backend)
+    module = importlib.import_module("vllm.v1.worker.gpu.block_table")
+    stock = module.BlockTables
+    with mock.patch.object(module, "BlockTables", type("Ours", (stock,), {})) as ours:
+        slots.install(Settings(backend=where.backend), Patches())
     flags = {"slot_mapping_enabled": [True, False, True], "dcp_sharded": [True, True, False]}
     # One large table, which an allocator places far from the small ones.
-    tables = type("Ours", (stock,), methods)([16, 64, 544], 5, 2000, [200, 1, 2**18], where.device, **cp, **flags)
+    tables = ours([16, 64, 544], 5, 2000, [200, 1, 2**18], where.device, **cp, **flags)
     for table in tables.block_tables:
         table.gpu.random_(1, 100_000)
     return stock, tables
@@ -125,7 +127,6 @@ def slot_batch(where, rows):
 
 @pytest.mark.parametrize("cp", [{}, {"cp_size": 2, "cp_rank": 1, "cp_interleave": 4}], ids=["alone", "cp2"])
 def test_slots_match_vllm(gpu_kernels, cp):
-    slots.prepare(Settings())  # Checks the signatures, and replaces nothing.
     (stock, tables), batch = block_tables(gpu_kernels, **cp), slot_batch(gpu_kernels, [4, -1, 0, 2])
     want = torch.zeros_like(tables.slot_mappings)
     stock.compute_slot_mappings(tables, *batch, 1536, out=want)

@@ -1,6 +1,11 @@
+import inspect
+import re
+
 import pytest
 import torch
 from helpers import NAN, assert_same
+from vllm import envs
+from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d as cpu_conv
 from vllm.v1.worker.worker_base import WorkerBase
 
 import tilestep
@@ -54,6 +59,27 @@ def test_update_overwrites_x_where_vllm_does(start, device, dtype, given_out, ov
     got = update(x, state, weight, bias, "silu", conv_state_indices=lines, validate_data=True, **options)
     assert_same((got, state, x), (want, expected_state, want if overwrites else before))
     assert (got is x) == overwrites and got is options.get("out", got)
+
+
+def test_a_launch_hint_changes_nothing_and_reaches_vllm_with_a_call_that_we_refuse(start):
+    update = start(device="cuda", spy=True).update
+    hints = {"enable_pdl": True} if "enable_pdl" in inspect.signature(update).parameters else {}
+    (weight, bias, state), x = conv_layer(), torch.randn(2, 8)
+    want = tilestep.causal_conv1d_update(x, state.clone(), weight, bias, None, ints(1, 2))
+    assert_same(update(x, state, weight, bias, None, ints(1, 2), **hints), want)
+    weight, bias, state = conv_layer(8, 9)
+    assert hints.items() <= update(x, state, weight, bias, None, ints(1, 2), **hints).given.items()
+
+
+def test_every_entry_to_the_cpus_conv_is_ours(start):
+    start("conv", device="cpu")
+    entries = [value for name, value in vars(cpu_conv).items() if re.match(r"causal_conv1d_\w+_cpu(_dispatch)?$", name)]
+    assert len(entries) >= 2 and all(each.__globals__["__name__"].startswith("tilestep") for each in entries)
+
+
+def test_batch_invariance_keeps_vllms_conv(start, monkeypatch):
+    monkeypatch.setitem(envs.environment_variables, "VLLM_BATCH_INVARIANT", lambda: True)
+    assert start("conv", device="cuda").update.__globals__["__name__"].startswith("vllm")
 
 
 def test_a_packed_update_is_as_long_as_its_indices(start):

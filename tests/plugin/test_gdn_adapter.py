@@ -11,6 +11,7 @@ import torch
 import triton.language as tl
 from delta_inputs import error_of, nearly_equal_keys
 from helpers import assert_same
+from vllm import envs
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as module
@@ -19,7 +20,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from tilestep._runtime.compiler import watch_compiles
 from tilestep.harness.families.delta import vllm_layer
 from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase, require_close_rows
-from tilestep.integrations.vllm import counts
+from tilestep.integrations.vllm import counts, symbols
 from tilestep.integrations.vllm.gdn import served
 
 NAME, HEADS = "model.layers.0.linear_attn", (2, 4, 32, 32)
@@ -44,9 +45,11 @@ def build(engine, monkeypatch):
         engine.cache_config.mamba_ssm_cache_dtype = "float32"
         with monkeypatch.context() as briefly, set_default_torch_dtype(dtype):
             if on_gpu:
-                platform = SimpleNamespace(is_cpu=lambda: False)
-                real = served.find
-                briefly.setattr(served, "find", lambda path: platform if "current_platform" in path else real(path))
+                names = {
+                    **vars(symbols),
+                    "PLATFORM": SimpleNamespace(get=lambda: SimpleNamespace(is_cpu=lambda: False)),
+                }
+                briefly.setattr(served, "symbols", SimpleNamespace(**names))
             return kind(text, engine, NAME, gqa_interleaved_layout=interleaved).requires_grad_(False)
 
     return build
@@ -189,6 +192,27 @@ def test_a_layer_that_we_do_not_take_is_left_as_it_was(start, build, backend, op
     assert type(layer) is options.get("kind", module.QwenGatedDeltaNetAttention)
     assert not layer.enable_fused_gdn_spec_decode and not hasattr(layer, "_tilestep")
     assert [reason in given for given in counts()["gdn_layers"]["reasons"]] == [True]
+
+
+def test_batch_invariance_keeps_vllms_layer(start, build, monkeypatch):
+    start("gdn", backend="torch")
+    monkeypatch.setitem(envs.environment_variables, "VLLM_BATCH_INVARIANT", lambda: True)
+    assert not hasattr(build(), "_tilestep")
+    assert ["VLLM_BATCH_INVARIANT" in reason for reason in counts()["gdn_layers"]["reasons"]] == [True]
+
+
+@pytest.mark.parametrize("step", ["decode", "mixed", "prefill"])
+def test_a_layer_with_room_for_drafts_serves_steps_that_verify_none(start, build, one_rank, step):
+    """With `prefill_skip_draft_verification`, the layer counts the drafts and its metadata does not."""
+    start("gdn", backend="torch")
+    case, layer = replace(STEPS[step], **({"checkpoints": None} if step == "prefill" else {})), build()
+    given = case.arguments(one_rank)
+    expected, history = case.expected(given), given["conv_states"]
+    given["conv_states"] = torch.cat([history, torch.full_like(history[..., :2], torch.nan)], 2)
+    load(layer, given)
+    out = run(layer, given, vllm_layer.metadata_of(case, given, "flashinfer"))
+    case.compare({**given, "conv_states": given["conv_states"][..., :3]}, out, expected)
+    assert layer.num_spec == 2 and counts()[f"gdn_{step}"]["served"] == 1
 
 
 @pytest.mark.parametrize(

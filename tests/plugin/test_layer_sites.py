@@ -10,8 +10,9 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.models.qwen3_next import Qwen3NextDecoderLayer
 
-from tilestep.integrations.vllm import counts
+from tilestep.integrations.vllm import counts, symbols
 from tilestep.integrations.vllm.layer.decoder import take_over
+from tilestep.integrations.vllm.layer.served import ServedDecoder
 from tilestep.integrations.vllm.layer.sites import FEW_TOKENS, Site, register_op
 from tilestep.integrations.vllm.settings import Settings
 
@@ -32,7 +33,12 @@ def loaded(modules, compiled=False):
     site = Site(*modules, "owner", 0, compiled, BACKEND)
     for linear in modules[1]:
         linear.quant_method.process_weights_after_loading(linear)
+    site.confirm()
     return site
+
+
+def kernel_for(format):
+    return type(next(kind.name for kind, own in symbols.LINEAR_KERNELS.items() if own == format), (), {})()
 
 
 def assert_as_vllms(site, modules, tokens, has_residual=True):
@@ -88,18 +94,44 @@ def test_a_projection_that_vllm_repacks_stays_with_it(modules):
 )
 def test_a_method_that_rotates_its_inputs_stays_with_vllm(modules, method, served):
     linear = modules[1][0]
-    linear.scheme = SimpleNamespace(kernel=type("CutlassInt8ScaledMMLinearKernel", (), {})())
+    linear.scheme = SimpleNamespace(kernel=kernel_for("int8"))
     linear.quant_method = type(method, (), {})()
-    Site(None, [linear], "owner", 0, False, BACKEND)
+    linear.weight, linear.weight_scale = torch.nn.Parameter(linear.weight.to(torch.int8), False), torch.ones(96, 1)
+    Site(None, [linear], "owner", 0, False, BACKEND).confirm()
     assert score("layer_projections") == (served, 1 - served)
 
 
 def test_a_weight_that_vllm_has_padded_is_left_to_its_own_method(modules):
-    site, linear = loaded(modules), modules[1][0]
+    site, linear = Site(*modules, "owner", 0, False, BACKEND), modules[1][0]
     linear.weight.data, apply = torch.nn.functional.pad(linear.weight, (0, 0, 0, 32)), linear.quant_method.apply
     linear.quant_method.apply = lambda *arguments, **options: apply(*arguments, **options)[:, :96]
+    for each in modules[1]:
+        each.quant_method.process_weights_after_loading(each)
+    site.confirm()
     assert_as_vllms(site, modules, 2)
-    assert list(counts()["norm_linear"]["reasons"]) == ["a linear layer's weight is padded"]
+    assert ["weight is padded" in reason for reason in counts()["layer_projections"]["reasons"]] == [True]
+    assert score("layer_projections") == (0, 2) and score("norm_linear") == (0, 0)
+
+
+@pytest.mark.parametrize(("dtype", "served"), [(torch.float32, 1), (torch.int32, 0)], ids=["Hopper", "Blackwell"])
+def test_scales_that_loading_packs_are_not_counted_as_served(modules, dtype, served):
+    linear = modules[1][0]
+    linear.quant_method, linear.weight_block_size = SimpleNamespace(fp8_linear=kernel_for("fp8_block")), [128, 128]
+    site = Site(None, [linear], "owner", 0, False, BACKEND)
+    linear.weight = torch.nn.Parameter(linear.weight.to(torch.float8_e4m3fn), False)
+    linear.weight_scale_inv = torch.ones(1, 1, dtype=dtype)
+    site.confirm()
+    assert score("layer_projections") == (served, 1 - served)
+
+
+def test_the_output_gate_gives_a_tensor_in_every_release(modules):
+    """`tests/engine` reaches this only on a GPU, or with NVIDIA's model."""
+    decoder, (out, gate) = object.__new__(ServedDecoder), torch.randn(2, 3, HIDDEN, dtype=torch.bfloat16)
+    decoder._gate = symbols.OUTPUT_GATE.get()
+    mixer = SimpleNamespace(
+        _project_qkv_gate=lambda *_: (out, gate), attn=lambda query: query, use_fused_output_gate=True
+    )
+    torch.testing.assert_close(decoder._attend(mixer, None, None), out * gate.sigmoid(), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +142,7 @@ def test_a_weight_that_vllm_has_padded_is_left_to_its_own_method(modules):
         ({"use_attn_reduce_scatter_for_moe": True}, BACKEND, "the ranks share out its tokens"),
         ({"forward": print}, BACKEND, "its weights are offloaded"),
         ({"ranks": 2}, BACKEND, "torch.compile fuses its norms with the sums over the ranks"),
+        ({"monokernel": True}, BACKEND, "--monokernel is set"),
         ({}, None, "our layer is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND="),
     ],
 )
@@ -119,6 +152,7 @@ def test_a_layer_that_we_do_not_follow_is_left_as_it_was(modules, engine, change
     parts = {"input_layernorm": modules[0], "post_attention_layernorm": modules[0], "mlp": torch.nn.Identity()}
     vars(layer).update({"layer_scale": False, "use_attn_reduce_scatter_for_moe": False, **parts, **changes})
     engine.lora_config = changes.get("lora")
+    engine.kernel_config.monokernel = changes.get("monokernel", False)
     engine.parallel_config.tensor_parallel_size = changes.get("ranks", 1)
     engine.compilation_config.pass_config.fuse_allreduce_rms = True
     take_over(layer, engine, Settings(("layer",), backend))

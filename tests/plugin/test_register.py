@@ -1,15 +1,26 @@
+import os
+from unittest import mock
+
 import pytest
 import vllm
+from plugin.switching import take_out
 from vllm import envs
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.model_executor.model_loader import base_loader
+from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from tilestep._core.extras import release
 from tilestep._runtime import tuned
-from tilestep.integrations.vllm import UnsupportedVllm, register
+from tilestep.integrations.vllm import UnsupportedVllm, register, symbols
+from tilestep.integrations.vllm.releases import SUPPORTED
+from tilestep.integrations.vllm.report import describe_installation
+from tilestep.integrations.vllm.settings import PARTS
 
 
 def seams():
@@ -78,29 +89,84 @@ def test_the_plugin_is_part_of_the_key_of_vllms_compile_cache(start):
     assert stock != some != envs.compile_factors() != stock
 
 
-def test_a_changed_vllm_is_named_and_left_alone(start, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+def break_slots_and_moe(monkeypatch):
     monkeypatch.setattr(BlockTables, "__init__", lambda self, block_sizes, kernel_block_sizes: None)
     monkeypatch.delattr("vllm.model_executor.layers.quantization.online.int8.Int8OnlineMoEMethod")
+
+
+def test_parts_that_do_not_fit_go_off_and_the_others_stay(start, monkeypatch, warnings):
+    break_slots_and_moe(monkeypatch)
+    start(device="cuda")
+    slots, moe = warnings()
+    assert "slots part is off" in slots and "takes (self, block_sizes, kernel_block_sizes), and not (self, " in slots
+    assert "moe part is off" in moe and "Int8OnlineMoEMethod" in moe
+    assert all(" and ".join(SUPPORTED) in warning for warning in warnings())
+    assert replaced() == ["conv", "gdn", "layer"]
+
+
+@pytest.mark.parametrize("parts", ["conv,moe", "all,moe"])
+def test_a_part_that_was_named_and_does_not_fit_stops_the_start(start, monkeypatch, parts):
+    break_slots_and_moe(monkeypatch)
     with pytest.raises(UnsupportedVllm) as raised:
-        start(device="cuda")
-    heading, slots, moe, advice = str(raised.value).splitlines()
-    assert "do not fit vLLM 0.99.0" in heading and "TILESTEP_VLLM" in advice
-    assert "slots: " in slots and "takes (self, block_sizes, kernel_block_sizes); expected (self, " in slots
+        start(parts, device="cuda")
+    heading, moe, advice = str(raised.value).splitlines()
+    assert f"do not fit vLLM {vllm.__version__}" in heading and "TILESTEP_VLLM" in advice
     assert "moe: " in moe and "Int8OnlineMoEMethod" in moe
     assert replaced() == []
 
 
+def test_a_name_that_only_a_worker_checks_stops_its_start_too(start, monkeypatch):
+    monkeypatch.delattr("vllm.model_executor.models.qwen3_next.Qwen3NextAttention._project_qkv_gate")
+    start("layer")
+    with pytest.raises(UnsupportedVllm, match=r"layer: .*_project_qkv_gate"):
+        WorkerWrapperBase.init_device(mock.Mock(vllm_config=VllmConfig()))
+
+
 def test_a_changed_default_is_a_changed_signature(start, monkeypatch):
     monkeypatch.setattr(causal_conv1d.causal_conv1d_fn, "__defaults__", (None, None, "silu", -1, None, None, False))
-    with pytest.raises(UnsupportedVllm, match=r"conv: .*null_block_id=None.*expected .*null_block_id=0"):
-        start(device="cuda")
+    with pytest.raises(UnsupportedVllm, match=r"conv: .*null_block_id=None.*and not .*null_block_id=0"):
+        start("conv", device="cuda")
 
 
-def test_another_release_with_the_same_signatures_gets_a_warning(start, monkeypatch, warnings):
-    monkeypatch.setattr(vllm, "__version__", "0.36.1")
-    start()
-    assert len(warnings()) == 1 and "not 0.36.1" in warnings()[0]
+def test_a_supported_release_gets_no_warning_and_another_does(start, monkeypatch, warnings):
+    start("slots")
+    assert release(vllm.__version__) in map(release, SUPPORTED) and warnings() == []
+    take_out()
+    monkeypatch.setattr(vllm, "__version__", "0.99.1")
+    start("slots")
+    assert len(warnings()) == 1 and "not 0.99.1" in warnings()[0] and replaced() == ["slots"]
+
+
+def test_rays_actors_get_all_of_our_variables(start, monkeypatch):
+    monkeypatch.setenv("TILESTEP_FUSED_MC2", "2")
+    monkeypatch.setenv("TILESTEP_CHECK_VALUES", "0")
+    start(backend="torch", force="1")
+    ours = {name for name in os.environ if name.startswith("TILESTEP_")}
+    assert len(ours) >= 5 and ours <= get_env_vars_to_copy()
+
+
+@pytest.mark.skipif(not symbols.NEUTRAL_PLUGINS.exists, reason="this release never chooses its front end")
+@pytest.mark.parametrize("parts", ["", "all"])
+def test_being_installed_does_not_cost_the_rust_front_end(start, monkeypatch, parts):
+    from vllm.entrypoints.launchers.frontend_selection import ModelFacts, outside_rollout_scope
+
+    def obstacle():
+        return outside_rollout_scope(mock.Mock(api_server_count=1), ModelFacts("generate", False, False, False))
+
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "auto")
+    assert obstacle() == "general-plugin: tilestep"
+    start(parts)
+    assert obstacle() is None
+
+
+def test_info_says_which_parts_fit(start, monkeypatch):
+    assert describe_installation() == {"vllm": vllm.__version__, **{f"  {part}": "fits" for part in PARTS}}
+    monkeypatch.delattr("vllm.model_executor.models.deepseek_v2.DeepseekV2MLP")
+    lines = describe_installation()
+    assert (
+        lines["  moe"].startswith("does not fit: ") and "DeepseekV2MLP" in lines["  moe"] and lines["  gdn"] == "fits"
+    )
+    assert replaced() == []
 
 
 def test_another_kind_of_device_is_left_to_vllm(start, warnings):

@@ -1,12 +1,14 @@
 """`tilestep bench`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
+from tilestep._core.files import FileError
 from tilestep.cli.console import SPEAKS, err, out, progress_bar, ready, step
 from tilestep.cli.options import FORMAT_HELP, Backend, Device, Family, OneFamily, RankCount, chosen_format, path_option
 from tilestep.cli.outputs import check_outputs, refuse
@@ -87,11 +89,11 @@ def bench(
         # With --ranks every case is a MoE's, and the runner refuses another family.
         cases = _chosen([(getattr(c, "family", ""), c.label, c) for c in cases], None if ranks else family, match)
         run = _time(cases, family, ranks, machine, draft)
+    _show(run)  # The table comes first, since the disk may be full.
     if json is not None and SPEAKS:
         report.write_results(json, machine, run.results)
         if draft is not None and draft != json:
             draft.unlink(missing_ok=True)
-    _show(run)
     wrong = any(OURS in result.failures for result in run.results)
     if plot is not None and SPEAKS and not wrong:  # A picture has no place for the cases that failed.
         save_figure(plot, draw(run))
@@ -129,7 +131,8 @@ def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machin
             job = (parallel.bench_job, case, machine) if ranks else (measure, case, machine.device, machine.backend)
             results.append(run(*job)[0])
             if draft is not None and SPEAKS:
-                report.write_results(draft, machine, results, complete=False)
+                with suppress(FileError):  # The run goes on, and the last attempt to store it reports the fault.
+                    report.write_results(draft, machine, results, complete=False)
             step(progress, advance=1)
     return Run(machine.describe()["device"], results)
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -13,8 +14,10 @@ from tilestep.harness.measure.machine import Machine
 
 # Under torchrun every rank runs the command, and the first speaks for all.
 SPEAKS = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
-out = Console(markup=False, highlight=False, quiet=not SPEAKS, width=None if sys.stdout.isatty() else 140)
-err = Console(markup=False, highlight=False, stderr=True, soft_wrap=True)
+# A name that the user chose, such as "16:100:64" or "[bold]", is only text.
+_PLAIN: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+out = Console(**_PLAIN, quiet=not SPEAKS, width=None if sys.stdout.isatty() else 140)
+err = Console(**_PLAIN, stderr=True, soft_wrap=True)
 
 
 @contextmanager

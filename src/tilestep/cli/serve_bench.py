@@ -1,13 +1,15 @@
 """`tilestep serve-bench`."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
+from tilestep._core.files import FileError
 from tilestep.cli.console import err, out, progress_bar, step
 from tilestep.cli.options import path_option
 from tilestep.cli.outputs import check_outputs, refuse
@@ -15,9 +17,10 @@ from tilestep.harness.results import serving_report
 from tilestep.harness.results.plot import save_figure
 from tilestep.harness.results.serving_file import SIDES, ServingRun, Setup
 from tilestep.harness.results.serving_plot import draw_serving
-from tilestep.harness.serving.loads import LOADS, Load
+from tilestep.harness.serving.flags import DRAFT_HEADS, Speculation, shared_flags, speculates
+from tilestep.harness.serving.loads import LOADS, Load, default_loads
 from tilestep.harness.serving.model import FORMATS, Model
-from tilestep.harness.serving.run import check_setup, count_steps, run_sides
+from tilestep.harness.serving.run import Job, run_sides
 
 _REPEATS = 3
 
@@ -40,6 +43,16 @@ def serve_bench(
     repeats: Annotated[int | None, typer.Option(min=1, help=f"Of each load. The default is {_REPEATS}.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep this many layers of a random model.")] = None,
     format: Annotated[str | None, typer.Option(help=f"A random model's weights: {', '.join(FORMATS)}.")] = None,
+    drafts: Annotated[int | None, typer.Option(min=1, help="Let both sides speculate, with this many by MTP.")] = None,
+    acceptance_length: Annotated[
+        float | None, typer.Option(help="Dictate the tokens that a round gives. Random weights keep 2 drafts in 3.")
+    ] = None,
+    draft_head: Annotated[
+        str | None, typer.Option(help=f"The drafter's head: {', '.join(DRAFT_HEADS)}. On a GPU the default is fp8.")
+    ] = None,
+    same_flags: Annotated[
+        bool, typer.Option("--same-flags", help="Add no flag for speed, and do not look for stock's best.")
+    ] = False,
     side: Annotated[SideName | None, typer.Option(help="Run one side only. --from merges the two files.")] = None,
     together: Annotated[bool, typer.Option("--together", help="Keep both servers up, and let them alternate.")] = False,
     json: Annotated[Path | None, path_option(help="Also store the results in this file.")] = None,
@@ -48,15 +61,23 @@ def serve_bench(
     logs: Annotated[Path | None, path_option(help="Keep the servers' logs in this folder.")] = None,
     timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds for a start, or for one repeat.")] = 1800,
 ) -> None:
-    """Time a real vLLM server, stock and with the plugin. Exits 1 if their log probabilities disagree."""
+    """Time a real vLLM server with the plugin, and stock at its best. Exits 1 if their log probabilities disagree."""
     draft = check_outputs(json, plot, stored or (), ServingRun.read, "serve-bench")
+    drafting = {"acceptance_length": acceptance_length, "draft_head": draft_head}
     if stored:
         if model is not None:
             raise ValueError(
                 f"--from starts no server, so it takes no model such as {model}; give --from for each file"
             )
-        shaping = {"load": load, "repeats": repeats, "layers": layers, "format": format, "logs": logs}
-        refuse("does not go with --from, which starts no server", side=side, together=together, **shaping)
+        shaping: dict[str, object] = {
+            "load": load,
+            "repeats": repeats,
+            "layers": layers,
+            "format": format,
+            "logs": logs,
+        }
+        shaping |= {"side": side, "together": together, "drafts": drafts, "same_flags": same_flags, **drafting}
+        refuse("does not go with --from, which starts no server", **shaping)
         run = ServingRun.merged(stored)
     elif model is None or model.startswith("-"):
         raise ValueError("name a model, such as qwen3.5-35b, or a stored run with --from")
@@ -67,15 +88,21 @@ def serve_bench(
             raise ValueError(f"--logs is {logs}, which is a file; expected a folder")
         if side is not None:
             refuse("needs both sides, so it does not go with --side", together=together, plot=plot)
-        found, loads = Model.find(model, layers, format), list(dict.fromkeys(map(Load.parse, load or LOADS)))
-        setup = Setup(found.describe(), arguments or [], loads, repeats or _REPEATS, together)
-        check_setup(setup)
-        run = _time(found, setup, SIDES if side is None else (side.value,), logs, timeout, draft)
+        if drafts is None:
+            refuse("needs --drafts", **drafting)
+        found = Model.find(model, layers, format)
+        speculation = None if drafts is None else Speculation(drafts, acceptance_length, draft_head)
+        tuned = not same_flags and torch.cuda.is_available()
+        flags = shared_flags(arguments or [], speculation, found.config is not None, tuned)
+        loads = list(dict.fromkeys(map(Load.parse, load))) if load else default_loads(speculates(flags))
+        setup = Setup(found.describe(), flags, loads, repeats or _REPEATS, together)
+        run = _time(Job(found, setup, flags, SIDES if side is None else (side.value,), tuned, logs, timeout), draft)
+    # The table comes first, since the disk may be full.
+    out.print(serving_report.heading(run), serving_report.table(run), *serving_report.notes(run), sep="\n")
     if json is not None:
         run.write(json)
         if draft is not None and draft != json and not stored:
             draft.unlink(missing_ok=True)
-    out.print(serving_report.heading(run), serving_report.table(run), *serving_report.notes(run), sep="\n")
     if run.verdict and run.verdict.kind == "disagree":
         raise typer.Exit(1)
     if plot is not None:
@@ -83,11 +110,9 @@ def serve_bench(
         out.print(f"drew {plot}")
 
 
-def _time(
-    model: Model, setup: Setup, sides: tuple[str, ...], logs: Path | None, timeout: float, draft: Path | None
-) -> ServingRun:
+def _time(job: Job, draft: Path | None) -> ServingRun:
     done: dict[Any, Any] = {}
-    with progress_bar(count_steps(setup, sides)) as progress:
+    with progress_bar(job.count_steps()) as progress:
         start = time.monotonic()
 
         def begin(description: str) -> None:
@@ -95,9 +120,10 @@ def _time(
             if progress.disable:  # A run takes minutes, so a log shows its steps too.
                 err.print(f"{time.monotonic() - start:4.0f} s  {description}")
 
-        with closing(run_sides(model, setup, sides, logs, timeout, begin)) as results:
+        with closing(run_sides(job, begin)) as results:
             for name, side in results:
                 done[name] = side
                 if draft is not None:
-                    ServingRun(setup, done).write(draft)
-    return ServingRun(setup, done)
+                    with suppress(FileError):  # The run goes on, and the last attempt to store it reports the fault.
+                        ServingRun(job.setup, done).write(draft)
+    return ServingRun(job.setup, done)

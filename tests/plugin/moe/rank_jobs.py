@@ -101,6 +101,18 @@ def rebalanced(kinds, sizes=(8, 7), ours=True):
     return methods, placements
 
 
+def recorded_load(ours):
+    """EPLB must count this rank's own tokens, which prefer another expert than the other rank's do."""
+    with mock.patch.object(dispatch, "is_wanted", dispatch.is_wanted if ours else lambda *_: False):
+        engine = Engine(FP8, eplb=True)
+    (model,), (state,), sizes = engine.models, engine.eplb.model_states.values(), (8, 7)
+    batch = Batch(sizes[dist.get_rank()], hot=4 + dist.get_rank())
+    with engine.step(sizes):
+        model.layer(batch.x.clone(), batch.logits)
+    recorded = torch.bincount(state.physical_to_logical_map[0].cpu(), state.expert_load_pass[0].cpu(), LOGICAL)
+    assert recorded.tolist() == batch.logits.topk(TOP_K).indices.flatten().bincount(minlength=LOGICAL).tolist()
+
+
 def refuses_eplb(kind):
     with pytest.raises(NotImplementedError, match="EPLB is not supported"):
         Engine(kind, eplb=True)

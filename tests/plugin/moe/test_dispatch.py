@@ -22,7 +22,7 @@ def switched_on(monkeypatch):
 
 def test_without_data_parallelism_a_layer_exchanges_nothing(start, engine):
     start("moe", backend=BACKEND)
-    assert not build(engine, "bf16").routed_experts.quant_method.supports_internal_mk
+    assert build(engine, "bf16").routed_experts.quant_method._tilestep.dispatch is None
     assert counts()["moe_layers"]["served"] == 1 and "dispatch_layers" not in counts()
 
 

@@ -82,6 +82,11 @@ def test_eplbs_map_is_followed_through_redundant_experts_and_rearrangements(size
         assert_moved(*of_one_model)
 
 
+@pytest.mark.parametrize("ours", [True, False], ids=["our exchange", "vLLM's all-to-all"])
+def test_each_rank_counts_its_own_tokens_for_eplb(ours):
+    run(jobs.recorded_load, ours)
+
+
 @pytest.mark.skipif(not ON_CPU, reason="the tensors lie alike on every device, and each format compiles every size")
 @pytest.mark.parametrize("kind", [kind for kind in CHECKPOINTS if kind not in (FP8, DRAFT, *WITHOUT_EPLB)])
 def test_eplb_moves_the_experts_of_the_other_formats(kind):

@@ -16,7 +16,7 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 
 from tilestep import ExpertWeights, Router, moe_block
-from tilestep.integrations.vllm import counts
+from tilestep.integrations.vllm import counts, loading, symbols
 
 BACKEND = "torch" if ON_CPU else "triton"
 EXPERTS, HIDDEN, WIDTH = 8, 256, 128
@@ -65,6 +65,7 @@ def build(engine, shared=None, corrected=False, bias=False, dtype=torch.bfloat16
     for module in runner.modules():
         if type(getattr(module, "quant_method", None)).__name__.startswith("Unquantized"):
             module.quant_method.process_weights_after_loading(module)
+    loading.finish()
     return runner
 
 
@@ -136,8 +137,10 @@ def test_routes_that_are_recorded_come_from_vllms_router(start, engine, kind):
     assert len(recorded) == 1 and counts()["moe_block"]["reasons"] == {"the routed experts are being recorded": 1}
 
 
-def as_quantised(kernel, weights, transposed):
-    """Gives a shared MLP the tensors that `kernel` leaves after loading, which a CPU cannot build."""
+def as_quantised(weights):
+    """Gives a shared MLP the tensors that a GPU's kernel leaves after loading, which a CPU cannot build."""
+    kernel = next(kind.name for kind, format in symbols.LINEAR_KERNELS.items() if format == weights.format)
+    transposed = weights.format != "fp8_block"
 
     def edit(options):
         mlp = options["shared_experts"]
@@ -151,31 +154,55 @@ def as_quantised(kernel, weights, transposed):
     return edit
 
 
-@pytest.mark.parametrize(
-    ("format", "kernel"),
-    [
-        ("fp8_block", "CutlassFp8BlockScaledMMKernel"),
-        ("fp8", "CutlassFP8ScaledMMLinearKernel"),
-        ("int8", "TritonInt8ScaledMMLinearKernel"),
-    ],
-)
-def test_a_quantised_shared_expert_is_used_where_it_lies(start, engine, format, kernel):
+def quantised_shared(format):
+    return ExpertWeights.quantize(torch.randn(1, 2 * WIDTH, HIDDEN) / 16, torch.randn(1, HIDDEN, WIDTH) / 11, format)
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "fp8", "int8"])
+def test_a_quantised_shared_expert_is_used_where_it_lies(start, engine, format):
     start("moe", backend=BACKEND)
-    shared = ExpertWeights.quantize(torch.randn(1, 2 * WIDTH, HIDDEN) / 16, torch.randn(1, HIDDEN, WIDTH) / 11, format)
-    runner, x = build(engine, "qwen", edit=as_quantised(kernel, shared, format != "fp8_block")), batch()
+    shared = quantised_shared(format)
+    runner, x = build(engine, "qwen", edit=as_quantised(shared)), batch()
     routed, gate = runner.routed_experts, runner.shared_experts._layer.expert_gate.weight
     weights = ExpertWeights(routed.w13_weight, routed.w2_weight)
     want = moe_block(x, Router(runner.gate.weight, 2), weights, shared=shared, shared_gate=gate)
     assert torch.equal(forward(engine, runner, x), want) and score("moe_block") == (1, 0)
 
 
-def test_the_kernels_whose_layouts_we_read_are_vllms():
-    from vllm.model_executor.kernels import linear
+def with_scales(shared, monkeypatch, engine, change):
+    """A block whose shared expert has no scales until it is loaded, and then gets these from `change`."""
+    with monkeypatch.context() as briefly:
+        briefly.setattr(loading, "finish", lambda: None)
 
-    from tilestep.integrations.vllm.layer.linears import _KERNELS
+        def without_scales(options):
+            as_quantised(shared)(options)
+            del options["shared_experts"].gate_up_proj.weight_scale, options["shared_experts"].down_proj.weight_scale
 
-    modules = [getattr(linear.scaled_mm, name) for name in ("cutlass", "deep_gemm", "flashinfer", "triton")]
-    assert [name for name in _KERNELS if not any(hasattr(module, name) for module in modules)] == []
+        runner = build(engine, "qwen", edit=without_scales)
+    mlp = runner.shared_experts._layer
+    mlp.gate_up_proj.weight_scale_inv, mlp.down_proj.weight_scale_inv = map(change, (shared.w13_scale, shared.w2_scale))
+    loading.finish()
+    return runner
+
+
+def test_a_shared_expert_that_is_quantised_as_it_loads_is_served(start, engine, monkeypatch):
+    """As with `--quantization fp8_per_block`."""
+    start("moe", backend=BACKEND)
+    shared, x = quantised_shared("fp8_block"), batch()
+    early, late = (
+        build(engine, "qwen", edit=as_quantised(shared)),
+        with_scales(shared, monkeypatch, engine, lambda s: s[0]),
+    )
+    assert torch.equal(forward(engine, late, x), forward(engine, early, x))
+    assert score("moe_blocks") == score("moe_block") == (2, 0)
+
+
+@pytest.mark.parametrize("change", [lambda s: s[0].int(), lambda s: s[0, :1, :1]], ids=["packed UE8M0", "one scale"])
+def test_scales_that_loading_has_repacked_hand_the_block_back_at_once(start, engine, monkeypatch, change):
+    start("moe", backend=BACKEND)
+    runner = with_scales(quantised_shared("fp8_block"), monkeypatch, engine, change)
+    assert type(runner) is symbols.RUNNER.get() and score("moe_blocks") == (0, 1) and score("moe_layers") == (1, 0)
+    assert "its own layout of the shared expert" in next(iter(counts()["moe_blocks"]["reasons"]))
 
 
 def _marlin(options):

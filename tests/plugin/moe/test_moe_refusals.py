@@ -1,13 +1,20 @@
 """Which FP8 and 4-bit layers are left to vLLM, and what the log says of them."""
 
 import contextlib
+import re
+from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+import vllm
 from plugin.moe_layers import ON_CPU, build, score
 from plugin.published import CHECKPOINTS, packed_config
 from vllm import envs
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
+from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.platforms import current_platform
 
 from tilestep._runtime.target import Target
@@ -99,11 +106,54 @@ def test_fnuz_is_declined(start, engine, warnings, monkeypatch):
     assert_declined(engine, warnings, "e4m3fnuz", "fp8 by block")
 
 
-def test_weights_that_an_engine_saved_are_not_repacked_again(start, engine, warnings):
+@pytest.mark.parametrize("kernel", ["MARLIN", "HUMMING", "CPU"])
+@pytest.mark.parametrize("force", ["", "1"])
+def test_fp8_that_vllm_runs_with_16_bit_activations_stays_so(start, engine, warnings, monkeypatch, kernel, force):
+    """As on an A100."""
+    monkeypatch.setattr(fp8, "select_fp8_moe_backend", lambda **_: (Fp8MoeBackend[kernel], None))
+    start("moe", backend=BACKEND, force=force)
+    if force:
+        assert is_served(build(engine, "fp8 by block"))
+    else:
+        assert_declined(engine, warnings, "W8A16", "fp8 by block")
+
+
+def test_asynchronous_eplb_is_left_to_vllm(start, engine, warnings):
     start("moe", backend=BACKEND)
-    engine.load_config.load_format = "sharded_state"
-    assert_declined(engine, warnings, "sharded_state", "compressed int4")
-    assert is_served(build(engine, "fp8 by block"))
+    engine.parallel_config.enable_eplb = engine.parallel_config.eplb_config.use_async = True
+    assert_declined(engine, warnings, "--eplb-config.use_async=false serves them", "bf16")
+
+
+def test_a_monokernel_keeps_vllms_experts(start, engine, warnings):
+    start("moe", backend=BACKEND)
+    engine.kernel_config.monokernel = True
+    assert_declined(engine, warnings, "--monokernel", "bf16")
+
+
+@pytest.mark.parametrize(
+    ("module", "served"),
+    [
+        ("vllm.models.glm5next.nvidia.model", False),
+        ("vllm.models.flint.nvidia.model", False),
+        ("vllm.models.of_tomorrow.nvidia.model", False),
+        ("vllm.models.qwen4_exp.amd.model", False),
+        ("vllm.models.qwen3_5.nvidia.model", True),
+        ("vllm.model_executor.models.mixtral", True),
+    ],
+)
+def test_a_model_with_kernels_of_its_own_keeps_vllms_experts(start, engine, monkeypatch, module, served):
+    start("moe", backend=BACKEND)
+    model = type("Model", (), {"__module__": module})
+    monkeypatch.setattr(loader_utils, "get_model_architecture", lambda config: (model, ""))
+    engine.model_config = mock.Mock(dtype=torch.bfloat16, hf_config=None, hf_text_config=None)
+    assert is_served(build(engine, "bf16")) == served
+
+
+@pytest.mark.parametrize("package", refusals.PLAIN_MODELS)
+def test_the_models_that_we_call_plain_do_not_reach_into_vllms_kernel(package):
+    files = [*Path(vllm.__file__).parent.joinpath("models", *package.split(".")).rglob("*.py")]
+    inside = re.compile(r"\.moe_kernel|experts_cls|\.w13_weight|defer_\w*finalize|\._forward_impl")
+    assert files and [file for file in files if "xpu" not in file.parts and inside.search(file.read_text())] == []
 
 
 @pytest.mark.parametrize("kind", ["nvfp4", "fp8 by block"])

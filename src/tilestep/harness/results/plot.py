@@ -62,7 +62,9 @@ def draw(run: Run) -> Any:
         for panel, axis in zip(column, axes[:, 0], strict=True):
             _draw_panel(axis, panel, styles)
     keys = {label: key for axis in figure.axes for key, label in zip(*axis.get_legend_handles_labels(), strict=True)}
-    figure.legend(keys.values(), keys, loc="outside lower center", ncols=7, frameon=False, fontsize=9, columnspacing=1)
+    look = {"loc": "outside lower center", "ncols": 7, "frameon": False, "fontsize": 9, "columnspacing": 1}
+    for label in figure.legend(keys.values(), keys, **look).get_texts():
+        label.set_parse_math(False)
     clock = "device time" if run.on_gpu else "wall time"
     note = "" if run.complete else " The run is incomplete."
     figure.suptitle(f"{run.card}: {clock}. Further left is faster.{note}", fontsize=11, parse_math=False)

@@ -9,8 +9,9 @@ from typing import Literal, TypedDict
 from tilestep._core.files import FileError, read_json, write_json
 from tilestep.harness.serving.agreement import LogProbs, Verdict, judge
 from tilestep.harness.serving.loads import Load
+from tilestep.harness.serving.redaction import redacted
 
-FORMAT, VERSION = "tilestep-serving", 1
+FORMAT, VERSION = "tilestep-serving", 2  # Version 2 only added fields, each with a default.
 STOCK, PLUGIN = SIDES = ("stock", "plugin")
 
 
@@ -19,10 +20,13 @@ class Setup:
     """What two sides must share to be compared."""
 
     model: str
-    arguments: list[str]  # The user's own, for `vllm serve`.
+    arguments: list[str]  # What both sides' `vllm serve` got, but for the sizes. It never holds a secret.
     loads: list[Load]
     repeats: int
     together: bool  # Whether both servers were up at once and took turns.
+
+    def __post_init__(self) -> None:
+        self.arguments = redacted(self.arguments)
 
 
 @dataclass
@@ -32,9 +36,11 @@ class Repeat:
     p99_ms: dict[str, float]
     prompt_tokens: int
     cached_tokens: int  # Those of the prompts that the prefix cache held.
+    host_step_ms: float | None = None  # The host's time for the median step.
 
     def __post_init__(self) -> None:
         _check_figures(self.output_tokens_per_second, *self.median_ms.values(), *self.p99_ms.values())
+        _check_figures(self.host_step_ms or 0)
 
 
 @dataclass
@@ -52,9 +58,30 @@ class Profile:
 
 
 @dataclass
+class Routing:
+    """The commonest size of step under a load, and the distinct experts that a layer took in such a step."""
+
+    tokens: int
+    experts: float  # The mean over the layers and the steps.
+
+    def __post_init__(self) -> None:
+        _check_figures(self.tokens, self.experts)
+
+
+@dataclass
 class Timings:
     repeats: list[Repeat]
     profile: Profile | None
+    routing: Routing | None = None
+
+
+@dataclass
+class Variant:
+    """Stock again, with further flags."""
+
+    flags: list[str]
+    loads: dict[str, Timings]  # Empty if it failed.
+    failure: str | None = None
 
 
 class Count(TypedDict):
@@ -72,6 +99,7 @@ class Side:
     log_probs: LogProbs
     parts: dict[str, Count] = field(default_factory=dict)  # As `tilestep.integrations.vllm.counts` gives them.
     start_seconds: float | None = None  # None if the servers started together, and so slowed each other.
+    variants: list[Variant] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         _check_figures(self.start_seconds or 0)
@@ -86,9 +114,10 @@ class ServingRun:
         if not (self.sides and self.setup.loads and self.setup.repeats > 0):
             raise ValueError("it has no sides, no loads or no repeats")
         for name, side in self.sides.items():
-            for load in self.setup.loads:
-                if load.name not in side.loads or len(side.loads[load.name].repeats) != self.setup.repeats:
-                    raise ValueError(f"the {name} side lacks repeats of the load {load.name}")
+            for loads in (side.loads, *(variant.loads for variant in side.variants if variant.failure is None)):
+                for load in self.setup.loads:
+                    if load.name not in loads or len(loads[load.name].repeats) != self.setup.repeats:
+                        raise ValueError(f"the {name} side lacks repeats of the load {load.name}")
         if len({len(side.log_probs.together) for side in self.sides.values()}) > 1:
             raise ValueError("the sides have different numbers of log probabilities")
 

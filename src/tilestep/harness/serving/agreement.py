@@ -30,6 +30,8 @@ class LogProbs:
     def __post_init__(self) -> None:
         if not 0 < len(self.together) == len(self.alone) == len(self.other_context):
             raise ValueError("the lists of log probabilities are empty, or differ in length")
+        if not all(map(math.isfinite, (*self.together, *self.alone, *self.other_context))):
+            raise ValueError("a log probability is not finite, so the sides cannot be said to agree")
 
 
 class Verdict(NamedTuple):

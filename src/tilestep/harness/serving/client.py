@@ -9,16 +9,16 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 from tilestep.harness.serving.loads import Load
-from tilestep.harness.serving.server import HOST
+from tilestep.harness.serving.server import HOST, Server
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
 
 
-def client_arguments(port: int, model: str, tokenizer: Sequence[str], load: Load, seed: int) -> list[str]:
+def client_arguments(server: Server, tokenizer: Sequence[str], load: Load, seed: int) -> list[str]:
     options = {
         "host": HOST,
-        "port": port,
-        "model": model,
+        "port": server.port,
+        "model": server.model,
         "dataset-name": "random",
         "random-input-len": load.input_tokens,
         "random-output-len": load.output_tokens,
@@ -29,7 +29,8 @@ def client_arguments(port: int, model: str, tokenizer: Sequence[str], load: Load
         "percentile-metrics": ",".join(LATENCIES),
         "metric-percentiles": 99,
     }
-    flags = ["--ignore-eos", "--disable-tqdm", "--save-detailed"]
+    flags = ["--ignore-eos", "--disable-tqdm", "--save-detailed", "--header"]
+    flags += [f"{name}={value}" for name, value in server.headers.items()]
     return [*(f"--{name}={value}" for name, value in options.items()), *tokenizer, *flags]
 
 

@@ -3,7 +3,7 @@
 import random
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Load:
         """Both sides get the same prompts, and no server sees a prompt twice, so its prefix cache gives it nothing."""
         return zlib.crc32(f"{self.name} {purpose}".encode())
 
+    def cut_to(self, output_tokens: int) -> "Load":
+        return replace(self, output_tokens=min(self.output_tokens, output_tokens))
+
     def describe(self) -> str:
         return f"{self.concurrency} at once, {self.input_tokens} in, {self.output_tokens} out"
 
@@ -49,12 +52,27 @@ def random_tokens(draw: random.Random, vocabulary: int, count: int) -> list[int]
     return [draw.randrange(vocabulary // 16, vocabulary // 2) for _ in range(count)]
 
 
+def random_run(draw: random.Random, vocabulary: int, count: int) -> list[int]:
+    """Consecutive tokens, as in the prompts of `vllm bench serve`. With our random weights they share a topic."""
+    lowest, span = vocabulary // 16, vocabulary // 2
+    start = draw.randrange(span)
+    return [lowest + (start + step) % span for step in range(count)]
+
+
 LOADS = {
     load.name: load
     for load in (
         Load("short", 40, 64, 10, 400),  # vLLM Ascend measures its kernels with this one.
         Load("single", 1, 64, 128, 3),
+        Load("few", 4, 64, 128, 8),
         Load("chat", 32, 1024, 128, 32),
         Load("long", 1, 8000, 1, 5),
+        Load("busy", 128, 64, 64, 128),
+        Load("peak", 256, 64, 64, 256),
     )
 }
+_MOST_REQUESTS_WITH_DRAFTS = 64  # Beyond that a card has no time to spare, and drafts only cost it more.
+
+
+def default_loads(speculates: bool) -> list[Load]:
+    return [load for load in LOADS.values() if not speculates or load.concurrency <= _MOST_REQUESTS_WITH_DRAFTS]

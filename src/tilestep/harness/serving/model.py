@@ -124,7 +124,7 @@ def _quantization_config(given: str, layers: int) -> dict[str, Any] | None:
     if format == "fp8_block":
         kept = [f"model.layers.{layer}.{module}" for layer in range(layers) for module in _KEPT_FROM_FP8]
         scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-        return {**scheme, "modules_to_not_convert": ["lm_head", *kept]}
+        return {**scheme, "modules_to_not_convert": ["lm_head", "mtp.fc", *kept]}
     integer = {"type": "int", "symmetric": True}
     group: dict[str, Any] = {"targets": [r"re:.*\.experts\..*"]}
     if format == "int4":

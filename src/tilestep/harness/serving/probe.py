@@ -5,14 +5,17 @@ import os
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.utils import jit_monitor
+from vllm.v1.core.sched.scheduler import Scheduler
 
 from tilestep._core.version import __version__
 from tilestep.harness.measure.machine import Machine
 from tilestep.harness.serving.busy_time import summarise
 from tilestep.harness.serving.random_weights import redraw
+from tilestep.harness.serving.step_watchers import HostTimer, RouteWatcher
 from tilestep.integrations.vllm import counts
 
 _PACKAGES = ("torch", "triton", "python")
@@ -36,6 +39,7 @@ class Probe:
 
     device: torch.device
     model_config: Any
+    model_runner: Any
     execute_model: Any
 
     def tilestep_describe(self) -> dict[str, Any]:
@@ -46,6 +50,7 @@ class Probe:
             "machine": {"device": machine.name, "vllm": importlib.metadata.version("vllm"), **versions},
             "tilestep": __version__,
             "has_card": device.type == "cuda",
+            "has_replay_ssm": device.type == "cuda" and config.supports_replayssm,
             "vocabulary": config.get_vocab_size(),
             "max_model_len": config.max_model_len,
             "tokenizer": [
@@ -63,6 +68,25 @@ class Probe:
 
     def tilestep_process(self) -> dict[str, int]:
         return {"pid": os.getpid(), "device_bytes": torch.cuda.memory_reserved()}
+
+    def tilestep_start_timing(self) -> None:
+        self._tilestep_timer = HostTimer(self, Scheduler)
+
+    def tilestep_stop_timing(self) -> dict[str, float | None]:
+        with vars(self).pop("_tilestep_timer") as timer:
+            return {"step_ms": timer.median_ms()}
+
+    def tilestep_start_routes(self) -> dict[str, int]:
+        """A drafter is a model of its own, and is left out."""
+        runner = self.model_runner
+        routers = [layer.router for layer in runner.get_model().modules() if isinstance(layer, MoERunner)]
+        if routers:
+            self._tilestep_routes = RouteWatcher(routers, getattr(runner, "cudagraph_manager", None))
+        return {"layers": len(routers)}
+
+    def tilestep_stop_routes(self) -> dict[str, Any]:
+        with vars(self).pop("_tilestep_routes") as watcher:
+            return watcher.commonest_step()
 
     def tilestep_start_profile(self) -> None:
         execute = self.execute_model

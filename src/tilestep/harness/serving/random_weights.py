@@ -2,7 +2,11 @@
 
 vLLM's own dummy weights are tiny and alike in every layer, so tokens crowd on a few experts and no layer changes the
 result. Here every matrix keeps its input's size, and the embeddings weigh about as much as all the layers together.
-Each token then takes experts of its own, and a wrong kernel still moves the log probabilities.
+A wrong kernel then still moves the log probabilities, and routing follows the embeddings.
+
+In a trained model, neighbouring tokens share experts. So an embedding is the sum of three vectors: one that all tokens
+have, one that a run of consecutive tokens has (their *topic*), and its own. The head predicts the next token in that
+order, and so does a drafter, which keeps a sequence in its topic.
 """
 
 import zlib
@@ -13,6 +17,13 @@ from torch import Tensor
 
 # A sharp router gives its last choice little weight, so a near tie that rounding flips does not change much.
 _ROUTER_GAIN = 3.0
+# The shares of an embedding's variance. With 256 experts and 8 for each token, 2, 4 and 8 tokens of one sequence then
+# take about 13, 21 and 30 experts. Published traces of Qwen3.5 have 12.7, 19.9 and 31.6.
+_COMMON, _TOPIC, _OWN = 0.3, 0.4, 0.3
+_TOPIC_TOKENS = 1024
+# The other logits are standard normal, so this beats the largest of a million, and leaves their sum much as it is.
+_NEXT_LOGIT = 10.0
+_DRAFTERS_INPUTS = ("fc", "eh_proj")  # They join the token's embedding, which comes first, to the target's state.
 _FP8_RMS = 64.0
 # The root mean square of the codes that `_draw` makes. An int32 holds eight 4-bit ones.
 _CODE_RMS = {torch.float8_e4m3fn: _FP8_RMS, torch.int8: 73.6, torch.int32: 4.6}
@@ -27,13 +38,40 @@ def redraw(model: torch.nn.Module, layers: int) -> None:
             if tensor.is_meta:
                 continue
             random = torch.Generator(tensor.device).manual_seed(zlib.crc32(f"{path}.{name}".encode()))
+            leaf, is_float = path.rpartition(".")[2], tensor.is_floating_point() and tensor.element_size() > 1
             if name == "A_log":  # Slow decays, so that a recurrent state matters.
                 tensor.uniform_(0.01, 0.1, generator=random).log_()
-            elif "embed" in path.rpartition(".")[2] and name == "weight":
-                tensor.normal_(0, layers**0.5, generator=random)
+            elif name == "weight" and "embed" in leaf and tensor.dim() == 2:
+                draw_embeddings(tensor, layers**0.5)
+            elif name == "weight" and is_float and leaf == "lm_head":
+                draw_head(tensor, random)
+            elif name == "weight" and is_float and leaf in _DRAFTERS_INPUTS and module.input_size == 2 * len(tensor):
+                torch.nn.init.eye_(tensor).mul_(layers**0.5)
             elif (inputs := _fan_in(module, name)) and "bias" not in name:
                 gain = _ROUTER_GAIN if path.endswith((".gate", ".router")) else 1
                 _draw(name, tensor, parameters, gain / inputs**0.5, random)
+
+
+def draw_embeddings(table: Tensor, size: float) -> None:
+    """Fill [tokens, hidden] with vectors whose root mean square is `size`."""
+    random = torch.Generator(table.device).manual_seed(1)
+    common = torch.empty_like(table[0]).normal_(0, _COMMON**0.5, generator=random)
+    _own_vectors(table).mul_(_OWN**0.5)
+    for topic in table.split(_TOPIC_TOKENS):
+        topic += common + torch.empty_like(common).normal_(0, _TOPIC**0.5, generator=random)
+    table *= size
+
+
+def draw_head(head: Tensor, random: torch.Generator) -> None:
+    """Fill [tokens, hidden] so that each token's row leans towards the own vector of the token before it."""
+    hidden = head.shape[1]
+    lean = min(_NEXT_LOGIT / (_OWN * hidden) ** 0.5, 0.5**0.5)
+    leaning = _own_vectors(head).roll(1, 0)
+    head.normal_(0, (1 - lean**2) ** 0.5, generator=random).add_(leaning, alpha=lean).div_(hidden**0.5)
+
+
+def _own_vectors(table: Tensor) -> Tensor:
+    return table.normal_(generator=torch.Generator(table.device).manual_seed(0))
 
 
 def _fan_in(module: Any, name: str) -> int | None:

@@ -1,7 +1,9 @@
 """One `vllm serve` on loopback: starting it, asking it things, and saying why it failed."""
 
 import json
+import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -15,14 +17,15 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+from tilestep.harness.serving import guard
+from tilestep.harness.serving.redaction import HIDDEN, secrets_in, without_hub_token
+
 HOST = "127.0.0.1"
 COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 _PROBE = "tilestep.harness.serving.probe.Probe"
-# The flags that we set ourselves, or that would put the server out of our reach.
-_RESERVED = (
-    "--host", "--port", "--uds", "--api-key", "--served-model-name", "--model", "--worker-extension-cls", "--headless",
-    "--ssl-keyfile", "--ssl-certfile", "--skip-tokenizer-init",
-)  # fmt: skip
+_GUARD = f"{guard.__name__}.{guard.Guard.__name__}"
+# The sockets that vLLM's processes open among themselves stay on this machine too.
+_LOOPBACK = {"VLLM_HOST_IP": HOST, "VLLM_DP_MASTER_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # What vLLM puts before a line, such as "(EngineCore pid=7) ERROR 12-26 10:00:00 [core.py:9] ".
 _LOG_PREFIX = re.compile(r"(\(\w+ pid=\d+\) ?)?((?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^\]]*\] ?)?")
 # A traceback's frames are indented, and so are the further lines of its message. vLLM also prints a harmless one for
@@ -31,6 +34,7 @@ _TRACEBACK = re.compile(r"(?<!failed to import\n)Traceback \(most recent call la
 # A compiled operator logs its real error on a line of its own, and then raises one that says only that it failed.
 _NATIVE_ERROR = re.compile(r"\[E\d{4} [^\]]*\] (.+)")
 _MOST_ERRORS = 4
+_SECRETS = "SERVE_BENCH_HIDE"  # For `keeper.py`.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -39,37 +43,32 @@ class ServerFailed(ValueError):
     """The server ended, refused a request or did not answer."""
 
 
-def has_flag(arguments: Sequence[str], flag: str) -> bool:
-    return any(argument.partition("=")[0].replace("_", "-") == flag for argument in arguments)
-
-
-def check_arguments(arguments: Sequence[str]) -> None:
-    for flag in _RESERVED:
-        if has_flag(arguments, flag):
-            raise ValueError(f"{flag} cannot be passed on, since serve-bench starts and reaches the servers itself")
-
-
 class Server:
     """It starts at once, and ends with the `with` block or with this process. `timeout` bounds each wait for it."""
 
     def __init__(
         self, side: str, arguments: Sequence[str], environment: Mapping[str, str], log: Path, timeout: float
     ) -> None:
-        self.side, self._log, self._timeout, self._started = side, log, timeout, time.monotonic()
+        self.side, self.log, self._timeout, self._started = side, log, timeout, time.monotonic()
         # Requests carry this name, so another server that took the port first could not answer them.
         self.model = f"{side}-{uuid.uuid4().hex[:8]}"
+        secret = secrets.token_hex()
+        self.headers, self._secrets = {guard.HEADER: secret}, [secret, *secrets_in(arguments)]
         with socket.socket() as free:
             free.bind((HOST, 0))
             self.port = free.getsockname()[1]
-        ours = ["--host", HOST, "--port", str(self.port), "--served-model-name", self.model]
+        ours = ["--host", HOST, "--port", str(self.port), "--served-model-name", self.model, "--middleware", _GUARD]
+        arguments, hub = without_hub_token(arguments)
         command = [*COMMAND, *arguments, *ours, "--worker-extension-cls", _PROBE]
-        with log.open("wb") as output:
+        # Development mode opens /collective_rpc, and only the Python front end runs the guard in front of that.
+        guarded = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_RUST_FRONTEND": "0", guard.VARIABLE: secret}
+        with open(log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env={**environment, "VLLM_SERVER_DEV_MODE": "1"},  # This opens /collective_rpc.
+                env={**environment, **hub, **_LOOPBACK, **guarded, _SECRETS: json.dumps([HIDDEN, *self._secrets])},
                 start_new_session=True,
             )
 
@@ -102,14 +101,16 @@ class Server:
         return round(sum(map(float, values)))
 
     def failure(self, what: str) -> ServerFailed:
-        cause = cause_in_log(self._log.read_text("utf-8", errors="replace"))
-        return ServerFailed(f"the {self.side} server {what}\n{cause}\nIts whole log is {self._log}")
+        cause = cause_in_log(self.log.read_text("utf-8", errors="replace"))
+        for secret in self._secrets:
+            what = what.replace(secret, HIDDEN)
+        return ServerFailed(f"the {self.side} server {what}\n{cause}\nIts whole log is {self.log}")
 
     def _url(self, path: str) -> str:
         return f"http://{HOST}:{self.port}{path}"
 
     def _ask(self, path: str, data: bytes | None = None) -> bytes:
-        request = urllib.request.Request(self._url(path), data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self._url(path), data, {"Content-Type": "application/json", **self.headers})
         try:
             with _direct.open(request, timeout=self._timeout) as response:
                 return response.read()

@@ -1,9 +1,10 @@
-"""Finding, checking and replacing the pieces of an engine that the adapters stand in for."""
+"""Finding and replacing the pieces of an engine that the adapters stand in for."""
 
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 
@@ -18,51 +19,9 @@ def find(path: str) -> Any:
         found = importlib.import_module(module)
         for attribute in filter(None, attributes.split(".")):
             found = getattr(found, attribute)
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # A module of the engine's may fail in any way, as when a GPU library is missing.
         raise Misfit(f"{path} cannot be loaded ({error})") from error
     return found
-
-
-def parameters(function: Callable[..., Any]) -> str:
-    """The names, order, kinds and defaults of a function's parameters, as they would be written."""
-    signature = inspect.signature(function)
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    return str(inspect.Signature(bare))
-
-
-def find_like(path: str, expected: Callable[..., Any] | str) -> Any:
-    """The function at `path`, which must have the parameters of `expected`."""
-    found = find(path)
-    wanted = expected if isinstance(expected, str) else parameters(expected)
-    if parameters(found) != wanted:
-        raise Misfit(f"{path} takes {parameters(found)}; expected {wanted}")
-    return found
-
-
-def require_fields(path: str, names: Collection[str]) -> None:
-    """Require the class at `path` to have these attributes or dataclass fields."""
-    owner = find(path)
-    missing = [name for name in names if name not in {*dir(owner), *getattr(owner, "__dataclass_fields__", ())}]
-    if missing:
-        raise Misfit(f"{path} has no {', '.join(missing)}")
-
-
-def require_methods(path: str, methods: Mapping[str, Any]) -> None:
-    """Require the class at `path` to have methods of these names, with the same parameters."""
-    for name, method in methods.items():
-        find_like(f"{path}.{name}", method)
-
-
-def prepare_methods(path: str, methods: Mapping[str, Any]) -> Callable[[], None]:
-    """Check these methods against the class at `path`, and return what puts them in the place of its own."""
-    require_methods(path, methods)
-    owner = find(path)
-
-    def install() -> None:
-        for name, method in methods.items():
-            setattr(owner, name, method)
-
-    return install
 
 
 def rebind(original: object, replacement: object) -> None:
@@ -72,6 +31,25 @@ def rebind(original: object, replacement: object) -> None:
         namespace = vars(module) if inspect.ismodule(module) else {}
         for name in [name for name, value in list(namespace.items()) if value is original]:
             namespace[name] = replacement
+
+
+class Patches(ExitStack):
+    """What one part has changed in its engine. `close` puts the engine's own code back."""
+
+    def set(self, owner: type, name: str, value: object) -> None:
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def set_methods(self, owner: type, *methods: Callable[..., Any]) -> None:
+        for method in methods:
+            self.set(owner, method.__name__, method)
+
+    def rebind(self, original: object, replacement: object) -> None:
+        rebind(original, replacement)
+        self.callback(rebind, replacement, original)
 
 
 def namesake(stock: type, members: Mapping[str, Any]) -> type:

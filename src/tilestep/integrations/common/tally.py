@@ -72,8 +72,9 @@ class Tally:
         return result
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
-        reasons = {operator: self._reasons.get(operator, Counter()) for operator in self.served}
+        """Another thread may call this while calls are counted, so it works on copies."""
+        reasons = {operator: dict(each) for operator, each in dict(self._reasons).items()}
         return {
-            operator: {"served": served, "declined": reasons[operator].total(), "reasons": dict(reasons[operator])}
-            for operator, served in self.served.items()
+            operator: {"served": served, "declined": sum((why := reasons.get(operator, {})).values()), "reasons": why}
+            for operator, served in dict(self.served).items()
         }

@@ -1,20 +1,20 @@
 """vLLM's conv functions: one pair for its GPU kernels, and one for its CPU code, whose conventions differ."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, find_like, rebind
+from tilestep.integrations.common.seams import Patches
 from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.recurrent.conv import api
 
 Function = Callable[..., Tensor]
 
-_GPU_MODULE = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
-_CPU_MODULE = "vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d"
 _PREFILL, _UPDATE = "causal_conv1d_fn", "causal_conv1d_update"
 _PAD_SLOT = -1
 _NULL_BLOCK = 0
@@ -22,24 +22,37 @@ _NULL_BLOCK = 0
 _CPU_KEYWORDS = frozenset({"metadata", "validate_data", "null_block_id", "max_query_len"})
 
 
-def prepare(settings: Settings) -> Callable[[], None]:
-    """Check vLLM's functions, and return what replaces them."""
-    if find("vllm.platforms:current_platform").is_cpu():
+def install(settings: Settings, patches: Patches) -> None:
+    """Replace vLLM's functions."""
+    tally.watch("conv_layers", _PREFILL, _UPDATE)
+    if refusal():
+        return
+    if symbols.PLATFORM.get().is_cpu():
         seams = {
-            f"{_CPU_MODULE}:causal_conv1d_fn_cpu": cpu_prefill,
-            f"{_CPU_MODULE}:causal_conv1d_update_cpu": cpu_update,
+            cpu_prefill: (symbols.CPU_CONV_PREFILL, symbols.CPU_CONV_PREFILL_ENTRY),
+            cpu_update: (symbols.CPU_CONV_UPDATE, symbols.CPU_CONV_UPDATE_ENTRY),
         }
     else:
-        seams = {f"{_GPU_MODULE}:causal_conv1d_fn": gpu_prefill, f"{_GPU_MODULE}:causal_conv1d_update": gpu_update}
-    adapters = {path: adapt(find(path), settings.backend) for path, adapt in seams.items()}
-    pairs = [(find_like(path, adapter), adapter) for path, adapter in adapters.items()]
+        seams = {gpu_prefill: (symbols.CONV_PREFILL,), gpu_update: (symbols.CONV_UPDATE,)}
+    for adapt, names in seams.items():
+        functions = [name.get() for name in names if name.exists]
+        for function in functions:
+            patches.rebind(function, wraps(function)(adapt(functions[0], settings.backend)))
 
-    def install() -> None:
-        tally.watch(_PREFILL, _UPDATE)
-        for stock, adapter in pairs:
-            rebind(stock, adapter)
 
-    return install
+def refusal() -> str | None:
+    """Why every conv stays with vLLM, if it does."""
+    if symbols.BATCH_INVARIANT.get():
+        return "VLLM_BATCH_INVARIANT is set, and our conv may round differently in other batches"
+    return None
+
+
+def is_called_by(layer: Any) -> bool:
+    """Whether this layer of a model has a conv, which the `gdn` part does not run already."""
+    has_conv = isinstance(layer, symbols.MAMBA_LAYER.get()) and any(
+        "conv" in name for name, _ in layer.named_children()
+    )
+    return has_conv and not hasattr(layer, "_tilestep")
 
 
 def _head(tensor: Tensor | None, length: int) -> Any:
@@ -104,6 +117,7 @@ def gpu_update(stock: Function, backend: str | None = None) -> Function:
         null_block_id: int = _NULL_BLOCK,
         validate_data: bool = False,
         out: Tensor | None = None,
+        **launch_hints: Any,
     ) -> Tensor:
         """Without `out`, the result overwrites x, unless x and the state have different dtypes."""
         # In a packed batch it is the indices, not query_start_loc, that say how many sequences there are.
@@ -129,7 +143,7 @@ def gpu_update(stock: Function, backend: str | None = None) -> Function:
             return result
         return stock(
             x, conv_state, weight, bias, activation, conv_state_indices, num_accepted_tokens, query_start_loc,
-            max_query_len, null_block_id, validate_data, out,
+            max_query_len, null_block_id, validate_data, out, **launch_hints,
         )  # fmt: skip
 
     return causal_conv1d_update

@@ -8,32 +8,23 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, find_like
+from tilestep.integrations.common.seams import Patches
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.moe.parallel.layer import MAX_CAPACITY, ExpertParallelMoE
 from tilestep.moe.weights import ExpertWeights
 
 LAYERS = "dispatch_layers"
-# What a step gives: tokens, or an embedding model's vectors.
-_OUTPUTS = [f"vllm.v1.worker.gpu.async_utils:{name}" for name in ("AsyncOutput", "AsyncPoolingOutput")]
-_CONTEXT = "vllm.forward_context:get_forward_context"
 _LEAST_CAPACITY = 256
 _DEFAULT_TIMEOUT = 600  # That of vLLM's device groups. A rank may wait while another compiles.
 _in_use: "WeakSet[ExpertParallelMoE]" = WeakSet()
 
 
-def prepare(settings: Settings) -> Callable[[], None]:
+def install(settings: Settings, patches: Patches) -> None:
     """A failed exchange in a replayed graph can only give NaN. So a step's results are released only after a check."""
-    if not settings.fused_mode:
-        return lambda: None
-    checked = {find(path): _then_checking(find_like(f"{path}.get_output", "(self)")) for path in _OUTPUTS}
-
-    def install() -> None:
-        for output, get_output in checked.items():
-            output.get_output = get_output
-
-    return install
+    for output in [name.get() for name in symbols.STEP_OUTPUTS if settings.fused_mode]:
+        patches.set(output, "get_output", _then_checking(output.get_output))
 
 
 def _then_checking(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -60,7 +51,7 @@ class Dispatch:
     """For one layer whose experts we serve. Each rank brings its own tokens, and gets their whole routed sum."""
 
     def __init__(self, config: Any, activation: str, settings: Settings) -> None:
-        engine = find("vllm.config:get_current_vllm_config")()
+        engine = symbols.CURRENT_CONFIG.get()()
         self._options = {
             "num_experts": config.num_experts,
             "top_k": config.experts_per_token,
@@ -72,18 +63,18 @@ class Dispatch:
             "timeout": engine.parallel_config.distributed_timeout_seconds or _DEFAULT_TIMEOUT,
             "backend": settings.backend,
         }
-        group = find("vllm.distributed:get_tp_group")()
+        group = symbols.TP_GROUP.get()()
         # Without sequence parallelism, tensor-parallel ranks hold the same tokens, and vLLM adds their results.
         self._share = (
             (0, 1) if config.moe_parallel_config.is_sequence_parallel else (group.rank_in_group, group.world_size)
         )
-        self._context = find(_CONTEXT)
+        self._context = symbols.FORWARD_CONTEXT.get()
         self._layer: ExpertParallelMoE | None = None
 
     @staticmethod
     def refusal(layer: Any) -> str | None:
         """Why vLLM must exchange the tokens of this `RoutedExperts`, if it must."""
-        config, engine = layer.moe_config, find("vllm.config:get_current_vllm_config")()
+        config, engine = layer.moe_config, symbols.CURRENT_CONFIG.get()()
         if (
             config.num_experts % config.moe_parallel_config.ep_size
             or layer.expert_map_manager.placement_strategy != "linear"
@@ -93,13 +84,13 @@ class Dispatch:
             return "microbatches would share one window"
         if (engine.compilation_config.max_cudagraph_capture_size or 0) > MAX_CAPACITY:
             return f"graphs of over {MAX_CAPACITY} tokens are captured"
-        if find("vllm.platforms:current_platform").is_cpu() and engine.compilation_config.mode:
+        if symbols.PLATFORM.get().is_cpu() and engine.compilation_config.mode:
             return "on a CPU, torch.compile would trace the exchange; pass --enforce-eager"
         return None
 
     def run(self, weights: ExpertWeights, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         if self._layer is None:  # Every rank makes this first call together, in vLLM's profiling run.
-            group = find("vllm.distributed:get_ep_group")().device_group
+            group = symbols.EP_GROUP.get()().device_group
             self._layer = ExpertParallelMoE(weights, group=group, **self._options)
             self._layer.warmup(x, topk_ids, topk_weights)
             _in_use.add(self._layer)

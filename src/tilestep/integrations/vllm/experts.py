@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilestep.formats.base import Matrix
-from tilestep.integrations.common.seams import find
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.dispatch import Dispatch
 from tilestep.integrations.vllm.refusals import ACTIVATION_NAMES
 from tilestep.integrations.vllm.repack import repacked
@@ -17,8 +17,6 @@ from tilestep.moe.warmup import plan_size_classes
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import PROJECTIONS, Layout
 
-REPLACE_PARAMETER = "vllm.model_executor.utils:replace_parameter"
-
 
 class ServedExperts:
     """It holds no tensor. They are looked up at each call, since offloading and reloading bring new ones."""
@@ -26,6 +24,7 @@ class ServedExperts:
     def __init__(self, config: Any, storage: Storage, backend: str | None) -> None:
         self._storage, self.backend, self._warm = storage, backend, False
         self.dispatch: Dispatch | None = None
+        self._ep_group = symbols.EP_GROUP.get() if config.dp_size > 1 or config.is_sequence_parallel else None
         self.activation = ACTIVATION_NAMES[config.activation.value]
         self._describe(Layout(storage.format, config.is_act_and_mul, self.activation == "swigluoai", config.has_bias))
 
@@ -48,7 +47,7 @@ class ServedExperts:
         for part, convert in self._storage.parts.items():
             if convert is not None:
                 name = f"{projection}_{part}"
-                find(REPLACE_PARAMETER)(layer, name, repacked(getattr(layer, name).data, matrix, convert))
+                symbols.REPLACE_PARAMETER.get()(layer, name, repacked(getattr(layer, name).data, matrix, convert))
 
     def weights(self, layer: Any) -> ExpertWeights:
         return ExpertWeights._unchecked(self._layout, [getattr(layer, name) for name in self._names])
@@ -58,6 +57,14 @@ class ServedExperts:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         if self.dispatch is not None:
             return self.dispatch.run(self.weights(layer), x, topk_ids, topk_weights)
+        if self._ep_group is None:
+            return self._run_here(layer, x, topk_weights, topk_ids)
+        # As vLLM's kernels do, we gather the ranks' tokens after each has routed its own. If the runner gathered them
+        # first, its router would count the first rank's tokens for EPLB on every rank, and would not know the padding.
+        group, is_split = self._ep_group(), layer.moe_config.is_sequence_parallel
+        return group.combine(self._run_here(layer, *group.dispatch(x, topk_weights, topk_ids, is_split)), is_split)
+
+    def _run_here(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         config, weights, expert_map = layer.moe_config, self.weights(layer), layer.expert_map
         activation, limit, backend = self.activation, config.swiglu_limit, self.backend
         if not torch.compiler.is_compiling() and not self._warm:

@@ -1,75 +1,165 @@
 """The entry point that vLLM calls in each of its processes."""
 
 import logging
+import os
+from functools import wraps
+from typing import Any
 
 from tilestep._core.checks import checking_values
-from tilestep._core.extras import release
 from tilestep._core.version import __version__
 from tilestep._runtime.tuned import active_table
-from tilestep.integrations.common.seams import Misfit, find
-from tilestep.integrations.vllm import conv, moe, slots
+from tilestep.integrations.common.counts_socket import publish
+from tilestep.integrations.common.seams import Misfit, Patches
+from tilestep.integrations.vllm import conv, kernel_layout, loading, moe, slots, summary, symbols
 from tilestep.integrations.vllm.counting import counts, logger
 from tilestep.integrations.vllm.gdn import layer as gdn_layer
 from tilestep.integrations.vllm.layer import decoder
-from tilestep.integrations.vllm.settings import read_settings
+from tilestep.integrations.vllm.releases import SUPPORTED, describe_supported, installed_version, is_supported
+from tilestep.integrations.vllm.settings import Settings, read_settings
 
-TESTED_VLLM = "0.35"
 _PARTS = {
-    "conv": (conv.prepare, "conv"),
-    "slots": (slots.prepare, "slot mapping"),
-    "moe": (moe.prepare, "MoE experts"),
-    "gdn": (gdn_layer.prepare, "the gated delta rule"),
-    "layer": (decoder.prepare, "norms and projections"),
+    "conv": (conv.install, "conv"),
+    "slots": (slots.install, "slot mapping"),
+    "moe": (moe.install, "MoE experts"),
+    "gdn": (gdn_layer.install, "the gated delta rule"),
+    "layer": (decoder.install, "norms and projections"),
 }
-_installed: set[str] = set()
+# This process's state: the parts that are on, those that are off with the reasons, and the hooks that all share.
+_on: dict[str, Patches] = {}
+_off: dict[str, str] = {}
+_hooks: dict[str, Patches] = {}
 
 
 class UnsupportedVllm(RuntimeError):
-    """The installed vLLM is not what the plugin was written for."""
+    """A part that was asked for by name does not fit the installed vLLM."""
 
 
 def register() -> None:
     """Put the parts that TILESTEP_VLLM names into vLLM. Calling it again changes nothing more.
 
-    Raises UnsupportedVllm, with nothing replaced, if any of them does not fit the installed vLLM.
+    A part that does not fit the installed vLLM stays off, with a warning. If TILESTEP_VLLM has that part's own name,
+    this raises UnsupportedVllm instead, with nothing replaced.
     """
+    _allow_the_rust_front_end()
     settings = read_settings()
-    parts = [part for part in settings.parts if part not in _installed]
-    if not parts:
+    if not (wanted := [part for part in settings.parts if part not in _on and part not in _off]):
         return
     # A wrong setting must stop the start. Later, it would pass for a refusal and send every call to vLLM.
     active_table()
     checking_values()
     try:
-        version, platform = find("vllm:__version__"), find("vllm.platforms:current_platform")
-        worker, variables = find("vllm.v1.worker.worker_base:WorkerBase"), find("vllm.envs:environment_variables")
+        version = installed_version()
     except Misfit as error:
         raise UnsupportedVllm(str(error)) from error
-    if not (platform.is_cuda_alike() or platform.is_cpu()):
-        logger.warning("tilestep leaves everything to vLLM: it has no adapters for %s devices", platform.device_type)
+    if device := unknown_device():
+        logger.warning("tilestep leaves everything to vLLM, which has found %s", device)
         return
-    installers, misfits = [], []
+    _switch_off(find_misfits(wanted, settings), settings)
+    if not (parts := [part for part in wanted if part not in _off]):
+        return
+    if not is_supported(version):
+        logger.warning("%s, not %s, although it has the names that we need", describe_supported(), version)
+    _register_variables(settings)
+    if "worker" not in _hooks:
+        _hook_workers(_hooks.setdefault("worker", Patches()))
     for part in parts:
-        try:
-            installers.append(_PARTS[part][0](settings))
-        except Misfit as error:
-            misfits.append(f"  {part}: {error}")
-    if misfits:
-        lines = (
-            f"tilestep's adapters are for vLLM {TESTED_VLLM}, and do not fit vLLM {version}:",
-            *misfits,
-            f"Install vLLM {TESTED_VLLM}, or take these parts out of TILESTEP_VLLM.",
-        )
-        raise UnsupportedVllm("\n".join(lines))
-    if release(version) != release(TESTED_VLLM):
-        logger.warning("tilestep is tested with vLLM %s, not %s, although the signatures match", TESTED_VLLM, version)
-    # A method that `collective_rpc` can call by name, which needs no pickling.
-    worker.tilestep_counts = staticmethod(counts)
-    # vLLM keys its compile cache on these variables. Without ours, it would reuse a graph that was traced without us.
-    variables["TILESTEP_VLLM"] = lambda: f"{__version__} {settings}"
-    for install in installers:
-        install()
-    _installed.update(parts)
+        _PARTS[part][0](settings, _on.setdefault(part, Patches()))
     # vLLM's first process loads plugins before it sets logging up, and until then Python shows only warnings.
     level = logging.INFO if logger.hasHandlers() else logging.WARNING
     logger.log(level, "tilestep %s is switched on for %s", __version__, ", ".join(_PARTS[part][1] for part in parts))
+
+
+def unknown_device() -> str | None:
+    """The kind of device that vLLM will use, if we have no adapters for it."""
+    if (kinds := _device_kinds()) and not any(kinds.values()):
+        return f"a device that we have no adapters for ({symbols.PLATFORM.get().device_type or 'none'})"
+    return None
+
+
+def _device_kinds() -> dict[str, bool]:
+    try:
+        platform = symbols.PLATFORM.get()
+        return {"cpu": platform.is_cpu(), "gpu": platform.is_cuda_alike(), "cuda": platform.is_cuda()}
+    except (Misfit, AttributeError, TypeError):  # The table of names then says which one is missing.
+        return {}
+
+
+def find_misfits(parts: list[str], settings: Settings, late: bool = False) -> dict[str, str]:
+    """Why each of these parts cannot run in the installed vLLM, if it cannot. `late` checks a worker's names."""
+    conditions = {name for name, holds in {**_device_kinds(), "exchange": settings.fused_mode}.items() if holds}
+    misfits = symbols.TABLE.misfits(set(parts), conditions, late)
+    return {part: misfits[part] for part in parts if part in misfits}
+
+
+def _switch_off(misfits: dict[str, str], settings: Settings) -> None:
+    version = installed_version()
+    if lines := [f"  {part}: {reason}" for part, reason in misfits.items() if part in settings.named]:
+        advice = f"Install vLLM {' or '.join(SUPPORTED)}, or take these parts out of TILESTEP_VLLM."
+        heading = f"{describe_supported()}, and these parts do not fit vLLM {version}:"
+        raise UnsupportedVllm("\n".join((heading, *lines, advice)))
+    for part, reason in misfits.items():
+        logger.warning("tilestep's %s part is off in vLLM %s: %s; %s", part, version, reason, describe_supported())
+        _on.pop(part, Patches()).close()
+        _off[part] = reason
+
+
+def _register_variables(settings: Settings) -> None:
+    """vLLM sends the variables that it knows to its Ray actors, and keys its compile cache on them."""
+    variables = symbols.VARIABLES.get()
+    for name in [name for name in os.environ if name.startswith("TILESTEP_")]:
+        variables[name] = lambda name=name: os.environ.get(name)
+    variables["TILESTEP_VLLM"] = lambda: f"{__version__} {sorted(_on)} {settings}"
+
+
+def _allow_the_rust_front_end() -> None:
+    """In its `auto` mode, vLLM keeps the Python front end if any plugin is installed that it does not know.
+
+    We change nothing in a front end, whether we are switched on or not, so we join the plugins that it knows.
+    """
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "").strip().lower() != "auto":
+        return
+    try:
+        if symbols.NEUTRAL_PLUGINS.exists:
+            known = symbols.NEUTRAL_PLUGINS.get()
+            _hooks.setdefault("front end", Patches()).rebind(known, known | {("tilestep", "tilestep")})
+    except Misfit as error:
+        logger.warning("vLLM may pick its Python front end, since %s; VLLM_USE_RUST_FRONTEND=1 picks Rust", error)
+
+
+def _hook_workers(patches: Patches) -> None:
+    wrapper = symbols.WORKER_WRAPPER.get()
+    stock = wrapper.init_device
+
+    @wraps(stock)
+    def init_device(self: Any) -> None:
+        stock(self)
+        start_worker()
+
+    patches.set(wrapper, "init_device", init_device)
+    # A method that `collective_rpc` can call by name, which needs no pickling.
+    patches.set(symbols.WORKER_BASE.get(), "tilestep_counts", staticmethod(counts))
+
+
+def start_worker() -> None:
+    """Check the names that only a worker may import, and watch its loading. No weight is loaded yet."""
+    if "loading" in _hooks:
+        return
+    settings = read_settings()
+    _switch_off(find_misfits(list(_on), settings, late=True), settings)
+    if not _on:
+        return
+    worker, patches = symbols.WORKER.get(), _hooks.setdefault("loading", Patches())
+    stock = worker.load_model
+
+    @wraps(stock)
+    def load_model(self: Any, *, load_dummy_weights: bool = False) -> None:
+        before = counts()
+        stock(self, load_dummy_weights=load_dummy_weights)
+        loading.finish()
+        summary.count_layers(self.vllm_config.compilation_config.static_forward_context.values(), _on.keys())
+        summary.log_summary(before, _on.keys(), _off, settings.named)
+        publish(f"vLLM worker of rank {self.rank}", counts, logger)
+
+    patches.set(worker, "load_model", load_model)
+    if "moe" in _on:
+        kernel_layout.guard_worker(_on["moe"])

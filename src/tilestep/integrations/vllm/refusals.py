@@ -6,10 +6,10 @@ import torch
 
 from tilestep._runtime.target import BackendError, Target, kernel_target
 from tilestep.formats.int4 import Int4
-from tilestep.integrations.common.seams import find
+from tilestep.integrations.vllm import kernel_layout, symbols
 from tilestep.integrations.vllm.dispatch import is_wanted
 from tilestep.integrations.vllm.schemes import Scheme, Storage
-from tilestep.integrations.vllm.settings import Settings, on_request
+from tilestep.integrations.vllm.settings import Settings, monokernel_refusal, on_request
 from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 
@@ -24,38 +24,25 @@ ACTIVATION_NAMES = {
     **{f"{name}_no_mul": name for name in ("silu", "gelu", "gelu_tanh", "relu2")},
 }
 
-# What the plugin reads of vLLM's descriptions of a layer.
-CONFIG_FIELDS = (
-    "activation", "device", "experts_per_token", "has_bias", "has_hash_routing", "hidden_dim", "in_dtype",
-    "intermediate_size_per_partition", "is_act_and_mul", "is_lora_enabled", "max_num_tokens", "moe_backend",
-    "moe_parallel_config", "num_local_experts", "swiglu_alpha", "swiglu_beta", "swiglu_limit",
-)  # fmt: skip
-PARALLEL_FIELDS = (
-    "all2all_backend",
-    "dp_size",
-    "ep_size",
-    "is_sequence_parallel",
-    "pcp_size",
-    "use_ep",
-    "use_passthrough_all2all",
-)
-# Other subclasses belong to models that reach into vLLM's kernel.
-_PLAIN_LAYERS = ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts")
-_NEED_VLLMS_KERNEL = ("flint",)
-# These loaders read what a running engine has saved, which is already in the order of some kernel.
-_SAVED_BY_AN_ENGINE = ("sharded_state", "runai_streamer_sharded", "tensorizer")
+# The models under `vllm.models` are written for one platform, and many reach into vLLM's MoE kernel or its layout of
+# the weights, or tell it to leave its last step to theirs. These do not.
+PLAIN_MODELS = ("deepseek_v32", "deepseek_v4.nvidia", "minicpm5_moe", "nemotron_h", "qwen3_5", "qwen4_exp.nvidia")
 _FP8 = ("fp8", "fp8_block")
+_WEIGHT_ONLY_FP8_KERNELS = ("CPU", "HUMMING", "MARLIN")
 
 
-def refusal(layer: Any, scheme: Scheme, storage: Storage, settings: Settings, vllm_has_kernel: bool) -> str | None:
-    """Why a `RoutedExperts` stays with vLLM, or None if we serve it."""
-    config = layer.moe_config
+def refusal(layer: Any, method: Any, scheme: Scheme, settings: Settings, vllm_has_kernel: bool) -> str | None:
+    """Why a `RoutedExperts`, for which vLLM has chosen `method`, stays with vLLM. None means that we serve it."""
+    config, storage, engine = layer.moe_config, scheme.storage(method), symbols.CURRENT_CONFIG.get()()
     return (
         _wrong_activation(config, scheme)
         or _wrong_arithmetic(layer, config, scheme)
-        or _wrong_deployment(layer, config)
+        or _wrong_model(layer, engine)
+        or _wrong_deployment(layer, config, engine)
+        or kernel_layout.refusal(engine)
         or _wrong_storage(storage)
-        or _not_wanted(config, scheme, storage, settings)
+        or _not_wanted(config, storage, settings)
+        or _less_exact(method, scheme, storage, settings)
         or _no_kernels(config, storage, settings)
         or _not_asked_for(config, storage, settings, vllm_has_kernel)
     )
@@ -89,55 +76,64 @@ def _wrong_arithmetic(layer: Any, config: Any, scheme: Scheme) -> str | None:
     return None
 
 
-def _wrong_deployment(layer: Any, config: Any) -> str | None:
-    parallel, engine = config.moe_parallel_config, find("vllm.config:get_current_vllm_config")()
-    if type(layer).__name__ not in _PLAIN_LAYERS:
+def _wrong_model(layer: Any, engine: Any) -> str | None:
+    if not any(kind.is_class_of(layer) for kind in symbols.PLAIN_EXPERTS):
         return f"the model has its own kind of layer, {type(layer).__name__}"
-    if engine.model_config and engine.model_config.hf_text_config.model_type in _NEED_VLLMS_KERNEL:
-        return "the model's own kernels need vLLM's layout of the weights"
+    module = symbols.MODEL_CLASS.get()(engine.model_config)[0].__module__ if engine.model_config else ""
+    if module.startswith("vllm.models.") and not any(module.startswith(f"vllm.models.{own}.") for own in PLAIN_MODELS):
+        return "the model's own kernels may need vLLM's MoE kernel, or its layout of the weights"
+    return monokernel_refusal(engine)
+
+
+def _wrong_deployment(layer: Any, config: Any, engine: Any) -> str | None:
+    parallel = config.moe_parallel_config
     if layer.expert_map_manager.num_fused_shared_experts:
         return "the shared experts are stored among the routed ones"
     if config.is_lora_enabled:
         return "LoRA is enabled"
     if engine.parallel_config.enable_elastic_ep:
         return "elastic expert parallelism is enabled"
+    if engine.parallel_config.enable_eplb and engine.parallel_config.eplb_config.use_async:
+        return "EPLB is asynchronous, which has never run with our experts; --eplb-config.use_async=false serves them"
     if parallel.pcp_size > 1:
         return "prefill context parallelism is enabled"
-    # For a method with no modular kernel, vLLM's runner gathers every rank's tokens, but not their ids.
     gathers = parallel.dp_size > 1 or parallel.is_sequence_parallel
     if parallel.use_passthrough_all2all or (gathers and parallel.all2all_backend != "allgather_reducescatter"):
         return f"the all-to-all back end is {parallel.all2all_backend}"
-    if gathers and config.has_hash_routing:
-        return "the router reads the token ids of other ranks"
     return None
 
 
 def _wrong_storage(storage: Storage) -> str | None:
-    if storage.format.name in _FP8 and find("vllm.platforms:current_platform").is_fp8_fnuz():
+    if storage.format.name in _FP8 and symbols.PLATFORM.get().is_fp8_fnuz():
         return "this card's FP8 is e4m3fnuz, and our experts are e4m3fn"
-    load_format = find("vllm.config:get_current_vllm_config")().load_config.load_format
-    if storage.repacked and load_format in _SAVED_BY_AN_ENGINE:
-        return f"--load-format is {load_format}, whose weights may be repacked already"
     return None
 
 
-def _not_wanted(config: Any, scheme: Scheme, storage: Storage, settings: Settings) -> str | None:
+def _not_wanted(config: Any, storage: Storage, settings: Settings) -> str | None:
     """Where we would override the user's choice, break a promise of vLLM's, or be slower than it."""
-    on_cpu, format = find("vllm.platforms:current_platform").is_cpu(), storage.format
+    on_cpu, format = symbols.PLATFORM.get().is_cpu(), storage.format
     if config.moe_backend not in ("auto", "triton"):
         return f"--moe-backend is {config.moe_backend}"
-    if find("vllm.envs:VLLM_BATCH_INVARIANT") and not format.batch_invariant:
+    if symbols.BATCH_INVARIANT.get() and not format.batch_invariant:
         return f"VLLM_BATCH_INVARIANT is set, and our {format.name} experts round differently in other batch sizes"
-    if find("vllm.envs:VLLM_STRICT_QUANT_SCHEME") and format.name in ("fp8", "fp8_block", "nvfp4"):
+    if symbols.STRICT_SCHEME.get() and format.name in ("fp8", "fp8_block", "nvfp4"):
         return f"VLLM_STRICT_QUANT_SCHEME is set, and our {format.name} experts treat their inputs in their own way"
-    # On a CPU, vLLM's own experts quantise the activations of a weight-only layer too.
-    if scheme.weight_only and not on_cpu and not settings.force_w8a8:
-        return "the layer is W8A16; TILESTEP_VLLM_FORCE_W8A8=1 would run it as W8A8"
     if format.name == "float" and settings.backend is None:
         if on_cpu:
             return "on a CPU, vLLM's float experts are faster than ours"
         if config.in_dtype == torch.float32:
             return "in fp32, vLLM's experts use the matrix units and ours do not"
+    return None
+
+
+def _less_exact(method: Any, scheme: Scheme, storage: Storage, settings: Settings) -> str | None:
+    """Where vLLM keeps the activations in 16 bits, for the checkpoint's sake or the card's, we must not round them."""
+    if storage.format.name in _FP8:
+        weight_only = method.fp8_backend.name in _WEIGHT_ONLY_FP8_KERNELS
+    else:  # On a CPU, vLLM's own int8 experts quantise the activations of a weight-only layer too.
+        weight_only = scheme.weight_only and not symbols.PLATFORM.get().is_cpu()
+    if weight_only and not settings.force_w8a8:
+        return "the layer is W8A16; TILESTEP_VLLM_FORCE_W8A8=1 would run it as W8A8"
     return None
 
 
@@ -152,7 +148,7 @@ def _no_kernels(config: Any, storage: Storage, settings: Settings) -> str | None
 
 def _not_asked_for(config: Any, storage: Storage, settings: Settings, vllm_has_kernel: bool) -> str | None:
     """This comes last, so that its advice is given only where following it works."""
-    name, on_cpu = storage.format.name, find("vllm.platforms:current_platform").is_cpu()
+    name, on_cpu = storage.format.name, symbols.PLATFORM.get().is_cpu()
     by_default = name in SERVED_BY_DEFAULT["cpu" if on_cpu else "gpu"] or _is_fast_int4(config, storage, settings)
     if by_default or settings.backend is not None or not vllm_has_kernel or is_wanted(config, settings):
         return None

@@ -10,11 +10,7 @@ from tilestep.formats.fp4 import Nvfp4
 from tilestep.formats.fp8 import BLOCK_SIDES, Fp8Block
 from tilestep.formats.int4 import GROUP_SIZES, WHOLE_ROW, Int4
 from tilestep.integrations.common.tally import Declined
-from tilestep.integrations.vllm import repack
-
-_LAYERS = "vllm.model_executor.layers"
-_QUANTIZATION = f"{_LAYERS}.quantization"
-_COMPRESSED = f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+from tilestep.integrations.vllm import repack, symbols
 
 
 class Storage(NamedTuple):
@@ -23,10 +19,6 @@ class Storage(NamedTuple):
     format: WeightFormat
     # For each part of the format, the name of its tensor after "w13_" or "w2_", and the conversion if it needs one.
     parts: Mapping[str, repack.Convert | None]
-
-    @property
-    def repacked(self) -> bool:
-        return any(self.parts.values())
 
 
 class Scheme(NamedTuple):
@@ -148,22 +140,18 @@ def _nvfp4(method: Any) -> Storage:
 
 
 SCHEMES = {
-    f"{_LAYERS}.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod": Scheme(
-        _float, loads_biases=True, interleaves=True
-    ),
-    f"{_COMPRESSED}_w8a8_int8:CompressedTensorsW8A8Int8MoEMethod": Scheme(_compressed_int8, loads_biases=True),
-    f"{_QUANTIZATION}.online.int8:Int8OnlineMoEMethod": Scheme(
+    symbols.FLOAT_MOE: Scheme(_float, loads_biases=True, interleaves=True),
+    symbols.COMPRESSED_INT8_MOE: Scheme(_compressed_int8, loads_biases=True),
+    symbols.ONLINE_INT8_MOE: Scheme(
         _online_int8, "_setup_kernel", weight_only=True, loads_biases=True, interleaves=True
     ),
-    f"{_QUANTIZATION}.fp8:Fp8MoEMethod": Scheme(_fp8, loads_biases=True),
-    f"{_COMPRESSED}_w8a8_fp8:CompressedTensorsW8A8Fp8MoEMethod": Scheme(_compressed_fp8),
-    f"{_QUANTIZATION}.modelopt:ModelOptFp8MoEMethod": Scheme(_fp8_by_tensor),
-    f"{_COMPRESSED}_wna16:CompressedTensorsWNA16MoEMethod": Scheme(_compressed_int4, loads_biases=True),
-    f"{_QUANTIZATION}.auto_gptq:AutoGPTQMoEMethod": Scheme(_gptq, loads_biases=True),
-    f"{_QUANTIZATION}.auto_awq:AutoAWQMoEMethod": Scheme(_awq),
-    f"{_QUANTIZATION}.moe_wna16:MoeWNA16Method": Scheme(_moe_wna16, loads_replicas=False),
-    f"{_QUANTIZATION}.mxfp4:GptOssMxfp4MoEMethod": Scheme(
-        _mxfp4, loads_biases=True, interleaves=True, loads_replicas=False
-    ),
-    f"{_QUANTIZATION}.modelopt:ModelOptNvFp4FusedMoE": Scheme(_nvfp4),
+    symbols.FP8_MOE: Scheme(_fp8, loads_biases=True),
+    symbols.COMPRESSED_FP8_MOE: Scheme(_compressed_fp8),
+    symbols.MODELOPT_FP8_MOE: Scheme(_fp8_by_tensor),
+    symbols.COMPRESSED_INT4_MOE: Scheme(_compressed_int4, loads_biases=True),
+    symbols.GPTQ_MOE: Scheme(_gptq, loads_biases=True),
+    symbols.AWQ_MOE: Scheme(_awq),
+    symbols.WNA16_MOE: Scheme(_moe_wna16, loads_replicas=False),
+    symbols.MXFP4_MOE: Scheme(_mxfp4, loads_biases=True, interleaves=True, loads_replicas=False),
+    symbols.NVFP4_MOE: Scheme(_nvfp4),
 }

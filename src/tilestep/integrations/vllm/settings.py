@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from tilestep._core.checks import SWITCH_WORDS, env_flag
 from tilestep.moe.parallel.selector import resolve_mode
@@ -14,8 +15,9 @@ BACKENDS = ("torch", "triton")
 class Settings:
     parts: tuple[str, ...] = ()
     backend: str | None = None
-    force_w8a8: bool = False  # Serve weight-only int8 experts too, by quantising their activations.
+    force_w8a8: bool = False  # Serve weight-only int8 and FP8 experts too, by quantising their activations.
     fused_mode: int = 0  # If not 0, we also exchange the tokens under data and expert parallelism.
+    named: tuple[str, ...] = ()  # The parts that were asked for by their own names, and not through `all`.
 
 
 def read_settings() -> Settings:
@@ -30,7 +32,13 @@ def read_settings() -> Settings:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"TILESTEP_VLLM_BACKEND is {backend!r}; expected {' or '.join(BACKENDS)}")
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
-    return Settings(tuple(part for part in PARTS if names & {part, "all"}), backend, force, resolve_mode(None))
+    named = tuple(part for part in PARTS if part in names)
+    return Settings(PARTS if "all" in names else named, backend, force, resolve_mode(None), named)
+
+
+def monokernel_refusal(engine: Any) -> str | None:
+    """With that flag, a model may build a decode step of its own from its layers' weights and kernels."""
+    return "--monokernel is set" if engine.kernel_config.monokernel else None
 
 
 def on_request(what: str, on_cpu: bool) -> str:

@@ -1,6 +1,6 @@
 """`BlockTables.compute_slot_mappings`, over vLLM's own tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import kernel_target
-from tilestep.integrations.common.seams import find, find_like, prepare_methods, require_fields
+from tilestep.integrations.common.seams import Patches
 from tilestep.integrations.common.tally import REFUSALS, Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.kv import torch_backend
@@ -25,29 +26,12 @@ from tilestep.kv.arguments import (
 )
 
 _OPERATOR = "compute_slot_mappings"
-_CLASS = "vllm.v1.worker.gpu.block_table:BlockTables"
-# A new argument here would be a new rule for slots, such as a kernel block size.
-_CONSTRUCTOR = (
-    "(self, block_sizes, max_num_reqs, max_num_batched_tokens, max_num_blocks_per_group, device, cp_size=1, "
-    "cp_rank=0, cp_interleave=1, slot_mapping_enabled=None, dcp_sharded=None, sliding_window_reach=None)"
-)
 
 
-def prepare(settings: Settings) -> Callable[[], None]:
-    """Check vLLM's class, and return what replaces its methods."""
-    find_like(f"{_CLASS}.__init__", _CONSTRUCTOR)
-    require_fields(_CLASS, ("init_block_table_layout_tensors", "compute_slot_mappings"))
-    replace_methods = prepare_methods(_CLASS, slot_methods(find(_CLASS), settings.backend))
-
-    def install() -> None:
-        tally.watch(_OPERATOR)
-        replace_methods()
-
-    return install
-
-
-def slot_methods(stock: Any, backend: str | None = None) -> dict[str, Callable[..., Any]]:
-    """The methods that stand in for those of the class `stock`."""
+def install(settings: Settings, patches: Patches) -> None:
+    """Replace the methods of vLLM's class."""
+    tally.watch("slot_layers", _OPERATOR)
+    stock, backend = symbols.BLOCK_TABLES.get(), settings.backend
     stock_layout, stock_compute = stock.init_block_table_layout_tensors, stock.compute_slot_mappings
 
     def init_block_table_layout_tensors(self: Any) -> None:
@@ -79,7 +63,7 @@ def slot_methods(stock: Any, backend: str | None = None) -> dict[str, Callable[.
             return result
         return stock_compute(self, idx_mapping, query_start_loc, positions, num_tokens_padded, out)
 
-    return {method.__name__: method for method in (init_block_table_layout_tensors, compute_slot_mappings)}
+    patches.set_methods(stock, init_block_table_layout_tensors, compute_slot_mappings)
 
 
 class _Slots:

@@ -3,38 +3,38 @@
 from typing import Any
 
 from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.layer.linears import is_float_linear
 from tilestep.moe.router.router import Router, Rule
 
-_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
+_ROUTERS = (symbols.TOP_K_ROUTER, symbols.BIAS_ROUTER, symbols.GROUPED_ROUTER, symbols.CPU_ROUTER)
 
 
 def is_plain_gate(gate: Any) -> bool:
-    return (
-        type(gate).__name__ in ("GateLinear", "ReplicatedLinear") and is_float_linear(gate) and not gate.skip_bias_add
-    )
+    return any(kind.is_class_of(gate) for kind in symbols.GATES) and is_float_linear(gate) and not gate.skip_bias_add
 
 
 class ServedRouter:
     """It holds no tensor, since offloading and reloading bring new ones. Raises Declined for a router that differs."""
 
     def __init__(self, runner: Any) -> None:
-        router, kind = runner.router, type(runner.router).__name__
+        router = runner.router
+        kind = next((kind for kind in _ROUTERS if kind.is_class_of(router)), None)
         if runner.gate is None:
             raise Declined("the model computes the router's logits itself")
         if not is_plain_gate(runner.gate) or runner.shared_expert_gate is not None:
             raise Declined("the router's gate is not a plain float one")
         special = ("custom_routing_function", "_hash_indices_table", "bias_vl")
-        if kind not in _ROUTERS or any(getattr(router, name, None) is not None for name in special):
+        if kind is None or any(getattr(router, name, None) is not None for name in special):
             raise Declined("the model has its own way of routing")
         if router.eplb_state is not None:
             raise Declined("EPLB needs vLLM's own top-k")
-        grouped = getattr(router, "use_grouped_topk", kind == "GroupedTopKRouter")
+        grouped = getattr(router, "use_grouped_topk", kind is symbols.GROUPED_ROUTER)
         if grouped and router.num_expert_group >= router.global_num_experts:
             raise Declined("the router has no more experts than groups")
         # On a CPU, vLLM's plain softmax passes over its bias and its scale.
-        self._corrects = kind != "FusedTopKRouter" and (
-            kind != "CPURouter" or grouped or router.scoring_func != "softmax"
+        self._corrects = kind is not symbols.TOP_K_ROUTER and (
+            kind is not symbols.CPU_ROUTER or grouped or router.scoring_func != "softmax"
         )
         # A model's scale is in one of the two. The runner's multiplies the routed experts' sum, and not the shared one.
         scale = (router.routed_scaling_factor if self._corrects else 1) * runner.routed_scaling_factor

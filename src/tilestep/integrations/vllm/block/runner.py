@@ -1,38 +1,26 @@
 """Putting our block in the place of a `MoERunner`'s forward, when vLLM builds one whose experts we serve."""
 
 import logging
-from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, find_like, namesake
+from tilestep.integrations.common.seams import Patches, namesake
 from tilestep.integrations.common.tally import REFUSALS
-from tilestep.integrations.vllm.block.served import PADDING_MASK, ServedBlock
+from tilestep.integrations.vllm import loading, symbols
+from tilestep.integrations.vllm.block.served import ServedBlock
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 
-_MODULE = "vllm.model_executor.layers.fused_moe.runner.moe_runner"
-_RUNNER = f"{_MODULE}:MoERunner"
 _BLOCKS, _CALLS = "moe_blocks", "moe_block"
-_USED = {
-    f"{_RUNNER}._forward_impl": "(self, hidden_states, router_logits, shared_experts_input, input_ids=None)",
-    f"{_RUNNER}._maybe_apply_routed_scale_to_output": "(self, shared_output, fused_output)",
-    f"{_RUNNER}._maybe_reduce_final_output": "(self, states, trunc_size, output_is_reduced=None)",
-    f"{_RUNNER}._encode_layer_name": "(self)",
-    f"{_MODULE}:get_layer_from_name": "(layer_name)",
-    f"{_MODULE}:_resolve_layer_name": "(layer_name)",
-    PADDING_MASK: "(num_tokens)",
-}
 
 
-def prepare(settings: Settings) -> Callable[[], None]:
-    """Check vLLM's runner, and return what makes each new one ask us."""
-    for path, parameters in _USED.items():
-        find_like(path, parameters)
-    stock, build = find(_RUNNER), find(_RUNNER).__init__
+def install(settings: Settings, patches: Patches) -> None:
+    """Make each new runner ask us."""
+    stock = symbols.RUNNER.get()
+    build = stock.__init__
 
     def forward(
         self: Any,
@@ -47,7 +35,6 @@ def prepare(settings: Settings) -> Callable[[], None]:
         out = torch.ops.vllm.tilestep_moe_block(hidden_states, self._encode_layer_name())
         return self._maybe_reduce_final_output(out, None, False)
 
-    find_like(f"{_RUNNER}.forward", forward)
     ours = namesake(stock, {"forward": forward})
 
     @wraps(build)
@@ -64,22 +51,29 @@ def prepare(settings: Settings) -> Callable[[], None]:
         else:
             _register_op()
             self.__class__ = ours
+            loading.when_loaded(self, confirm)
+
+    def confirm(runner: Any) -> None:
+        try:
+            runner._tilestep.check_loaded(runner)
+        except REFUSALS as reason:
+            runner.__class__ = stock
+            del runner._tilestep
+            tally.hand_back(_BLOCKS, f"vLLM has its own layout of the shared expert ({reason})", logging.INFO)
+        else:
             tally.serve(_BLOCKS)
 
-    def install() -> None:
-        tally.watch(_BLOCKS, _CALLS)
-        stock.__init__ = build_and_ask
-
-    return install
+    tally.watch(_BLOCKS, _CALLS)
+    patches.set(stock, "__init__", build_and_ask)
 
 
 @cache
 def _register_op() -> None:
     """As vLLM's own op does, ours finds its layer by name when it runs, so one compiled graph serves every layer."""
-    module = find(_MODULE)
+    runner_named, resolve = symbols.RUNNER_BY_NAME.get(), symbols.RESOLVE_RUNNER_NAME.get()
 
     def run(hidden_states: Tensor, layer_name: Any) -> Tensor:
-        runner = module.get_layer_from_name(module._resolve_layer_name(layer_name))
+        runner = runner_named(resolve(layer_name))
         out = tally.attempt(_CALLS, lambda: runner._tilestep.run(runner, hidden_states))
         if out is None:
             return _run_vllms_block(runner, hidden_states)
@@ -89,8 +83,8 @@ def _register_op() -> None:
     def fake(hidden_states: Tensor, layer_name: Any) -> Tensor:
         return hidden_states.new_empty(hidden_states.shape)
 
-    run.__annotations__["layer_name"] = module._layer_name_type
-    find("vllm.utils.torch_utils:direct_register_custom_op")("tilestep_moe_block", run, fake_impl=fake)
+    run.__annotations__["layer_name"] = symbols.RUNNER_NAME_TYPE.get()
+    symbols.REGISTER_OP.get()("tilestep_moe_block", run, fake_impl=fake)
 
 
 def _run_vllms_block(runner: Any, x: Tensor) -> Tensor:

@@ -5,16 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find
 from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.block.router import ServedRouter
 from tilestep.integrations.vllm.block.shared import ServedShared
 from tilestep.integrations.vllm.settings import Settings, on_request
 from tilestep.moe.arguments import BlockCall
 from tilestep.moe.block.api import block_operator
 from tilestep.moe.warmup import plan_size_classes
-
-PADDING_MASK = "vllm.model_executor.layers.fused_moe.router.base_router:get_moe_padding_mask"
 
 
 class ServedBlock:
@@ -25,9 +23,14 @@ class ServedBlock:
         self._shared = None if runner.shared_experts is None else ServedShared(runner.shared_experts._layer)
         if reason := _wrong_arithmetic(runner) or _not_wanted(runner, settings):
             raise Declined(reason)
-        self._padding_mask, self._warm = find(PADDING_MASK), False
+        self._padding_mask, self._warm = symbols.PADDING_MASK.get(), False
         for linear in (runner.gate, *(runner.shared_experts.modules() if self._shared else ())):
             linear._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.
+
+    def check_loaded(self, runner: Any) -> None:
+        """Raises ValueError or TypeError if vLLM has left the shared expert in a layout that we cannot read."""
+        if self._shared:
+            self._shared.of(runner.shared_experts._layer)[0]._check()
 
     def run(self, runner: Any, x: Tensor) -> Tensor:
         """This rank's share of the block's result."""
@@ -59,15 +62,15 @@ def _wrong_arithmetic(runner: Any) -> str | None:
         return None
     if config.activation.value != "silu" or config.swiglu_limit is not None:
         return "the shared expert has another activation than the routed ones"
-    guarded = runner.routed_scale_mode.name == "OUTPUT_FP16_GUARD" and runner.routed_scaling_factor != 1
+    guarded = runner.routed_scale_mode is symbols.FP16_GUARD.get() and runner.routed_scaling_factor != 1
     return "in fp16, the model scales its shared expert down" if guarded and config.in_dtype == torch.float16 else None
 
 
 def _not_wanted(runner: Any, settings: Settings) -> str | None:
     if runner.moe_config.dp_size > 1 or runner.moe_config.is_sequence_parallel:
         return "the ranks exchange their tokens"
-    if find("vllm.envs:VLLM_BATCH_INVARIANT"):
+    if symbols.BATCH_INVARIANT.get():
         return "VLLM_BATCH_INVARIANT is set, and our router rounds differently in other batch sizes"
-    if settings.backend is None and find("vllm.platforms:current_platform").is_cpu():
+    if settings.backend is None and symbols.PLATFORM.get().is_cpu():
         return on_request("block", on_cpu=True)
     return None

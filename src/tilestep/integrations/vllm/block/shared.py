@@ -5,21 +5,19 @@ from typing import Any
 from torch import Tensor
 
 from tilestep.formats.fp8 import Fp8Block
-from tilestep.integrations.common.seams import find
 from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.block.router import is_plain_gate
-from tilestep.integrations.vllm.layer.linears import format_of, weight_of
+from tilestep.integrations.vllm.layer.linears import format_of, scale_of, weight_of
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import Layout
-
-_MLPS = ("Qwen3MoeMLP", "DeepseekV2MLP")  # SwiGLU, and in the first perhaps a gate. Other families import these.
 
 
 class ServedShared:
     """It holds no tensor. Raises Declined for an MLP that we cannot read."""
 
     def __init__(self, mlp: Any) -> None:
-        if type(mlp).__name__ not in _MLPS:
+        if not (symbols.QWEN_MLP.is_class_of(mlp) or symbols.DEEPSEEK_MLP.is_class_of(mlp)):
             raise Declined(f"the shared expert is of another kind, {type(mlp).__name__}")
         if mlp.down_proj.reduce_results and mlp.down_proj.tp_size > 1:
             raise Declined("the shared expert sums over the ranks itself")
@@ -31,15 +29,14 @@ class ServedShared:
             raise Declined("the shared expert's projections have two formats")
         if isinstance(format, Fp8Block) and mlp.down_proj.input_size_per_partition % format.block_n:
             raise Declined("one of the shared expert's FP8 blocks holds both gate and up rows")
-        if format.inputs and find("vllm.envs:VLLM_STRICT_QUANT_SCHEME"):
+        if format.inputs and symbols.STRICT_SCHEME.get():
             raise Declined("VLLM_STRICT_QUANT_SCHEME is set, and we quantise the shared expert's inputs our own way")
         self._layout = Layout(format)
-        self._scale = "weight_scale_inv" if hasattr(mlp.down_proj, "weight_scale_inv") else "weight_scale"
 
     def of(self, mlp: Any) -> tuple[ExpertWeights, Tensor | None]:
         """The weights, and the gate's."""
         linears, gate = (mlp.gate_up_proj, mlp.down_proj), getattr(mlp, "expert_gate", None)
         banks = [weight_of(linear) for linear in linears]
         if self._layout.format.name != "float":
-            banks += [getattr(linear, self._scale) for linear in linears]
+            banks += map(scale_of, linears)
         return ExpertWeights._unchecked(self._layout, [bank[None] for bank in banks]), gate and gate.weight

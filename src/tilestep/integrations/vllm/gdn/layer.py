@@ -1,44 +1,27 @@
 """Putting our core in the place of a delta-rule layer's own, as vLLM builds the layer."""
 
 import logging
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, find_like, namesake, require_fields, require_methods
+from tilestep.integrations.common.seams import Patches, namesake
 from tilestep.integrations.common.tally import REFUSALS, Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.gdn import metadata
-from tilestep.integrations.vllm.gdn.served import CHECKPOINTS, CONTEXT, COUNTED_AS, DIM_FIRST, ServedLayer
+from tilestep.integrations.vllm.gdn.served import CHECKPOINTS, COUNTED_AS, ServedLayer
 from tilestep.integrations.vllm.settings import Settings
 
-_LAYER = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention"
-_METADATA = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata"
-_USED = {
-    f"{_LAYER}.forward_cuda": "(self, hidden_states, qkvz_input=None)",
-    f"{_LAYER}._forward_core_fused_norm": "(self, mixed_qkv, b, a, output_gate, core_attn_out)",
-    f"{_LAYER}.fix_query_key_value_ordering": "(self, mixed_qkvz, mixed_ba)",
-    f"{_LAYER}.split_ba": "(self, ba)",
-    CONTEXT: "()",
-    DIM_FIRST: "()",
-}
-_FIELDS = (
-    "num_prefills num_decodes num_spec_decodes num_actual_tokens checkpoint has_initial_state num_accepted_tokens "
-    "spec_query_start_loc spec_state_indices_tensor spec_token_indx "
-    "non_spec_query_start_loc non_spec_state_indices_tensor non_spec_token_indx"
-)
 _LAYERS = "gdn_layers"
 
 
-def prepare(settings: Settings) -> Callable[[], None]:
-    """Check vLLM's layer, and return what makes each new one ask us."""
-    for path, parameters in _USED.items():
-        find_like(path, parameters)
-    require_fields(_METADATA, _FIELDS.split())
-    stock, build, reuse_metadata = find(_LAYER), find(_LAYER).__init__, metadata.prepare()
+def install(settings: Settings, patches: Patches) -> None:
+    """Make each new layer ask us."""
+    stock = symbols.GDN_LAYER.get()
+    build = stock.__init__
 
     def bind_kv_cache(self: Any, kv_cache: Tensor) -> None:
         stock.bind_kv_cache(self, kv_cache)
@@ -49,7 +32,6 @@ def prepare(settings: Settings) -> Callable[[], None]:
             _run_vllms_core(stock, self, mixed_qkvz, ba, core_attn_out)
 
     methods = {method.__name__: method for method in (bind_kv_cache, _forward_core_fused_norm_packed)}
-    require_methods(_LAYER, methods)
     ours = namesake(stock, methods)
 
     @wraps(build)
@@ -67,12 +49,9 @@ def prepare(settings: Settings) -> Callable[[], None]:
             self.enable_fused_gdn_spec_decode, self._forward_method = True, self.forward_cuda
             tally.serve(_LAYERS)
 
-    def install() -> None:
-        tally.watch(_LAYERS, *COUNTED_AS.values(), CHECKPOINTS, metadata.REUSED)
-        stock.__init__ = build_and_ask
-        reuse_metadata()
-
-    return install
+    tally.watch(_LAYERS, *COUNTED_AS.values(), CHECKPOINTS, metadata.REUSED)
+    patches.set(stock, "__init__", build_and_ask)
+    metadata.install(patches)
 
 
 def _run_vllms_core(stock: Any, layer: Any, qkvz: Tensor, ba: Tensor, out: Tensor) -> None:

@@ -4,22 +4,21 @@ For CUDA graphs, vLLM copies a decode step's indices into buffers that never mov
 metadata, and differ only in what those buffers hold. We keep the first step's, and repeat only the copies.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, prepare_methods
+from tilestep.integrations.common.seams import Patches
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 
-_BUILDER = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder"
 REUSED = "gdn_metadata"  # The steps whose metadata we reused.
 
 
-def prepare() -> Callable[[], None]:
-    """Check vLLM's builder, and return what replaces its methods."""
-    stock = find(_BUILDER)
-    stock_build, stock_update = (find(f"{_BUILDER}.{name}") for name in ("build", "update_block_table"))
+def install(patches: Patches) -> None:
+    """Replace the methods of vLLM's builder."""
+    stock = symbols.GDN_BUILDER.get()
+    stock_build, stock_update = stock.build, stock.update_block_table
 
     def build(
         self: Any,
@@ -52,7 +51,7 @@ def prepare() -> Callable[[], None]:
             _copy_lines(self, blk_table, own)
         return own
 
-    return prepare_methods(_BUILDER, {method.__name__: method for method in (build, update_block_table)})
+    patches.set_methods(stock, build, update_block_table)
 
 
 def _is_plain_decode(builder: Any, batch: Any) -> bool:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import check_int
-from tilestep.integrations.common.seams import find
 from tilestep.integrations.common.tally import REFUSALS, Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
-from tilestep.integrations.vllm.settings import Settings, on_request
+from tilestep.integrations.vllm.settings import Settings, monokernel_refusal, on_request
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 from tilestep.recurrent.gated_delta.api import delta_operator
 from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT, DeltaCall
@@ -25,8 +25,6 @@ STEPS_BY_DEFAULT: tuple[str, ...] = STEPS
 
 COUNTED_AS = {step: f"gdn_{step}" for step in STEPS}
 CHECKPOINTS = "gdn_checkpoints"  # The steps in which we also stored states for the prefix cache.
-CONTEXT = "vllm.forward_context:get_forward_context"
-DIM_FIRST = "vllm.model_executor.layers.mamba.mamba_utils:is_conv_state_dim_first"
 _NULL_LINE = 0
 
 
@@ -43,13 +41,13 @@ class ServedLayer:
         ).checked()  # fmt: skip
         check_int("the conv's width", layer.conv_kernel_size, 1, MAX_WIDTH)
         # vLLM's CPU code stores a state transposed, so there a layer can never hand a step back.
-        self._on_cpu = find("vllm.platforms:current_platform").is_cpu()
+        self._on_cpu = symbols.PLATFORM.get().is_cpu()
         self._backend = settings.backend
         by_default = not self._on_cpu and _is_known_to_gain(self._heads)
         self._steps = STEPS if settings.backend else STEPS_BY_DEFAULT if by_default else ()
-        if reason := self._refusal(layer):
+        if reason := monokernel_refusal(symbols.CURRENT_CONFIG.get()()) or self._refusal(layer):
             raise Declined(reason)
-        self._context, self._dim_first = find(CONTEXT), find(DIM_FIRST)()
+        self._context, self._dim_first = symbols.FORWARD_CONTEXT.get(), symbols.CONV_DIM_FIRST.get()()
         self._whole_ba = layer.disable_tp_for_ba_proj and layer.tp_size > 1
         if self._on_cpu:
             layer.conv1d._cpu_skip_gemm_dispatch = True  # vLLM would otherwise pack the weight.
@@ -66,6 +64,8 @@ class ServedLayer:
         key, value = layer.head_k_dim, layer.head_v_dim
         if torch.version.hip and layer.num_spec and (key & (key - 1) or value & (value - 1) or value < 64):
             return "on ROCm with speculation, vLLM would then warm up a kernel that does not take these heads"
+        if symbols.BATCH_INVARIANT.get():
+            return "VLLM_BATCH_INVARIANT is set, and our delta rule rounds differently in other batches"
         if layer.use_replayssm:
             return "ReplaySSM keeps states of its own"
         if (layer._checkpoint_alignment or 0) % CHECKPOINT_ALIGNMENT:

@@ -8,29 +8,18 @@ from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp8 import Fp8Block
 from tilestep.integrations.common.tally import Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.linear.projection import Projection
-
-# vLLM's kernels that leave a quantised weight and its scales in order, if perhaps transposed, and their formats.
-_KERNELS = {
-    "CutlassInt8ScaledMMLinearKernel": "int8",
-    "TritonInt8ScaledMMLinearKernel": "int8",
-    "CutlassFP8ScaledMMLinearKernel": "fp8",
-    "CutlassFp8BlockScaledMMKernel": "fp8_block",
-    "DeepGemmFp8BlockScaledMMKernel": "fp8_block",
-    "FlashInferFp8BlockScaledMMKernel": "fp8_block",
-    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel": "fp8_block",
-    "TritonFp8BlockScaledMMKernel": "fp8_block",
-}
-# These methods only run the layer's scheme. Others that wrap one do more, such as rotating the inputs.
-_SCHEME_RUNNERS = ("CompressedTensorsLinearMethod", "QuarkLinearMethod")
 
 
 def is_float_linear(linear: Any) -> bool:
-    return type(linear.quant_method).__name__ in ("UnquantizedLinearMethod", "_GateLinearMethod")
+    return any(kind.is_class_of(linear.quant_method) for kind in symbols.FLOAT_LINEAR_METHODS)
 
 
 def kernel_of(linear: Any) -> Any:
-    method = linear.scheme if type(linear.quant_method).__name__ in _SCHEME_RUNNERS else linear.quant_method
+    method = linear.quant_method
+    if any(kind.is_class_of(method) for kind in symbols.SCHEME_RUNNERS):
+        method = linear.scheme
     return getattr(method, "fp8_linear", None) or getattr(method, "kernel", method)
 
 
@@ -38,9 +27,11 @@ def format_of(linear: Any, what: str) -> WeightFormat:
     """Raises Declined, calling the layer `what`, if vLLM will repack its weight."""
     if is_float_linear(linear):
         return FORMATS["float"]
-    if (kernel := type(kernel_of(linear)).__name__) not in _KERNELS:
-        raise Declined(f"{what} is laid out for {kernel}")
-    return Fp8Block.of(linear.weight_block_size) if _KERNELS[kernel] == "fp8_block" else FORMATS[_KERNELS[kernel]]
+    kernel = kernel_of(linear)
+    name = next((name for kind, name in symbols.LINEAR_KERNELS.items() if kind.is_class_of(kernel)), None)
+    if name is None:
+        raise Declined(f"{what} is laid out for {type(kernel).__name__}")
+    return Fp8Block.of(linear.weight_block_size) if name == "fp8_block" else FORMATS[name]
 
 
 def weight_of(linear: Any) -> Tensor:
@@ -51,11 +42,16 @@ def weight_of(linear: Any) -> Tensor:
     return weight
 
 
+def scale_of(linear: Any) -> Tensor:
+    """A layer that vLLM quantises as it loads has no scale until then."""
+    return linear.weight_scale_inv if hasattr(linear, "weight_scale_inv") else linear.weight_scale
+
+
 def projection_of(linear: Any, key: str) -> Projection:
     """Ask at each call, since offloading and reloading bring new tensors."""
     weight, scale = weight_of(linear), None
     if key != "float":
-        scale = linear.weight_scale_inv if hasattr(linear, "weight_scale_inv") else linear.weight_scale
+        scale = scale_of(linear)
         if key in ("fp8", "int8") and scale.numel() == 1:
             scale = scale.reshape(1).expand(len(weight))
     return Projection._unchecked(key, weight, scale, linear.bias)

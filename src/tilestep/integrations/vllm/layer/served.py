@@ -5,30 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find, find_like
 from tilestep.integrations.common.tally import Declined
-from tilestep.integrations.vllm.layer.sites import FEW_TOKENS, TORCH_UTILS, Site
-from tilestep.integrations.vllm.settings import Settings, on_request
-
-_QWEN = "vllm.model_executor.models.qwen3_next"
-_NORMS = ("GemmaRMSNorm", "Qwen3_5RMSNorm")
+from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm.layer.sites import FEW_TOKENS, Site
+from tilestep.integrations.vllm.settings import Settings, monokernel_refusal, on_request
 
 
 class ServedDecoder:
-    """Raises ValueError, TypeError or Misfit, with the layer unchanged, if it must stay with vLLM."""
+    """Raises ValueError or TypeError, with the layer unchanged, if it must stay with vLLM."""
 
     def __init__(self, layer: Any, config: Any, compiled: bool, settings: Settings) -> None:
         if reason := _unfollowed(layer, config, compiled) or _not_wanted(layer, config, settings):
             raise Declined(reason)
         self._is_delta, self._compiled, self._warm = layer.layer_type == "linear_attention", compiled, False
-        self._encode = find(f"{TORCH_UTILS}:_encode_layer_name")
-        self._all_reduce = find("vllm.distributed:tensor_model_parallel_all_reduce")
-        self._gate = find_like(f"{_QWEN}:fused_sigmoid_gate_mul", "(x, gate, scale=None)")
-        find_like(f"{_QWEN}:Qwen3NextAttention._project_qkv_gate", "(self, qkv, positions)")
+        self._encode, self._all_reduce = symbols.ENCODE_LAYER_NAME.get(), symbols.ALL_REDUCE.get()
+        self._gate = symbols.OUTPUT_GATE.get()
         mixer, mlp = layer.linear_attn if self._is_delta else layer.self_attn, layer.mlp
         # Only our `gdn` part sends every kind of step through one op that takes the projections as they are.
         self._opens_mixer = not self._is_delta or hasattr(mixer, "_tilestep")
-        self._is_dense = type(mlp).__name__ == "Qwen3MoeMLP" and mlp.expert_gate is None
+        self._is_dense = symbols.QWEN_MLP.is_class_of(mlp) and mlp.expert_gate is None
         into, out_of = [], []
         if self._opens_mixer:
             into = [mixer.in_proj_qkvz, mixer.in_proj_ba] if self._is_delta else [mixer.qkv_proj]
@@ -42,6 +37,10 @@ class ServedDecoder:
             Site(norm, linears, name, number, compiled, settings.backend) if norm is not None or linears else None
             for number, (norm, linears) in enumerate(places)
         ]
+
+    def confirm(self) -> None:
+        for site in filter(None, self._sites):
+            site.confirm()
 
     def takes(self, hidden: Tensor, residual: Tensor | None) -> bool:
         """A model that is not compiled keeps vLLM's whole forward for a large batch, such as its profiling run."""
@@ -79,7 +78,10 @@ class ServedDecoder:
         out = mixer.attn(*heads)
         if gate is None:
             return out
-        return self._gate(out, gate) if mixer.use_fused_output_gate else out * gate.sigmoid()
+        if not mixer.use_fused_output_gate:
+            return out * gate.sigmoid()
+        gated = self._gate(out, gate)
+        return gated[0] if isinstance(gated, tuple) else gated  # It may come with a scale, which is None here.
 
     def _project_out(self, site: Site, linear: Any, x: Tensor) -> Tensor:
         (share,), _ = site(x)
@@ -89,7 +91,7 @@ class ServedDecoder:
 def _unfollowed(layer: Any, config: Any, compiled: bool) -> str | None:
     if config.lora_config is not None:
         return "LoRA is on"
-    if layer.layer_scale or any(type(norm).__name__ not in _NORMS for norm in _norms_of(layer)):
+    if layer.layer_scale or not all(map(_is_gemma_norm, (layer.input_layernorm, layer.post_attention_layernorm))):
         return "it has a layer scale, or its own kind of norm"
     if layer.use_attn_reduce_scatter_for_moe:
         return "the ranks share out its tokens"
@@ -98,18 +100,18 @@ def _unfollowed(layer: Any, config: Any, compiled: bool) -> str | None:
     is_sharded = config.parallel_config.tensor_parallel_size > 1
     if compiled and is_sharded and config.compilation_config.pass_config.fuse_allreduce_rms:
         return "torch.compile fuses its norms with the sums over the ranks"
-    if find("vllm.envs:VLLM_BATCH_INVARIANT") or find("vllm.envs:VLLM_STRICT_QUANT_SCHEME"):
+    if symbols.BATCH_INVARIANT.get() or symbols.STRICT_SCHEME.get():
         return "VLLM_BATCH_INVARIANT or VLLM_STRICT_QUANT_SCHEME is set, and we do not quantise a single token"
-    return None
+    return monokernel_refusal(config)
 
 
-def _norms_of(layer: Any) -> tuple[Any, Any]:
-    return layer.input_layernorm, layer.post_attention_layernorm
+def _is_gemma_norm(norm: Any) -> bool:
+    return any(kind.is_class_of(norm) for kind in symbols.NORMS)
 
 
 def _not_wanted(layer: Any, config: Any, settings: Settings) -> str | None:
     """It is measured as faster in MoE layers on one NVIDIA GPU."""
-    platform = find("vllm.platforms:current_platform")
+    platform = symbols.PLATFORM.get()
     is_sharded = config.parallel_config.tensor_parallel_size > 1
     if settings.backend is None and (not platform.is_cuda() or is_sharded or not hasattr(layer.mlp, "experts")):
         return on_request("layer", platform.is_cpu())

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.seams import find
 from tilestep.integrations.common.tally import REFUSALS, Declined
+from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.linears import format_of, kernel_of, projection_of
 from tilestep.linear.api import linear_operator
@@ -19,7 +19,6 @@ from tilestep.linear.projection import Projections
 
 FEW_TOKENS = 64  # A larger batch takes vLLM's matmuls.
 CALLS, PROJECTIONS = "norm_linear", "layer_projections"
-TORCH_UTILS = "vllm.utils.torch_utils"
 _NONE = Projections(())
 
 
@@ -34,16 +33,29 @@ class Site:
     ) -> None:
         self._norm, self._linears, self._owner, self._number, self._backend = norm, linears, owner, number, backend
         self._widths, self._warm = [linear.output_size_per_partition for linear in linears], False
-        self._encode = find(f"{TORCH_UTILS}:_encode_layer_name")
+        self._encode = symbols.ENCODE_LAYER_NAME.get()
         try:
             self._keys: list[str] | None = [_key_of(linear, compiled) for linear in linears]
         except Declined as reason:
-            self._keys = None
-            tally.hand_back(PROJECTIONS, str(reason), logging.INFO)
+            self._hand_back(str(reason))
             return
         for linear in linears:
             linear._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.
+
+    def confirm(self) -> None:
+        """Keep the projections only if we can read them as vLLM has left them after loading."""
+        try:
+            for projection in map(projection_of, self._linears, self._keys or ()):
+                projection._check("its ")
+        except REFUSALS as reason:
+            self._hand_back(f"vLLM has its own layout of a projection ({reason})")
+        for _ in self._keys or ():
             tally.serve(PROJECTIONS)
+
+    def _hand_back(self, reason: str) -> None:
+        self._keys = None
+        for _ in self._linears:
+            tally.hand_back(PROJECTIONS, reason, logging.INFO)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[list[Tensor], Tensor]:
         """Each projection's result or, if there are none, the norm's. Then the residual from here on."""
@@ -117,10 +129,10 @@ def _key_of(linear: Any, compiled: bool) -> str:
 @cache
 def register_op() -> None:
     """The op finds its site by name when it runs, so one compiled graph serves every layer."""
-    context, utils = find("vllm.forward_context:get_forward_context"), find(TORCH_UTILS)
+    context, resolve = symbols.FORWARD_CONTEXT.get(), symbols.RESOLVE_LAYER_NAME.get()
 
     def run(x: Tensor, residual: Tensor | None, widths: list[int], owner: Any, number: int) -> list[Tensor]:
-        site = context().no_compile_layers[utils._resolve_layer_name(owner)]._tilestep_sites[number]
+        site = context().no_compile_layers[resolve(owner)]._tilestep_sites[number]
         results, total = site.run(x, residual)
         return results if residual is None else [*results, total]
 
@@ -128,5 +140,5 @@ def register_op() -> None:
         every = [*(widths or x.shape[1:]), *(() if residual is None else x.shape[1:])]
         return [x.new_empty(x.shape[0], width) for width in every]
 
-    run.__annotations__["owner"] = utils.LayerNameType
-    utils.direct_register_custom_op("tilestep_site", run, fake_impl=fake)
+    run.__annotations__["owner"] = symbols.LAYER_NAME_TYPE.get()
+    symbols.REGISTER_OP.get()("tilestep_site", run, fake_impl=fake)

@@ -1,0 +1,101 @@
+"""Measuring one server that is ready."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilestep.harness.measure.processes import JobFailed, Worker
+from tilestep.harness.results.serving_file import PLUGIN, Profile, Repeat, Routing
+from tilestep.harness.serving.client import LATENCIES, client_arguments
+from tilestep.harness.serving.loads import Load
+from tilestep.harness.serving.server import Server, ServerFailed
+from tilestep.harness.serving.wave import send_wave
+from tilestep.integrations.vllm.summary import serves_nothing
+
+# A prompt travels as text, so a tokenizer may change its length a little.
+_LEAST_SHARE = 0.5
+# Routes are watched without CUDA graphs, which is slow. This many tokens still make decoding the commonest step.
+_WATCHED_TOKENS = 20
+
+
+@dataclass
+class Driver:
+    """A server, with what it said of itself."""
+
+    server: Server
+    client: Worker
+    about: dict[str, Any]
+    start_seconds: float
+
+    @classmethod
+    def ready(cls, server: Server, client: Worker) -> "Driver":
+        seconds = server.wait_until_ready()
+        if server.side == PLUGIN:
+            _require_serving(server)
+        return cls(server, client, server.call("tilestep_describe"), round(seconds, 1))
+
+    def check_lengths(self, loads: list[Load]) -> None:
+        """`vllm bench serve` would report only "Bad Request"."""
+        for load in loads:
+            if load.tokens > (most := self.about["max_model_len"]):
+                raise ValueError(f"the load {load.name} needs {load.tokens} tokens, and --max-model-len is {most}")
+
+    def send(self, load: Load, purpose: str) -> dict[str, Any]:
+        server = self.server
+        try:
+            result = self.client(client_arguments(server, self.about["tokenizer"], load, load.seed(purpose)))
+        except JobFailed as error:
+            raise server.failure(f"did not get through the load {load.name}: {error}") from error
+        if result["completed"] < load.prompts:
+            failed, reason = load.prompts - int(result["completed"]), result["error"].strip().rpartition("\n")[2]
+            raise server.failure(f"failed {failed} of the {load.prompts} requests of the load {load.name}: {reason}")
+        wanted = load.prompts * load.input_tokens
+        if not _LEAST_SHARE <= result["total_input_tokens"] / wanted <= 1 / _LEAST_SHARE:
+            raise ValueError(
+                f"the prompts of the load {load.name} came to {result['total_input_tokens']:.0f} tokens, and not "
+                f"{wanted}: the model's tokenizer does not read back what it writes"
+            )
+        return result
+
+    def repeat(self, load: Load, number: int) -> Repeat:
+        hits = self.server.counter("prefix_cache_hits")
+        self.server.call("tilestep_start_timing")
+        result = self.send(load, f"repeat {number}")
+        host_ms = self.server.call("tilestep_stop_timing")["step_ms"]
+        # A request of one token has no time between tokens.
+        names = LATENCIES if load.output_tokens > 1 else ("ttft", "e2el")
+        return Repeat(
+            output_tokens_per_second=round(result["output_throughput"], 3),
+            median_ms={name: round(result[f"median_{name}_ms"], 3) for name in names},
+            p99_ms={name: round(result[f"p99_{name}_ms"], 3) for name in names},
+            prompt_tokens=int(result["total_input_tokens"]),
+            cached_tokens=self.server.counter("prefix_cache_hits") - hits,
+            host_step_ms=host_ms if self.about["has_card"] else None,  # A CPU's steps are all the host's.
+        )
+
+    def profile(self, load: Load) -> Profile | None:
+        if not self.about["has_card"]:
+            return None
+        self.server.call("tilestep_start_profile")
+        send_wave(self.server, load, self.about["vocabulary"], "profile")
+        profile = Profile(**self.server.call("tilestep_stop_profile"))
+        return profile if profile.launches else None  # Another profiler, or the driver, may keep the card from us.
+
+    def routing(self, load: Load) -> Routing | None:
+        """None for a model with no experts, or with a kernel that routes for itself."""
+        if not self.server.call("tilestep_start_routes")["layers"]:
+            return None
+        send_wave(self.server, load.cut_to(_WATCHED_TOKENS), self.about["vocabulary"], "routes")
+        seen = self.server.call("tilestep_stop_routes")
+        return Routing(**seen) if seen else None
+
+
+def _require_serving(server: Server) -> None:
+    if not (counts := server.call("tilestep_parts")):
+        raise ServerFailed(
+            "the plugin server has switched no part on. Install tilestep with pip, see VLLM_PLUGINS, and run "
+            f"`tilestep info`. Its whole log is {server.log}"
+        )
+    if serves_nothing(counts):
+        reasons = [f"  {name}: {reason}" for name, count in counts.items() for reason in count["reasons"]]
+        heading = "the plugin serves no layer of this model, so there is nothing to compare"
+        raise ServerFailed("\n".join((heading, *reasons, f"Its whole log is {server.log}")))

@@ -1,0 +1,427 @@
+"""Every name of vLLM's that the plugin touches, with the parts that need it. They are checked when a server starts.
+
+A `$word` differs between releases, and `releases.py` spells it. A test holds the adapters to this list.
+"""
+
+from tilestep.integrations.common.symbols import Symbol, SymbolTable
+from tilestep.integrations.vllm.releases import spellings
+
+TABLE = SymbolTable(spellings)
+_declare = TABLE.declare
+
+_EVERY = "conv slots moe gdn layer"
+_LAYERS = "vllm.model_executor.layers"
+_MODELS = "vllm.model_executor.models"
+_MOE = f"{_LAYERS}.fused_moe"
+_QUANTIZATION = f"{_LAYERS}.quantization"
+_COMPRESSED = f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+_KERNELS = "vllm.model_executor.kernels.linear"
+
+# The process and its worker.
+
+PLATFORM = _declare("vllm.platforms:current_platform", _EVERY, fields="device_type is_cpu is_cuda is_cuda_alike")
+VARIABLES = _declare("vllm.envs:environment_variables", _EVERY)
+BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer")
+STRICT_SCHEME = _declare("vllm.envs:VLLM_STRICT_QUANT_SCHEME", "moe layer")
+WORKER_BASE = _declare("vllm.v1.worker.worker_base:WorkerBase", _EVERY, fields="vllm_config rank")
+WORKER_WRAPPER = _declare("vllm.v1.worker.worker_base:WorkerWrapperBase", _EVERY, methods={"init_device": "(self)"})
+WORKER = _declare(
+    "vllm.v1.worker.gpu_worker:Worker", _EVERY, methods={"load_model": "(self, *, load_dummy_weights=False)"}, late=True
+)
+CACHED_LAYER = _declare(f"{_LAYERS}.attention_layer_base:AttentionLayerBase", "slots")
+MAMBA_LAYER = _declare(f"{_LAYERS}.mamba.abstract:MambaBase", "conv")
+# No part needs this one. Without it, `VLLM_USE_RUST_FRONTEND=auto` picks Python.
+NEUTRAL_PLUGINS = _declare("vllm.entrypoints.launchers.frontend_selection:$neutral_plugins", "")
+
+# The engine's configuration.
+
+CURRENT_CONFIG = _declare("vllm.config:get_current_vllm_config", "moe gdn", "()")
+_declare("vllm.config:VllmConfig", _EVERY, fields="compilation_config")
+_declare("vllm.config:CompilationConfig", _EVERY, fields="static_forward_context")
+_declare("vllm.config:VllmConfig", "moe gdn layer", fields="kernel_config")
+_declare("vllm.config:KernelConfig", "moe gdn layer", fields="monokernel")
+_declare("vllm.config:VllmConfig", "moe layer", fields="parallel_config")
+_declare(
+    "vllm.config:VllmConfig",
+    "moe",
+    fields="load_config model_config speculative_config weight_transfer_config $model_share_config",
+)
+_declare("vllm.config:LoadConfig", "moe", fields="load_format")
+_declare("vllm.config:SpeculativeConfig", "moe", fields="draft_load_config")
+_declare("vllm.config:WeightTransferConfig", "moe", fields="backend")
+_declare("vllm.config:ParallelConfig", "moe", fields="enable_elastic_ep enable_eplb eplb_config")
+_declare("vllm.config:EPLBConfig", "moe", fields="use_async")
+_declare("vllm.config:VllmConfig", "gdn", fields="cache_config")
+_declare("vllm.config:CacheConfig", "gdn", fields="enable_prefix_caching")
+_declare("vllm.config:ModelConfig", "gdn", fields="dtype")
+_declare("vllm.config:VllmConfig", "layer", fields="lora_config")
+_declare("vllm.config:ParallelConfig", "layer", fields="tensor_parallel_size")
+_declare("vllm.config:CompilationConfig", "layer", fields="pass_config")
+_declare("vllm.config:PassConfig", "layer", fields="fuse_allreduce_rms")
+
+# Custom ops, and the context of a step.
+
+FORWARD_CONTEXT = _declare("vllm.forward_context:get_forward_context", "moe gdn layer", "()")
+_declare("vllm.forward_context:ForwardContext", "gdn", fields="attn_metadata")
+_declare("vllm.forward_context:ForwardContext", "layer", fields="no_compile_layers")
+REGISTER_OP = _declare("vllm.utils.torch_utils:direct_register_custom_op", "moe layer")
+LAYER_NAME_TYPE = _declare("vllm.utils.torch_utils:LayerNameType", "layer")
+ENCODE_LAYER_NAME = _declare("vllm.utils.torch_utils:_encode_layer_name", "layer", "(layer_name)")
+RESOLVE_LAYER_NAME = _declare("vllm.utils.torch_utils:_resolve_layer_name", "layer", "(layer_name)")
+
+# The conv.
+
+_CONV = f"{_LAYERS}.mamba.ops.causal_conv1d"
+_CPU_CONV = f"{_LAYERS}.mamba.ops.cpu.causal_conv1d"
+_PREFILL = (
+    "(x, weight, bias, conv_states, query_start_loc, cache_indices=None, has_initial_state=None, activation='silu', "
+    "pad_slot_id=-1"
+)
+_UPDATE = "(x, conv_state, weight, bias=None, activation=None, conv_state_indices=None"
+_CPU_PREFILL, _CPU_UPDATE = f"{_PREFILL}, **kwargs)", f"{_UPDATE}, query_start_loc=None, pad_slot_id=None, **kwargs)"
+CONV_PREFILL = _declare(
+    f"{_CONV}:causal_conv1d_fn", "conv", f"{_PREFILL}, null_block_id=0, metadata=None, validate_data=False)", only="gpu"
+)
+CONV_UPDATE = _declare(
+    f"{_CONV}:causal_conv1d_update",
+    "conv",
+    f"{_UPDATE}, num_accepted_tokens=None, query_start_loc=None, max_query_len=-1, null_block_id=0, "
+    "validate_data=False, out=None$conv_launch_hints)",
+    only="gpu",
+)
+CPU_CONV_PREFILL = _declare(f"{_CPU_CONV}:causal_conv1d_fn_cpu", "conv", _CPU_PREFILL, only="cpu")
+CPU_CONV_UPDATE = _declare(f"{_CPU_CONV}:causal_conv1d_update_cpu", "conv", _CPU_UPDATE, only="cpu")
+# Some models call these, which choose between the two above and C++ kernels.
+CPU_CONV_PREFILL_ENTRY = _declare(f"{_CPU_CONV}:$cpu_conv_prefill_entry", "conv", _CPU_PREFILL, only="cpu")
+CPU_CONV_UPDATE_ENTRY = _declare(f"{_CPU_CONV}:$cpu_conv_update_entry", "conv", _CPU_UPDATE, only="cpu")
+
+# Slots.
+
+BLOCK_TABLES = _declare(
+    "vllm.v1.worker.gpu.block_table:BlockTables",
+    "slots",
+    fields="block_sizes block_tables cp_interleave cp_rank cp_size dcp_sharded slot_mapping_enabled slot_mappings",
+    methods={
+        # A new argument here would be a new rule for slots, such as a kernel block size.
+        "__init__": "(self, block_sizes, max_num_reqs, max_num_batched_tokens, max_num_blocks_per_group, device, "
+        "cp_size=1, cp_rank=0, cp_interleave=1, slot_mapping_enabled=None, dcp_sharded=None, "
+        "sliding_window_reach=None)",
+        "init_block_table_layout_tensors": "(self)",
+        "compute_slot_mappings": "(self, idx_mapping, query_start_loc, positions, num_tokens_padded, out=None)",
+    },
+)
+_declare("vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor", "slots", fields="gpu")
+
+# Linear layers, which are the `layer` part's projections and the `moe` part's routers and shared experts.
+
+_LINEAR = f"{_LAYERS}.linear"
+_declare(f"{_LINEAR}:ColumnParallelLinear", "moe layer", fields="bias input_size_per_partition quant_method")
+_declare(
+    f"{_LINEAR}:RowParallelLinear", "moe layer", fields="output_size_per_partition reduce_results skip_bias_add tp_size"
+)
+FLOAT_LINEAR_METHODS = (
+    _declare(
+        f"{_LINEAR}:UnquantizedLinearMethod",
+        "moe layer",
+        fields="weight _cpu_skip_gemm_dispatch",
+        methods={"apply": "(self, layer, x, bias=None)"},
+    ),
+    _declare(f"{_MOE}.router.gate_linear:_GateLinearMethod", "moe layer"),
+)
+# These methods only run the layer's scheme. Others that wrap one do more, such as rotating the inputs.
+SCHEME_RUNNERS = (
+    _declare(f"{_QUANTIZATION}.compressed_tensors.compressed_tensors:CompressedTensorsLinearMethod", "moe layer"),
+    _declare(f"{_QUANTIZATION}.quark.quark:QuarkLinearMethod", "moe layer"),
+)
+_declare(f"{_QUANTIZATION}.compressed_tensors.compressed_tensors:CompressedTensorsConfig", "moe layer", fields="scheme")
+_declare(f"{_QUANTIZATION}.compressed_tensors.schemes:CompressedTensorsW8A8Int8", "moe layer", fields="kernel")
+_declare(
+    f"{_QUANTIZATION}.fp8:Fp8LinearMethod",
+    "moe layer",
+    fields="fp8_linear weight_block_size weight_scale weight_scale_inv",
+)
+# The kernels that leave a quantised weight and its scales in order, if perhaps transposed, and their formats.
+LINEAR_KERNELS = {
+    _declare(f"{_KERNELS}.{path}", "moe layer"): format
+    for path, format in {
+        "$int8_kernels.cutlass:$cutlass_int8": "int8",
+        "$int8_kernels.triton:$triton_int8": "int8",
+        "$fp8_kernels.cutlass:$cutlass_fp8": "fp8",
+        "$fp8_kernels.cutlass:$cutlass_fp8_block": "fp8_block",
+        "$fp8_kernels.deep_gemm:$deep_gemm_fp8_block": "fp8_block",
+        "$fp8_kernels.flashinfer:$flashinfer_fp8_block": "fp8_block",
+        "$fp8_kernels.flashinfer:$dynamic_fp8_block": "fp8_block",
+        "$fp8_kernels.triton:$triton_fp8_block": "fp8_block",
+    }.items()
+}
+_declare(f"{_KERNELS}.$fp8_kernels.deep_gemm:$deep_gemm_fp8_block", "layer", fields="quant_fp8")
+_declare(f"{_LAYERS}.quantization.input_quant_fp8:QuantFP8", "layer", fields="enabled")
+
+# Routed experts.
+
+ROUTED_EXPERTS = _declare(
+    f"{_MOE}.routed_experts:RoutedExperts",
+    "moe",
+    fields="_loaded_expert_biases apply_router_weight_on_input expert_map expert_map_manager moe_config quant_method",
+    methods={"_get_quant_method": "(self, prefix, quant_config, moe_config)"},
+)
+# Other subclasses belong to models that reach into vLLM's kernel.
+PLAIN_EXPERTS = (
+    ROUTED_EXPERTS,
+    _declare(f"{_MODELS}.transformers.moe:TransformersRoutedExperts", "moe", late=True),
+    _declare(f"{_MODELS}.gpt_oss:GptOssRoutedExperts", "moe", late=True),
+)
+_declare(
+    f"{_MOE}.config:FusedMoEConfig",
+    "moe",
+    fields="activation device dp_size experts_per_token has_bias hidden_dim in_dtype "
+    "intermediate_size_per_partition is_act_and_mul is_lora_enabled is_sequence_parallel max_num_tokens moe_backend "
+    "moe_parallel_config num_experts num_local_experts swiglu_alpha swiglu_beta swiglu_limit",
+)
+_declare(
+    f"{_MOE}.config:FusedMoEParallelConfig",
+    "moe",
+    fields="all2all_backend dp_size ep_size is_sequence_parallel pcp_size use_ep use_passthrough_all2all",
+)
+_declare(f"{_MOE}.expert_map_manager:ExpertMapManager", "moe", fields="num_fused_shared_experts placement_strategy")
+_declare("vllm.platforms:current_platform", "moe", fields="is_fp8_fnuz")
+MODEL_CLASS = _declare("vllm.model_executor.model_loader.utils:get_model_architecture", "moe", "(model_config)")
+REPLACE_PARAMETER = _declare("vllm.model_executor.utils:replace_parameter", "moe", "(layer, param_name, new_tensor)")
+WITHOUT_A_KERNEL = _declare(f"{_QUANTIZATION}.online.requantization:skip_checkpoint_backend_selection", "moe", "()")
+_declare(
+    f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase",
+    "moe",
+    fields="accepts_quantized_input is_monolithic moe supports_eplb supports_internal_mk "
+    "supports_pre_processed_weights",
+)
+# The ways in which weights enter or leave a running worker in the layout of its kernels.
+_declare(
+    "vllm.v1.worker.gpu_worker:Worker",
+    "moe",
+    methods={
+        "reload_weights": "(self, weights_iterator=None, weights_path=None, is_checkpoint_format=True)",
+        "save_sharded_state": "(self, path, pattern=None, max_size=None)",
+        "save_tensorized_model": "(self, tensorizer_config)",
+    },
+    late=True,
+)
+
+
+def _moe_method(path: str, fields: str, last_step: str = "process_weights_after_loading") -> Symbol:
+    methods = {
+        "apply": "(self, layer, x, topk_weights, topk_ids, shared_experts, shared_experts_input)",
+        "get_fused_moe_quant_config": "(self, layer)",
+        last_step: "(self, layer)",
+    }
+    return _declare(path, "moe", fields=fields, methods=methods)
+
+
+def _tensors(*parts: str) -> str:
+    return " ".join(f"w13_{part} w2_{part}" for part in parts)
+
+
+_SCALED, _GPTQ = _tensors("weight", "weight_scale"), _tensors("qweight", "scales", "qzeros")
+FLOAT_MOE = _moe_method(f"{_MOE}.unquantized_fused_moe_method:UnquantizedFusedMoEMethod", _tensors("weight", "bias"))
+COMPRESSED_INT8_MOE = _moe_method(f"{_COMPRESSED}_w8a8_int8:CompressedTensorsW8A8Int8MoEMethod", _SCALED)
+ONLINE_INT8_MOE = _moe_method(
+    f"{_QUANTIZATION}.online.int8:Int8OnlineMoEMethod", _tensors("weight", "scale"), "_setup_kernel"
+)
+FP8_MOE = _moe_method(
+    f"{_QUANTIZATION}.fp8:Fp8MoEMethod",
+    f"block_quant fp8_backend moe_block_shape weight_scale weight_scale_inv {_tensors('weight')}",
+)
+COMPRESSED_FP8_MOE = _moe_method(
+    f"{_COMPRESSED}_w8a8_fp8:CompressedTensorsW8A8Fp8MoEMethod",
+    f"block_quant fp8_backend weight_block_size weight_quant {_SCALED}",
+)
+MODELOPT_FP8_MOE = _moe_method(f"{_QUANTIZATION}.modelopt:ModelOptFp8MoEMethod", f"fp8_backend {_SCALED}")
+COMPRESSED_INT4_MOE = _moe_method(
+    f"{_COMPRESSED}_wna16:CompressedTensorsWNA16MoEMethod",
+    f"group_size num_bits symmetric weight_quant {_tensors('weight_packed', 'weight_scale', 'weight_zero_point')}",
+)
+GPTQ_MOE = _moe_method(f"{_QUANTIZATION}.auto_gptq:AutoGPTQMoEMethod", f"quant_config {_GPTQ}")
+AWQ_MOE = _moe_method(f"{_QUANTIZATION}.auto_awq:AutoAWQMoEMethod", f"quant_config {_GPTQ}")
+WNA16_MOE = _moe_method(f"{_QUANTIZATION}.moe_wna16:MoeWNA16Method", f"quant_config {_GPTQ}")
+MXFP4_MOE = _moe_method(f"{_QUANTIZATION}.mxfp4:GptOssMxfp4MoEMethod", _SCALED)
+NVFP4_MOE = _moe_method(
+    f"{_QUANTIZATION}.modelopt:ModelOptNvFp4FusedMoE", f"quant_config {_SCALED} {_tensors('weight_scale_2')}"
+)
+# The kernels that keep an FP8 checkpoint's activations in 16 bits.
+_declare(f"{_MOE}.oracle.fp8:Fp8MoeBackend", "moe", fields="CPU HUMMING MARLIN")
+_declare(f"{_QUANTIZATION}.auto_gptq:AutoGPTQConfig", "moe", fields="group_size quant_type")
+_declare("vllm.scalar_type:ScalarType", "moe", fields="size_bits")
+_declare(f"{_QUANTIZATION}.auto_awq:AutoAWQConfig", "moe", fields="group_size weight_bits zero_point")
+_declare(f"{_QUANTIZATION}.moe_wna16:MoeWNA16Config", "moe", fields="full_config group_size has_zp weight_bits")
+_declare(f"{_QUANTIZATION}.modelopt:ModelOptNvFp4Config", "moe", fields="group_size")
+
+# Exchanging tokens between ranks: through vLLM's collectives or, under the condition "exchange", through ours.
+
+EP_GROUP = _declare("vllm.distributed:get_ep_group", "moe", "()")
+TP_GROUP = _declare("vllm.distributed:get_tp_group", "moe", "()", only="exchange")
+_declare(
+    "vllm.distributed:GroupCoordinator",
+    "moe",
+    fields="device_group rank_in_group world_size",
+    methods={
+        "dispatch": "(self, hidden_states, topk_weights, topk_ids, is_sequence_parallel=False, extra_tensors=None)",
+        "combine": "(self, hidden_states, is_sequence_parallel=False)",
+    },
+)
+# What a step gives: tokens, or an embedding model's vectors.
+STEP_OUTPUTS = tuple(
+    _declare(f"vllm.v1.worker.gpu.async_utils:{name}", "moe", methods={"get_output": "(self)"}, only="exchange")
+    for name in ("AsyncOutput", "AsyncPoolingOutput")
+)
+_declare("vllm.forward_context:ForwardContext", "moe", fields="dp_metadata", only="exchange")
+_declare("vllm.forward_context:DPMetadata", "moe", fields="local_sizes", only="exchange")
+_declare("vllm.config:CompilationConfig", "moe", fields="max_cudagraph_capture_size mode", only="exchange")
+_declare("vllm.config:ParallelConfig", "moe", fields="distributed_timeout_seconds use_ubatching", only="exchange")
+
+# Whole MoE blocks.
+
+_RUNNER = f"{_MOE}.runner.moe_runner"
+RUNNER = _declare(
+    f"{_RUNNER}:MoERunner",
+    "moe",
+    fields="gate moe_config routed_experts routed_input_transform routed_output_transform "
+    "routed_scale_mode routed_scaling_factor router shared_expert_gate shared_experts",
+    methods={
+        "forward": "(self, hidden_states, router_logits, input_ids=None, shared_experts_input=None)",
+        "_forward_impl": "(self, hidden_states, router_logits, shared_experts_input, input_ids=None)",
+        "_maybe_apply_routed_scale_to_output": "(self, shared_output, fused_output)",
+        "_maybe_reduce_final_output": "(self, states, trunc_size, output_is_reduced=None)",
+        "_encode_layer_name": "(self)",
+    },
+)
+RUNNER_BY_NAME = _declare(f"{_RUNNER}:get_layer_from_name", "moe", "(layer_name)")
+RESOLVE_RUNNER_NAME = _declare(f"{_RUNNER}:_resolve_layer_name", "moe", "(layer_name)")
+RUNNER_NAME_TYPE = _declare(f"{_RUNNER}:_layer_name_type", "moe")
+FP16_GUARD = _declare(f"{_MOE}.config:RoutedScaleMode.OUTPUT_FP16_GUARD", "moe")
+_declare(f"{_MOE}.runner.shared_experts:SharedExperts", "moe", fields="_layer")
+PADDING_MASK = _declare(f"{_MOE}.router.base_router:get_moe_padding_mask", "moe", "(num_tokens)")
+GATES = (_declare(f"{_MOE}.router.gate_linear:GateLinear", "moe"), _declare(f"{_LINEAR}:ReplicatedLinear", "moe"))
+_ROUTES = "_routing_replay_out capture_fn eplb_state global_num_experts renormalize scoring_func top_k"
+_CORRECTS = f"{_ROUTES} e_score_correction_bias routed_scaling_factor"
+_GROUPS = f"{_CORRECTS} num_expert_group topk_group"
+TOP_K_ROUTER = _declare(f"{_MOE}.router.fused_topk_router:FusedTopKRouter", "moe", fields=_ROUTES)
+BIAS_ROUTER = _declare(
+    f"{_MOE}.router.fused_topk_bias_router:FusedTopKBiasRouter",
+    "moe",
+    fields=f"{_CORRECTS} _hash_indices_table bias_vl",
+)
+GROUPED_ROUTER = _declare(f"{_MOE}.router.grouped_topk_router:GroupedTopKRouter", "moe", fields=_GROUPS)
+CPU_ROUTER = _declare(
+    f"{_MOE}.router.cpu_router:CPURouter", "moe", fields=f"{_GROUPS} custom_routing_function use_grouped_topk"
+)
+# SwiGLU MLPs. Other families import these.
+QWEN_MLP = _declare(
+    f"{_MODELS}.qwen3_moe:Qwen3MoeMLP", "moe layer", fields="act_fn down_proj expert_gate gate_up_proj", late=True
+)
+DEEPSEEK_MLP = _declare(f"{_MODELS}.deepseek_v2:DeepseekV2MLP", "moe", fields="down_proj gate_up_proj", late=True)
+
+# The gated delta rule.
+
+_GDN = f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn"
+GDN_LAYER = _declare(
+    f"{_GDN}:QwenGatedDeltaNetAttention",
+    "gdn",
+    fields="A_log _checkpoint_alignment _forward_method activation beta_scale cache_config conv1d conv_kernel_size "
+    "disable_tp_for_ba_proj dt_bias enable_fused_gdn_spec_decode gqa_interleaved_layout head_k_dim head_v_dim kv_cache "
+    "model_config norm num_k_heads num_spec num_v_heads prefix tp_size use_replayssm",
+    methods={
+        "bind_kv_cache": "(self, kv_cache)",
+        "forward_cuda": "(self, hidden_states, qkvz_input=None)",
+        "_forward_core_fused_norm": "(self, mixed_qkv, b, a, output_gate, core_attn_out)",
+        "_forward_core_fused_norm_packed": "(self, mixed_qkvz, ba, core_attn_out)",
+        "fix_query_key_value_ordering": "(self, mixed_qkvz, mixed_ba)",
+        "split_ba": "(self, ba)",
+    },
+)
+_declare(f"{_LAYERS}.layernorm:RMSNormGated", "gdn", fields="activation bias eps group_size norm_before_gate weight")
+CONV_DIM_FIRST = _declare(f"{_LAYERS}.mamba.mamba_utils:is_conv_state_dim_first", "gdn", "()")
+_declare(
+    "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata",
+    "gdn",
+    fields="checkpoint has_initial_state non_spec_query_start_loc non_spec_state_indices_tensor non_spec_token_indx "
+    "num_accepted_tokens num_actual_tokens num_decodes num_prefills num_spec_decodes spec_query_start_loc "
+    "spec_state_indices_tensor spec_token_indx",
+)
+_declare(f"{_LAYERS}.mamba.checkpoint:MambaPrefillCheckpointMetadata", "gdn", fields="checkpoint_offsets state_indices")
+GDN_BUILDER = _declare(
+    "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder",
+    "gdn",
+    fields="decode_cudagraph_max_bs mamba_aligned_state_indices use_full_cuda_graph use_replayssm use_spec_decode "
+    "vllm_config",
+    methods={
+        "build": "(self, common_prefix_len, common_attn_metadata, num_accepted_tokens=None, "
+        "num_decode_draft_tokens_cpu=None, fast_build=False)",
+        "update_block_table": "(self, metadata, blk_table, slot_mapping)",
+    },
+)
+_declare(
+    "vllm.v1.attention.backend:CommonAttentionMetadata",
+    "gdn",
+    fields="block_table_tensor is_prefilling max_query_len num_actual_tokens num_reqs query_start_loc",
+)
+
+# Decoder layers.
+
+_QWEN = f"{_MODELS}.qwen3_next"
+_NVIDIA_QWEN = "vllm.models.qwen3_5.nvidia.model"
+BUILD_MODEL = _declare(
+    "vllm.model_executor.model_loader.utils:initialize_model",
+    "layer",
+    "(vllm_config, *, prefix='', model_class=None, model_config=None)",
+)
+SET_CONFIG = _declare("vllm.config:set_current_vllm_config", "layer")
+ALL_REDUCE = _declare("vllm.distributed:tensor_model_parallel_all_reduce", "layer", "(input_)")
+OUTPUT_GATE = _declare(
+    "vllm.kernels.triton.fused_sigmoid_gate_mul:fused_sigmoid_gate_mul", "layer", "(x, gate, $output_gate_options)"
+)
+_declare(
+    f"{_GDN}:QwenGatedDeltaNetAttention",
+    "layer",
+    fields="head_v_dim in_proj_ba in_proj_qkvz num_v_heads out_proj prefix tp_size",
+)
+# vLLM registers this function as a torch op of the same name.
+_declare(f"{_GDN}:qwen_gdn_attention_core_fused_norm_packed", "layer", "(mixed_qkvz, ba, core_attn_out, layer_name)")
+_declare(
+    f"{_QWEN}:Qwen3NextAttention",
+    "layer",
+    fields="attn o_proj qkv_proj use_fused_output_gate",
+    methods={"_project_qkv_gate": "(self, qkv, positions)"},
+    late=True,
+)
+_declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "layer", fields="experts", late=True)
+_declare(f"{_LAYERS}.attention:Attention", "layer", fields="layer_name")
+NORMS = (
+    _declare(f"{_LAYERS}.layernorm:GemmaRMSNorm", "layer", fields="variance_epsilon weight"),
+    _declare(
+        f"{_NVIDIA_QWEN}:Qwen3_5RMSNorm",
+        "layer",
+        fields="reduce_inputs variance_epsilon weight",
+        methods={"forward_fused": "(self, x, residual, linear, *, write_y=False)"},
+        only="cuda",
+        late=True,
+    ),
+)
+
+
+def _decoder(path: str, only: str = "") -> Symbol:
+    return _declare(
+        path,
+        "layer",
+        fields="input_layernorm layer_scale layer_type linear_attn mlp post_attention_layernorm self_attn "
+        "use_attn_reduce_scatter_for_moe",
+        methods={"forward": "(self, hidden_states, residual, positions, **kwargs)"},
+        only=only,
+        late=True,
+    )
+
+
+# For each class of decoder layer, whether torch.compile traces it.
+DECODERS = {
+    _decoder(f"{_NVIDIA_QWEN}:Qwen3_5DecoderLayer", only="cuda"): False,
+    _decoder(f"{_MODELS}.qwen3_5:Qwen3_5DecoderLayer", only="gpu"): True,
+    _decoder(f"{_QWEN}:Qwen3NextDecoderLayer"): True,
+}

@@ -1,0 +1,33 @@
+"""The embeddings and the head of `serve-bench`'s random models, at Qwen3.5-35B's width and with its router's sizes."""
+
+import pytest
+import torch
+
+from tilestep.harness.serving.random_weights import draw_embeddings, draw_head
+
+TOKENS, HIDDEN, EXPERTS, TOP_K = 8192, 2048, 256, 8
+
+
+@pytest.fixture(scope="module")
+def embeddings():
+    draw_embeddings(table := torch.empty(TOKENS, HIDDEN), 1)
+    return table
+
+
+@pytest.mark.parametrize(("tokens", "published"), [(2, 12.7), (4, 19.9), (8, 31.6)])
+def test_neighbouring_tokens_share_experts_as_in_a_trained_model(embeddings, tokens, published):
+    """Uniform routing would give 15.8, 30.2 and 57.4."""
+    routers = torch.randn(8, HIDDEN, EXPERTS, generator=torch.Generator().manual_seed(5))
+    steps = (
+        (embeddings.view(-1, 64, HIDDEN)[:, :8].flatten(0, 1) @ routers).topk(TOP_K).indices.view(-1, tokens * TOP_K)
+    )
+    assert sum(len(step.unique()) for step in steps) / len(steps) == pytest.approx(published, rel=0.12)
+
+
+def test_the_head_goes_on_to_the_next_token_although_the_layers_add_as_much_again(embeddings):
+    random = torch.Generator().manual_seed(7)
+    draw_head(head := torch.empty(TOKENS, HIDDEN), random)
+    tokens = torch.arange(0, TOKENS - 1, 41)
+    states = (embeddings[tokens] + torch.randn(len(tokens), HIDDEN, generator=random)) / 2**0.5
+    logits = states @ head.t()
+    assert (logits.argmax(1) == tokens + 1).float().mean() > 0.98 and logits.std() == pytest.approx(1, abs=0.05)
