@@ -8,9 +8,11 @@ import pytest
 import torch
 from helpers import assert_same, captured, no_sync
 
+from tilestep.integrations.common.seams import Patches
 from tilestep.integrations.common.symbols import parameters
 from tilestep.integrations.vllm import conv, slots
 from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.settings import Settings
 
 DIM, WIDTH, LINES, DRAFTS = 328, 4, 9, 2
 

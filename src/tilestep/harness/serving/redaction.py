@@ -31,7 +31,8 @@ def secrets_in(arguments: Sequence[str]) -> list[str]:
 
 def without_hub_token(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Any local user can read a command line, so the hub's token goes to the server in its environment instead."""
-    kept, variables = list(arguments), {}
+    kept = list(arguments)
+    variables: dict[str, str] = {}
     for index, start, _ in sorted(_secret_spans(arguments), reverse=True):
         first = index if start else index - 1
         if _is_hub_flag(arguments[first].partition("=")[0]):

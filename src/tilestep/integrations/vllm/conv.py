@@ -29,11 +29,11 @@ def install(settings: Settings, patches: Patches) -> None:
         return
     if symbols.PLATFORM.get().is_cpu():
         seams = {
-            cpu_prefill: (symbols.CPU_CONV_PREFILL, symbols.CPU_CONV_PREFILL_ENTRY),
-            cpu_update: (symbols.CPU_CONV_UPDATE, symbols.CPU_CONV_UPDATE_ENTRY),
+            cpu_prefill: [symbols.CPU_CONV_PREFILL, symbols.CPU_CONV_PREFILL_ENTRY],
+            cpu_update: [symbols.CPU_CONV_UPDATE, symbols.CPU_CONV_UPDATE_ENTRY],
         }
     else:
-        seams = {gpu_prefill: (symbols.CONV_PREFILL,), gpu_update: (symbols.CONV_UPDATE,)}
+        seams = {gpu_prefill: [symbols.CONV_PREFILL], gpu_update: [symbols.CONV_UPDATE]}
     for adapt, names in seams.items():
         functions = [name.get() for name in names if name.exists]
         for function in functions:

@@ -46,7 +46,7 @@ def take_over(layer: Any, config: Any, settings: Settings) -> None:
         tally.hand_back(_LAYERS, str(reason), logging.INFO)
     else:
         register_op()
-        layer.__class__ = _subclass(type(layer))
+        layer.__class__ = _subclass(layer.__class__)
         loading.when_loaded(layer, lambda loaded: loaded._tilestep.confirm())
         tally.serve(_LAYERS)
 
