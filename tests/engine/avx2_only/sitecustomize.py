@@ -17,3 +17,12 @@ if importlib.util.find_spec("torchvision") is None:
     for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
         absent = sys.modules[f"transformers.models.{name}"] = types.ModuleType(name)
         absent.smart_resize = None
+
+
+def _without_checkpoints(*arguments):
+    """vLLM 0.36 passes two more arguments than the older build of this operator takes, for the prefix cache."""
+    assert all(argument is None for argument in arguments[12:]), "start this engine with --no-enable-prefix-caching"
+    return torch._C._jit_get_operation("_C::chunk_gated_delta_rule_cpu")[0](*arguments[:12])
+
+
+torch.ops._C.chunk_gated_delta_rule_cpu = _without_checkpoints
