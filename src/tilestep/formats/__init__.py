@@ -13,12 +13,17 @@ from tilestep.formats.fp4 import Mxfp4, Nvfp4
 from tilestep.formats.fp8 import Fp8, Fp8Block
 from tilestep.formats.int4 import Int4
 from tilestep.formats.int8 import Int8
+from tilestep.formats.w8a16 import Fp8BlockW8A16, Fp8W8A16, Int8GroupW8A16, Int8W8A16
 
 # A format that is listed here is served, and is checked by the tests and by `tilestep check`.
 FORMATS: dict[str, WeightFormat] = {
-    format.name: format for format in (Int8(), Dense(), Fp8(), Fp8Block(), Int4(), Mxfp4(), Nvfp4())
+    format.name: format
+    for format in (
+        *(Int8(), Dense(), Fp8(), Fp8Block(), Int4(), Mxfp4(), Nvfp4()),
+        *(Int8W8A16(), Int8GroupW8A16(), Fp8W8A16(), Fp8BlockW8A16()),
+    )
 }
-_ALIASES = {"w8a8": "int8"}
+_ALIASES = {"w8a8": "int8", "w8a16": "int8_w8a16"}
 
 # What the constructor of `ExpertWeights` recognises. The first format of a dtype wins.
 _BY_DTYPE = {dtype: each for each in reversed(FORMATS.values()) if not each.packed for dtype in each.code_dtypes}

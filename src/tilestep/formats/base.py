@@ -60,6 +60,8 @@ class WeightFormat(ABC):
     # Whether its codes are floats that a GPU may multiply by unquantised activations, as it does for a few tokens.
     has_matvec: ClassVar[bool] = False
     oldest_sm: ClassVar[int] = 0  # The first NVIDIA architecture that has the instructions of its kernels.
+    # The kernels of some formats fold a power of two into each scale, so a scale must be below 2 to this power.
+    scale_limit_log2: ClassVar[int | None] = None
     # The relative errors by which any token, and the median token, may differ from the oracle beyond their rounding.
     tolerance: ClassVar[float] = 0
     median_tolerance: ClassVar[float] = 0
@@ -92,6 +94,21 @@ class WeightFormat(ABC):
                 f"the kernels for {self.name} weights need sm_{self.oldest_sm} or later, "
                 f'but the {target.name} is sm_{target.arch}; pass backend="torch"'
             )
+
+    def check_scales(self, name: str, scales: Tensor) -> None:
+        """Raise ValueError if a finite scale is too large for the kernels. It may wait for the device."""
+        if self.scale_limit_log2 is None or scales.is_meta:
+            return
+        sizes = self.scale_values(scales).abs()
+        if (sizes.isfinite() & (sizes >= 2.0**self.scale_limit_log2)).any():
+            raise ValueError(
+                f"{name} has a scale of {sizes.nan_to_num(0, 0).max().item():.3g}; "
+                f"{self.name} weights are served only with scales below 2**{self.scale_limit_log2}"
+            )
+
+    def scale_values(self, scales: Tensor) -> Tensor:
+        """The numbers that the second part stands for, in fp32."""
+        return scales.float()
 
     def bits(self, codes: Tensor) -> int:
         """The width of one weight, which sets the tiles."""

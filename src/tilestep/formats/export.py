@@ -1,4 +1,4 @@
-"""Writing quantised projections as a compressed-tensors checkpoint stores them. `checkpoints.py` reads them back."""
+"""Writing quantised projections as a compressed-tensors checkpoint stores them. `checkpoints/` reads them back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -72,11 +72,11 @@ def export_config(format: WeightFormat, targets: Sequence[str], ignore: Sequence
 
 def _scheme(format: WeightFormat) -> tuple[str, dict[str, Any], dict[str, Any] | None]:
     """compressed-tensors' name for the storage, and its descriptions of the weights and of the activations."""
-    if isinstance(format, Int8 | Fp8):
+    if isinstance(format, Int8 | Fp8) and format.inputs:
         kind = "int" if isinstance(format, Int8) else "float"
         codes = {"type": kind, "num_bits": 8}
         return f"{kind}-quantized", {**codes, "strategy": "channel"}, {**codes, "strategy": "token"}
-    if isinstance(format, Fp8Block):
+    if isinstance(format, Fp8Block) and format.inputs:
         codes = {"type": "float", "num_bits": 8}
         weights = {**codes, "strategy": "block", "block_structure": [format.block_n, format.block_k]}
         return "float-quantized", weights, {**codes, "strategy": "group", "group_size": format.block_k}

@@ -40,6 +40,10 @@ class Mxfp4(_E2m1):
 
     name = "mxfp4"
     group_size = 32
+    scale_limit_log2 = 34
+
+    def scale_values(self, scales: Tensor) -> Tensor:
+        return torch.where(scales == 255, torch.nan, (scales.float() - 127).exp2_())
 
     def parts(self, codes: Tensor, matrix: Matrix) -> Sequence[Part]:
         return [self._words(matrix), Part((torch.uint8,), [(matrix.n, ceil_div(matrix.k, self.group_size))])]

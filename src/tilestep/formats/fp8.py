@@ -56,7 +56,7 @@ class Fp8Block(WeightFormat):
         return cls(int(shape[0]), int(shape[1]))
 
     @property
-    def inputs(self) -> InputFormat:
+    def inputs(self) -> InputFormat | None:
         return InputFormat(E4M3, self.block_k)
 
     @property

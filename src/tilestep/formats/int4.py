@@ -30,6 +30,7 @@ class Int4(FourBit):
     """A weight is (nibble - zero) x scale. A row's last group may be short."""
 
     name = "int4"
+    scale_limit_log2 = 26
 
     group_size: int = 128
     zero_points: int = 0  # 1 if each group has its own, as a uint8.

@@ -19,7 +19,7 @@ class RowScaled(WeightFormat):
     """One code for each weight, and one scale for each row."""
 
     @property
-    def inputs(self) -> InputFormat:
+    def inputs(self) -> InputFormat | None:
         return InputFormat(self.code_dtypes[0])
 
     def parts(self, codes: Tensor, matrix: Matrix) -> Sequence[Part]:

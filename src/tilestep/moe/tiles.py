@@ -179,6 +179,8 @@ def _for_grouped_inputs(tiles: MoeTiles, shape: MoeShape, whole_blocks: bool) ->
 def _for_format(tiles: MoeTiles, shape: MoeShape, whole_blocks: bool) -> MoeTiles:
     """The tiles above are for weights that go straight to a matrix instruction. Other formats need more registers."""
     inputs = FORMATS[shape.format].inputs
+    if shape.bits == 8 and not inputs:  # The weights are widened into registers.
+        return replace(tiles, block_m=min(max(tiles.block_m, 16), 64))
     if shape.bits == 4 or (inputs and inputs.dtype.is_floating_point):
         tiles = replace(tiles, block_m=max(tiles.block_m, 16))  # With 8 routes, Triton passes over Hopper's wgmma.
     if shape.bits == 4:
