@@ -29,6 +29,8 @@ PACKED = layer(
     weight_scale=lambda n, k: torch.ones(n, k // 32),
     weight_shape=lambda n, k: torch.tensor([n, k]),
 )
+FLOATS = layer(weight=torch.ones)
+MIXTRAL = written_layer(lambda weight: ({"weight": weight}, weight), names=("w1", "w3", "w2"))[0]
 
 
 def without(tensors, start):
@@ -70,11 +72,31 @@ def compressed(**weights):
         (WORDS, {"quant_method": "awq"}, "0.gate_proj.scales .*AWQ's"),
         (PACKED | {"0.up_proj.weight_g_idx": torch.arange(256) % 8}, None, "0.up_proj.weight_g_idx is shuffled"),
         (PACKED | {"0.up_proj.weight_packed": ints(128, 64)}, None, "0.up_proj.weight_packed .*8 bits each"),
-        (PACKED | {"0.up_proj.weight_global_scale": torch.ones(1)}, None, "compressed-tensors' NVFP4"),
+        (PACKED | {"0.up_proj.weight_global_scale": torch.ones(1)}, None, "weight_global_scale is no part of int4"),
         (PACKED, compressed(num_bits=4, group_size=32, symmetric=False), "weight_zero_point is missing"),
         (PACKED, compressed(num_bits=2, strategy="group"), "int2 by group"),
         (PACKED, {**compressed(num_bits=4), "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (PACKED, {**compressed(num_bits=4), "transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        (PACKED, compressed(num_bits=8, symmetric=False), "asymmetric int8 by channel"),
+        (PACKED, compressed(num_bits=8, type="float"), "stored as int4, but quantization_config gives it fp8"),
+        (without(MIXTRAL, ("0.w1", "1.w1")), None, r"0.gate_proj \(or 0.w1\) is missing"),
+        (without(MIXTRAL, "1.w3"), None, r"1.up_proj \(or 1.w3\) is missing"),
+        (FLOATS | {"10000000.gate_proj.weight": torch.ones(128, 256)}, None, "2.gate_proj .*is missing.* 10000000"),
+        (FLOATS | {f"{'9' * 5000}.gate_proj.weight": torch.ones(1)}, None, "expected the names below"),
+        ({"down_proj": torch.ones(1, 1, 1).expand(10**9, 1, 1)}, None, "1000000000 experts; expected up to 8192"),
+        (PACKED, {**compressed(), "config_groups": [1]}, r"config_groups \[1\]; expected an object"),
+        (PACKED, {**compressed(), "config_groups": {"a": 1}}, "config_groups.a 1; expected an object"),
+        (PACKED, {**compressed(num_bits=4), "ignore": ["re:("]}, "in ignore, which is no regular expression"),
+        (WORDS, {**GPTQ, "dynamic": {"+:.*": {"sym": "no"}}}, r"dynamic.\+:.\*.sym 'no'"),
+        (WORDS, {**GPTQ, "group_size": 0}, "group_size 0"),
+        (WORDS, {**GPTQ, "is_marlin_format": True}, "is_marlin_format"),
+        (WORDS, {**GPTQ, "quant_method": "auto-round", "rotation_config": {"a": 1}}, "rotation_config"),
+        (WORDS, {"quant_method": "awq", "format": "gemv_fast"}, "format 'gemv_fast'"),
+        (BLOCKS, {**FP8, "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        (BLOCKS, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}, "quant_method 'mxfp8'"),
+        (BLOCKS, {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo 'W4A8_AWQ'"),
+        (BLOCKS, {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "no quantized_layers"),
+        (BLOCKS, {"quant_method": "experts_int8"}, "leaves every module in floats"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

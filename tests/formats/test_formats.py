@@ -48,7 +48,7 @@ def error_from_dequantized(weights, place, tokens=4):
 @pytest.mark.parametrize("format", NEW)
 def test_the_result_is_within_its_bound_of_the_dequantised_weights(format, place):
     weights = ExpertWeights.quantize(*floats(device=place.device), format)
-    assert error_from_dequantized(weights, place) < (0.06 if format.startswith("fp8") else 0.01)
+    assert error_from_dequantized(weights, place) < (0.06 if FORMATS[format].inputs else 0.01)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,10 @@ def test_the_result_is_within_its_bound_of_the_dequantised_weights(format, place
         ("w8a8", {}, 0.008, 8.2),
         ("fp8", {}, 0.028, 8.2),
         ("fp8_block", {"block_shape": (32, 64)}, 0.028, 8.02),
+        ("w8a16", {}, 0.008, 8.2),
+        ("int8_group_w8a16", {"group_size": 32}, 0.006, 9),
+        ("fp8_w8a16", {}, 0.028, 8.2),
+        ("fp8_block_w8a16", {"block_shape": (32, 64)}, 0.028, 8.02),
         ("int4", {}, 0.112, 4.125),
         ("int4", {"group_size": 32, "symmetric": False}, 0.083, 4.75),
         ("int4", {"group_size": -1}, 0.12, 4.1),
@@ -158,6 +162,41 @@ def test_mxfp4_takes_another_exponent_in_every_block(place):
     assert error_from_dequantized(ExpertWeights.from_checkpoint(tensors).to(place.device), place) < 0.01
 
 
+def test_mxfp4_takes_scales_up_to_2_to_the_33_and_refuses_larger_ones(place):
+    torch.manual_seed(0)
+    tensors = {}
+    for name, n, k, byte in (("gate_up_proj", 64, 96, 120), ("down_proj", 96, 32, 160)):
+        tensors[f"{name}_blocks"] = torch.randint(256, (1, n, k // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full((1, n, k // 32), byte, dtype=torch.uint8)
+    assert error_from_dequantized(ExpertWeights.from_checkpoint(tensors).to(place.device), place) < 0.01
+    for byte, message in ((161, r"down_proj has a scale of 1.72e\+10.*below 2\*\*34"), (255, "stands for NaN")):
+        tensors["down_proj_scales"][0, 5] = byte
+        with pytest.raises(ValueError, match=message):
+            ExpertWeights.from_checkpoint(tensors)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_quantising_refuses_a_scale_that_the_kernels_would_overflow(format):
+    w13, w2 = floats()
+    with pytest.raises(ValueError, match=f"w2 has a scale of .*{format} weights are served only with scales below"):
+        ExpertWeights.quantize(w13, w2 * 2.0**40, format)
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", [name for name in FORMATS if name.endswith("w8a16")])
+def test_an_outlier_channel_costs_weight_only_formats_nothing(format, dtype, tokens, place):
+    """The outlier meets zeros, so it only sets the scale by which 8-bit activations would be rounded."""
+    w13, w2 = floats(experts=1, device=place.device)
+    w13[:, :, 7] = 0
+    weights, x = ExpertWeights.quantize(w13, w2, format), torch.randn(tokens, 256).to(place.device, dtype)
+    x[:, 7] = 1000
+    w13, w2 = (bank[0].double() for bank in weights.dequantize())
+    gate, up = F.linear(x.double(), w13).chunk(2, 1)
+    want = F.linear(F.silu(gate) * up, w2)
+    assert (one_expert(x, weights, place) - want).norm() < torch.finfo(dtype).eps * want.norm()
+
+
 @pytest.mark.parametrize("exponent", [-40, 24])
 def test_int4_takes_scales_far_from_1(exponent, place):
     w13, w2 = floats(device=place.device)
@@ -201,9 +240,10 @@ def test_the_torch_back_end_widens_one_matrix_at_a_time(format):
 
 
 @pytest.mark.interpreter
-def test_ascend_refuses_before_it_writes():
-    weights, out = ExpertWeights.quantize(*floats(), "int4"), torch.zeros(1, 256)
-    with pytest.raises(BackendError, match="does not serve int4"):
+@pytest.mark.parametrize("format", ["int4", "int8_w8a16"])
+def test_ascend_refuses_before_it_writes(format):
+    weights, out = ExpertWeights.quantize(*floats(), format), torch.zeros(1, 256)
+    with pytest.raises(BackendError, match=f"does not serve {format}"):
         fused_moe(out + 1, weights, torch.tensor([[0]]), torch.ones(1, 1), out=out, backend="ascend")
     assert not out.any()
 

@@ -60,8 +60,19 @@ def test_compressed_tensors_int4(symmetric, group_size, hidden, intermediate):
     ],
 )
 def test_compressed_tensors_8_bits(format, arguments):
-    write, config = compressed(compressors.NaiveQuantizationCompressor, num_bits=8, **arguments)
-    assert_reads(written_layer(write, 320, 192), config, format)
+    inputs = {"num_bits": 8, "type": arguments["type"], "strategy": "token", "dynamic": True}
+    # Asymmetric activations, or those in small groups, are finer than ours would be.
+    finer = [None, inputs | {"symmetric": False}, inputs | {"strategy": "group", "group_size": 16}]
+    for given, expected in [(inputs, format), *((each, f"{format}_w8a16") for each in finer)]:
+        write, config = compressed(compressors.NaiveQuantizationCompressor, num_bits=8, **arguments)
+        config["config_groups"]["group_0"]["input_activations"] = given
+        assert_reads(written_layer(write, 320, 192), config, expected)
+
+
+def test_compressed_tensors_int8_in_blocks_has_a_scale_for_each_row_of_a_block():
+    blocks = {"type": "int", "strategy": "block", "block_structure": [128, 64]}
+    write, config = compressed(compressors.NaiveQuantizationCompressor, num_bits=8, **blocks)
+    assert_reads(written_layer(write, 320, 192), config, "int8_group_w8a16")
 
 
 @pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])

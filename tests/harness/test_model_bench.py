@@ -10,7 +10,7 @@ from tilestep import FileError
 from tilestep.harness.families.moe import cases as moe_cases
 from tilestep.harness.measure.bench import Result
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import ExpertSizes, read_format
+from tilestep.harness.models.experts import ExpertSizes, read_format, read_formats
 from tilestep.harness.models.mixers import ConvSizes
 from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.models.steps import Share, totals
@@ -259,6 +259,79 @@ def test_a_scheme_may_be_in_its_quantisers_own_file(tmp_path, file, scheme, key)
     assert (
         read_format(Config.find(written(tmp_path, SMALL | {"quantization_config": {"quant_method": "fp8"}}))) == "fp8"
     )
+
+
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+FP8_CODES = {"num_bits": 8, "type": "float"}
+ATTENTION = {"targets": ["re:.*self_attn.*"], "weights": FP8_CODES, "input_activations": FP8_CODES}
+NVFP4_GROUP = {"weights": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}}
+
+
+def with_groups(*groups, **others):
+    groups = {f"group_{index}": group for index, group in enumerate(groups)}
+    return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups, **others}}
+
+
+def mixed(name):
+    layers = {name.format(layer): {"quant_algo": "NVFP4" if layer > 2 else "FP8"} for layer in range(1, 7)}
+    return {
+        "quantization_config": {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    }
+
+
+@pytest.mark.parametrize(
+    ("changes", "formats"),
+    [
+        ({"expert_dtype": "fp4", "quantization_config": FP8_BLOCKS}, {"mxfp4": 7}),
+        ({"expert_dtype": "fp8", "quantization_config": FP8_BLOCKS}, {"fp8_block 128 128": 7}),
+        ({"quantization_config": FP8_BLOCKS | {"store_dtype": "mxfp4"}}, {"mxfp4": 7}),
+        ({"expert_dtype": "fp4", "quantization_config": FP8_BLOCKS | {"moe_quant_algo": "NVFP4"}}, {"nvfp4": 7}),
+        ({"quantization_config": {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}}, {"nvfp4": 7}),
+        (
+            {"quantization_config": FP8_BLOCKS | {"modules_to_not_convert": ["mlp.gate", "model.layers.1.mlp"]}},
+            {"float": 1, "fp8_block 128 128": 6},
+        ),
+        (with_groups(ATTENTION, NVFP4_GROUP | {"targets": ["re:.*experts.*"]}), {"nvfp4": 7}),
+        (with_groups(INT4_GROUP | {"targets": [r"re:.*mlp\.experts\.\d+\..*_proj$"]}, ATTENTION), {"int4 32 1": 7}),
+        (with_groups(ATTENTION | {"targets": ["Linear"]}, INT4_GROUP | {"targets": ["re:.*mlp.*"]}), {"int4 32 1": 7}),
+        (with_groups(ATTENTION, INT4_GROUP | {"targets": [r"re:.*\.experts$"]}), {"int4 32 1": 7}),
+        (with_groups(ATTENTION, INT4_GROUP | {"targets": [r"re:.*block_sparse_moe.*w[123]$"]}), {"int4 32 1": 7}),
+        (with_groups(ATTENTION), {"float": 7}),
+        (with_groups(INT4_GROUP, ignore=["re:.*mlp.experts"]), {"float": 7}),
+        (with_groups({"weights": {"num_bits": 8}, "input_activations": None}), {"int8_w8a16": 7}),
+        (mixed("model.layers.{}.mlp.experts"), {"fp8": 2, "nvfp4": 4, "float": 1}),
+        (mixed("model.language_model.layers.{}.mlp.experts.5.up_proj"), {"fp8": 2, "nvfp4": 4, "float": 1}),
+        (mixed("backbone.layers.{}.mixer.experts"), {"fp8": 2, "nvfp4": 4, "float": 1}),
+        (
+            {"quantization_config": {"quant_method": "gptq", "sym": True, "dynamic": {".*down": {"group_size": 32}}}},
+            {"int4 32 0": 7},
+        ),
+    ],
+)
+def test_each_layers_experts_have_their_own_format(tmp_path, changes, formats):
+    assert read_formats(Config.find(written(tmp_path, {"text_config": SMALL} | changes))) == formats
+
+
+def test_bench_times_each_format_for_its_own_layers(tmp_path, one_call_each):
+    path = written(tmp_path, SMALL | mixed("model.layers.{}.mlp.experts"))
+    code, text = tilestep("bench", "--model", path, "--device", "cpu", "--json", tmp_path / "out.json")
+    assert code == 0 and all(f"top-4 {name}, 4 tokens" in text for name in ("fp8", "nvfp4", "bf16"))
+    results = {result.case: result for result in Run.read(tmp_path / "out.json").results}
+    assert results["decode 4 x 1: moe x 7"].times["tilestep"] == 5 * 7
+
+
+@pytest.mark.parametrize("installed", [transformers, None], ids=["with transformers", "without"])
+def test_an_unknown_model_type_is_read_by_its_architecture(tmp_path, monkeypatch, installed):
+    monkeypatch.setitem(sys.modules, "transformers", installed)
+    sizes = {"num_hidden_layers": 3, "hidden_size": 32, "moe_intermediate_size": 16, "n_routed_experts": 8}
+    values = {"model_type": "deepseek_ref", "architectures": ["DeepseekV4ForCausalLM"], "num_experts_per_tok": 2}
+    assert layers_of(written(tmp_path, sizes | values)) == (None, ExpertSizes(3, 32, 16, 8, 2))
+
+
+def test_a_malformed_scheme_is_named(tmp_path):
+    scheme = {"quant_method": "compressed-tensors", "config_groups": [1]}
+    with pytest.raises(FileError, match=r"config_groups \[1\]; expected an object"):
+        read_format(Config.find(written(tmp_path, SMALL | {"quantization_config": scheme})))
 
 
 def test_compressed_tensors_older_key_is_read(tmp_path):

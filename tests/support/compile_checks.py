@@ -152,7 +152,7 @@ def every_format(target):
             assert len(matmuls) == 2
             for binary in matmuls:
                 assert re.search(wanted, binary.asm.get("ptx") or binary.asm["amdgcn"]), format
-                if format.packed:  # The next step would unpack its weights over those of a dot that still runs.
+                if not format.inputs:  # The next step would unpack its weights over those of a dot that still runs.
                     assert not re.search(r"warp_group_dot_wait.*pendings = [1-9]", binary.asm["ttgir"]), format
 
 

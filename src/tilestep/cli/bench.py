@@ -18,7 +18,7 @@ from tilestep.harness.measure import parallel
 from tilestep.harness.measure.bench import OURS, Changing, Result, measure
 from tilestep.harness.measure.machine import Machine
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import read_format
+from tilestep.harness.models.experts import read_formats
 from tilestep.harness.models.steps import Share, totals
 from tilestep.harness.results import report
 from tilestep.harness.results.plot import draw, save_figure
@@ -75,7 +75,7 @@ def bench(
     elif model is not None:
         config = Config.find(model)
         share = Share.of(config, tp or 1, ep or 1)
-        key = chosen_format(format, floats) or (read_format(config) if share.experts else None) or "int8"
+        key = chosen_format(format, floats) or (read_formats(config) if share.experts else None) or "int8"
         machine = ready(device, backend)
         usual = _FULL_STEP if machine.device.type == "cuda" and not quick else _QUICK_STEP
         run = _time_model(share, requests or usual[0], prompt_tokens or usual[1], key, machine, draft)
@@ -134,7 +134,9 @@ def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machin
     return Run(machine.describe()["device"], results)
 
 
-def _time_model(share: Share, requests: int, length: int, format: str, machine: Machine, draft: Path | None) -> Run:
+def _time_model(
+    share: Share, requests: int, length: int, format: str | dict[str, int], machine: Machine, draft: Path | None
+) -> Run:
     share.check_room(machine.device)
     parts = share.parts(requests, length, format)
     out.print(f"One rank of {share.source}", *share.describe(), sep="\n  ")

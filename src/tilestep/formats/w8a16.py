@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from tilestep.formats.int8 import RowScaled
 class WeightOnly(WeightFormat):
     """The kernels widen the codes to the activations' dtype, which holds them exactly, and scale the sums in fp32."""
 
-    tolerance = median_tolerance = 0
+    tolerance: ClassVar[float] = 0
+    median_tolerance: ClassVar[float] = 0
 
     @property
     def inputs(self) -> None:

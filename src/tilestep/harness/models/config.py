@@ -1,5 +1,6 @@
 """Finding and reading a Hugging Face config.json. None of the model's own code runs."""
 
+import contextlib
 import copy
 import json
 import os
@@ -18,12 +19,21 @@ _FILE = "config.json"
 _MOST_BYTES = 2**24
 _LARGEST = 2**20
 # What a multimodal model says only once, and where it keeps its language model.
-_INHERITED = ("model_type", "quantization_config", "compression_config", "dtype", "torch_dtype")
+_INHERITED = ("model_type", "quantization_config", "compression_config", "expert_dtype", "dtype", "torch_dtype")
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _PER_LAYER = ("layer_types", "mlp_layer_types")
 _SIZE = re.compile(r"size|_dim|num_|^n_|top_?k")
 # Some quantisers write their scheme to a file of its own beside the config, and leave out their name.
 _SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Engines go by the architecture, so a published `model_type` may be a name that nothing knows.
+_BY_ARCHITECTURE = {
+    family.replace("_", "") + "forcausallm": family
+    for family in (
+        *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "qwen2_moe", "qwen3_moe", "qwen3_next"),
+        *("mixtral", "olmoe", "granitemoe", "granitemoehybrid", "gpt_oss", "glm4_moe", "nemotron_h", "kimi_linear"),
+        *("jamba", "lfm2_moe", "minimax_m2", "phimoe"),
+    )
+} | {"qwen3_5moeforcausallm": "qwen3_5_moe_text"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class Config:
 
     source: str
     values: dict[str, Any]
+    nested: bool = False  # Whether the language model is a part of a multimodal one.
 
     @classmethod
     def find(cls, name: str) -> "Config":
@@ -52,14 +63,17 @@ class Config:
     @classmethod
     def _read(cls, path: Path, source: str, find_file: Callable[[str], Path | None]) -> "Config":
         values = _json_object(path, source, f"model's {_FILE}")
+        nested = False
         for nest in _NESTS:
             if isinstance(inner := values.get(nest), dict):
+                nested = True
                 values = inner | {key: values[key] for key in _INHERITED if key in values and inner.get(key) is None}
         # transformers refuses a size of 2048.0.
         values |= {k: int(v) for k, v in values.items() if type(v) is float and v.is_integer() and _SIZE.search(k)}
         if values.get("quantization_config") is None:
             values["quantization_config"] = values.pop("compression_config", None) or _scheme_from_file(find_file)
-        return cls(source, values | _implied(values))
+        values |= _family_by_architecture(values)
+        return cls(source, values | _implied(values), nested)
 
     @property
     def family(self) -> str:
@@ -137,6 +151,18 @@ def _scheme_from_file(find_file: Callable[[str], Path | None]) -> dict[str, Any]
         if path := find_file(file):
             return {"quant_method": method} | _json_object(path, str(path), "quantisation config")
     return None
+
+
+def _family_by_architecture(values: dict[str, Any]) -> dict[str, Any]:
+    """The `model_type` of the config's architecture, unless its own is a form of that or is known to transformers."""
+    architectures, own = values.get("architectures"), str(values.get("model_type"))
+    family = isinstance(architectures, list) and architectures and _BY_ARCHITECTURE.get(str(architectures[0]).lower())
+    if not family or own.startswith(family) or own in _BY_ARCHITECTURE.values():
+        return {}
+    with contextlib.suppress(Exception):  # It may not be installed.
+        if own in import_extra("transformers").CONFIG_MAPPING:
+            return {}
+    return {"model_type": family}
 
 
 def _implied(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """A config's routed experts."""
 
+from collections import Counter
 from dataclasses import dataclass
 
-from tilestep._core.files import FileError
-from tilestep.formats.schemes import read_scheme
 from tilestep.harness.models.config import Config
+from tilestep.harness.models.formats import formats_of_layers
 from tilestep.harness.models.mixers import layer_count
 from tilestep.moe.activations import ACTIVATIONS
 from tilestep.moe.router.router import MAX_TOP_K
@@ -65,32 +65,33 @@ def read_experts(config: Config) -> tuple[ExpertSizes | None, str]:
     sizes = (_SIZE, "intermediate_size") if family.startswith(_SIZED_AS_DENSE) else (_SIZE,)
     widths = ("moe_latent_size",) if config.has("moe_latent_size") else ("hidden_size",)
     hidden, intermediate = (config.number(*keys, most=MAX_FEATURES - 1) for keys in (widths, sizes))
-    top_k, layers = config.number(*_TOP_K, most=min(experts, MAX_TOP_K)), _sparse_layers(config)
+    top_k, layers = config.number(*_TOP_K, most=min(experts, MAX_TOP_K)), len(_sparse_layers(config))
     found = ExpertSizes(layers, hidden, intermediate, experts, top_k, activation, family != "nemotron_h")
     return found if layers else None, ""
 
 
+def read_formats(config: Config) -> Counter[str]:
+    """How many layers have experts of each format, by its key. It is empty if the config has no scheme."""
+    return formats_of_layers(config, _sparse_layers(config))
+
+
 def read_format(config: Config) -> str | None:
-    """The key of the format that the config gives its quantised layers, or None if it has none."""
-    try:
-        scheme = read_scheme(config.values.get("quantization_config"))
-        return scheme.weight_format().key if scheme.method else None
-    except (TypeError, ValueError) as error:
-        raise FileError(f"{config.source}: {error}. --format times another in its place") from error
+    """The key of the format that most layers' experts have, or None if the config has no scheme."""
+    return next((key for key, _ in read_formats(config).most_common(1)), None)
 
 
-def _sparse_layers(config: Config) -> int:
+def _sparse_layers(config: Config) -> list[int]:
+    """The numbers of the layers that have experts."""
     count = layer_count(config)
     if config.has("mlp_layer_types"):
-        return sum(kind != "dense" for kind in config.per_layer(count, "mlp_layer_types"))
+        return [layer for layer, kind in enumerate(config.per_layer(count, "mlp_layer_types")) if kind != "dense"]
     if isinstance(config.values.get("moe_layer_freq"), list):
-        return sum(map(bool, config.per_layer(count, "moe_layer_freq")))
+        return [layer for layer, sparse in enumerate(config.per_layer(count, "moe_layer_freq")) if sparse]
     if config.family == "nemotron_h":
-        return sum(
-            kind in ("E", "moe") for kind in config.per_layer(count, "layers_block_type", "hybrid_override_pattern")
-        )
+        kinds = config.per_layer(count, "layers_block_type", "hybrid_override_pattern")
+        return [layer for layer, kind in enumerate(kinds) if kind in ("E", "moe")]
     if config.family == "jamba":
-        return len(range(config.number("expert_layer_offset", least=0), count, config.number("expert_layer_period")))
+        return list(range(config.number("expert_layer_offset", least=0), count, config.number("expert_layer_period")))
     if not config.has(*_FIRST_SPARSE, "mlp_only_layers") and not config.family.startswith(_SPARSE_BY_DEFAULT):
         config.missing(*_FIRST_SPARSE[:2], "mlp_layer_types")
     first, dense = config.number(*_FIRST_SPARSE, default=0, least=0), config.indices("mlp_only_layers")
@@ -98,4 +99,4 @@ def _sparse_layers(config: Config) -> int:
     every = config.number("moe_layer_freq", default=1)
     step = config.number("decoder_sparse_step", "moe_layer_interval", default=1)
     layers = range(first, count if last < 0 else min(last + 1, count))
-    return sum(layer not in dense and layer % every == 0 and (layer + 1) % step == 0 for layer in layers)
+    return [layer for layer in layers if layer not in dense and layer % every == 0 and (layer + 1) % step == 0]

@@ -1,7 +1,7 @@
 """The cases that make up one rank's prefill step and decode step, and their totals."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,7 +95,8 @@ class Share:
                 "raise --ep or --tp"
             )
 
-    def parts(self, requests: int, length: int, format: str) -> list[StepCall]:
+    def parts(self, requests: int, length: int, format: str | Mapping[str, int]) -> list[StepCall]:
+        """`format` is the key of the experts' format, or the number of layers that have each."""
         if requests * length > _MOST_TOKENS:
             raise ValueError(f"--requests times --prompt-tokens is {requests * length}; expected up to {_MOST_TOKENS}")
         parts = []
@@ -108,7 +109,8 @@ class Share:
             if self.attends:
                 parts.append(StepCall(step, 1, slots(requests, each)))
             if self.experts:
-                parts.append(StepCall(step, self.experts.layers, self._moe(self.experts, requests * each, format)))
+                for key, layers in ({format: self.experts.layers} if isinstance(format, str) else format).items():
+                    parts.append(StepCall(step, layers, self._moe(self.experts, requests * each, key)))
             if convs and (heads := self.heads):
                 rule = delta.prefill(heads, requests, each) if name == "prefill" else delta.update(heads, requests)
                 parts.append(StepCall(step, convs.layers, replace(rule, width=convs.width)))
@@ -135,7 +137,9 @@ def totals(parts: Sequence[StepCall], results: Sequence[Result]) -> list[Result]
     for step in dict.fromkeys(part.step for part in parts):
         own = [(part, result) for part, result in zip(parts, results, strict=True) if part.step == step]
         if all(OURS in result.times for _, result in own):
-            rows += [_summed(f"{step}: {one.family} x {part.calls}", [(part.calls, one)]) for part, one in own]
+            for family in dict.fromkeys(result.family for _, result in own):
+                terms = [(part.calls, result) for part, result in own if result.family == family]
+                rows.append(_summed(f"{step}: {family} x {sum(calls for calls, _ in terms)}", terms))
             rows.append(_summed(f"{step}: total", [(part.calls, result) for part, result in own if part.in_total]))
     return rows
 

@@ -104,7 +104,8 @@ class ExpertWeights(Bundle):
     ) -> "ExpertWeights":
         """New weights from float ones, each rounded to the nearest value of `format`. Lists give lists.
 
-        `group_size` and `symmetric` are int4's, and `block_shape` is fp8_block's. The biases are not copied.
+        `group_size` is for int4 and int8 in groups, `symmetric` for int4, and `block_shape` for FP8 in blocks. The
+        biases are not copied.
         """
         sizes: Any = {"group_size": group_size, "zero_points": int(not check_flag("symmetric", symmetric))}
         chosen = format_named(format, **sizes, **vars(Fp8Block.of(block_shape)))
@@ -115,14 +116,19 @@ class ExpertWeights(Bundle):
 
     @classmethod
     def from_checkpoint(
-        cls, tensors: Mapping[str, Tensor], quantization_config: Mapping[str, Any] | None = None
+        cls,
+        tensors: Mapping[str, Tensor],
+        quantization_config: Mapping[str, Any] | None = None,
+        *,
+        prefix: str | None = None,
     ) -> "ExpertWeights":
         """One layer, from its tensors as a checkpoint names them below `experts.`, such as "3.gate_proj.weight".
 
-        The tensors decide the format, and `quantization_config` from config.json says what they cannot. The result may
-        be a repacked copy, on the tensors' device.
+        `quantization_config` is config.json's. `prefix` is the experts' full name in the checkpoint, such as
+        "model.layers.3.mlp.experts". It is needed where the config has rules for each module and the tensors fit more
+        than one. The result is a repacked copy, on the tensors' device.
         """
-        return cls._of(*read_layer(tensors, quantization_config))
+        return cls._of(*read_layer(tensors, quantization_config, prefix))
 
     @torch.no_grad()
     def _converted(self, format: WeightFormat) -> "ExpertWeights":
@@ -132,7 +138,9 @@ class ExpertWeights(Bundle):
             for projection in PROJECTIONS
         ]
         banks = [bank for pair in zip(*parts, strict=True) for bank in pair]
-        return self._of(self._layout._replace(format=format), [*banks, *self._banks[len(PROJECTIONS) :]])
+        converted = self._of(self._layout._replace(format=format), [*banks, *self._banks[len(PROJECTIONS) :]])
+        converted._check_scales()
+        return converted
 
     @torch.no_grad()
     def dequantize(self) -> tuple[Tensor, Tensor]:
@@ -241,6 +249,12 @@ class ExpertWeights(Bundle):
 
     def _check(self) -> None:
         self._layout.check(self._banks)
+
+    def _check_scales(self) -> None:
+        """Raise unless the kernels can take every scale. Unlike `_check`, it reads the tensors."""
+        for projection in PROJECTIONS:
+            for scales in tensors_of(self._parts(projection)[1:2]):
+                self._format.check_scales(projection, scales)
 
     def _matrix(self, projection: str) -> Matrix:
         matrices = self._layout.matrices(first_of(self.w13).shape[-2], self.hidden_size)

@@ -113,6 +113,7 @@ def _read_version_2(header: Mapping[str, str], tensors: Mapping[str, Tensor]) ->
     if spare := sorted(set(tensors) - {*layout.bank_names(), *BATCH}):
         raise ValueError(f"it has a tensor {spare[0]}, which its header does not call for")
     weights = ExpertWeights._of(layout, _take(tensors, layout.bank_names()))
+    weights._check_scales()
     return weights, Activation.of(header["activation"], float(header["swiglu_limit"]))
 
 
@@ -120,7 +121,7 @@ def _read_format(key: str) -> WeightFormat:
     if key.partition(" ")[0] not in FORMATS:
         raise ValueError(f'its "weight_format" is {key!r}; expected one of {", ".join(FORMATS)}')
     format = format_with_key(key)
-    return Fp8Block.of((format.block_n, format.block_k)) if isinstance(format, Fp8Block) else format
+    return type(format).of((format.block_n, format.block_k)) if isinstance(format, Fp8Block) else format
 
 
 @dataclass(frozen=True)

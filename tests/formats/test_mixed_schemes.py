@@ -1,0 +1,58 @@
+"""Checkpoints in which the writing library itself gave each module its scheme, and says what its weights are."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import run_python
+
+from tilestep import ExpertWeights
+from tilestep.formats import FORMATS
+from tilestep.formats.schemes import read_quantization
+
+EIGHT_BITS = {"fp8", "int8_w8a16", "fp8_block_w8a16"}
+
+
+@pytest.mark.parametrize(
+    ("library", "count", "formats"),
+    [
+        ("compressed_tensors", 40, set(FORMATS)),
+        ("modelopt", 8, {"float", "nvfp4", *EIGHT_BITS}),
+        ("auto_round", 8, {"float", "int4", "int8_group_w8a16"}),
+    ],
+)
+def test_each_modules_weights_are_the_librarys(tmp_path, library, count, formats):
+    if find_spec(library) is None:
+        pytest.skip(f"{library} comes with the writers extra")
+    script = Path(__file__).with_name("mixed_checkpoints.py")
+    done = run_python(script, library, count, tmp_path / "written.pt", TORCHDYNAMO_DISABLE="1")
+    assert done.returncode == 0, done.stderr[-4000:]
+    seen = set()
+    for text, tensors, meant in torch.load(tmp_path / "written.pt"):
+        for layer in range(4):
+            seen.add(check_layer(json.loads(text), tensors, meant, f"model.layers.{layer}.mlp.experts"))
+    assert seen == formats
+
+
+def check_layer(config, tensors, meant, prefix):
+    own = {name.removeprefix(f"{prefix}."): t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
+    weights = ExpertWeights.from_checkpoint(own, config, prefix=prefix)
+    w13, w2 = weights.dequantize()
+    for expert in range(weights.num_experts):
+        for name, got in zip(("gate_proj", "up_proj", "down_proj"), (*w13[expert].chunk(2), w2[expert]), strict=True):
+            want, quantizes_inputs = meant[f"{prefix}.{expert}.{name}"]
+            # compressed-tensors gives FP4 weights in bf16, after it has rounded their scales to that.
+            rtol = 2**-7 if want.dtype == torch.bfloat16 else 1e-6
+            torch.testing.assert_close(got, want.float(), rtol=rtol, atol=0)
+            assert (weights._format.inputs is not None) == quantizes_inputs
+    assert read_quantization(config).scheme_of(f"{prefix}.0.up_proj").weight_format().name == weights.format
+    try:
+        unnamed = ExpertWeights.from_checkpoint(own, config)
+    except ValueError as error:
+        assert "pass prefix" in str(error)
+    else:
+        assert unnamed.format == weights.format
+        torch.testing.assert_close(unnamed.dequantize(), (w13, w2), rtol=0, atol=0)
+    return weights.format
