@@ -197,6 +197,11 @@ def test_an_outlier_channel_costs_weight_only_formats_nothing(format, dtype, tok
     assert (one_expert(x, weights, place) - want).norm() < torch.finfo(dtype).eps * want.norm()
 
 
+@pytest.mark.parametrize("format", ["int8_group_w8a16 16", "fp8_block_w8a16 64 32"])
+def test_weight_only_scales_follow_interleaved_rows_and_a_short_last_group(format, place):
+    MoeCase("", 5, 72, 40, 2, 1, format=format, interleaved=True).verify(place.device, place.backend)
+
+
 @pytest.mark.parametrize("exponent", [-40, 24])
 def test_int4_takes_scales_far_from_1(exponent, place):
     w13, w2 = floats(device=place.device)

@@ -184,6 +184,11 @@ def test_the_two_tests_above_cover_transformers_list_and_ours():
     assert {name.replace("-", "_").removeprefix("intel/") for name in (*methods, *METHODS)} <= tested
 
 
+@pytest.mark.parametrize("scales", ["scale", "weight_scale"])
+def test_pairs_of_e2m1_in_int8_are_not_taken_for_int8_without_a_config(scales):
+    assert_reads(written_layer(partial(deepseek, names=("weight", scales))), None, "mxfp4")
+
+
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("sym", [False, None])
 def test_gptq_goes_by_its_stored_zero_points_and_a_0_borrows_from_the_next(version, sym):

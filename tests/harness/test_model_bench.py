@@ -328,6 +328,14 @@ def test_an_unknown_model_type_is_read_by_its_architecture(tmp_path, monkeypatch
     assert layers_of(written(tmp_path, sizes | values)) == (None, ExpertSizes(3, 32, 16, 8, 2))
 
 
+def test_the_outer_scheme_of_a_multimodal_model_comes_first(tmp_path):
+    inner = {"text_config": SMALL | with_groups(INT4_GROUP)}
+    assert read_format(Config.find(written(tmp_path, inner))) == "int4 32 1"
+    assert (
+        read_format(Config.find(written(tmp_path, inner | {"quantization_config": {"quant_algo": "NVFP4"}}))) == "nvfp4"
+    )
+
+
 def test_a_malformed_scheme_is_named(tmp_path):
     scheme = {"quant_method": "compressed-tensors", "config_groups": [1]}
     with pytest.raises(FileError, match=r"config_groups \[1\]; expected an object"):

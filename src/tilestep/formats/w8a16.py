@@ -27,14 +27,14 @@ class WeightOnly(WeightFormat):
 
 
 class _RowsWeightOnly(WeightOnly):
-    has_matvec = True
-
     @property
     def max_block_k(self) -> int:
         return 128  # A step's weights are widened into registers.
 
 
 class Int8W8A16(_RowsWeightOnly, RowScaled):
+    """The kernels for a few tokens would spill registers as they widened its codes, so it takes the tiled ones."""
+
     name = "int8_w8a16"
     code_dtypes = (torch.int8,)
 
@@ -57,9 +57,9 @@ class Int8GroupW8A16(WeightOnly):
     group_size: int = 128
 
     def __post_init__(self) -> None:
-        if type(self.group_size) is not int or self.group_size not in BLOCK_SIDES:
+        if type(self.group_size) is not int or self.group_size not in (16, *BLOCK_SIDES):
             raise ValueError(
-                f'group_size is {self.group_size!r}; expected 32, 64 or 128, or the format "int8_w8a16" for whole rows'
+                f'group_size is {self.group_size!r}; expected 16, 32, 64 or 128, or "int8_w8a16" for whole rows'
             )
 
     @property

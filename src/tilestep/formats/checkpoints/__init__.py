@@ -103,8 +103,8 @@ def _reader(stored: Stored, scheme: Scheme) -> tuple[_Reader, str]:
         return packed.read_signed_int4, "int4"
     # DeepSeek holds its pairs of e2m1 in int8, with scales under names that no writer of int8 uses.
     deepseek = "scale" in stored or "weight_scale_inv" in stored or scheme.may_be_mxfp4 or scheme.codes == "mxfp4"
-    if dtype == torch.int8 and not deepseek:
-        return eight_bit.read_int8, "int8"
     scales = stored.tensors.get("weight_scale")
+    if dtype == torch.int8 and not deepseek and (scales is None or scales.dtype in FLOATS):
+        return eight_bit.read_int8, "int8"
     nvfp4 = scheme.codes == "nvfp4" if scales is None else scales.dtype == E4M3
     return (fp4.read_nvfp4, "nvfp4") if nvfp4 else (fp4.read_mxfp4, "mxfp4")

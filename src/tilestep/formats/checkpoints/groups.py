@@ -12,16 +12,15 @@ from tilestep.formats.schemes import Scheme
 
 def group_size(stored: Stored, name: str, k: int, groups: int, scheme: Scheme, bits: int = 4) -> int:
     """The size that cuts K inputs into so many groups. It is the config's, if that has one."""
-    least = 16 if bits == 4 else 32
     sizes = [scheme.group_size] if scheme.group_size else [WHOLE_ROW, *GROUP_SIZES, max(k // max(groups, 1), 1)]
     fitting = [size for size in sizes if groups == (ceil_div(k, size) if size > 0 else 1)]
     if not fitting:
         expected = f"the config's group size of {scheme.group_size} and bits {bits}"
-        expected = expected if scheme.group_size else f"a group size of {least} to 128"
+        expected = expected if scheme.group_size else "a group size of 16 to 128"
         stored.refuse(name, f"has {groups} groups for {k} inputs; expected {expected}")
     size = next((size for size in fitting if k % size == 0), fitting[0])
-    if size != WHOLE_ROW and size % least:
-        stored.refuse(name, f"has groups of {size} inputs, and only multiples of {least} are served")
+    if size != WHOLE_ROW and size % 16:
+        stored.refuse(name, f"has groups of {size} inputs, and only multiples of 16 are served")
     return size
 
 

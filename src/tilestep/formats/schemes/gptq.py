@@ -1,6 +1,5 @@
 """The configs of GPTQ and AWQ, and of AutoRound, which writes their layouts."""
 
-import contextlib
 import re
 
 from tilestep.formats.schemes.names import Matcher, experts_of, listed_modules, not_converted, within
@@ -57,20 +56,22 @@ def read_auto_round(config: Section) -> Quantization:
     """An entry of `extra_config` is a module's name or a regular expression, and holds what differs for it."""
     extra = {name: or_refusal(_auto_round, config | own) for name, own in config.sections("extra_config").items()}
     rules, usual = listed_modules(extra), or_refusal(_auto_round, config)
+    endings: dict[Scheme, list[str]] = {}
     for name, scheme in extra.items():
-        rules.append(Rule(_ends_with_or_finds(name), scheme))
+        if re.fullmatch(r"[\w.]+", name):
+            endings.setdefault(scheme, []).append(name)
+        else:
+            rules.append(Rule(config.regex("extra_config", name).search, scheme))
+    rules += [Rule(_ends_with(names), scheme) for scheme, names in endings.items()]
     names = config.names(config.spelling("block_name_to_quantize", "to_quant_block_names"))
     if blocks := tuple(block.strip() for name in names for block in name.split(",")):
         return Quantization(UNQUANTIZED, [*rules, Rule(lambda module: module.startswith(blocks), usual)])
     return Quantization(usual, rules)
 
 
-def _ends_with_or_finds(name: str) -> Matcher:
-    if not re.fullmatch(r"[\w.]+", name):
-        with contextlib.suppress(re.error):
-            return re.compile(name).search
-    ending = f".{name}"
-    return lambda module: module.endswith(ending)
+def _ends_with(names: list[str]) -> Matcher:
+    wanted = set(names)
+    return lambda module: any(module[dot.end() :] in wanted for dot in re.finditer(r"\.", module))
 
 
 def _auto_round(config: Section) -> Scheme:

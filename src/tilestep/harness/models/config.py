@@ -67,6 +67,9 @@ class Config:
         for nest in _NESTS:
             if isinstance(inner := values.get(nest), dict):
                 nested = True
+                # Engines read the outer scheme first. A model that was quantised again may keep its old one inside.
+                if values.get("quantization_config"):
+                    inner = inner | {"quantization_config": values["quantization_config"]}
                 values = inner | {key: values[key] for key in _INHERITED if key in values and inner.get(key) is None}
         # transformers refuses a size of 2048.0.
         values |= {k: int(v) for k, v in values.items() if type(v) is float and v.is_integer() and _SIZE.search(k)}
