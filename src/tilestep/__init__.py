@@ -20,6 +20,7 @@ from tilestep.moe.router.router import Router
 from tilestep.moe.weights import ExpertWeights
 from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
+from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "compute_slot_mapping",
     "dispatch_gmm_combine_decode",
     "fused_moe",
+    "gated_delta_commit",
     "gated_delta_fn",
     "gated_delta_update",
     "load_tuned",

@@ -7,7 +7,7 @@ from tilestep._core.checks import FLOATS, check_int
 from tilestep.moe.router.router import Router
 from tilestep.moe.warmup import plan_layer
 from tilestep.moe.weights import ExpertWeights
-from tilestep.recurrent.gated_delta.warmup import every_form, plan_forms
+from tilestep.recurrent.gated_delta.warmup import every_form, plan_commit, plan_forms
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 
@@ -55,6 +55,7 @@ def warmup(
         raise ValueError("a delta-rule layer's kernels are compiled for its pools; pass conv_states and states")
     forms = every_form(weights.device, backend)
     plan_forms(forms, weights, conv_states, states, dtype or weights.conv_weight.dtype, backend)
+    plan_commit(weights, conv_states, states, backend)
 
 
 def _refuse_given(owner: str, **arguments: object) -> None:

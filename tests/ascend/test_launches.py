@@ -93,7 +93,8 @@ DELTA_LAYERS = {
 def test_the_delta_rules_update(compiled, layer):
     run(delta.UpdateCase("", [1], **DELTA_LAYERS[layer]))
     run(delta.UpdateCase("", [3], accepted=[1], other_rows=1, **DELTA_LAYERS[layer]))
-    assert "ascend_delta_update" in {kernel.name for kernel in compiled}
+    run(delta.CommitCase("", [3], accepted=[2], **DELTA_LAYERS[layer]))
+    assert {"ascend_delta_update", "delta_commit"} <= {kernel.name for kernel in compiled}
     require_sound(compiled)
 
 

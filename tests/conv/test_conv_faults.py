@@ -214,3 +214,14 @@ def test_an_update_ignores_autocast(sequences, dtype, other):
     x, state, weight = (torch.ones(shape, dtype=dtype) for shape in [(sequences, 8), (sequences, 8, 3), (8, 4)])
     with torch.autocast("cpu", dtype=other):
         assert_same(causal_conv1d_update(x, state, weight), 4 * x)
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize("prefilled", [0, 3, 8])
+def test_a_nan_spoils_exactly_the_windows_that_hold_it(where, activation, prefilled):
+    """Even a tap of zero passes it on, and so does the pool."""
+    x, weight = where.floats([[1, 2, NAN, 4, 5, 6, 7, 8]]), where.floats([[1, 0, -1, 0]])
+    state, options = where.floats([[[0, 0, 0]]]), {"activation": activation, "backend": where.backend}
+    pieces = [causal_conv1d_fn(x[:, :prefilled], weight, None, state, where.ints([0, prefilled]), **options)]
+    pieces += [causal_conv1d_update(x[:, t : t + 1], state, weight, **options) for t in range(prefilled, 8)]
+    assert torch.cat(pieces, 1).isnan().tolist() == [[False] * 2 + [True] * 4 + [False] * 2]

@@ -5,10 +5,11 @@ import torch
 from helpers import CPU, assert_same, cloned
 
 from tilestep import BackendError, ExpertWeights, GatedDeltaWeights, warmup
-from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase
+from tilestep.harness.families.delta.cases import CommitCase, PrefillCase, UpdateCase
 
 PREFILL = PrefillCase("", [70, 2], checkpoints=[64, 0], other_rows=1)
 UPDATE = UpdateCase("", [3, 2], accepted=[1, 2])
+COMMIT = CommitCase("", [3, 3], accepted=[3, 2])
 LAYER = {
     "conv_weight": torch.ones(64, 4),
     "A_log": torch.ones(2),
@@ -79,6 +80,18 @@ def assert_refused(case, name, change, error, message, backend):
         (UPDATE, "max_query_len", lambda a: -1, ValueError, "expected the longest sequence's length"),
         (UPDATE, "state_indices", lambda a: a["state_indices"][:, :2], ValueError, "needs one for each"),
         (UPDATE, "conv_states", lambda a: a["conv_states"][..., :4], ValueError, r"needs width - 2 \+ 3 = 5"),
+        (COMMIT, "weights", lambda a: None, TypeError, "weights must be a GatedDeltaWeights, got NoneType"),
+        (COMMIT, "conv_states", lambda a: a["conv_states"][..., :2], ValueError, "conv_states has 2 columns"),
+        (COMMIT, "states", lambda a: a["states"][:, :1], ValueError, "states has shape"),
+        (COMMIT, "states", lambda a: a["states"][:1].expand(8, -1, -1, -1), ValueError, "states is written"),
+        (COMMIT, "state_indices", lambda a: None, TypeError, "state_indices must be a tensor"),
+        (COMMIT, "state_indices", lambda a: a["state_indices"][:, :0], ValueError, "at least one column"),
+        (COMMIT, "state_indices", lambda a: a["state_indices"].to("meta"), ValueError, "state_indices is on meta"),
+        (COMMIT, "num_accepted_tokens", lambda a: None, TypeError, "num_accepted_tokens must be a tensor"),
+        (COMMIT, "num_accepted_tokens", lambda a: [3, 2], TypeError, "num_accepted_tokens must be a tensor"),
+        (COMMIT, "num_accepted_tokens", lambda a: torch.tensor([1]), ValueError, "num_accepted_tokens has shape"),
+        (COMMIT, "null_block_id", lambda a: 0.5, TypeError, "null_block_id"),
+        (COMMIT, "backend", lambda a: "cuda", ValueError, "backend"),
     ],
 )
 def test_bad_arguments(case, name, change, error, message):
@@ -93,7 +106,11 @@ def test_ascend_refuses_a_prefill():
 @pytest.mark.parametrize(
     ("case", "name", "change", "message"),
     [
-        (PREFILL, "checkpoint_offsets", lambda a: a["checkpoint_offsets"] // 2, "expected a multiple of 64"),
+        (COMMIT, "num_accepted_tokens", lambda a: a["num_accepted_tokens"] + 1, r"tokens\[0\] is 4; expected 1 to 3"),
+        (COMMIT, "num_accepted_tokens", lambda a: a["num_accepted_tokens"] - 2, r"tokens\[1\] is 0; expected 1 to 3"),
+        (COMMIT, "state_indices", lambda a: a["state_indices"] + 50, "expected a line below 8"),
+        (COMMIT, "state_indices", lambda a: a["state_indices"] * torch.tensor([1, 1, -1]), "last accepted token's"),
+        (COMMIT, "state_indices", lambda a: a["state_indices"][:, [0, 1, 0]], "nothing else in the call uses"),
         (PREFILL, "checkpoint_indices", lambda a: a["state_indices"].flip(0), "nothing else in the call uses"),
         (PREFILL, "checkpoint_indices", lambda a: a["state_indices"] + 50, "expected a line below 6"),
         (PREFILL, "token_indices", lambda a: a["token_indices"] // 2, "a row that no other token uses"),

@@ -108,18 +108,45 @@ def test_a_step_with_no_draft_starts_from_the_last_accepted_column(where):
     assert verified(case, arguments).isfinite().all()
 
 
-def test_a_checkpoint_is_the_state_after_that_many_of_the_sequences_own_tokens(off_ascend):
-    case = PrefillCase("", [130, 200], SMALL, checkpoints=[128, 64])
+@pytest.mark.parametrize(("first", "second"), [(128, 64), (96, 2)])
+def test_a_checkpoint_is_the_state_after_that_many_of_the_sequences_own_tokens(off_ascend, first, second):
+    case = PrefillCase("", [130, 200], SMALL, checkpoints=[first, second])
     whole = case.arguments(off_ascend.device, off_ascend.backend)
-    cut = {name: torch.cat([whole[name][:128], whole[name][130:194]]) for name in ("qkvz", "ba")}
-    cut = {**cloned(whole), **cut, "query_start_loc": off_ascend.ints([0, 128, 192])}
+    cut = {name: torch.cat([whole[name][:first], whole[name][130 : 130 + second]]) for name in ("qkvz", "ba")}
+    cut = {**cloned(whole), **cut, "query_start_loc": off_ascend.ints([0, first, first + second])}
     verified(case, whole)
     case.run({**cut, "checkpoint_offsets": None, "checkpoint_indices": None})
     for pool in POOLS:
         assert_same(whole[pool][whole["checkpoint_indices"]], cut[pool][cut["state_indices"]])
 
 
-@pytest.mark.parametrize(("offset", "line"), [(0, 0), (-64, 0), (128, 0), (32, 0), (64, -1), (64, 99), (64, 3)])
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 4), (torch.float32, 8)])
+def test_a_checkpoint_may_be_at_any_offset(off_ascend, dtype, width):
+    """The offsets lie within the conv's history, on each side of a chunk's end, and at the sequence's end."""
+    lengths, offsets = zip((1, 1), (1, 1), (2, 1), (9, 2), (5, 5), (66, 63), (66, 65), (128, 1), (129, 96), strict=True)
+    case = PrefillCase("", lengths, SMALL, width, dtype, fresh=[1, 3], checkpoints=offsets)
+    case.verify(off_ascend.device, off_ascend.backend)
+
+
+def test_a_checkpoint_is_not_spoilt_by_a_later_nan(off_ascend):
+    case = PrefillCase("", [40], SMALL, checkpoints=[30])
+    arguments = case.arguments(off_ascend.device, off_ascend.backend)
+    arguments["qkvz"][30] = arguments["ba"][30] = torch.nan
+    verified(case, arguments)
+    assert all(arguments[pool][arguments["checkpoint_indices"]].isfinite().all() for pool in POOLS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("repeats", [1, 8], ids=["few", "many"])
+def test_checkpoints_within_chunks_at_a_real_size(gpu, repeats):
+    lengths, offsets = [1200, 1, 130], [1030, 1, 96]
+    case = PrefillCase("", lengths + [1, 70] * repeats, (4, 8, 128, 128), checkpoints=offsets + [0, 33] * repeats)
+    case.verify(gpu.device)
+
+
+@pytest.mark.parametrize(
+    ("offset", "line"), [(0, 0), (-64, 0), (128, 0), (66, 0), (32, -1), (64, -1), (64, 99), (64, 3)]
+)
 def test_a_checkpoint_that_is_not_one_stores_nothing(off_ascend, offset, line):
     case = PrefillCase("", [65], SMALL, checkpoints=[offset], null_block_id=3)
     arguments = case.arguments(off_ascend.device, off_ascend.backend)
@@ -139,13 +166,57 @@ def test_a_nan_stays_in_its_own_sequence(off_ascend):
     assert_same(got, want)
 
 
-@pytest.mark.parametrize("column", [0, -1], ids=["b", "a"])
-def test_a_nan_in_one_gate_is_not_hidden(off_ascend, column):
-    case = PrefillCase("", [5, 6], SMALL)
-    arguments = case.arguments(off_ascend.device, off_ascend.backend)
-    arguments["ba"][7, column] = torch.nan
-    spoilt = case.run(arguments).isnan().any(1)
-    assert spoilt[7:].all() and not spoilt[:5].any()
+def _hides_no_nan(case, where):
+    """Sequences 0 to 5 have a NaN in their middle token's q, k, v, z, b and a. Sequence 6 has none."""
+    arguments, length = case.arguments(where.device, where.backend), case.lengths[0]
+    places = [*(("qkvz", 16 * part + 3) for part in range(4)), ("ba", 0), ("ba", 1)]
+    for sequence, (name, column) in enumerate(places):
+        arguments[name][sequence * length + length // 2, column] = torch.nan
+    want, got = case.expected(arguments), case.run(arguments)
+    assert want.out.view(7, -1).isnan().any(1).tolist() == [True] * 6 + [False]
+    assert got[want.out.isnan()].isnan().all() and got[-length:].isfinite().all()
+    assert all(arguments[pool][getattr(want, pool).isnan()].isnan().all() for pool in POOLS)
+
+
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_a_prefill_hides_no_nan(off_ascend, length):
+    _hides_no_nan(PrefillCase("", [length] * 7, SMALL), off_ascend)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [UpdateCase("", [1] * 7, SMALL), UpdateCase("", [3] * 7, SMALL, state_dtype=torch.bfloat16, accepted=[1] * 7)],
+    ids=["decode", "verify"],
+)
+def test_an_update_hides_no_nan(where, case):
+    _hides_no_nan(case, where)
+
+
+# Each is A_log and a. In fp32, exp(A_log) overflows or underflows, or 1 + exp(a) loses the digits of exp(a).
+EXTREME_GATES = [(100, -200), (100, -101), (100, 0), (20, -21), (14, -15), (4, -4.5), (3, -3.9), (-200, 1e30), (-5, 99)]
+
+
+def _takes_extreme_gates(kind, lengths, where):
+    case = kind("", lengths, (1, len(EXTREME_GATES), 16, 16), dtype=torch.float32)
+    arguments, (a_log, a) = case.arguments(where.device, where.backend), where.floats(EXTREME_GATES).t()
+    arguments["weights"].A_log.copy_(a_log)
+    arguments["weights"].dt_bias.zero_()
+    arguments["ba"][:, len(a) :] = a
+    assert verified(case, arguments).isfinite().all()
+    # With no write, a state only decays. For the first head, it stays as it is.
+    arguments["ba"][:, : len(a)], line = -200, arguments["state_indices"][0]
+    before, want = arguments["states"][line].clone(), case.expected(arguments).states[line]
+    case.run(arguments)
+    torch.testing.assert_close(arguments["states"][line], want, rtol=1e-4, atol=1e-12)
+    assert_same(arguments["states"][line, 0], before[0])
+
+
+def test_a_prefill_takes_extreme_gates(off_ascend):
+    _takes_extreme_gates(PrefillCase, [3, 1], off_ascend)
+
+
+def test_an_update_takes_extreme_gates(where):
+    _takes_extreme_gates(UpdateCase, [1], where)
 
 
 @pytest.mark.parametrize("starts", [[2, 5, 7], [0, 3, -1], [0, 4, 99], [-3, 4, 9]])
@@ -228,7 +299,7 @@ def test_value_heads_never_race_for_their_key_heads_conv_state(gpu, case):
     assert differences == 0
 
 
-@pytest.mark.parametrize("checkpoint", [192, 1024, 1088, 1152])
+@pytest.mark.parametrize("checkpoint", [192, 1000, 1024, 1088, 1100, 1152])
 def test_a_long_prompt_stores_a_checkpoint_wherever_the_scan_reports(gpu_kernels, checkpoint):
     """The scan reports after 1,024 tokens and at the end."""
     PrefillCase("", [1152], SMALL, checkpoints=[checkpoint]).verify(gpu_kernels.device, gpu_kernels.backend)
@@ -253,7 +324,7 @@ def test_a_captured_prefill_replays_with_new_lengths(gpu):
     fixed = case.arguments(gpu.device)
     graph, result = captured(lambda: case.run(fixed))
     for lengths in ([1, 0, 398, 1], [130, 1, 200, 3], [0, 0, 0, 0]):
-        step = replace(case, lengths=lengths, spare_tokens=400 - sum(lengths), checkpoints=[64, 64, 192, 0], fresh=[2])
+        step = replace(case, lengths=lengths, spare_tokens=400 - sum(lengths), checkpoints=[64, 1, 150, 0], fresh=[2])
         arguments = step.arguments(gpu.device)
         for name in [name for name, value in fixed.items() if torch.is_tensor(value)]:
             fixed[name].copy_(arguments[name])

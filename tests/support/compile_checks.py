@@ -139,6 +139,7 @@ def delta_rule(target):
     )
     only_the_variant_that_runs()
     run(delta.prefill((1, 1, 256, 256), 1, 2))
+    run(delta.CommitCase("", [2], delta.QWEN, accepted=[2]))
 
 
 def every_format(target):

@@ -127,6 +127,8 @@ def delta(device):
             replace(update, lengths=[2] * batch, accepted=[1] * batch),
         ):
             case.run(shifted(replace(case, **varied).arguments(device, "triton"), batch % 4) | pools)
+        commit = delta_cases.CommitCase("", [1 + batch % 3] * batch, heads, accepted=[2] * batch)
+        commit.run(shifted(commit.arguments(device, "triton"), batch % 4) | pools)
 
 
 def linear(device):

@@ -36,7 +36,7 @@ def gated_delta_fn(
     line `state_indices[i]` of conv_states, [lines, 2 Hk K + Hv V, width - 1 or more], and of states, [lines, Hv, V, K].
     It starts from them where `has_initial_state[i]`, and from zeros otherwise (the default). Both are updated in place.
 
-    Both states as they stand after `checkpoint_offsets[i]` tokens, a multiple of 64, are also stored in line
+    Both states as they stand after `checkpoint_offsets[i]` tokens are also stored in line
     `checkpoint_indices[i]`. With `token_indices`, packed token t is row `token_indices[t]` of qkvz, ba and out, and no
     other row is read or written.
 
@@ -74,7 +74,8 @@ def gated_delta_update(
 
     For speculation, state_indices is [sequences, at least max_query_len]. With `num_accepted_tokens[i] = a`, sequence i
     starts from the state in column a - 1's line, and its state after token j goes to column j's line. The conv uses
-    column 0's line, as `causal_conv1d_update` does.
+    column 0's line, as `causal_conv1d_update` does. Call `gated_delta_commit` before anything but another such step
+    reads those lines.
     """
     result: Any = out
     call = DeltaCall(

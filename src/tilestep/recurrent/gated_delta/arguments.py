@@ -19,7 +19,7 @@ from tilestep._core.sizes import at_most
 from tilestep.recurrent.batch import StateBatch, check_starts
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
-CHECKPOINT_ALIGNMENT = 64  # Every back end's chunks divide this.
+CHECKPOINT_ALIGNMENT = 64  # Every back end's chunks divide this, so a checkpoint at a multiple of it cuts none.
 # Below this, a token's decay is zero to fp32. The floor keeps sums of log decays small enough to subtract exactly.
 MIN_LOG_DECAY = -60.0
 
@@ -83,18 +83,23 @@ def check_weights_type(weights: object) -> None:
         raise TypeError(f"weights must be a GatedDeltaWeights, got {type(weights).__name__}")
 
 
+def check_pools(weights: GatedDeltaWeights, conv_states: Tensor, states: Tensor) -> None:
+    heads, device, width = weights._heads, weights.device, weights._width
+    check_tensor("conv_states", conv_states, FLOATS, ("lines", heads.conv_dim, "columns"), device=device)
+    if (columns := conv_states.shape[2]) < width - 1:
+        raise ValueError(f"conv_states has {columns} columns; a width of {width} needs at least {width - 1}")
+    state = ("lines", heads.num_v_heads, heads.head_v_dim, heads.head_k_dim)
+    check_tensor("states", states, FLOATS, state, device=device)
+
+
 def check_call(call: DeltaCall) -> None:
     call.weights._check()
-    heads, device, width = call.weights._heads, call.weights.device, call.weights._width
+    heads, device = call.weights._heads, call.weights.device
     check_tensor("qkvz", call.qkvz, FLOATS, ("tokens", heads.conv_dim + heads.value_dim), device=device)
     rows = check_int("the number of tokens", call.qkvz.shape[0], 0, MAX_COUNT)
     check_tensor("ba", call.ba, FLOATS, (rows, 2 * heads.num_v_heads), device=device)
     check_optional("out", call.out, (call.qkvz.dtype,), (rows, heads.value_dim), device=device)
-    check_tensor("conv_states", call.conv_states, FLOATS, ("lines", heads.conv_dim, "columns"), device=device)
-    if (columns := call.conv_states.shape[2]) < width - 1:
-        raise ValueError(f"conv_states has {columns} columns; a width of {width} needs at least {width - 1}")
-    state = ("lines", heads.num_v_heads, heads.head_v_dim, heads.head_k_dim)
-    check_tensor("states", call.states, FLOATS, state, device=device)
+    check_pools(call.weights, call.conv_states, call.states)
     check_optional("token_indices", call.token_indices, INDICES, ("tokens",), device=device)
     check_int("the length of token_indices", call.num_tokens, 0, MAX_COUNT)
     if call.query_start_loc is not None or not call.is_update:
@@ -139,8 +144,6 @@ def check_values(call: DeltaCall) -> None:
     if call.num_accepted_tokens is None and call.state_indices.dim() == 2:
         written["state_indices"] = call.state_indices[:, 0]
     if (offsets := call.checkpoint_offsets) is not None and call.checkpoint_indices is not None:
-        wrong = (offsets > 0) & (offsets % CHECKPOINT_ALIGNMENT != 0)
-        refuse_values("checkpoint_offsets", offsets, wrong, f"a multiple of {CHECKPOINT_ALIGNMENT}")
         written["checkpoint_indices"] = torch.where(offsets > 0, call.checkpoint_indices, -1)
     has_tokens = call.query_start_loc is None or call.query_start_loc.diff() > 0
     taken = call.state_indices.new_empty(0)

@@ -4,6 +4,8 @@ It takes one sequence after another, so every operation has the same shapes, and
 On a CPU that also keeps a sequence's state in the cache.
 """
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +16,7 @@ from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT, MIN_L
 from tilestep.recurrent.gated_delta.heads import Heads
 
 _CHUNK = CHECKPOINT_ALIGNMENT
+_SOFTPLUS_IS_EXP = -20.0  # Below this, softplus(x) is exp(x) to fp32.
 _NEGLIGIBLE_LOG_DECAY = -40.0  # A smaller factor could make subnormal numbers, which a CPU multiplies very slowly.
 
 
@@ -43,7 +46,7 @@ class _Layer:
     def __init__(self, call: DeltaCall) -> None:
         weights, self.call, self.heads, self.is_line = call.weights, call, call.weights._heads, call.batch.is_line
         self.conv = Filter(weights.conv_weight, weights.conv_bias, True, (call.qkvz, call.conv_states))
-        self.rate, self.dt_bias = -weights.A_log.float().exp(), weights.dt_bias.float()
+        self.a_log, self.dt_bias = weights.A_log.float(), weights.dt_bias.float()
         self.columns: list[list[int]] = []
         self.checkpoints: list[tuple[int, int]] = []
         if call.num_accepted_tokens is not None:
@@ -63,27 +66,30 @@ class _Layer:
         if not sequence.has_initial:
             history, state = torch.zeros_like(history), torch.zeros_like(state)
         checkpoint, checkpoint_line = self.checkpoints[sequence.number] if self.checkpoints else (0, -1)
-        stepwise = call.is_update or length == 1
-        for start in range(0, length, length if stepwise else _CHUNK):
-            end = length if stepwise else min(start + _CHUNK, length)
+        if not (0 < checkpoint <= length and self.is_line(checkpoint_line)):
+            checkpoint = 0
+        stepwise, oldest = call.is_update or length == 1, []
+        size = 1 if stepwise else _CHUNK
+        for start, end in pairwise([*range(0, checkpoint, size), *range(checkpoint, length, size), length]):
             x, z, b, a = split_projections(self.heads, qkvz[start:end], ba[start:end])
             window = torch.cat([history, x])
             inputs, history = self._inputs(window, b, a), window[end - start :]
             if stepwise:
-                steps = []
-                for token in range(length):
-                    o, state = _step(state, *(each[token] for each in inputs))
-                    steps.append(o)
-                    if drafts and self.is_line(drafts[token]):
-                        call.states[drafts[token]] = state
-                o = torch.stack(steps)
+                o, state = _step(state, *(each[0] for each in inputs))
+                # The next token sees what it would read from the pools, if it came in a step of its own.
+                o, state = o[None], state.to(call.states.dtype).float()
+                history = history.to(conv_lines.dtype).float()
             else:
                 o, state = _chunk(state, *inputs)
             out[start:end] = self._gated_norm(o, z)
-            if end == checkpoint and end % _CHUNK == 0 and self.is_line(checkpoint_line):
+            if drafts:
+                oldest.append(window[:1])
+                if self.is_line(drafts[start]):
+                    call.states[drafts[start]] = state
+            if end == checkpoint:
                 conv_lines[checkpoint_line, :kept], call.states[checkpoint_line] = history, state
         if drafts:
-            conv_lines[sequence.line, : len(window) - 1] = window[1:]
+            conv_lines[sequence.line, : kept + length - 1] = torch.cat([*oldest[1:], history])
         else:
             conv_lines[sequence.line, :kept], call.states[sequence.line] = history, state
 
@@ -94,7 +100,7 @@ class _Layer:
         qk = y[:, : 2 * heads.key_dim].view(tokens, 2, heads.num_k_heads, -1)
         qk = qk * qk.square().sum(3, keepdim=True).add_(1e-6).rsqrt_()
         qk[:, 0] *= heads.head_k_dim**-0.5
-        log_decay = F.softplus(a + self.dt_bias).mul_(self.rate).clamp_(min=MIN_LOG_DECAY)
+        log_decay = _log_decay(a + self.dt_bias, self.a_log)
         v = y[:, 2 * heads.key_dim :].view(tokens, heads.num_v_heads, -1)
         return qk, v, b.float().sigmoid() * heads.max_beta, log_decay
 
@@ -112,6 +118,12 @@ def split_projections(heads: Heads, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, .
     parts = qkvz.unflatten(1, (heads.num_k_heads, -1)).split([heads.head_k_dim] * 2 + [values] * 2, 2)
     q, k, v, z, b, a = (part.flatten(1) for part in (*parts, *ba.unflatten(1, (heads.num_k_heads, -1)).chunk(2, 2)))
     return torch.cat([q, k, v], 1), z, b, a
+
+
+def _log_decay(x: Tensor, a_log: Tensor) -> Tensor:
+    """-exp(A_log) * softplus(x). Far below zero x joins A_log in one exponent, so that neither factor overflows."""
+    softplus = F.softplus(x.clamp(min=_SOFTPLUS_IS_EXP))
+    return (x - _SOFTPLUS_IS_EXP).clamp_(max=0).add_(a_log).exp_().mul_(softplus).neg_().clamp_(min=MIN_LOG_DECAY)
 
 
 def _step(state: Tensor, qk: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:

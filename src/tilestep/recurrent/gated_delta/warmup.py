@@ -10,6 +10,8 @@ from torch import Tensor
 from tilestep._core.checks import INDICES
 from tilestep.recurrent.gated_delta.api import delta_operator, prefill_refusal
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
+from tilestep.recurrent.gated_delta.commit.api import commit_operator
+from tilestep.recurrent.gated_delta.commit.arguments import CommitCall
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 
@@ -54,3 +56,9 @@ def plan_forms(
         )  # fmt: skip
         call = (weights, qkvz, ba, conv_states, states, *batch, form.is_update, 1, None, out, backend)
         delta_operator.find_plan(DeltaCall._make(call))
+
+
+def plan_commit(weights: GatedDeltaWeights, conv_states: Tensor, states: Tensor, backend: str | None) -> None:
+    """Compile `gated_delta_commit` for int32 index tensors. Nothing is run."""
+    index = torch.empty(1, dtype=torch.int32, device=weights.device)
+    commit_operator.find_plan(CommitCall(weights, conv_states, states, index, index, None, backend))

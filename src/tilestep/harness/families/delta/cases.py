@@ -10,6 +10,7 @@ from torch import Tensor
 from tilestep.harness.cases import Arguments, Case, Mismatch, Random, for_oracle, require_close, starts_of
 from tilestep.harness.families.delta import oracle
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
+from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 HeadSizes = tuple[int, int, int, int]  # Hk, Hv, K and V.
@@ -180,3 +181,27 @@ class UpdateCase(DeltaCase):
 
     def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
         return self, {**arguments, **{name: arguments[name][:tokens] for name in ("qkvz", "ba", "state_indices")}}
+
+
+@dataclass(frozen=True)
+class CommitCase(DeltaCase):
+    """`lengths` are those of the verify step before it. Its result is the pool of states."""
+
+    accepted: Sequence[int] = ()
+
+    def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
+        columns = max([1, *self.lengths])
+        lines, step = self._common(Random(device, seed), backend, columns, columns - 1)
+        layer = {name: step[name] for name in ("weights", "conv_states", "states", "null_block_id", "backend")}
+        return {**layer, "state_indices": lines, "num_accepted_tokens": lines.new_tensor(self.accepted)}
+
+    def run(self, arguments: Arguments) -> Tensor:
+        gated_delta_commit(**arguments)
+        return arguments["states"]
+
+    def expected(self, arguments: Arguments) -> Any:
+        return oracle.commit(**for_oracle(arguments))
+
+    def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
+        for name, want in zip(("conv_states", "states"), expected, strict=True):
+            require_close(name, arguments[name], want)

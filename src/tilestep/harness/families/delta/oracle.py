@@ -111,3 +111,24 @@ def gated_delta(
                 if count_so_far == t + 1 and is_line(line):
                     after.conv_states[line, :, :kept], after.states[line] = inputs[:, t + 1 :], now
     return after
+
+
+def commit(
+    weights: GatedDeltaWeights,
+    conv_states: Tensor,
+    states: Tensor,
+    state_indices: Tensor,
+    num_accepted_tokens: Tensor,
+    null_block_id: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The pools once column 0's line holds what the next verify step would have started from."""
+    new_conv_states, new_states, kept = conv_states.clone(), states.clone(), weights.conv_weight.shape[1] - 1
+    for row, accepted in zip(state_indices, num_accepted_tokens.tolist(), strict=True):
+        lines = row.reshape(-1).tolist()
+        column = min(max(accepted, 1), len(lines)) - 1
+        pair = lines[0], lines[column]
+        if all(0 <= line < min(len(states), len(conv_states)) and line != null_block_id for line in pair):
+            first = min(column, conv_states.shape[2] - kept)
+            new_conv_states[lines[0], :, :kept] = conv_states[lines[0], :, first : first + kept]
+            new_states[lines[0]] = states[lines[column]]
+    return new_conv_states, new_states

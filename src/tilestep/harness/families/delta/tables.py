@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from tilestep.harness.cases import Case
-from tilestep.harness.families.delta.cases import HeadSizes, PrefillCase, UpdateCase
+from tilestep.harness.families.delta.cases import CommitCase, HeadSizes, PrefillCase, UpdateCase
 
 _RAGGED = PrefillCase("prefill, ragged", [1, 0, 67, 3, 2, 18, 1], padding=[3, 6], fresh=[4, 5], spare_tokens=5)
 _SPECULATIVE = UpdateCase(
@@ -21,6 +21,7 @@ CHECKS: list[Case] = [
     PrefillCase("prefill, every option", [20, 2, 1], (1, 1, 32, 16), 8, torch.float16, padding=[1], **_OPTIONS),  # type: ignore[arg-type]
     PrefillCase("prefill, a bf16 pool at width 1", [5, 1], (1, 1, 16, 80), 1, state_dtype=torch.bfloat16),
     PrefillCase("prefill, checkpoints", [130, 64, 3], (1, 1, 16, 16), fresh=[0], checkpoints=[64, 64, 64]),
+    PrefillCase("prefill, checkpoints within chunks", [140, 1, 5], (1, 2, 16, 16), checkpoints=[70, 1, 2]),
     PrefillCase("prefill, a long prompt", [1090], (1, 1, 16, 16)),
     PrefillCase("prefill, scattered rows", [1, 11, 2], padding=[2], spare_tokens=1, other_rows=4),
     PrefillCase("prefill, heads of 256", [34, 1], (1, 1, 256, 256)),
@@ -33,6 +34,10 @@ CHECKS: list[Case] = [
     replace(_SPECULATIVE, label="update, speculative at width 1", heads=(1, 1, 16, 16), width=1, fresh=[0]),
     replace(_SPECULATIVE, label="update, speculative and scattered", heads=(1, 1, 16, 16), other_rows=3),
     replace(_SPECULATIVE, label="update, six value heads to a key head", heads=(2, 12, 16, 16)),
+    CommitCase("commit, every count", [4] * 7, padding=[4], accepted=[1, 2, 3, 4, 2, 0, 9]),
+    CommitCase("commit, no sequences", []),
+    CommitCase("commit, odd heads", [3] * 3, (3, 6, 130, 50), 8, padding=[1], accepted=[2, 3, 3], **_OPTIONS),  # type: ignore[arg-type]
+    CommitCase("commit, a bf16 pool at width 1", [2], width=1, state_dtype=torch.bfloat16, accepted=[2]),
 ]
 
 QWEN: HeadSizes = (16, 32, 128, 128)  # Qwen3.5-35B's and Qwen3-Next's.

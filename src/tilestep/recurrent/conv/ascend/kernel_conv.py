@@ -122,7 +122,7 @@ def ascend_conv_prefill(
                     )  # fmt: skip
                 convolve_tokens(
                     x, x_token_stride, x_channel_stride, channels, history, tl.minimum(length, WIDTH - 1), taps, bias,
-                    out, out_token_stride, out_channel_stride, WIDTH, SILU,
+                    out, out_token_stride, out_channel_stride, WIDTH, SILU, state_ptr, False,
                 )  # fmt: skip
         else:
             ptrs, mask = tile_at(out, out_token_stride, out_channel_stride, first, length, channels, BLOCK_T, BLOCK_D)
@@ -168,6 +168,7 @@ def ascend_conv_update(
     SILU: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_W: tl.constexpr,
+    ROUNDS_HISTORY: tl.constexpr,
 ) -> None:
     """A job is one whole sequence on one block of channels. Its state is stored first, since `out` may be x.
 
@@ -206,7 +207,7 @@ def ascend_conv_update(
             )  # fmt: skip
             convolve_tokens(
                 x, x_token_stride, x_channel_stride, channels, history, length, taps, bias,
-                out, out_token_stride, out_channel_stride, WIDTH, SILU,
+                out, out_token_stride, out_channel_stride, WIDTH, SILU, state_ptr, ROUNDS_HISTORY,
             )  # fmt: skip
         else:
             for token in range(length):

@@ -6,7 +6,7 @@ Every mask is an upper bound. Ascend's compiler drops most other forms, and may 
 import triton
 import triton.language as tl
 
-from tilestep._device.math import silu
+from tilestep._device.math import narrow, silu
 
 
 @triton.jit
@@ -129,6 +129,7 @@ def keep_tokens(
     """Store the inputs from `first` to `end` at the start of the line."""
     for column in range(end - first):
         row = _token(x_ptr, token_stride, channel_stride, channels, history, first + column, WIDTH)
+        row = narrow(row, line_ptr.dtype.element_ty)
         store_vector(line_ptr + tl.cast(column, tl.int64) * COLUMN_STRIDE, CHANNEL_STRIDE, channels, row)
 
 
@@ -147,15 +148,22 @@ def convolve_tokens(
     out_channel_stride: tl.tensor,
     WIDTH: tl.constexpr,
     SILU: tl.constexpr,
+    pool_ptr: tl.tensor,
+    ROUNDS_HISTORY: tl.constexpr,
 ) -> None:
-    """Store the first `count` outputs, one at a time. They go from the last backwards, so `out` may be x."""
+    """Store the first `count` outputs, one at a time. They go from the last backwards, so `out` may be x.
+
+    If it ROUNDS_HISTORY, a token sees those before it as the pool would hold them.
+    """
     for done in range(count):
         token = count - 1 - done
         y = bias
         for j in range(WIDTH):
-            y += _row(taps, j) * _token(
-                x_ptr, token_stride, channel_stride, channels, history, token + j - WIDTH + 1, WIDTH
-            )
+            x = _token(x_ptr, token_stride, channel_stride, channels, history, token + j - WIDTH + 1, WIDTH)
+            if ROUNDS_HISTORY:
+                if j < WIDTH - 1:
+                    x = narrow(x, pool_ptr.dtype.element_ty).to(tl.float32)
+            y += _row(taps, j) * x
         tl.debug_barrier()
         row_ptr = out_ptr + tl.cast(token, tl.int64) * out_token_stride
         store_vector(row_ptr, out_channel_stride, channels, silu(y, False) if SILU else y)

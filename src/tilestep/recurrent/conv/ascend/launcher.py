@@ -24,7 +24,7 @@ def launch_of(call: ConvCall, target: Target, channel_last: bool) -> Launch:
     strided = bool(not channel_last or (state is not None and state.stride(1) != 1) or not has_packed_weight(call))
     block_t, block_d = _tile(isinstance(call, Prefill), dim, width, strided, target)
     args = {**bind(call, 1 if channel_last else None), "BLOCK_D": block_d, "BLOCK_T": block_t}
-    args["BLOCK_W"] = next_pow2(width)
+    args.update(BLOCK_W=next_pow2(width), ROUNDS_HISTORY=False)
     # These strides are 0 for an axis of one element, and the compiler refuses a stride of 0.
     args.update({name: args[name] or 1 for name in ("COLUMN_STRIDE", "STATE_CHANNEL_STRIDE")})
     kernel = ascend_conv_prefill if isinstance(call, Prefill) else ascend_conv_update

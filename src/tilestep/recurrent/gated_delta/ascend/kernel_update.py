@@ -9,7 +9,7 @@ import triton.language as tl
 from tilestep._device.indexing import grid_stride_range, load_index
 from tilestep._device.math import narrow, sigmoid
 from tilestep.recurrent.conv.ascend.kernel_tiles import load_vector, store_vector, tile_at
-from tilestep.recurrent.gated_delta.kernel_gates import gated_norm, inverse_length, log_decay_of
+from tilestep.recurrent.gated_delta.kernel_gates import as_stored, gated_norm, inverse_length, log_decay_of
 from tilestep.recurrent.kernel_batch import history_column, load_state_index, update_bounds
 
 
@@ -214,6 +214,7 @@ def ascend_delta_update(
                         head_ptr + target * POOL_LINE_STRIDE, V_STRIDE, K_STRIDE, first_row, V, K, ROWS, BLOCK_K
                     )
                     tl.store(new_ptrs, narrow(state, pool_ptr.dtype.element_ty), mask=new_mask)
+                state = as_stored(state, pool_ptr)
         tl.debug_barrier()
         for token in range(start, start + length):
             row, found = _row_of(rows_ptr, rows_stride, token, num_rows)

@@ -97,4 +97,6 @@ def _conv(call: DeltaCall, target: Target, args: dict[str, Any]) -> Launch:
         given["accepted_ptr"] = replace(
             lines, aligned=False, offset=lines.offset + skipped, nbytes=lines.nbytes - skipped
         )
-    return replace(launch, args={**launch.args, **given, "state_indices_stride": 1, "accepted_stride": 1})
+    given.update(state_indices_stride=1, accepted_stride=1)
+    given["ROUNDS_HISTORY"] = call.conv_states.dtype not in (torch.float32, call.qkvz.dtype)
+    return replace(launch, args={**launch.args, **given})

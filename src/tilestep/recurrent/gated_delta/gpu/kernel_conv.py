@@ -50,6 +50,26 @@ def _widened(rows: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _history_after(
+    qkvz: tl.tuple,
+    batch: tl.tuple,
+    column_ptrs: tl.tensor,
+    mask: tl.tensor,
+    history: tl.tuple,
+    start: tl.tensor,
+    tokens: tl.tensor,
+    KEPT: tl.constexpr,
+) -> tl.tuple:
+    """The last KEPT inputs after a sequence's first `tokens`. If those are fewer, some of its `history` remains."""
+    count = tl.minimum(tokens, KEPT)
+    last = _load_tokens(qkvz, batch, column_ptrs, mask, start + tokens - count, count, KEPT)
+    for i in tl.static_range(KEPT):
+        if i < count:
+            history = history[1:] + (last[i].to(tl.float32),)
+    return history
+
+
+@triton.jit
 def _advance_lines(
     qkvz: tl.tuple,
     batch: tl.tuple,
@@ -66,18 +86,14 @@ def _advance_lines(
 ) -> None:
     """Leave the sequence's last inputs in its line, and those before its checkpoint in that line."""
     kept: tl.constexpr = conv.width - 1
-    count = tl.minimum(length, kept)
-    last = _load_tokens(qkvz, batch, column_ptrs, mask, start + length - count, count, kept)
-    for i in tl.static_range(kept):
-        if i < count:
-            history = history[1:] + (last[i].to(tl.float32),)
-    # Every thread must have read the old columns before another overwrites them.
-    tl.debug_barrier()
     offset, checkpoint_line = load_checkpoint(batch, checkpoints, sequence, length)
     if offset > 0:
-        before = _load_tokens(qkvz, batch, column_ptrs, mask, start + offset - kept, count, kept)
+        before = _history_after(qkvz, batch, column_ptrs, mask, history, start, offset, kept)
         store_rows(channel_ptrs + checkpoint_line * conv.line_stride, conv.column_stride, before, mask, 0, kept, kept)
-    store_rows(channel_ptrs + line * conv.line_stride, conv.column_stride, history, mask, 0, kept, kept)
+    last = _history_after(qkvz, batch, column_ptrs, mask, history, start, length, kept)
+    # Every thread must have read the old columns before another overwrites them.
+    tl.debug_barrier()
+    store_rows(channel_ptrs + line * conv.line_stride, conv.column_stride, last, mask, 0, kept, kept)
 
 
 @triton.jit

@@ -143,6 +143,7 @@ def delta_scan(
     state = tl.load(state_ptrs, mask=mask & resumes, other=0.0).to(tl.float32)
     done = 0
     # A store of the state inside the loop over chunks would cost it registers, so a span ends at the checkpoint.
+    # The chunks start anew there, as `delta_solve`'s do.
     while done < length:
         end = tl.where(done < checkpoint, checkpoint, length)
         if span > 0:
@@ -150,7 +151,7 @@ def delta_scan(
         for offset in tl.range(done, end, CHUNK, num_stages=STAGES):
             state = _chunk(
                 mixed_ptr, squares_ptr, scales_ptr, qkvz, out, sizes, norm, batch, head, first_row,
-                (start + offset).to(tl.int64), length - offset, state, CHUNK, NORMS, PTX,
+                (start + offset).to(tl.int64), end - offset, state, CHUNK, NORMS, PTX,
             )  # fmt: skip
         if span > 0:
             tl.debug_barrier()  # One thread makes the atomic, and its release must cover the stores of all.

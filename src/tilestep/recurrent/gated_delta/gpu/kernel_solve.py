@@ -20,6 +20,7 @@ from tilestep._device.pdl import pdl_wait_then_release
 from tilestep.recurrent.gated_delta.gpu.kernel_norm import head_rows
 from tilestep.recurrent.gated_delta.gpu.kernel_steps import (
     find_chunk,
+    load_checkpoint,
     load_gates,
     matmul,
     open_sequence,
@@ -88,42 +89,24 @@ def _inverse_lengths(products: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def delta_solve(
+def _solve_chunk(
     mixed_ptr: tl.tensor,
     squares_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    progress_ptr: tl.tensor,
-    out: tl.tuple,
     sizes: tl.tuple,
     gates: tl.tuple,
     batch: tl.tuple,
-    span: tl.int32,
+    first_head: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
     HEADS: tl.constexpr,
-    SLICES: tl.constexpr,
     CHUNK: tl.constexpr,
     LEVELS: tl.constexpr,
     PTX: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
-    """A program takes one chunk of HEADS value heads, which share their q and k. If it is padding, it zeroes `out`.
-
-    With 32 heads and HEADS = 2, program 17 has heads 2 and 3 of the second chunk number.
-
-    `squares` is [heads, tokens, 2, CHUNK]. It gets a token's row of (I + A)^-1, and its row of the weights that
-    o gives u. `scales` is [heads, tokens, NUM_SCALES]. Both go by the token, so a short sequence takes little room.
-    """
-    pdl_wait_then_release(PDL)
-    programs: tl.constexpr = sizes.v_heads // HEADS
-    first_head = tl.program_id(0) % programs * HEADS
-    sequence, start, length, valid, offset = find_chunk(batch, tl.program_id(0) // programs, CHUNK)
-    _, live, _ = open_sequence(batch, None, sequence, start, valid, False)
-    if ~live | (offset >= length):
-        for head in range(first_head, first_head + HEADS):
-            _zero_outputs(out, sizes, batch, head, start + offset, tl.minimum(length - offset, CHUNK))
-        return
-
-    first, tokens = (start + offset).to(tl.int64), tl.arange(0, CHUNK)
-    inside = tokens < length - offset
+    """Store the squares and scales of up to `count` packed tokens from `first`."""
+    tokens = tl.arange(0, CHUNK)
+    inside = tokens < count
     q_ptr = mixed_ptr + first * sizes.conv_dim + first_head // sizes.group * sizes.K
     q_ptrs, mask = token_tile(q_ptr, sizes.conv_dim, sizes.K, CHUNK, sizes.BLOCK_K)
     q = tl.load(q_ptrs, mask=mask & inside[:, None], other=0.0)
@@ -132,9 +115,6 @@ def delta_solve(
     all_gates: tl.tuple = ()
     for member in tl.static_range(HEADS):
         all_gates += (load_gates(gates, sizes, first_head + member, rows, found, PTX),)
-    if (span > 0) & (offset == 0):
-        for entry in tl.static_range(HEADS * SLICES):
-            tl.store(progress_ptr + (sequence * sizes.v_heads + first_head) * SLICES + entry, 0)
 
     dtype: tl.constexpr = mixed_ptr.dtype.element_ty
     q_scale, kk = _inverse_lengths(matmul(q, tl.trans(q), None, PTX)), matmul(k, tl.trans(k), None, PTX)
@@ -157,10 +137,67 @@ def delta_solve(
         tl.store(scale_ptrs, tl.reshape(tl.join(even, odd), [CHUNK, NUM_SCALES]), mask=inside[:, None])
         # Below the diagonal this is at most beta, which is at most 2. Above it, it could overflow.
         between = tl.exp2(tl.minimum(g[:, None] - origin[None, :], 1.0, tl.PropagateNan.ALL))
-        square_ptrs, square_mask = square_tile(squares_ptr, place, length - offset, CHUNK)
+        square_ptrs, square_mask = square_tile(squares_ptr, place, count, CHUNK)
         tl.store(square_ptrs + CHUNK, narrow(qk * between, dtype), mask=square_mask)
         systems += ((kk * between).to(tl.float32 if dtype == tl.float32 else tl.float16),)
     for member in tl.static_range(HEADS):
         place = (first_head + member) * num_tokens + first
-        square_ptrs, square_mask = square_tile(squares_ptr, place, length - offset, CHUNK)
+        square_ptrs, square_mask = square_tile(squares_ptr, place, count, CHUNK)
         tl.store(square_ptrs, narrow(_invert(systems[member], LEVELS, PTX), dtype), mask=square_mask)
+
+
+@triton.jit
+def delta_solve(
+    mixed_ptr: tl.tensor,
+    squares_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    progress_ptr: tl.tensor,
+    out: tl.tuple,
+    sizes: tl.tuple,
+    gates: tl.tuple,
+    batch: tl.tuple,
+    checkpoints: tl.tuple,
+    span: tl.int32,
+    HEADS: tl.constexpr,
+    SLICES: tl.constexpr,
+    CHUNK: tl.constexpr,
+    LEVELS: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program takes one chunk of HEADS value heads, which share their q and k. If it is padding, it zeroes `out`.
+
+    With 32 heads and HEADS = 2, program 17 has heads 2 and 3 of the second chunk number.
+
+    The chunks start anew at a checkpoint. With CHUNK = 64, 200 tokens and a checkpoint at 96, they start at 0, 64, 96
+    and 160. The second chunk number takes those at 64 and 96, so the grid is the same with any checkpoints.
+
+    `squares` is [heads, tokens, 2, CHUNK]. It gets a token's row of (I + A)^-1, and its row of the weights that
+    o gives u. `scales` is [heads, tokens, NUM_SCALES]. Both go by the token, so a short sequence takes little room.
+    """
+    pdl_wait_then_release(PDL)
+    programs: tl.constexpr = sizes.v_heads // HEADS
+    first_head = tl.program_id(0) % programs * HEADS
+    sequence, start, length, valid, offset = find_chunk(batch, tl.program_id(0) // programs, CHUNK)
+    _, live, _ = open_sequence(batch, None, sequence, start, valid, False)
+    checkpoint, _ = load_checkpoint(batch, checkpoints, sequence, length)
+    if ~live | (offset >= length) | (checkpoint < 0):  # It never is negative. Asking starts its loads with the others.
+        for head in range(first_head, first_head + HEADS):
+            _zero_outputs(out, sizes, batch, head, start + offset, tl.minimum(length - offset, CHUNK))
+        return
+
+    if (span > 0) & (offset == 0):
+        for entry in tl.static_range(HEADS * SLICES):
+            tl.store(progress_ptr + (sequence * sizes.v_heads + first_head) * SLICES + entry, 0)
+    first = offset + tl.where(offset + CHUNK > checkpoint, checkpoint % CHUNK, 0)
+    if first < length:
+        _solve_chunk(
+            mixed_ptr, squares_ptr, scales_ptr, sizes, gates, batch, first_head, (start + first).to(tl.int64),
+            length - first, HEADS, CHUNK, LEVELS, PTX,
+        )  # fmt: skip
+    # This short chunk has its own copy of the code, since a loop over both would spill registers for every chunk.
+    if (offset < checkpoint) & (checkpoint < offset + CHUNK):
+        _solve_chunk(
+            mixed_ptr, squares_ptr, scales_ptr, sizes, gates, batch, first_head, (start + offset).to(tl.int64),
+            checkpoint - offset, HEADS, CHUNK, LEVELS, PTX,
+        )  # fmt: skip

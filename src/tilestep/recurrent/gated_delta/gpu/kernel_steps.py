@@ -5,11 +5,8 @@ import triton.language as tl
 
 from tilestep._device.indexing import load_index
 from tilestep._device.math import dot_operand, sigmoid
-from tilestep.recurrent.gated_delta import arguments
 from tilestep.recurrent.gated_delta.kernel_gates import log_decay_of
 from tilestep.recurrent.kernel_batch import find_segment, load_state_index, segment_bounds
-
-_CHECKPOINT_ALIGNMENT = tl.constexpr(arguments.CHECKPOINT_ALIGNMENT)
 
 
 @triton.jit
@@ -79,7 +76,7 @@ def load_checkpoint(
 ) -> tuple[tl.tensor, ...]:
     """A live sequence's checkpoint offset, which is 0 if nothing is to be stored, and its line."""
     offset, line = _entry(checkpoints.offsets, sequence), _entry(checkpoints.lines, sequence)
-    stores = (offset > 0) & (offset <= length) & (offset % _CHECKPOINT_ALIGNMENT == 0) & is_line(batch, line)
+    stores = (offset > 0) & (offset <= length) & is_line(batch, line)
     return tl.where(stores, offset, 0).to(tl.int32), line
 
 

@@ -10,8 +10,15 @@ from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_release, pdl_wait, pdl_wait_then_release
 from tilestep.recurrent.conv.gpu.kernel_filter import apply_filter, fetch_bias
 from tilestep.recurrent.conv.gpu.kernel_rows import load_history, store_rows
-from tilestep.recurrent.gated_delta.gpu.kernel_steps import is_line, load_gates, open_sequence, row_of, value_column
-from tilestep.recurrent.gated_delta.kernel_gates import gated_norm, inverse_length
+from tilestep.recurrent.gated_delta.gpu.kernel_steps import (
+    is_line,
+    load_checkpoint,
+    load_gates,
+    open_sequence,
+    row_of,
+    value_column,
+)
+from tilestep.recurrent.gated_delta.kernel_gates import as_stored, gated_norm, inverse_length
 from tilestep.recurrent.kernel_batch import history_column, update_bounds
 
 _Q, _K, _V, _Z = map(tl.constexpr, range(4))
@@ -198,6 +205,7 @@ def delta_update(
     batch: tl.tuple,
     has_initial: tl.tuple,
     drafts: tl.tuple,
+    checkpoints: tl.tuple,
     max_query_len: tl.int32,
     PREFETCH: tl.constexpr,
     CLUSTER: tl.constexpr,
@@ -210,7 +218,8 @@ def delta_update(
     With 16 key heads and 32 value heads, cluster 17 has key head 1 of sequence 1, and so value heads 2 and 3. With
     CLUSTER = 2 each has a program, and with CLUSTER = 1 one program takes them in turn. A value head goes through all
     of the sequence's tokens with its whole state in registers. Both convolve q and k, and the last one stores their
-    history, once the other has read it.
+    history, once the other has read it. What passes from one token to the next is rounded as the pools would round it,
+    so a step of several tokens has the bits of as many steps of one.
 
     IN_PREFILL, it takes only the one-token sequences. The scan before it never touches those, so the two run side by
     side. One program waits for the scan, so that this kernel's end means the end of both.
@@ -235,6 +244,8 @@ def delta_update(
             return
         length = tl.full([], 1, tl.int32)
     line, live, resumes = open_sequence(batch, has_initial, sequence, start, valid, not IN_PREFILL)
+    if IN_PREFILL:
+        checkpoint, checkpoint_line = load_checkpoint(batch, checkpoints, sequence, length)
     source, first_column = line, tl.full([], 0, tl.int64)
     if drafts is not None:
         column = history_column(
@@ -267,8 +278,8 @@ def delta_update(
             row, found, loaded, beta, log_decay = ahead
             ahead = _load_token(qkvz, batch, gates, sizes, head, start + token + 1, token + 1 < length, PTX)
             x = loaded.to(tl.float32)
-            window = history + (x,)
-            inputs = tl.where(filtered, apply_filter(window, taps, bias, conv.width, True, PTX), x)
+            inputs = tl.where(filtered, apply_filter(history + (x,), taps, bias, conv.width, True, PTX), x)
+            window = history + (x if loaded.dtype == conv.pool_ptr.dtype.element_ty else as_stored(x, conv.pool_ptr),)
             o, state = _step(state, _normalise_keys(inputs, sizes), beta, tl.exp(log_decay), sizes)
             # Every thread must have read the old states before another overwrites them.
             tl.debug_barrier()
@@ -280,6 +291,13 @@ def delta_update(
                 stores = is_line(batch, target)
             if stores:
                 tl.store(head_ptr + target * pool.line_stride + offsets, narrow(state, pool.ptr.dtype.element_ty), mask)
+            if IN_PREFILL:
+                if checkpoint > 0:
+                    copy_ptr = head_ptr + checkpoint_line * pool.line_stride
+                    tl.store(copy_ptr + offsets, narrow(state, pool.ptr.dtype.element_ty), mask)
+                    copy_ptrs = line_ptrs + (checkpoint_line - line) * conv.line_stride
+                    _store_window(conv, copy_ptrs, owned, window, token, length, False)
+            state = as_stored(state, pool.ptr)
             z = _part(inputs, _Z, sizes.BLOCK_V)
             y = gated_norm(o, z, norm_weight, norm.eps, sizes.V, norm.silu_gate, PTX)
             _store_head(out, sizes, head, row, found, y)

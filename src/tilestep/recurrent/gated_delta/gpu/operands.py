@@ -144,6 +144,7 @@ def bind(call: DeltaCall, target: Target) -> dict[str, Any]:
         "batch": _batch(call),
         "has_initial": None if call.has_initial_state is None else _entries(call.has_initial_state),
         "drafts": _drafts(call),
+        "checkpoints": None,
         "PTX": target.has_ptx,
         "PDL": target.supports_pdl,
     }

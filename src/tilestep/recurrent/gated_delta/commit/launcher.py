@@ -1,0 +1,58 @@
+"""Turning a commit into its one launch."""
+
+from torch import Tensor
+
+from tilestep._core.intmath import ceil_div, floor_pow2
+from tilestep._core.sizes import exact
+from tilestep._runtime.launch import Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
+from tilestep._runtime.target import Target
+from tilestep.recurrent.gated_delta.commit.arguments import CommitCall
+from tilestep.recurrent.gated_delta.commit.kernel_commit import delta_commit
+from tilestep.recurrent.gated_delta.tiles import block_of
+
+_CHANNELS, _STATE_ELEMENTS = 1024, 4096  # What one job moves.
+_STRIDED_BYTES = 192  # What an element costs on Ascend's chip, where a transfer pads it to 32 bytes.
+
+
+def plan(call: CommitCall, target: Target) -> Pipeline:
+    """One kernel serves every batch."""
+    heads, indices = call.weights._heads, call.state_indices
+    channels, elements = _CHANNELS, _STATE_ELEMENTS
+    if target.ascend:
+        channels = floor_pow2(target.shared_bytes // (_STRIDED_BYTES * call.weights._width))
+        if call.states.stride(3) != 1:
+            elements = floor_pow2(target.shared_bytes // _STRIDED_BYTES)
+    block_d, block_k = min(channels, block_of(heads.conv_dim)), block_of(heads.head_k_dim)
+    rows = min(elements // block_k, block_of(heads.head_v_dim))
+    conv_jobs, head_jobs = ceil_div(heads.conv_dim, block_d), ceil_div(heads.head_v_dim, rows)
+    sequence_jobs = conv_jobs + heads.num_v_heads * head_jobs
+    args = {
+        **call.batch.kernel_args(),
+        **_strides(call.conv_states, "CONV_LINE_STRIDE", "CHANNEL_STRIDE", "COLUMN_STRIDE"),
+        **_strides(call.states, "POOL_LINE_STRIDE", "HEAD_STRIDE", "V_STRIDE", "K_STRIDE"),
+        "conv_ptr": pointer(call.conv_states, is_aligned(call.conv_states)),
+        "pool_ptr": pointer(call.states, is_aligned(call.states)),
+        "num_columns": call.num_columns,
+        "max_conv_accepted": call.max_conv_accepted,
+        "indices_column_stride": stride_of(indices, 1) if indices.dim() == 2 else 0,
+        "DIM": heads.conv_dim,
+        "KEPT": call.weights._width - 1,
+        "K": heads.head_k_dim,
+        "V": heads.head_v_dim,
+        "BLOCK_D": block_d,
+        "BLOCK_K": block_k,
+        "ROWS": rows,
+        "CONV_JOBS": conv_jobs,
+        "HEAD_JOBS": head_jobs,
+        "SEQUENCE_JOBS": sequence_jobs,
+        "PDL": target.supports_pdl,
+    }
+    pipeline = Pipeline(target, call.states.device)
+    pipeline.add(grid_stride_launch(delta_commit, call.batch.num_seqs * sequence_jobs, args, target, wait=Wait.FIRST))
+    return pipeline
+
+
+def _strides(pool: Tensor, *names: str) -> dict[str, int]:
+    """A pool's strides are compiled in. Ascend's compiler refuses the 0 that an axis of one element may have."""
+    return {name: exact(pool.stride(axis)) or 1 for axis, name in enumerate(names)}
