@@ -22,6 +22,7 @@ CHECKS = [
             "every_narrow_case",
             "every_block_case",
             "every_delta_case",
+            "verify_sums_as_decode",
             "every_linear_case",
             "ascend_kernels",
             "every_dtype_triple",

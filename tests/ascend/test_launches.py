@@ -98,6 +98,14 @@ def test_the_delta_rules_update(compiled, layer):
     require_sound(compiled)
 
 
+def test_the_delta_rule_with_a_narrower_conv_pool_and_a_transposed_state(compiled):
+    for kind in (delta.UpdateCase, delta.CommitCase):
+        case = kind("", [3], (2, 4, 128, 128), dtype=FP32, accepted=[2])
+        given = case.arguments(CPU, "ascend")
+        case.run(given | {"conv_states": given["conv_states"].to(BF16).contiguous(), "states": given["states"].mT})
+    require_sound(compiled)
+
+
 @pytest.mark.parametrize("case", TABLES, ids=lambda case: case.label)
 def test_block_tables(compiled, case):
     run(case)

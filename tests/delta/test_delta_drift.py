@@ -47,6 +47,7 @@ def errors(case, arguments):
 TABLE = [(-0.01, 0, 0.003, 0.01), (-1e-4, 0, 0.005, 0.03), (-1e-3, -5, 0.005, 0.07), (-1e-3, -9, 0.01, 0.8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("log_decay", "b", "fp16_bound", "bf16_bound"), TABLE)
 @pytest.mark.parametrize("place", ["torch", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_long_decode_drifts_no_further_than_vllms(gpu, place, log_decay, b, fp16_bound, bf16_bound):

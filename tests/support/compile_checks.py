@@ -142,6 +142,16 @@ def delta_rule(target):
     run(delta.CommitCase("", [2], delta.QWEN, accepted=[2]))
 
 
+def verify_sums_as_decode(target):
+    """With any pool, a verify step adds its terms in the order of a plain step, and so has its bits."""
+    for state_dtype in (torch.float32, torch.bfloat16):
+        with watch_compiles() as compiled:
+            for drafts in (0, 3):
+                run(replace(delta.update(delta.QWEN, 1, drafts), state_dtype=state_dtype))
+        first, *others = map(summed_layouts, compiled)
+        assert first and len(others) == 3 and all(each == first for each in others)
+
+
 def every_format(target):
     """A decode and a prefill at a real size, on the matrix units."""
     for format, tokens in product(FORMATS.values(), (8, 4096)):
