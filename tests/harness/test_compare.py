@@ -248,6 +248,25 @@ def test_a_model_with_a_missing_or_foreign_part_gets_a_message(copy, damage, mes
     assert code == 2 and message in text
 
 
+def test_nan_in_both_models_is_a_failure_and_no_agreement(copy):
+    tensors = safetensors.load_file("model.safetensors")
+    tensors["model.norm.weight"] = torch.full_like(tensors["model.norm.weight"], torch.nan)
+    safetensors.save_file(tensors, "spoilt", {"format": "pt"})
+    (copy / "spoilt").replace("model.safetensors")
+    code, text = briefly(copy)
+    assert code == 2 and "the stock model gives NaN log probabilities" in text and "agreement" not in text
+
+
+@pytest.mark.parametrize(("tokens", "when"), [(8, "for the text"), (1, "as it generates")])
+def test_nan_from_our_experts_is_a_failure(folder, monkeypatch, tokens, when):
+    def spoilt(x, *arguments, **options):
+        return fused_moe(x, *arguments, **options) * (torch.nan if len(x) == tokens else 1)
+
+    monkeypatch.setattr("tilestep.integrations.transformers.experts.layer.fused_moe", spoilt)
+    code, text = briefly(folder)
+    assert code == 2 and f"int8 experts gives NaN log probabilities {when}" in " ".join(text.split())
+
+
 def test_generation_is_greedy_whatever_the_model_prefers(copy):
     before = briefly(copy)[1].partition("prefill")[0]
     edit(copy / "generation_config.json", num_beams=2, num_return_sequences=2, return_dict_in_generate=True)

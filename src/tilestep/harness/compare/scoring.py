@@ -65,7 +65,7 @@ def compare(
     if (highest := int(torch.cat([tokens, trial.prompt[0]]).max())) >= known:
         raise ValueError(f"cannot use the model {name}: its tokenizer gives token {highest}, but it has only {known}")
     step("running the stock model")
-    stock = trial.run()
+    stock = trial.run("the stock model")
     step("quantising the experts")
     handle = _quantize(model, format, machine)
     step("running with tilestep")
@@ -76,7 +76,7 @@ def compare(
     with middle.register_forward_pre_hook(
         lambda _, args, kwargs: seen.append([*args, *kwargs.values()]), with_kwargs=True
     ):
-        ours = trial.run()
+        ours = trial.run(f"the model with tilestep's {format} experts")
     x, ids, factors = max(seen, key=lambda inputs: len(inputs[0]))
     weights, activation = middle.tilestep.weights(middle), middle.tilestep.stock.activation
     layer = Layer(f"{Path(name).name} {layer_name}", weights, x, ids, factors, activation)
@@ -115,17 +115,23 @@ class _Trial:
     new_tokens: int
 
     @torch.no_grad()
-    def run(self) -> Scores:
+    def run(self, who: str) -> Scores:
+        """Raises for NaN, whose argmax would pass for a token on which two broken models agree."""
         if self.tokens.is_cuda:  # Compilation and the libraries' start-up are not the model's speed.
             self._score()
             self._generate(2)
         start = time.perf_counter()
         loss, predictions = self._score()
         scoring = time.perf_counter() - start
-        generated, speed = self._generate(self.new_tokens)
+        if math.isnan(loss):
+            raise ValueError(f"{who} gives NaN log probabilities for the text, so there is nothing to compare")
+        generated, speed, has_nan = self._generate(self.new_tokens)
+        if has_nan:
+            raise ValueError(f"{who} gives NaN log probabilities as it generates, so there is nothing to compare")
         tensors = [*self.model.parameters(), *self.model.buffers()]
         size = sum(tensor.nbytes for tensor in tensors)
-        return Scores(math.exp(loss), predictions, generated, size, len(predictions) / scoring, speed)
+        perplexity = torch.tensor(loss, dtype=torch.float64).exp().item()  # math.exp would raise for a huge loss.
+        return Scores(perplexity, predictions, generated, size, len(predictions) / scoring, speed)
 
     def _score(self) -> tuple[float, Tensor]:
         """The mean loss of the text's tokens after the first, and the model's own choice for each."""
@@ -137,16 +143,19 @@ class _Trial:
             predictions.append(logits.argmax(1).cpu())
         return loss / (len(self.tokens) - 1), torch.cat(predictions)
 
-    def _generate(self, count: int) -> tuple[str, float]:
-        """Greedy text, and its tokens a second after the first."""
+    def _generate(self, count: int) -> tuple[str, float, bool]:
+        """Greedy text, its tokens a second after the first, and whether any log probability was NaN."""
         clock = _Clock()
         mask = torch.ones_like(self.prompt)
         # Whatever generation_config.json says.
-        greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
-        out = self.model.generate(self.prompt, attention_mask=mask, max_new_tokens=count, streamer=clock, **greedy)
+        greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
+        out = self.model.generate(
+            self.prompt, attention_mask=mask, max_new_tokens=count, streamer=clock, output_logits=True, **greedy
+        )
         ticks = clock.ticks[1:]  # The first is the prompt.
         speed = (len(ticks) - 1) / (ticks[-1] - ticks[0]) if len(ticks) > 1 else math.nan
-        return self.tokenizer.decode(out[0, self.prompt.shape[1] :], skip_special_tokens=True), speed
+        text = self.tokenizer.decode(out.sequences[0, self.prompt.shape[1] :], skip_special_tokens=True)
+        return text, speed, any(logits.log_softmax(-1).isnan().any() for logits in out.logits)
 
 
 @dataclass
