@@ -10,6 +10,7 @@ from helpers import assert_same
 from tiny_models import logits, structure, tiny, transformers
 
 from tilestep import ExpertWeights
+from tilestep.formats import FORMATS
 from tilestep.integrations.transformers import patch
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -97,9 +98,44 @@ def test_transformers_loads_the_model_again(tmp_path, kind, format, keep):
         ("mixtral", "int4", ["model.layers.0"], "no float experts beside int4"),
     ],
 )
-def test_a_checkpoint_that_transformers_could_not_load_again_gets_a_warning(tmp_path, kind, format, keep, reason):
+def test_a_checkpoint_that_transformers_could_not_load_makes_it_raise(tmp_path, kind, format, keep, reason):
     with pytest.warns(UserWarning, match=f"{reason}.*will not load the experts of this checkpoint"):
         quantised(kind, format, keep_float=keep)[0].save_pretrained(tmp_path)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).model_type == kind  # As vLLM reads it.
+    with pytest.raises(ValueError, match=f"{reason}.*load it with vLLM.*or load the original checkpoint and patch it"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", ["qwen3_moe", "granitemoe"])
+def test_every_format_comes_back_with_its_weights_or_fails_with_the_way_out(tmp_path, kind, format):
+    pytest.importorskip("compressed_tensors")
+    model = tiny(kind, **SIZES, moe_intermediate_size=128)
+    name = next(iter(patch(model, format, group_size=-1 if format == "int4" else 128).replaced))
+    try:
+        model.save_pretrained(tmp_path)
+        loaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    except (RuntimeError, ValueError) as error:
+        assert format != "float" and re.search("the original checkpoint,? and patch it", str(error))
+        return
+    assert not any(report.values())
+    ours, theirs = model.get_submodule(name), loaded.get_submodule(name)
+    assert_same((theirs.gate_up_proj.detach(), theirs.down_proj.detach()), ours.tilestep.weights(ours).dequantize())
+
+
+def test_a_model_that_is_saved_over_an_unreadable_one_loads(tmp_path):
+    quantised("mixtral", "int8")[0].save_pretrained(tmp_path)
+    model = tiny("mixtral")
+    model.save_pretrained(tmp_path)
+    assert_same(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+
+
+def test_a_model_of_which_only_a_part_was_patched_writes_no_weights(tmp_path):
+    model = tiny("mixtral")
+    patch(model.model, "fp8")
+    with pytest.raises(RuntimeError, match=r"only a part of it was given to patch.*patch the whole model"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
 
 
 def test_a_float_layer_is_ignored_by_its_name_in_the_checkpoint(tmp_path):

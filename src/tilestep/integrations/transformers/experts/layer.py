@@ -11,7 +11,9 @@ from torch import Tensor
 
 from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.transformers.experts.layout import ServedExperts
+from tilestep.integrations.transformers.experts.saving import refuse_stock_save
 from tilestep.integrations.transformers.experts.sharding import ExpertSplit
+from tilestep.integrations.transformers.experts.state_dicts import below, label_of, refusal
 from tilestep.integrations.transformers.experts.storage import OwnBuffers, StockParameters
 from tilestep.integrations.transformers.gradients import without_backward
 from tilestep.integrations.transformers.swap import restore_methods, swap_methods
@@ -41,9 +43,10 @@ class PatchedExperts:
     def install(self, module: Any, own: ExpertWeights | None) -> None:
         """`own`, if given, takes the place of the module's parameters. This allocates nothing."""
         if own is not None:
-            self.own = OwnBuffers.install(module, own)
+            self.own = OwnBuffers.install(module, own, label_of(own, self.split))
         module.tilestep = self
-        swap_methods(module, forward=_forward, _apply=_apply, _load_from_state_dict=_load_from_state_dict)
+        state_methods = {"_load_from_state_dict": _load_from_state_dict, "_save_to_state_dict": _save_to_state_dict}
+        swap_methods(module, forward=_forward, _apply=_apply, **state_methods)
 
     @property
     def _storage(self) -> StockParameters | OwnBuffers:
@@ -95,13 +98,20 @@ def _apply(self: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def _load_from_state_dict(self: Any, state: Mapping[str, Tensor], prefix: str, *arguments: Any) -> None:
-    """With `strict=False`, float experts or an adapter's would be passed over, and the old experts would stay."""
-    if (own := self.tilestep.own) is not None:
-        names = [name for name in state if name.startswith(prefix) and name.removeprefix(prefix) not in own.names]
-        if names:
-            errors = arguments[-1]  # torch raises these when it has been through the whole model.
-            errors.append(f"{names[0]} must be loaded before tilestep quantises or shards those experts")
+    """torch would copy another format's bits, and with `strict=False` pass over float experts or an adapter's."""
+    if reason := refusal(self, below(state, prefix), prefix):
+        errors = arguments[-1]  # torch raises these when it has been through the whole model.
+        errors.append(reason)
+        return
+    if (own := self.tilestep.own) is not None:  # A state dict need not have a label.
+        state = {prefix + own.label: self.get_buffer(own.label), **state}
     self._tilestep_stock._load_from_state_dict(self, state, prefix, *arguments)
+
+
+def _save_to_state_dict(self: Any, *arguments: Any) -> None:
+    if self.tilestep.own is not None:
+        refuse_stock_save()
+    self._tilestep_stock._save_to_state_dict(self, *arguments)
 
 
 def remove_experts(module: Any) -> None:

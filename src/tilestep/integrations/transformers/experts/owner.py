@@ -1,17 +1,23 @@
 """The methods of a model that must know that we have replaced its experts' parameters."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from tilestep.integrations.common.seams import namesake
 from tilestep.integrations.transformers.experts.saving import save_quantised
+from tilestep.integrations.transformers.experts.state_dicts import below, refusal
 
 
 def take_over_owners(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(stock := type(module), "save_pretrained") and _replaced_experts(module):
-            methods = {"save_pretrained": _save_pretrained, "load_adapter": _load_adapter}
+            methods = {
+                "save_pretrained": _save_pretrained,
+                "load_adapter": _load_adapter,
+                "load_state_dict": _load_state_dict,
+            }
             own = {name: method for name, method in methods.items() if hasattr(stock, name)}
             module.__class__ = namesake(stock, {**own, "_tilestep_stock": stock})
 
@@ -24,6 +30,14 @@ def _replaced_experts(model: nn.Module) -> dict[str, Any]:
 def _save_pretrained(self: Any, save_directory: Any, **options: Any) -> None:
     """transformers would save our buffers under our names, and later load random experts in their place."""
     save_quantised(self, _replaced_experts(self), save_directory, options)
+
+
+def _load_state_dict(self: Any, state_dict: Any, *arguments: Any, **options: Any) -> Any:
+    """A layer's own refusal would come only after torch had loaded the rest of the model."""
+    for name, module in self.named_modules() if isinstance(state_dict, Mapping) else ():
+        if "tilestep" in vars(module) and (reason := refusal(module, below(state_dict, f"{name}."), f"{name}.")):
+            raise RuntimeError(f"nothing was loaded: {reason}")
+    return self._tilestep_stock.load_state_dict(self, state_dict, *arguments, **options)
 
 
 def _load_adapter(self: Any, *arguments: Any, **options: Any) -> Any:

@@ -1,16 +1,21 @@
 """`save_pretrained` for a model whose experts we have quantised: a compressed-tensors checkpoint."""
 
+import inspect
+import json
 import re
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilestep._core.extras import import_extra
+from tilestep._core.files import replacing
 from tilestep.formats.export import check_exportable, export_config, export_matrix
 from tilestep.integrations.transformers.experts.layout import is_experts_layer
+from tilestep.integrations.transformers.swap import is_swapped
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import PROJECTIONS
 
@@ -25,6 +30,13 @@ class _Names(NamedTuple):
 
     w13: Sequence[str]  # Gate and up, or only up.
     w2: Sequence[str]
+    read_by_transformers: bool = True
+
+
+class _Checkpoint(NamedTuple):
+    tensors: dict[str, Tensor]  # Under names that transformers has still to turn into the family's.
+    quantization_config: dict[str, Any]
+    unreadable: str | None  # Why transformers could not load it, and what can.
 
 
 def save_quantised(model: Any, layers: dict[str, Any], save_directory: Any, options: dict[str, Any]) -> None:
@@ -37,12 +49,51 @@ def save_quantised(model: Any, layers: dict[str, Any], save_directory: Any, opti
         raise RuntimeError(
             f"this model cannot be saved: {error}; keep the original checkpoint, and patch it after loading"
         ) from error
-    tensors, config = _checkpoint(model, layers)
+    tensors, config, unreadable = _checkpoint(model, layers)
+    if unreadable:
+        if options.get("push_to_hub"):
+            raise RuntimeError("this model cannot be saved with push_to_hub=True; call model.push_to_hub instead")
+        warnings.warn(unreadable, stacklevel=3)
     model.config.quantization_config = config
     try:
         model._tilestep_stock.save_pretrained(model, save_directory, **{**options, "state_dict": tensors})
     finally:
         del model.config.quantization_config
+    rank = (
+        torch.distributed.get_rank() if torch.distributed.is_available() and torch.distributed.is_initialized() else 0
+    )
+    if unreadable and options.get("is_main_process", True) and rank == 0:  # No other process writes the config.
+        _stop_transformers(Path(save_directory) / "config.json", unreadable)
+
+
+def _stop_transformers(path: Path, reason: str) -> None:
+    """Make `from_pretrained` raise, in any process, where it would make up random experts.
+
+    transformers takes `transformers_weights` for the name of the weights' file, and quotes it in an error if it is no
+    such name. vLLM does not read it. It must be added afterwards, since transformers leaves it out when it saves.
+    """
+    config = {**json.loads(path.read_text(encoding="utf-8")), "transformers_weights": f"none, since {reason}"}
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def refuse_stock_save() -> None:
+    """Raise if the `save_pretrained` of a model that we have not taken over is asking for our buffers.
+
+    That is so where only a part of the model was patched. A module cannot see what holds it, so we look at the callers.
+    """
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) is not None:
+        if (
+            frame.f_code.co_name == "save_pretrained"
+            and frame.f_globals.get("__name__") == "transformers.modeling_utils"
+        ):
+            model = frame.f_locals["self"]
+            if not is_swapped(model) and not getattr(model, "peft_config", None):
+                raise RuntimeError(
+                    "this model cannot be saved: only a part of it was given to patch, and transformers would load "
+                    "random experts in place of that part's; patch the whole model, with keep_float for the rest"
+                )
 
 
 def _check_model(model: Any, options: dict[str, Any]) -> None:
@@ -65,8 +116,7 @@ def _check_layer(name: str, module: Any) -> None:
         raise ValueError(f"{name} is biased, interleaved or transposed, and we do not write such families' layouts")
 
 
-def _checkpoint(model: Any, layers: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, under names that transformers has still to turn into the family's, and the quantization_config."""
+def _checkpoint(model: Any, layers: dict[str, Any]) -> _Checkpoint:
     prefixes = tuple(f"{name}." for name in layers)
     tensors = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(prefixes)}
     projections: dict[str, None] = {}
@@ -76,19 +126,16 @@ def _checkpoint(model: Any, layers: dict[str, Any]) -> tuple[dict[str, Tensor], 
         projections |= dict.fromkeys([*names.w13, *names.w2])
         tensors |= {f"{name}.{key}": tensor for key, tensor in _layer_tensors(weights, names).items()}
     floats = [name for name, module in model.named_modules() if is_experts_layer(name, module) and name not in layers]
-    if weights.format not in _LOADED_BY_TRANSFORMERS:
-        _warn_of_transformers(f"reads no {weights.format} experts from compressed-tensors")
-    elif floats and weights._format.packed:
-        _warn_of_transformers(f"reads no float experts beside {weights.format} ones")
     holders = dict.fromkeys(name.rpartition(".")[2] for name in layers)
     target = rf"re:.*\.({'|'.join(holders)})\.\d+\.({'|'.join(projections)})$"
-    return tensors, export_config(weights._format, [target], [_pattern_of_layer(model, name) for name in floats])
+    config = export_config(weights._format, [target], [_pattern_of_layer(model, name) for name in floats])
+    return _Checkpoint(tensors, config, _why_unreadable(model, weights, names, bool(floats)))
 
 
 def _layer_tensors(weights: ExpertWeights, names: _Names) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for expert in range(weights.num_experts):
-        for projection, halves in zip(PROJECTIONS, names, strict=True):
+        for projection, halves in zip(PROJECTIONS, (names.w13, names.w2), strict=True):
             exported = export_matrix(weights._format, weights._expert(projection, expert), weights._matrix(projection))
             for half, parts in zip(halves, exported, strict=True):
                 tensors |= {f"{expert}.{half}.{part}": tensor for part, tensor in parts.items()}
@@ -108,16 +155,22 @@ def _projection_names(model: Any, layer: str, parameters: Sequence[str], gated: 
         saved = sorted(_as_saved(model, f"{layer}.{parameter}", rows).items(), key=lambda item: float(item[1].min()))
         found.append([match[1] for name, _ in saved if (match := _OF_EXPERT_0.fullmatch(name))])
     if [len(names) for names in found] == [2 if gated else 1, 1]:
-        return _Names(*found)
-    _warn_of_transformers(f"reads {model.config.model_type}'s experts only as stacked floats")
-    return _Names(["gate_proj", "up_proj"] if gated else ["up_proj"], ["down_proj"])
+        return _Names(found[0], found[1])
+    return _Names(["gate_proj", "up_proj"] if gated else ["up_proj"], ["down_proj"], read_by_transformers=False)
 
 
-def _warn_of_transformers(reason: str) -> None:
-    warnings.warn(
-        f"transformers {reason}, so it will not load the experts of this checkpoint; "
-        "load it with vLLM or ExpertWeights.from_checkpoint",
-        stacklevel=1,
+def _why_unreadable(model: Any, weights: ExpertWeights, names: _Names, has_floats: bool) -> str | None:
+    if not names.read_by_transformers:
+        reason = f"{model.config.model_type}'s experts only as stacked floats"
+    elif weights.format not in _LOADED_BY_TRANSFORMERS:
+        reason = f"no {weights.format} experts from compressed-tensors"
+    elif has_floats and weights._format.packed:
+        reason = f"no float experts beside {weights.format} ones"
+    else:
+        return None
+    return (
+        f"transformers reads {reason}, so it will not load the experts of this checkpoint; load it with vLLM or "
+        "tilestep's ExpertWeights.from_checkpoint, or load the original checkpoint and patch it"
     )
 
 

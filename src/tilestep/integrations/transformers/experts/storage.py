@@ -65,9 +65,10 @@ class OwnBuffers:
     layout: Layout
     names: tuple[str, ...]
     dtypes: tuple[torch.dtype | None, ...]  # What each buffer's bits stand for, or None if a cast may change it.
+    label: str  # The name of an empty buffer, which tells the format to whoever loads a state dict.
 
     @classmethod
-    def install(cls, module: nn.Module, weights: ExpertWeights) -> "OwnBuffers":
+    def install(cls, module: nn.Module, weights: ExpertWeights, label: str) -> "OwnBuffers":
         """Free the module's parameters, and give it these weights. This allocates nothing."""
         for name, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             delattr(module, name)
@@ -77,7 +78,8 @@ class OwnBuffers:
             names.append(f"{name}_bits" if fixed and name not in PROJECTIONS else name)
             dtypes.append(bank.dtype if fixed else None)
             module.register_buffer(names[-1], bank.view(_INTEGERS[bank.element_size()]) if fixed else bank.detach())
-        return cls(weights._layout, tuple(names), tuple(dtypes))
+        module.register_buffer(label, torch.empty(0, dtype=torch.uint8, device=weights.device))
+        return cls(weights._layout, tuple(names), tuple(dtypes), label)
 
     def wrap(self, tensors: Sequence[Tensor]) -> ExpertWeights:
         banks = [
