@@ -93,7 +93,16 @@ DELTA_LAYERS = {
 def test_the_delta_rules_update(compiled, layer):
     run(delta.UpdateCase("", [1], **DELTA_LAYERS[layer]))
     run(delta.UpdateCase("", [3], accepted=[1], other_rows=1, **DELTA_LAYERS[layer]))
-    assert "ascend_delta_update" in {kernel.name for kernel in compiled}
+    run(delta.CommitCase("", [3], accepted=[2], **DELTA_LAYERS[layer]))
+    assert {"ascend_delta_update", "delta_commit"} <= {kernel.name for kernel in compiled}
+    require_sound(compiled)
+
+
+def test_the_delta_rule_with_a_narrower_conv_pool_and_a_transposed_state(compiled):
+    for kind in (delta.UpdateCase, delta.CommitCase):
+        case = kind("", [3], (2, 4, 128, 128), dtype=FP32, accepted=[2])
+        given = case.arguments(CPU, "ascend")
+        case.run(given | {"conv_states": given["conv_states"].to(BF16).contiguous(), "states": given["states"].mT})
     require_sound(compiled)
 
 
