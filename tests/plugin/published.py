@@ -97,6 +97,12 @@ def nvfp4(weight):
     return tensors, values * spread(scales.float(), 1, 16) * second
 
 
+def compressed_nvfp4(weight):
+    tensors, meant = nvfp4(weight)
+    stored = {"weight_packed": tensors["weight"], "weight_scale": tensors["weight_scale"]}
+    return {**stored, "weight_global_scale": 1 / tensors["weight_scale_2"].reshape(1)}, meant
+
+
 def compressed(format, weights, inputs=None):
     group = {"targets": ["re:.*experts.*"], "weights": weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"experts": group}}
@@ -147,4 +153,10 @@ CHECKPOINTS = {
     "moe_wna16 awq": (awq, _AWQ),
     "mxfp4": (mxfp4, {"quant_method": "mxfp4"}),
     "nvfp4": (nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}),
+    "compressed nvfp4": (
+        compressed_nvfp4,
+        compressed(
+            "nvfp4-pack-quantized", {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+        ),
+    ),
 }

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -116,6 +117,37 @@ def test_fp8_that_vllm_runs_with_16_bit_activations_stays_so(start, engine, warn
         assert is_served(build(engine, "fp8 by block"))
     else:
         assert_declined(engine, warnings, "W8A16", "fp8 by block")
+
+
+def described_as(engine, monkeypatch, config):
+    monkeypatch.setattr(loader_utils, "get_model_architecture", lambda config: (object, ""))
+    described = SimpleNamespace(quantization_config=config)
+    engine.model_config = mock.Mock(dtype=torch.bfloat16, hf_config=described, hf_text_config=None)
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind, (_, config) in CHECKPOINTS.items() if config and kind != "gptq by row"]
+)
+def test_each_published_config_agrees_with_what_vllm_makes_of_it(start, engine, monkeypatch, kind):
+    start("moe", backend=BACKEND)
+    described_as(engine, monkeypatch, CHECKPOINTS[kind][1])
+    assert is_served(build(engine, kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("gptq", {"dynamic": {r"+:.*experts\.\d+\.down_proj": {"sym": False}}}, "zero points"),
+        ("fp8 by block", {"activation_scheme": "none"}, "W8A16"),
+        ("int8", {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "rotations"),
+    ],
+)
+def test_a_rule_of_the_checkpoints_that_vllm_passes_over_is_heeded(
+    start, engine, warnings, monkeypatch, kind, changes, reason
+):
+    start("moe", backend=BACKEND)
+    described_as(engine, monkeypatch, CHECKPOINTS[kind][1] | changes)
+    assert_declined(engine, warnings, reason, kind)
 
 
 def test_asynchronous_eplb_is_left_to_vllm(start, engine, warnings):

@@ -54,7 +54,9 @@ class Verdict(NamedTuple):
         }[self.kind]
 
 
-def ask_log_probs(server: Server, vocabulary: int) -> LogProbs:
+def ask_log_probs(server: Server, vocabulary: int, accepts_at_random: bool) -> LogProbs:
+    """A draft that is accepted at random is not the dictated token, so then only the steps before any draft count."""
+    counted = 2 if accepts_at_random else _STEPS
     tokens = partial(random_tokens, random.Random(0), vocabulary)
     watched, (dictated,) = sorted(set(tokens(_WATCHED_TOKENS))), tokens(1)
     prompts = [tokens(length) for length in _PROMPT_LENGTHS]
@@ -67,7 +69,7 @@ def ask_log_probs(server: Server, vocabulary: int) -> LogProbs:
             wanted = {"logprobs": 1, "logprob_token_ids": watched, "return_tokens_as_token_ids": True}
             body = {"model": server.model, "prompt": prompt, "cache_salt": salt, **sampling, **wanted}
             steps = server.post("/v1/completions", body)["choices"][0]["logprobs"]["top_logprobs"]
-            values = [step.get(f"token_id:{token}") for step in steps for token in watched]
+            values = [step.get(f"token_id:{token}") for step in steps[:counted] for token in watched]
             if not all(isinstance(value, float) and math.isfinite(value) for value in values):
                 raise server.failure("gave log probabilities that are not finite")
             return [round(value, 4) for value in values]

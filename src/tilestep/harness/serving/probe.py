@@ -40,17 +40,19 @@ class Probe:
     device: torch.device
     model_config: Any
     model_runner: Any
+    speculative_config: Any
     execute_model: Any
 
     def tilestep_describe(self) -> dict[str, Any]:
         config, device = self.model_config, torch.device(self.device or "cpu")
-        machine = Machine(device, "", "")
+        machine, speculation = Machine(device, "", ""), self.speculative_config
         versions = {name: str(value) for name, value in machine.describe().items() if name in _PACKAGES}
         return {
             "machine": {"device": machine.name, "vllm": importlib.metadata.version("vllm"), **versions},
             "tilestep": __version__,
             "has_card": device.type == "cuda",
             "has_replay_ssm": device.type == "cuda" and config.supports_replayssm,
+            "accepts_at_random": bool(speculation and speculation.rejection_sample_method == "synthetic"),
             "vocabulary": config.get_vocab_size(),
             "max_model_len": config.max_model_len,
             "tokenizer": [

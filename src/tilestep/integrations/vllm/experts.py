@@ -41,7 +41,9 @@ class ServedExperts:
         rows = config.intermediate_size_per_partition * (2 if self._layout.gated else 1)
         for projection, matrix in zip(PROJECTIONS, self._layout.matrices(rows, config.hidden_dim), strict=True):
             self._repack(layer, projection, matrix)
-        self.weights(layer)._check()
+        weights = self.weights(layer)
+        weights._check()
+        weights._check_scales()
 
     def _repack(self, layer: Any, projection: str, matrix: Matrix) -> None:
         for part, convert in self._storage.parts.items():

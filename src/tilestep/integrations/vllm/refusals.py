@@ -6,7 +6,7 @@ import torch
 
 from tilestep._runtime.target import BackendError, Target, kernel_target
 from tilestep.formats.int4 import Int4
-from tilestep.integrations.vllm import kernel_layout, symbols
+from tilestep.integrations.vllm import arithmetic, kernel_layout, symbols
 from tilestep.integrations.vllm.dispatch import is_wanted
 from tilestep.integrations.vllm.schemes import Scheme, Storage
 from tilestep.integrations.vllm.settings import Settings, monokernel_refusal, on_request
@@ -28,7 +28,6 @@ ACTIVATION_NAMES = {
 # the weights, or tell it to leave its last step to theirs. These do not.
 PLAIN_MODELS = ("deepseek_v32", "deepseek_v4.nvidia", "minicpm5_moe", "nemotron_h", "qwen3_5", "qwen4_exp.nvidia")
 _FP8 = ("fp8", "fp8_block")
-_WEIGHT_ONLY_FP8_KERNELS = ("CPU", "HUMMING", "MARLIN")
 
 
 def refusal(layer: Any, method: Any, scheme: Scheme, settings: Settings, vllm_has_kernel: bool) -> str | None:
@@ -42,7 +41,8 @@ def refusal(layer: Any, method: Any, scheme: Scheme, settings: Settings, vllm_ha
         or kernel_layout.refusal(engine)
         or _wrong_storage(storage)
         or _not_wanted(config, storage, settings)
-        or _less_exact(method, scheme, storage, settings)
+        or arithmetic.against_vllm(method, scheme, storage.format, settings)
+        or arithmetic.against_the_checkpoint(layer, engine, storage.format, settings)
         or _no_kernels(config, storage, settings)
         or _not_asked_for(config, storage, settings, vllm_has_kernel)
     )
@@ -123,17 +123,6 @@ def _not_wanted(config: Any, storage: Storage, settings: Settings) -> str | None
             return "on a CPU, vLLM's float experts are faster than ours"
         if config.in_dtype == torch.float32:
             return "in fp32, vLLM's experts use the matrix units and ours do not"
-    return None
-
-
-def _less_exact(method: Any, scheme: Scheme, storage: Storage, settings: Settings) -> str | None:
-    """Where vLLM keeps the activations in 16 bits, for the checkpoint's sake or the card's, we must not round them."""
-    if storage.format.name in _FP8:
-        weight_only = method.fp8_backend.name in _WEIGHT_ONLY_FP8_KERNELS
-    else:  # On a CPU, vLLM's own int8 experts quantise the activations of a weight-only layer too.
-        weight_only = scheme.weight_only and not symbols.PLATFORM.get().is_cpu()
-    if weight_only and not settings.force_w8a8:
-        return "the layer is W8A16; TILESTEP_VLLM_FORCE_W8A8=1 would run it as W8A8"
     return None
 
 

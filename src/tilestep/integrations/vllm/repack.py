@@ -37,6 +37,11 @@ def scale_for_each_row(scales: Tensor, matrix: Matrix) -> Tensor:
     return scales.flatten().repeat_interleave(matrix.n // scales.numel())
 
 
+def divisor_for_each_row(divisors: Tensor, matrix: Matrix) -> Tensor:
+    """compressed-tensors divides by its global scale, and our format multiplies."""
+    return scale_for_each_row(divisors, matrix).reciprocal()
+
+
 def transposed(grid: Tensor, matrix: Matrix) -> Tensor:
     return grid.t()
 

@@ -129,14 +129,22 @@ def _mxfp4(method: Any) -> Storage:
     return Storage(FORMATS["mxfp4"], {"weight": repack.row_major_codes, "weight_scale": None})
 
 
-def _nvfp4(method: Any) -> Storage:
-    size = method.quant_config.group_size
+def _nvfp4(method: Any, size: int) -> WeightFormat:
     if size != Nvfp4.group_size:
         raise Declined(f"its NVFP4 groups have {size} inputs, not {Nvfp4.group_size}")
     if method.moe.hidden_dim % size or method.moe.intermediate_size_per_partition % size:
         raise Declined(f"its NVFP4 groups of {size} do not divide this rank's part of the layer")
+    return FORMATS["nvfp4"]
+
+
+def _modelopt_nvfp4(method: Any) -> Storage:
     parts = {"weight": repack.row_major_codes, "weight_scale": None, "weight_scale_2": repack.scale_for_each_row}
-    return Storage(FORMATS["nvfp4"], parts)
+    return Storage(_nvfp4(method, method.quant_config.group_size), parts)
+
+
+def _compressed_nvfp4(method: Any) -> Storage:
+    parts = {"weight_packed": repack.row_major_codes, "weight_scale": None}
+    return Storage(_nvfp4(method, method.group_size), {**parts, "weight_global_scale": repack.divisor_for_each_row})
 
 
 SCHEMES = {
@@ -153,5 +161,6 @@ SCHEMES = {
     symbols.AWQ_MOE: Scheme(_awq),
     symbols.WNA16_MOE: Scheme(_moe_wna16, loads_replicas=False),
     symbols.MXFP4_MOE: Scheme(_mxfp4, loads_biases=True, interleaves=True, loads_replicas=False),
-    symbols.NVFP4_MOE: Scheme(_nvfp4),
+    symbols.NVFP4_MOE: Scheme(_modelopt_nvfp4),
+    symbols.COMPRESSED_NVFP4_MOE: Scheme(_compressed_nvfp4),
 }

@@ -46,6 +46,7 @@ _declare(
     "moe",
     fields="load_config model_config speculative_config weight_transfer_config $model_share_config",
 )
+_declare("vllm.config:ModelConfig", "moe", fields="hf_config")
 _declare("vllm.config:LoadConfig", "moe", fields="load_format")
 _declare("vllm.config:SpeculativeConfig", "moe", fields="draft_load_config")
 _declare("vllm.config:WeightTransferConfig", "moe", fields="backend")
@@ -162,7 +163,8 @@ _declare(f"{_LAYERS}.quantization.input_quant_fp8:QuantFP8", "layer", fields="en
 ROUTED_EXPERTS = _declare(
     f"{_MOE}.routed_experts:RoutedExperts",
     "moe",
-    fields="_loaded_expert_biases apply_router_weight_on_input expert_map expert_map_manager moe_config quant_method",
+    fields="_loaded_expert_biases apply_router_weight_on_input expert_map expert_map_manager layer_name moe_config "
+    "quant_method",
     methods={"_get_quant_method": "(self, prefix, quant_config, moe_config)"},
 )
 # Other subclasses belong to models that reach into vLLM's kernel.
@@ -245,6 +247,10 @@ WNA16_MOE = _moe_method(f"{_QUANTIZATION}.moe_wna16:MoeWNA16Method", f"quant_con
 MXFP4_MOE = _moe_method(f"{_QUANTIZATION}.mxfp4:GptOssMxfp4MoEMethod", _SCALED)
 NVFP4_MOE = _moe_method(
     f"{_QUANTIZATION}.modelopt:ModelOptNvFp4FusedMoE", f"quant_config {_SCALED} {_tensors('weight_scale_2')}"
+)
+COMPRESSED_NVFP4_MOE = _moe_method(
+    f"{_COMPRESSED}_w4a4_nvfp4:CompressedTensorsW4A4Nvfp4MoEMethod",
+    f"group_size {_tensors('weight_packed', 'weight_scale', 'weight_global_scale')}",
 )
 # The kernels that keep an FP8 checkpoint's activations in 16 bits.
 _declare(f"{_MOE}.oracle.fp8:Fp8MoeBackend", "moe", fields="CPU HUMMING MARLIN")

@@ -68,8 +68,6 @@ class ServedLayer:
             return "VLLM_BATCH_INVARIANT is set, and our delta rule rounds differently in other batches"
         if layer.use_replayssm:
             return "ReplaySSM keeps states of its own"
-        if (layer._checkpoint_alignment or 0) % CHECKPOINT_ALIGNMENT:
-            return f"its checkpoints are not on multiples of {CHECKPOINT_ALIGNMENT} tokens"
         return None if self._steps else on_request("layer", self._on_cpu)
 
     def warm_up(self, layer: Any) -> None:
