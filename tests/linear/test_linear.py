@@ -69,11 +69,23 @@ def test_a_transposed_weight_and_one_scale_for_all_rows_are_used_where_they_lie(
     case.compare(given, case.run(given), case.expected(given))
 
 
-def test_a_nan_stays_in_its_own_token(off_ascend):
-    given = MIXED.arguments(off_ascend.device, off_ascend.backend)
+@pytest.mark.parametrize("format", ["float", "int8", "fp8", "fp8_block"])
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("normed", [False, True])
+def test_a_nan_stays_in_its_own_token(off_ascend, format, tokens, normed):
+    """With no norm, the NaN is one value among finite ones when it reaches the quantiser."""
+    case = replace(MIXED, tokens=tokens, projections=[(40, format)], normed=normed, added=normed)
+    given = case.arguments(off_ascend.device, off_ascend.backend)
     want, _ = norm_linear(**given)
-    given["x"][1, 7] = want[0][1] = want[1][1] = NAN
+    given["residual" if normed else "x"][tokens // 2, 7] = want[0][tokens // 2] = NAN
     assert_same(norm_linear(**given)[0], want)
+
+
+def test_the_norm_spreads_a_nan_over_its_own_token(off_ascend):
+    given = LinearCase("", 3, 200).arguments(off_ascend.device, off_ascend.backend)
+    normed, total = add_rms_norm(**given)
+    given["x"][1, 7] = normed[1] = total[1, 7] = NAN
+    assert_same(add_rms_norm(**given), (normed, total))
 
 
 @pytest.mark.gpu

@@ -72,13 +72,6 @@ def test_it_works_in_place_and_with_any_strides(where, tokens):
     assert_same(given["x"], want)
 
 
-def test_a_nan_stays_in_its_own_token(where):
-    given = replace(GATED, ragged=False).arguments(where.device, where.backend)
-    want = moe_block(**given)
-    given["x"][2, 7] = want[2] = NAN
-    assert_same(moe_block(**given), want)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 64, 600])
 def test_a_graph_replays_with_new_tokens_and_the_same_bits_every_time(gpu, tokens):

@@ -82,11 +82,20 @@ def test_a_tie_goes_to_the_lower_id_in_whichever_group(where, scoring):
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
-def test_an_inactive_token_and_one_with_a_nan_get_no_experts(where, scoring):
+def test_an_inactive_token_gets_no_experts_and_one_with_a_nan_gets_nan_weights(where, scoring):
     logits = [[1, 2, 0], [1, NAN, 0], [1, 2, 0], [NAN] * 3]
     ids, weights = chosen(where, logits, 2, active=[True, True, False, False], scoring=scoring)
-    assert ids == [[1, 0], *[[-1, -1]] * 3] and not weights[1:].any()
-    assert chosen(where, logits[:1], 2, bias=[0, 0, NAN], scoring=scoring)[0] == [[-1, -1]]
+    assert ids == [[1, 0], [0, 1], [-1, -1], [-1, -1]]
+    assert weights[0].isfinite().all() and weights[1].isnan().all() and not weights[2:].any()
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("name", ["bias", "correction_bias"])
+@pytest.mark.parametrize("nan", [NAN, -NAN], ids=["nan", "-nan"])
+def test_a_nan_shows_even_in_an_expert_that_would_not_be_chosen(where, scoring, name, nan):
+    rule = {name: [0] * 8 + [nan], "scoring": scoring, "renormalize": False, "num_groups": 3, "topk_groups": 2}
+    ids, weights = chosen(where, [[5, 6, 7, 4, 3, 2, -9, -9, -9]], 4, **rule)
+    assert ids == [[0, 1, 2, 3]] and weights.isnan().all()
 
 
 def test_extreme_logits_give_finite_weights(where):

@@ -51,6 +51,17 @@ def follows_the_map(where, method):
         ladder.check(layer(**ladder.batch([[0], [4], [-1]]), log2phy=log2phy)[0], multiples)
 
 
+def keeps_a_nan(where, method, format):
+    """Rank 0 has a NaN in token 0, in a weight of token 1 and in token 2, which is padding."""
+    case = ParallelCase("", MoeCase("", 4, 64, 32, 2, 2, format=format), [])
+    whole, _, layer = case.build(where.device, where.backend, method=method)
+    batch = {**whole.batch(Random(where.device, dist.get_rank())), "active_mask": where.flags([1, 1, 0, 1])}
+    want, _ = layer(**batch)
+    if dist.get_rank() == 0:
+        batch["x"][0, 7] = batch["topk_weights"][1, 1] = batch["x"][2] = want[:2] = torch.nan
+    assert_same(layer(**batch)[0], want)
+
+
 def many_rows_on_one_expert(where, method):
     ladder, layer = build(where, method=method, max_decode_tokens=200)
     out, counts = layer(**ladder.batch([[0]] * 200))

@@ -63,6 +63,14 @@ def test_the_shared_expert_is_counted_once_and_the_map_is_read_on_every_call(siz
 
 
 @pytest.mark.parametrize("method", CommMethod)
+def test_a_nan_stays_in_its_own_token(off_ascend, method):
+    if method is FUSED and off_ascend == PLACES["torch-on-gpu"]:
+        pytest.skip("PyTorch cannot wait for a peer on a GPU")
+    for format in ("int8", "fp8_block 32 32", *(() if method is FUSED else ("float",))):
+        run(2, off_ascend, jobs.keeps_a_nan, method, format)
+
+
+@pytest.mark.parametrize("method", CommMethod)
 def test_no_route_is_dropped_when_all_go_to_one_expert(method):
     assert run(2, TORCH, jobs.many_rows_on_one_expert, method) == [400, 0]
 

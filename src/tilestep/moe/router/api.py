@@ -20,7 +20,8 @@ def route(
     """Choose the experts of each token of x, [tokens, hidden], by the rule that `Router` describes.
 
     Returns topk_ids in int32 and topk_weights in fp32, both [tokens, top_k], with the best expert first. A token whose
-    `active_mask` is false, or which has a NaN score, gets ids of -1 and weights of 0.
+    `active_mask` is false gets ids of -1 and weights of 0. Any other that has a NaN score gets ids 0 to top_k - 1 and
+    NaN weights, so that its experts' result is NaN too.
     """
     check_router_type(router)
     unallocated: Any = None

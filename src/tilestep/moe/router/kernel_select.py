@@ -142,7 +142,7 @@ def router_select(
 
     Each group is padded to SIZE_BLOCK lanes. With 3 groups of 20 experts there are 4 x 32 lanes, and lane 33 is
     expert 21. A token is routed if its entry in the mask is `routed_if`. A negative `mask_stride` stands for
-    a mask of ones.
+    a mask of ones. A routed token with a NaN among its choices takes experts 0 to TOP_K - 1, with NaN weights.
     """
     experts: tl.constexpr = GROUPS * GROUP_SIZE
     down, lanes = tl.arange(0, ROWS), tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
@@ -172,7 +172,7 @@ def router_select(
             choices += _load_lanes(
                 correction_ptr, 1, 0, CORRECTION_STRIDE, GROUPS, GROUP_SIZE, 1, GROUPS_BLOCK, SIZE_BLOCK
             )
-        active &= tl.max(choices.to(tl.int32, bitcast=True) & _MAGNITUDE, 1) <= 0x7F800000  # No NaN.
+        ordered = tl.max(choices.to(tl.int32, bitcast=True) & _MAGNITUDE, 1)[:, None] <= 0x7F800000  # No NaN.
         keys = tl.where(real, _key_of(choices), _EXCLUDED)
         if GROUPS > 1:
             keys = _drop_groups(keys, GROUPS_BLOCK, TOPK_GROUPS, correction_ptr is not None)
@@ -189,6 +189,7 @@ def router_select(
             ids -= ids // SIZE_BLOCK * (SIZE_BLOCK - GROUP_SIZE)
         if RENORMALIZE:
             weights /= tl.sum(weights, 1)[:, None] + 1e-20
+        ids, weights = tl.where(ordered, ids, slots), tl.where(ordered, weights * scale, float("nan"))
         places, mask = down[:, None] * TOP_K + slots, (down[:, None] < rows) & (slots < TOP_K)
         tl.store(ids_ptr + first * TOP_K + places, tl.where(active[:, None], ids, -1), mask=mask)
-        tl.store(weights_ptr + first * TOP_K + places, tl.where(active[:, None], weights * scale, 0.0), mask=mask)
+        tl.store(weights_ptr + first * TOP_K + places, tl.where(active[:, None], weights, 0.0), mask=mask)

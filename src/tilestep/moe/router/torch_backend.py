@@ -22,10 +22,12 @@ def route(x: Tensor, router: Router, active_mask: Tensor | None) -> tuple[Tensor
     weights = scores.gather(1, ids)
     if router.renormalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20
-    dropped = choices.isnan().any(1, keepdim=True)
-    if active_mask is not None:
-        dropped |= ~active_mask[:, None]
-    return ids.masked_fill(dropped, -1), weights.mul_(router.scale).masked_fill_(dropped, 0)
+    unordered = choices.isnan().any(1, keepdim=True)
+    ids = torch.where(unordered, torch.arange(router.top_k, device=x.device), ids)
+    weights.mul_(router.scale).masked_fill_(unordered, torch.nan)
+    if active_mask is None:
+        return ids, weights
+    return ids.where(active_mask[:, None], -1), weights.where(active_mask[:, None], 0)
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:

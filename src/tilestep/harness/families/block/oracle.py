@@ -1,7 +1,7 @@
 """A slow, literal definition of the router and the block. It shares no code with the operators."""
 
 from itertools import pairwise
-from math import inf, isnan
+from math import inf, isnan, nan
 from typing import Any, NamedTuple
 
 import torch
@@ -22,18 +22,21 @@ def route(x: Tensor, router: Any, active_mask: Tensor | None = None) -> Routing:
     choices = scores + (0 if router.correction_bias is None else router.correction_bias.double())
     active = [True] * len(x) if active_mask is None else active_mask.tolist()
     chosen = [
-        _choose(row, router) if is_active and not any(map(isnan, row)) else ([-1] * router.top_k, inf)
+        _choose(row, router) if is_active else ([-1] * router.top_k, inf)
         for row, is_active in zip(choices.tolist(), active, strict=True)
     ]
     ids = torch.tensor([ids for ids, _ in chosen], dtype=torch.int64, device=x.device).reshape(-1, router.top_k)
     weights = scores.gather(1, ids.clamp(min=0))
     if router.renormalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    weights[choices.isnan().any(1)] = nan
     margins = torch.tensor([margin for _, margin in chosen], device=x.device)
     return Routing(ids, torch.where(ids >= 0, weights * router.scale, 0), margins)
 
 
 def _choose(choices: list[float], router: Any) -> tuple[list[int], float]:
+    if any(map(isnan, choices)):
+        return list(range(router.top_k)), inf
     size, counted = len(choices) // router.num_groups, 1 if router.correction_bias is None else 2
     groups = [range(first, first + size) for first in range(0, len(choices), size)]
     group_scores = {index: sum(sorted(choices[e] for e in group)[-counted:]) for index, group in enumerate(groups)}
