@@ -78,6 +78,7 @@ WRONG = [
     (MOE, "swiglu_limit", 0, ValueError),
     (MOE, "swiglu_limit", float("nan"), ValueError),
     (MOE, "counts", ints(0, 0), ValueError),
+    (MOE, "static_weights", "no", TypeError),
 ]
 
 

@@ -24,6 +24,7 @@ def warmup(
     shared_gate: Tensor | None = None,
     conv_states: Tensor | None = None,
     states: Tensor | None = None,
+    static_weights: bool = False,
     backend: str | None = None,
 ) -> None:
     """Compile every kernel that layers like this one can need, at up to `max_tokens` (default: any).
@@ -35,8 +36,8 @@ def warmup(
     `dtype` is that of qkvz and ba: by default the conv weight's. Index tensors are taken to be int32, but
     `token_indices` may be int64 too.
 
-    Nothing is run or written. The other operators need no warm-up beyond one call, which compiles all their
-    variants.
+    Pass the `static_weights` that the calls will pass. Nothing is run or written. The other operators need no warm-up
+    beyond one call, which compiles all their variants.
     """
     if not isinstance(weights, ExpertWeights | GatedDeltaWeights):
         raise TypeError(f"weights must be an ExpertWeights or a GatedDeltaWeights, got {type(weights).__name__}")
@@ -46,7 +47,8 @@ def warmup(
         raise TypeError(f"dtype is {dtype}; expected torch.float32, torch.float16 or torch.bfloat16")
     if isinstance(weights, ExpertWeights):
         _refuse_given("GatedDeltaWeights", conv_states=conv_states, states=states)
-        plan_layer(weights, top_k, dtype, max_tokens, expert_map, shared, activation, router, shared_gate, backend)
+        layer = (expert_map, shared, activation, router, shared_gate)
+        plan_layer(weights, top_k, dtype, max_tokens, *layer, static_weights, backend)
         return
     _refuse_given(
         "ExpertWeights", top_k=top_k, expert_map=expert_map, shared=shared, router=router, shared_gate=shared_gate

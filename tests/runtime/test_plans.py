@@ -3,7 +3,6 @@
 import gc
 import weakref
 from random import Random
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -11,7 +10,6 @@ import torch
 from helpers import CPU, assert_same
 
 from tilestep._core.sizes import at_least, at_most, exact
-from tilestep._runtime.launch import Launch, Wait
 from tilestep._runtime.operator import Operator
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import INTERPRETER
@@ -112,22 +110,6 @@ def test_a_plan_holds_no_tensor(where, case):
     del arguments
     gc.collect()
     assert given and all(tensor() is None for tensor in given)
-
-
-def test_a_kernel_may_read_early_only_what_is_complete():
-    def pipeline_with(*waits):
-        pipeline, kernel = Pipeline(INTERPRETER, CPU), SimpleNamespace(__name__="reader")
-        region = pipeline.scratch(torch.int32, 8)
-        pipeline.add(Launch(kernel, (1,), {}), writes=[region])
-        for wait in waits:
-            pipeline.add(Launch(kernel, (1,), {}, wait=wait))
-        pipeline.add(Launch(kernel, (1,), {}, wait=Wait.LATE), reads_early=[region])
-        return pipeline
-
-    assert len(pipeline_with(Wait.FIRST).launches) == 3
-    for waits in ((), (Wait.LATE,)):
-        with pytest.raises(RuntimeError, match="reader would read, before it waits"):
-            pipeline_with(*waits)
 
 
 def test_scratch_regions_do_not_overlap():

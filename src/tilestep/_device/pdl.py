@@ -1,4 +1,7 @@
-"""Programmatic dependent launch (PDL): on Hopper and later, a kernel can start while the one before it drains."""
+"""Programmatic dependent launch (PDL): on Hopper and later, a kernel can start while the one before it drains.
+
+Whatever a kernel touches before it waits must be declared in its launch's `early`.
+"""
 
 import triton
 import triton.language as tl

@@ -1,8 +1,8 @@
 """Describing a kernel launch: its grid, its arguments, and what the compiler may assume of them."""
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -52,8 +52,16 @@ class Wait(Enum):
     """Where a kernel waits for the one before it, under programmatic dependent launch (PDL)."""
 
     NONE = auto()  # A plain launch, which starts after the kernel before it has ended.
-    FIRST = auto()  # It waits before it reads anything, and only then lets the next kernel start.
+    FIRST = auto()  # It waits, and only then lets the next kernel start.
     LATE = auto()  # It lets the next kernel start at once, and waits just before it reads its predecessor's results.
+
+
+class Early(NamedTuple):
+    """All the memory that a kernel touches before it waits. Each field is a Pointer, or nested tuples with some."""
+
+    weights: Any = ()  # The layer's own tensors, which a caller may declare static.
+    inputs: Any = ()  # Any other tensor or scratch. Whatever writes it must have ended before this kernel can start.
+    racing: Any = ()  # What may be half written, since the kernel takes it only as a hint or synchronises for itself.
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +79,7 @@ class Launch:
     warps: int = 4
     stages: int = 1
     wait: Wait = Wait.NONE
+    early: Early = field(default_factory=Early)  # By default it touches nothing before it waits.
     registers: int | None = None  # The most that a thread may have on NVIDIA, so that more programs share a core.
     alone: bool = False  # A program claims all of its core's shared memory, so that no other runs beside it.
     cluster: int = 1  # The programs that run together for each place in the grid, up to `Target.largest_cluster`.
@@ -109,6 +118,15 @@ def step(function: Any, args: Mapping[str, Any] | None) -> Step:
 def pointer(tensor: Any, aligned: bool = False) -> Any:
     """The Pointer for one of the tensors that a planner was given, or None for None."""
     return None if tensor is None else Pointer(tensor.operand, tensor.dtype, aligned)
+
+
+def pointers_in(value: Any) -> Iterator[Pointer]:
+    """The Pointers of one argument, which may be a tuple of tuples."""
+    if isinstance(value, Pointer):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from pointers_in(item)
 
 
 def is_aligned(tensor: Any) -> bool:

@@ -7,7 +7,7 @@ A program is a generated function of a call's values, sizes and addresses. For a
     if programs: launch(programs, 1, 1, stream, ..., addresses[0], addresses[2], ..., sizes[7], sizes[9], ...)
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from tilestep._runtime import triton_compat
 from tilestep._runtime.codegen import Function
 from tilestep._runtime.compiler import compile_launch, device_module, is_constant
-from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, same_kind
+from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, pointers_in, same_kind
 from tilestep._runtime.pipeline import Pipeline
 
 
@@ -33,7 +33,8 @@ def build_program(pipeline: Pipeline) -> Callable[..., None]:
         function.add(f"    with {source(module.device)}({target.index}): return program(values, sizes, addresses)")
         if target.vendor != "npu":
             function.add(f"stream = {source(triton_compat.stream_getter())}({target.index})")
-    if any(_uses_scratch(launch.args.values()) for launch in pipeline.launches):
+    arguments = tuple(value for launch in pipeline.launches for value in launch.args.values())
+    if any(region.operand is None for region in pointers_in(arguments)):
         options = f"dtype={source(torch.uint8)}, device={source(pipeline.device)}"
         function.add(f"scratch = {source(torch.empty)}({source(pipeline.scratch_bytes)}, {options})")
         function.add("scratch_address = scratch.data_ptr()")
@@ -50,13 +51,6 @@ def build_program(pipeline: Pipeline) -> Callable[..., None]:
         function.add(f"if {grid[0]}: {call}")
     function.add("return None")
     return function.compile()
-
-
-def _uses_scratch(arguments: Iterable[Any]) -> bool:
-    return any(
-        _uses_scratch(value) if isinstance(value, tuple) else isinstance(value, Pointer) and value.operand is None
-        for value in arguments
-    )
 
 
 def _device_argument(function: Function, value: Any) -> str:

@@ -15,6 +15,7 @@ from tilestep.moe.weights import ExpertWeights
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 Arguments = dict[str, Any]
+_NOT_FOR_ORACLE = ("backend", "static_weights", "out", "counts")
 
 
 class Mismatch(AssertionError):
@@ -23,11 +24,17 @@ class Mismatch(AssertionError):
 
 class Case(ABC):
     family: ClassVar[str]
+    takes_static_weights: ClassVar[bool] = False
     label: str
 
     @abstractmethod
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
         """Fresh random keyword arguments for `run`."""
+
+    def timed_arguments(self, device: torch.device, backend: str | None = None) -> Arguments:
+        """`arguments` as an engine passes them, which says that its weights are static."""
+        arguments = self.arguments(device, backend)
+        return {**arguments, "static_weights": True} if self.takes_static_weights else arguments
 
     @abstractmethod
     def run(self, arguments: Arguments) -> Tensor:
@@ -75,7 +82,7 @@ class poisoned_allocations(TorchFunctionMode):
 
 
 def for_oracle(arguments: Arguments) -> Arguments:
-    return {name: _with_float64(value) for name, value in arguments.items() if name not in ("backend", "out", "counts")}
+    return {name: _with_float64(value) for name, value in arguments.items() if name not in _NOT_FOR_ORACLE}
 
 
 def _with_float64(value: Any) -> Any:

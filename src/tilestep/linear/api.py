@@ -28,20 +28,26 @@ def norm_linear(
     gemma: bool = False,
     out: Sequence[Tensor] | None = None,
     residual_out: Tensor | None = None,
+    static_weights: bool = False,
     backend: str | None = None,
 ) -> tuple[list[Tensor], Tensor]:
     """`add_rms_norm`, and then up to four projections of its result: in one launch for one token.
 
     Returns each projection's result, [tokens, outputs] in x's dtype, and the sum x + residual. With no `norm_weight`,
     the sum is projected as it is. It is made for the batches of a decode step, of up to about 64 tokens.
+    `static_weights` covers the projections, with their scales and biases, and `norm_weight`.
     """
     each = listed_projections(projections)
     if out is not None and not isinstance(out, (list, tuple)):
         raise TypeError(f"out must be a list with a tensor for each projection, got {type(out).__name__}")
     if out is not None and len(out) != len(each):
         raise ValueError(f"out has {len(out)} entries; expected one for each of the {len(each)} projections")
-    call = LinearCall(x, residual, norm_weight, eps, gemma, backend, Projections(each), residual_out, *(out or ()))
-    total, *outputs = _run(call)
+    given: Any = {"residual_out": residual_out, **dict(zip(OUTPUTS, out or (), strict=False))}
+    total, *outputs = _run(
+        LinearCall(
+            x, residual, norm_weight, eps, gemma, backend, Projections(each), **given, static_weights=static_weights
+        )
+    )
     return outputs[: len(each)], x if residual is None else total
 
 
@@ -54,15 +60,30 @@ def add_rms_norm(
     gemma: bool = False,
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
+    static_weights: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The RMS norm of h = x + residual, [tokens, hidden], and h itself, which is x if there is no residual.
 
     The norm is h / sqrt(mean(h^2) + eps) * norm_weight, or with `gemma` times 1 + norm_weight, as in Qwen3.5. It is
     worked out in fp32 from h in x's dtype. No destination may overlap x or `residual`.
+
+    `static_weights` promises that no kernel which may still be running writes `norm_weight`. A GPU can then load it
+    while the kernel before the call ends.
     """
     total, normed, *_ = _run(
-        LinearCall(x, residual, norm_weight, eps, gemma, backend, Projections(()), residual_out, out)
+        LinearCall(
+            x,
+            residual,
+            norm_weight,
+            eps,
+            gemma,
+            backend,
+            Projections(()),
+            residual_out,
+            out,
+            static_weights=static_weights,
+        )
     )
     return normed, x if residual is None else total
 
@@ -73,8 +94,8 @@ def _run(call: LinearCall) -> Sequence[Any]:
         return linear_operator(call)
     given = [getattr(call, name) for name in _DESTINATIONS]
     results = [_ALLOCATORS[name](call) if one is None else one for name, one in zip(_DESTINATIONS, given, strict=True)]
-    formats, tensors = call.projections.pack()
-    _linear_op(call.x, call.residual, call.norm_weight, call.eps, call.gemma, call.backend, formats, tensors, *results)
+    norm = (call.x, call.residual, call.norm_weight, call.eps, call.gemma)
+    _linear_op(*norm, call.backend, *call.projections.pack(), *results, call.static_weights)
     return results
 
 
@@ -136,6 +157,7 @@ class _OpCall(NamedTuple):
     out_1: Tensor | None
     out_2: Tensor | None
     out_3: Tensor | None
+    static_weights: bool
 
     def run(self) -> None:
         linear_operator(LinearCall(*self[:6], Projections.unpack(self.formats, self.tensors), *self[8:]))

@@ -27,13 +27,14 @@ class LinearCall(NamedTuple):
     out_1: Tensor | None = None
     out_2: Tensor | None = None
     out_3: Tensor | None = None
+    static_weights: bool = False
 
     @property
     def outputs(self) -> tuple[Any, ...]:
-        return self[-MAX_PROJECTIONS:][: max(len(self.projections.each), 1)]
+        return (self.out, self.out_1, self.out_2, self.out_3)[: max(len(self.projections.each), 1)]
 
 
-OUTPUTS = LinearCall._fields[-MAX_PROJECTIONS:]
+OUTPUTS = ("out", "out_1", "out_2", "out_3")
 
 
 def listed_projections(projections: object) -> list[Projection]:
@@ -59,6 +60,7 @@ def check_linear(call: LinearCall) -> None:
     check_optional("residual_out", call.residual_out, (x.dtype,), x.shape, device=x.device)
     (check_optional if each else check_tensor)("norm_weight", call.norm_weight, FLOATS, (hidden,), device=x.device)
     check_flag("gemma", call.gemma)
+    check_flag("static_weights", call.static_weights)
     if isinstance(call.eps, bool) or not isinstance(call.eps, Real):
         raise TypeError(f"eps must be a number, got {type(call.eps).__name__}")
     if not 0 < call.eps < math.inf:

@@ -29,6 +29,7 @@ def fused_moe(
     swiglu_limit: float | None = None,
     counts: Tensor | None = None,
     out: Tensor | None = None,
+    static_weights: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """Run each token through its experts, and sum the results in route order.
@@ -41,12 +42,15 @@ def fused_moe(
     result is multiplied by `shared_weight`, [tokens], or by 1. `activation` is "silu", "gelu", "gelu_tanh", "relu2" or
     "swigluoai", and `swiglu_limit` caps the gate and clamps up. `counts`, int64 [experts], is overwritten with the
     number of routes that each expert served. Returns [tokens, hidden] in x's dtype; `out=x` works in place.
+
+    `static_weights` promises that no kernel which may still be running writes `weights` or `shared`. On a GPU the call
+    can then start while the kernel before it ends.
     """
     check_weight_types(weights, shared)
     result: Any = packed_like(x) if out is None and torch.compiler.is_compiling() else out
     call = MoeCall(
         x, weights, topk_ids, topk_weights, expert_map, active_mask, shared, activation, swiglu_limit, counts, result,
-        backend, shared_weight,
+        backend, shared_weight, static_weights,
     )  # fmt: skip
     return run_traced(_moe_op, _OpCall.of(call)) if torch.compiler.is_compiling() else moe_operator(call)
 
@@ -104,6 +108,7 @@ class _OpCall(NamedTuple):
     out: Tensor
     backend: str | None
     shared_weight: Tensor | None
+    static_weights: bool
     format: str
     tensors: Sequence[Tensor]
     layouts: Sequence[int]

@@ -10,6 +10,7 @@ from tilestep._core.checks import (
     INDICES,
     MAX_COUNT,
     Shape,
+    check_flag,
     check_int,
     check_optional,
     check_tensor,
@@ -36,6 +37,7 @@ class MoeCall(NamedTuple):
     out: Tensor  # None from the caller, until the operator allocates it.
     backend: str | None
     shared_weight: Tensor | None = None
+    static_weights: bool = False
 
     @property
     def activation(self) -> Activation:
@@ -57,6 +59,7 @@ class BlockCall(NamedTuple):
     backend: str | None
     # For an engine that marks its padding, in place of `active_mask`. A true row gets only the shared expert.
     padding_mask: Tensor | None = None
+    static_weights: bool = False
 
     @property
     def activation(self) -> Activation:
@@ -143,6 +146,7 @@ def _check_layer(call: MoeCall | BlockCall) -> None:
     check_optional("counts", call.counts, (torch.int64,), (call.weights.num_experts,), device=x.device)
     check_optional("out", call.out, (x.dtype,), x.shape, device=x.device)
     check_activation(call.activation, call.weights, call.shared)
+    check_flag("static_weights", call.static_weights)
 
 
 def _check_shared_factor(call: MoeCall | BlockCall, name: str, *shapes: Shape) -> None:

@@ -14,8 +14,8 @@ from tilestep.moe.operands import PlannedExperts, Routes, Rows, Strided
 from tilestep.moe.stages import MoePipeline
 
 
-def new_pipeline(target: Target, device: torch.device) -> MoePipeline:
-    return (AscendPipeline if target.ascend else GpuPipeline)(target, device)
+def new_pipeline(target: Target, device: torch.device, static_weights: bool) -> MoePipeline:
+    return (AscendPipeline if target.ascend else GpuPipeline)(target, device, static_weights)
 
 
 class Layer(NamedTuple):
@@ -38,7 +38,7 @@ class Layer(NamedTuple):
 
 
 def plan(call: MoeCall, target: Target) -> MoePipeline:
-    pipeline = new_pipeline(target, call.x.device)
+    pipeline = new_pipeline(target, call.x.device, call.static_weights)
     layer = Layer.of(call, Strided.of(call.topk_ids), exact(call.topk_ids.shape[1]), target)
     factors = Strided.of(call.topk_weights), Strided.optional(call.shared_weight)
     if takes_matvec(*layer, target):

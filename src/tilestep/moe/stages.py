@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._runtime.launch import Launch, Pointer, Wait
+from tilestep._runtime.launch import Early, Launch, Pointer, Wait
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep.formats.inputs import InputFormat
 from tilestep.moe.common.kernel_combine import moe_combine
@@ -122,9 +122,8 @@ class MoePipeline(Pipeline, ABC):
             "DISCARD": h.discard,
             "PDL": self.target.supports_pdl,
         }
-        jobs = ceil_div(grouping.num_routes, rows)
-        launch = grid_stride_launch(moe_requantize, jobs, args, self.target, warps=warps, wait=Wait.LATE)
-        self.add(launch, reads_early=[route_experts])
+        jobs, early = ceil_div(grouping.num_routes, rows), Early(inputs=route_experts)
+        self.add(grid_stride_launch(moe_requantize, jobs, args, self.target, warps=warps, wait=Wait.LATE, early=early))
         return out
 
     def combine_launch(

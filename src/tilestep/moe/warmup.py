@@ -30,6 +30,7 @@ def plan_layer(
     activation: str,
     router: Router | None,
     shared_gate: Tensor | None,
+    static_weights: bool,
     backend: str | None,
 ) -> None:
     """`tilestep.warmup` for experts."""
@@ -43,7 +44,7 @@ def plan_layer(
         if router.top_k != top_k:
             raise ValueError(f"top_k is {top_k}; expected the router's, {router.top_k}")
         block = BlockCall(x, router, weights, shared, shared_gate, activation, None, expert_map, None, None, x, backend)
-        plan_size_classes(block, max_tokens)
+        plan_size_classes(block._replace(static_weights=static_weights), max_tokens)
         ids, topk_weights = (x.new_empty((1, top_k), dtype=each) for each in (torch.int32, torch.float32))
         plan_size_classes(RouteCall(x, router, None, ids, topk_weights, backend), max_tokens)
     elif shared_gate is not None:
@@ -53,7 +54,7 @@ def plan_layer(
         routes = x.new_empty((1, top_k), dtype=ids_dtype), x.new_empty((1, top_k), dtype=weights_dtype)
         factor = shared_dtype and x.new_empty(1, dtype=shared_dtype)
         call = MoeCall(x, weights, *routes, expert_map, None, shared, activation, None, None, x, backend, factor)
-        plan_size_classes(call, max_tokens)
+        plan_size_classes(call._replace(static_weights=static_weights), max_tokens)
 
 
 def plan_size_classes(call: MoeCall | BlockCall | RouteCall, max_tokens: int | None) -> None:

@@ -77,7 +77,7 @@ def bench_job(case: ParallelCase, machine: Machine) -> Result:
             result.failures[OURS] = f"{method.name}: {next(filter(None, failures))}"
         if any(failure != "" for failure in failures):
             continue
-        whole, arguments, layer = case.build(device, machine.backend, method=method)
+        whole, arguments, layer = case.build(device, machine.backend, method=method, static_weights=True)
         random = Random(device, ranks.rank)
         batches = [whole.batch(random) for _ in range(_ROTATION if on_gpu else 4)]
         calls = [partial(layer, **batch, max_rank_tokens=whole.tokens) for batch in batches]
@@ -85,9 +85,8 @@ def bench_job(case: ParallelCase, machine: Machine) -> Result:
         if on_gpu and (method is CommMethod.FUSED_MC2 or (method is CommMethod.MC2 and dist.get_backend() == "nccl")):
             result.times[method.name] = max(ranks.share(replay_time(calls * 2)))
         if on_gpu and ranks.size == 1 and method is CommMethod.FUSED_MC2:
-            alone = [
-                partial(fused_moe, weights=arguments["weights"], backend=machine.backend, **batch) for batch in batches
-            ]
+            one_rank = partial(fused_moe, weights=arguments["weights"], static_weights=True, backend=machine.backend)
+            alone = [partial(one_rank, **batch) for batch in batches]
             result.eager["fused_moe"] = loop_time(alone, device)
             result.times["fused_moe"] = replay_time(alone * 2)
     return result

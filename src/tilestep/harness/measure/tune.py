@@ -73,7 +73,7 @@ def time_candidate(case: Case, machine: Machine, key: TunedKey, tiles: Change) -
     use_table(TunedTable({key: tiles}))
     if not _prepared or _prepared[0] != case:
         _prepared.clear()
-        arguments = case.arguments(machine.device, machine.backend)
+        arguments = case.timed_arguments(machine.device, machine.backend)
         _prepared.extend((case, arguments, case.expected(arguments), comparison_of(case, arguments).rotation))
     _, arguments, expected, rotation = _prepared
     fresh = {name: value.clone() if isinstance(value, Tensor) else value for name, value in arguments.items()}

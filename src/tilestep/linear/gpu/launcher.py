@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Wait, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.rows import fast_stride
 from tilestep._runtime.target import Target
@@ -77,15 +78,16 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
     pairs = sorted(zip(call.projections.each, call.outputs, strict=False), key=lambda pair: pair[0].weight.shape[0])
     for projection, _ in pairs:
         projection._format.check_target(target)
+    new_pipeline = partial(Pipeline, target, call.x.device, call.static_weights)
     if not pairs:
-        pipeline = Pipeline(target, call.x.device)
+        pipeline = new_pipeline()
         pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.FIRST))
         return pipeline
-    pipelines = {size: Pipeline(target, call.x.device) for size in BLOCK_TOKENS}
+    pipelines = {size: new_pipeline() for size in BLOCK_TOKENS}
     for size, pipeline in pipelines.items():
         _add_matmul(pipeline, call, pairs, size)
     if call.x.shape[1] <= LONGEST_MATVEC and all(projection._format.has_matvec for projection, _ in pairs):
-        pipelines[1] = Pipeline(target, call.x.device)
+        pipelines[1] = new_pipeline()
         pipelines[1].add(_matvec_launch(call, pairs, target))
     chosen = pipelines[1 if 1 in pipelines and call.x.shape[0] == 1 else block_tokens(call.x.shape[0])]
     chosen.variants += [launch for pipeline in pipelines.values() for launch in pipeline.launches]
@@ -100,7 +102,8 @@ def _norm_launch(call: LinearCall, copies: Sequence[_Copy], target: Target, wait
         "RELEASE_FIRST": wait is Wait.LATE,
         "PDL": target.supports_pdl,
     }
-    return Launch(linear_norm, (call.x.shape[0],), args, norm_warps(exact(call.x.shape[1])), wait=wait)
+    warps, early = norm_warps(exact(call.x.shape[1])), Early(weights=pointer(call.norm_weight))
+    return Launch(linear_norm, (call.x.shape[0],), args, warps, wait=wait, early=early)
 
 
 def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Launch:
@@ -110,7 +113,8 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
         rows = min(max(8 * tiles.weight_bytes // (_bits(projection) * block), 1), min(BLOCK_SIDES))
         matrices.append(_matrix(projection, out, target, matrices, 1, rows, block))
     args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
-    return Launch(linear_matvec, (matrices[-1].END.value,), args, tiles.warps, wait=Wait.FIRST, fuses=True)
+    early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
+    return Launch(linear_matvec, (matrices[-1].END.value,), args, tiles.warps, wait=Wait.FIRST, early=early, fuses=True)
 
 
 def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], block_m: int) -> None:
@@ -144,10 +148,15 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         "BLOCK_M": block_m,
     }
     grid = (ceil_div(tokens, block_m) * (splits * last.END.value),)
-    pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.FIRST))
+    early = Early(weights=_weights_of(matrices))
+    pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.FIRST, early=early))
     if splits > 1:
         args = {"sums_ptr": matrices[-1].out_ptr, **last._asdict(), "N": n, "BLOCK": _SUM_BLOCK}
         pipeline.add(Launch(linear_matmul_sum, (tokens * ceil_div(n, _SUM_BLOCK),), args | common, wait=Wait.FIRST))
+
+
+def _weights_of(matrices: Sequence[_Matrix]) -> tuple[Any, ...]:
+    return tuple((matrix.weights, matrix.bias_ptr) for matrix in matrices)
 
 
 def _bits(projection: Projection) -> int:

@@ -32,6 +32,7 @@ def moe_block(
     active_mask: Tensor | None = None,
     counts: Tensor | None = None,
     out: Tensor | None = None,
+    static_weights: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """`route` and then `fused_moe`, in fewer launches: on a GPU, four for up to 16 tokens.
@@ -45,7 +46,7 @@ def moe_block(
     result: Any = packed_like(x) if out is None and torch.compiler.is_compiling() else out
     call = BlockCall(
         x, router, weights, shared, shared_gate, activation, swiglu_limit, expert_map, active_mask, counts, result,
-        backend,
+        backend, None, static_weights,
     )  # fmt: skip
     return run_traced(_block_op, _OpCall.of(call)) if torch.compiler.is_compiling() else block_operator(call)
 
@@ -91,6 +92,7 @@ class _OpCall(NamedTuple):
     counts: Tensor | None
     out: Tensor
     backend: str | None
+    static_weights: bool
     router_weight: Tensor
     router_bias: Tensor | None
     correction_bias: Tensor | None

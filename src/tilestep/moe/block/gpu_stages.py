@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilestep._core.intmath import ceil_div
-from tilestep._runtime.launch import Launch, Pointer, nested, step
+from tilestep._runtime.launch import Early, Launch, Pointer, nested, step
 from tilestep.moe.arguments import BlockCall
 from tilestep.moe.block.kernel_block import combine_when_last, moe_block_matmul, moe_block_prepare, requantize_when_last
 from tilestep.moe.common.kernel_combine import sum_routes
@@ -223,5 +223,5 @@ def _add_together(pipeline: GpuPipeline, matmuls: list[Launch], programs: list[A
     routed, shared_programs = matmuls[-1], matmuls[-1].args["first_program"]
     args = {"routed": programs[-1], "shared": programs[0] if programs[1:] else None, "shared_programs": shared_programs}
     grid = (sum(matmul.grid[0] for matmul in matmuls),)
-    launch = replace(routed, kernel=moe_block_matmul, grid=grid, args=args)
-    pipeline.add(launch, reads_early=pipeline.read_early_by(routed))
+    early = Early._make(zip(*(matmul.early for matmul in matmuls), strict=True))
+    pipeline.add(replace(routed, kernel=moe_block_matmul, grid=grid, args=args, early=early))

@@ -18,7 +18,8 @@ from tilestep.moe.stages import MoePipeline
 
 
 def plan(call: BlockCall, target: Target) -> MoePipeline:
-    pipeline, tokens, top_k = new_pipeline(target, call.x.device), call.x.shape[0], call.router.top_k
+    pipeline = new_pipeline(target, call.x.device, call.static_weights)
+    tokens, top_k = call.x.shape[0], call.router.top_k
     ids, topk_weights = (
         Strided(pipeline.scratch(dtype, tokens * top_k), (top_k, 1)) for dtype in (torch.int32, torch.float32)
     )
@@ -29,7 +30,7 @@ def plan(call: BlockCall, target: Target) -> MoePipeline:
         pipeline, logits, ids.pointer, topk_weights.pointer, padding or layer.routes.mask, not padding
     )
     if takes_matvec(*layer, target):
-        pipeline.add(select)
+        pipeline.add(select, writes=[ids.pointer])
         add_matvec(pipeline, call, *layer, topk_weights, None, call.shared_gate)
         return pipeline
     shared_weight = None if call.shared_gate is None else Strided(pipeline.scratch(torch.float32, tokens), (1,))

@@ -1,13 +1,13 @@
 """The stages that are the GPU's own. Routes are grouped into lists, and the rows of x stay where they are."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._runtime.launch import Launch, Pointer, Wait
+from tilestep._runtime.launch import Early, Launch, Pointer, Wait
 from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
 from tilestep.moe.gpu.kernel_prefill import moe_prefill_matmul
@@ -134,12 +134,7 @@ class GpuPipeline(MoePipeline):
         return Launch(moe_prefill_matmul, (grouping.max_tiles * (pairs // each),), args, warps, stages, Wait.FIRST)
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows) -> None:
-        launch = self.matmul_launch(inputs, grouping, experts, projection, out)
-        self.add(launch, reads_early=self.read_early_by(launch))
-
-    @staticmethod
-    def read_early_by(matmul: Launch) -> Sequence[Pointer | None]:
-        return (matmul.args["tiles_ptr"], matmul.args["tile_routes_ptr"]) if matmul.wait is Wait.LATE else ()
+        self.add(self.matmul_launch(inputs, grouping, experts, projection, out))
 
     def matmul_launch(
         self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows
@@ -152,12 +147,14 @@ class GpuPipeline(MoePipeline):
         steps = format.matmul_steps(self.target, inputs.pointer.dtype)
         lists = (grouping.tiles, grouping.tile_routes) if isinstance(grouping, _TileList) else (None, None)
         # The second matmul reads the tile list, and some of its weights, while the first is still running.
-        wait = Wait.FIRST if is_up else Wait.LATE
+        weights, bias = experts.weight_args(projection), experts.bias_args(projection)
+        prefetched = (weights, bias) if fitted.prefetch_steps else ()
+        wait, early = (Wait.FIRST, Early()) if is_up else (Wait.LATE, Early(weights=prefetched, inputs=lists))
         n_blocks = ceil_div(weight_rows, fitted.block_n)
         args = {
             **self._matmul_args(inputs, grouping, experts, projection, out),
-            "weights": experts.weight_args(projection),
-            "bias": experts.bias_args(projection),
+            "weights": weights,
+            "bias": bias,
             "tiles_ptr": lists[0],
             "tile_routes_ptr": lists[1],
             "shifts_ptr": out.shifts,
@@ -182,4 +179,4 @@ class GpuPipeline(MoePipeline):
             "PTX": self.target.has_ptx,
             "PDL": self.target.supports_pdl,
         }
-        return Launch(moe_matmul, (grouping.max_tiles * n_blocks,), args, fitted.warps, fitted.stages, wait)
+        return Launch(moe_matmul, (grouping.max_tiles * n_blocks,), args, fitted.warps, fitted.stages, wait, early)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._runtime.launch import VARIES, Fixed, Launch, Pointer, Typed, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, Pointer, Typed, Wait, is_aligned, pointer, stride_of
 from tilestep._runtime.target import Target
 from tilestep.formats.matmul.operands import WeightArgs
 from tilestep.moe.arguments import BlockCall, MoeCall
@@ -103,9 +103,12 @@ def add_matvec(
     }
     options: Any = {"wait": Wait.FIRST, "fuses": True}
     up_args, down_args = {**args, "routed": up, "shared": shared_up}, {**args, "routed": down, "shared": shared_down}
-    pipeline.add(Launch(moe_matvec_up, (programs,), up_args, tiles.up_warps, **options))
+    early = Early(weights=shared_up and shared_up.weights)
+    pipeline.add(Launch(moe_matvec_up, (programs,), up_args, tiles.up_warps, early=early, **options))
     grid = (tokens * ceil_div(x.columns, tiles.down_rows),)
-    pipeline.add(Launch(moe_matvec_down, grid, down_args, tiles.down_warps, **options))
+    indices = (routes.ids, routes.mask, routes.expert_map)
+    early = Early(weights=(down.weights, shared_down and shared_down.weights), inputs=indices)
+    pipeline.add(Launch(moe_matvec_down, grid, down_args, tiles.down_warps, early=early, **options))
 
 
 def _route_args(pipeline: MoePipeline, routes: Routes, num_experts: int) -> _RouteArgs:

@@ -29,6 +29,7 @@ class ExpertParallelMoE:
     With W ranks and S = `shared_expert_ranks`, rank S + n holds physical experts n * L to (n + 1) * L, where
     L = num_experts / (W - S). Ranks below S hold only `shared`, and pass None for `weights`. With S = 0, every rank
     runs `shared` on its own tokens. `method` forces one; otherwise `select_comm_method` picks for each call.
+    `static_weights` is `fused_moe`'s, for every call of this rank.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class ExpertParallelMoE:
         method: CommMethod | None = None,
         fused_mode: int | None = None,
         timeout: float = 60.0,
+        static_weights: bool = False,
         backend: str | None = None,
     ) -> None:
         ranks = Ranks.of(group)
@@ -59,6 +61,7 @@ class ExpertParallelMoE:
                 top_k,
                 Activation.of(activation, swiglu_limit),
                 backend,
+                static_weights,
             )
             self._max_decode_tokens = check_int("max_decode_tokens", max_decode_tokens, 1, MAX_CAPACITY)
             self._method, self._fused_mode = _check_method(method), resolve_mode(fused_mode)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tilestep._core.checks import check_int
+from tilestep._core.checks import check_flag, check_int
 from tilestep._runtime.target import choose_backend, kernel_target
 from tilestep.moe import arguments
 from tilestep.moe.activations import Activation
@@ -24,6 +24,7 @@ class Shard:
     top_k: int
     activation: Activation
     backend: str
+    static_weights: bool = False
 
     @property
     def per_rank(self) -> int:
@@ -66,6 +67,7 @@ def make_shard(
     top_k: int,
     activation: Activation,
     backend: str | None,
+    static_weights: bool = False,
 ) -> Shard:
     shared_ranks = check_int("shared_expert_ranks", shared_ranks, 0, ranks.size - 1)
     holders = ranks.size - shared_ranks
@@ -82,9 +84,8 @@ def make_shard(
     kernel_target(backend, own.device)
     top_k = check_int("top_k", top_k, 1, MAX_TOP_K)
     replicated = None if shared_ranks else shared
-    return Shard(
-        ranks, own, replicated, num_experts, shared_ranks, top_k, activation, choose_backend(backend, own.device)
-    )
+    options = (choose_backend(backend, own.device), check_flag("static_weights", static_weights))
+    return Shard(ranks, own, replicated, num_experts, shared_ranks, top_k, activation, *options)
 
 
 def require_agreement(settings: list[Any]) -> None:

@@ -20,6 +20,7 @@ class LinearCase(Case):
     """With no projections it calls `add_rms_norm`."""
 
     family: ClassVar[str] = "linear"
+    takes_static_weights: ClassVar[bool] = True
 
     label: str
     tokens: int

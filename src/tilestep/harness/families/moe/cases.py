@@ -86,6 +86,7 @@ def require_close_tokens(got: Tensor, want: Tensor, *formats: str) -> None:
 @dataclass(frozen=True)
 class MoeCase(Case):
     family: ClassVar[str] = "moe"
+    takes_static_weights: ClassVar[bool] = True
 
     label: str
     tokens: int
@@ -192,10 +193,15 @@ class OneRankCase(MoeCase):
     method: CommMethod | None = None
 
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
-        arguments = super().arguments(device, backend, seed)
+        return self._with_layer(super().arguments(device, backend, seed), static_weights=False)
+
+    def timed_arguments(self, device: torch.device, backend: str | None = None) -> Arguments:
+        return self._with_layer(super().arguments(device, backend), static_weights=True)
+
+    def _with_layer(self, arguments: Arguments, static_weights: bool) -> Arguments:
         sizes: Any = {"num_experts": self.experts, "top_k": self.top_k, "max_decode_tokens": self.tokens}
-        layer = self.method and ExpertParallelMoE(arguments["weights"], **sizes, method=self.method, backend=backend)
-        return {**arguments, "layer": layer}
+        options: Any = {"method": self.method, "static_weights": static_weights, "backend": arguments["backend"]}
+        return {**arguments, "layer": self.method and ExpertParallelMoE(arguments["weights"], **sizes, **options)}
 
     def run(self, arguments: Arguments) -> Tensor:
         (x, ids, topk_weights), weights = (arguments[name] for name in BATCH), arguments["weights"]

@@ -35,6 +35,7 @@ class _Settings(NamedTuple):
     activation: Activation
     backend: str
     timeout: float
+    static_weights: bool
 
 
 class _RoundCall(NamedTuple):
@@ -65,6 +66,7 @@ def run(shard: Shard, step: Step, rows: int, windows: Windows, handshake: Handsh
     settings = _Settings(
         shard.ranks.rank, shard.ranks.size, shard.num_experts, shard.per_rank, shard.global_experts, shard.shared_ranks,
         shard.shared_owner, shard.top_k, shard.slots, shard.activation, shard.backend, handshake.timeout,
+        shard.static_weights,
     )  # fmt: skip
     regions = {**windows.own, "results": windows.own["results"].view(step.x.dtype)}
     call = _RoundCall(
@@ -77,7 +79,7 @@ def run(shard: Shard, step: Step, rows: int, windows: Windows, handshake: Handsh
 class _Planner:
     def __init__(self, call: _RoundCall) -> None:
         self.call, self.settings = call, call.settings
-        self.pipeline = pipeline_for(call.settings.backend, call.x.device)
+        self.pipeline = pipeline_for(call.settings.backend, call.x.device, call.settings.static_weights)
         self.tokens, self.hidden = call.x.shape[0], call.weights.hidden_size
         self.x, num_routes = Rows.packed(call.x, self.hidden), self.tokens * call.settings.slots
         self.owners = self.pipeline.scratch(torch.int32, num_routes)

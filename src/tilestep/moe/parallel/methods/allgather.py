@@ -16,6 +16,7 @@ def run(shard: Shard, step: Step, rows: int) -> tuple[Tensor, Tensor]:
     options = {
         "activation": shard.activation.name,
         "swiglu_limit": shard.activation.limit,
+        "static_weights": shard.static_weights,
         "backend": shard.backend,
     }
     if ranks.size == 1:

@@ -32,9 +32,8 @@ def run_experts(
         map(launchers.dense, inputs),
         shard.global_experts if weights is shard.weights else 1,
     )
-    return launchers.run_experts(
-        launchers.ExpertsCall(values, scales, experts, weights, global_experts, shard.activation, dtype, shard.backend)
-    )
+    options = (shard.activation, dtype, shard.backend, shard.static_weights)
+    return launchers.run_experts(launchers.ExpertsCall(values, scales, experts, weights, global_experts, *options))
 
 
 def finish(shard: Shard, step: Step, addresses: Addresses, y: Tensor) -> Tensor:

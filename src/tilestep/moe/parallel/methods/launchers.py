@@ -25,10 +25,10 @@ def dense(tensor: Any) -> Any:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def pipeline_for(backend: str, device: torch.device) -> MoePipeline:
+def pipeline_for(backend: str, device: torch.device, static_weights: bool = False) -> MoePipeline:
     if (target := kernel_target(backend, device)) is None:
         raise ValueError(f"backend {backend!r} has no kernels")
-    return new_pipeline(target, device)
+    return new_pipeline(target, device, static_weights)
 
 
 class QuantizeCall(NamedTuple):
@@ -68,12 +68,13 @@ class ExpertsCall(NamedTuple):
     activation: Activation
     dtype: torch.dtype
     backend: str
+    static_weights: bool
     y: Any = None
     counts: Any = None
 
 
 def _plan_experts(call: ExpertsCall) -> MoePipeline:
-    pipeline, hidden = pipeline_for(call.backend, call.inputs.device), call.weights.hidden_size
+    pipeline, hidden = pipeline_for(call.backend, call.inputs.device, call.static_weights), call.weights.hidden_size
     rows, slots = call.experts.shape[0], exact(call.experts.shape[1])
     experts = PlannedExperts.of(call.weights, call.activation, rows, slots, call.global_experts, pipeline.target)
     grouping, _ = pipeline.group(Routes(rows, slots, Strided.of(call.experts)), experts, Strided.of(call.counts))
