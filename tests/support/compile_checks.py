@@ -139,6 +139,17 @@ def delta_rule(target):
     )
     only_the_variant_that_runs()
     run(delta.prefill((1, 1, 256, 256), 1, 2))
+    run(delta.CommitCase("", [2], delta.QWEN, accepted=[2]))
+
+
+def verify_sums_as_decode(target):
+    """With any pool, a verify step adds its terms in the order of a plain step, and so has its bits."""
+    for state_dtype in (torch.float32, torch.bfloat16):
+        with watch_compiles() as compiled:
+            for drafts in (0, 3):
+                run(replace(delta.update(delta.QWEN, 1, drafts), state_dtype=state_dtype))
+        first, *others = map(summed_layouts, compiled)
+        assert first and len(others) == 3 and all(each == first for each in others)
 
 
 def every_format(target):
