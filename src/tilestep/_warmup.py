@@ -56,7 +56,7 @@ def warmup(
     if conv_states is None or states is None:
         raise ValueError("a delta-rule layer's kernels are compiled for its pools; pass conv_states and states")
     forms = every_form(weights.device, backend)
-    plan_forms(forms, weights, conv_states, states, dtype or weights.conv_weight.dtype, backend)
+    plan_forms(forms, weights, conv_states, states, dtype or weights.conv_weight.dtype, backend, static_weights)
     plan_commit(weights, conv_states, states, backend)
 
 

@@ -14,6 +14,7 @@ from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import INTERPRETER, Target, assume
 from tilestep.harness.families import CHECKS
 from tilestep.harness.families.block.cases import BlockCase
+from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.moe.cases import MoeCase, OneRankCase
 
@@ -105,6 +106,13 @@ def test_static_weights_chain_an_operators_first_launch_and_change_no_other(case
     case = replace(case, tokens=tokens)
     default, static = waits_on_an_h100(case, case.arguments), waits_on_an_h100(case, case.timed_arguments)
     assert NONE not in static and default == [NONE, *static[1:]]
+
+
+def test_static_weights_chain_a_prefill_and_an_update_is_always_chained():
+    prefill, update = PrefillCase("", [70, 1]), UpdateCase("", [1])
+    default, static = waits_on_an_h100(prefill, prefill.arguments), waits_on_an_h100(prefill, prefill.timed_arguments)
+    assert NONE not in static and default == [NONE, *static[1:]]
+    assert waits_on_an_h100(update, update.arguments) == [FIRST]
 
 
 @pytest.fixture

@@ -33,7 +33,8 @@ _MOE, _BLOCK = MoeCase("fused_moe", 1, 256, 128, 4, 2, **_LAYER), BlockCase("moe
 _DELTA = {"heads": (1, 2, 32, 32), "bias": True}
 # The slowest to compile come first, so that several workers end together.
 CASES = [
-    delta.PrefillCase("gated_delta_fn", [70, 1, 3], other_rows=2, **_DELTA),
+    delta.PrefillCase("gated_delta_fn, a long batch", [140, 1, 3], other_rows=2, **_DELTA),
+    delta.PrefillCase("gated_delta_fn, a short batch", [70, 1, 3], checkpoints=[64, 1, 2], **_DELTA),
     *(replace(case, label=f"{case.label}, 300 tokens", tokens=300) for case in (_BLOCK, _MOE)),
     replace(_BLOCK, label="moe_block, 8 tokens", tokens=8, routing=_ROUTING, shared_format="float"),
     replace(_MOE, label="fused_moe, 8 tokens", tokens=8, format="int8", biased=True),
@@ -47,6 +48,7 @@ CASES = [
     delta.UpdateCase("gated_delta_update, 1 token", [1], **_DELTA),
     delta.UpdateCase("gated_delta_update, drafts", [3, 2], accepted=[2, 3], **_DELTA),
     delta.UpdateCase("gated_delta_update, 140 tokens", [1] * 140, **_DELTA),
+    delta.CommitCase("gated_delta_commit", [3, 2], accepted=[3, 2], **_DELTA),
     conv.PrefillCase("causal_conv1d_fn", [40, 3], 64),
     conv.UpdateCase("causal_conv1d_update, 1 token", [1], 64),
     conv.UpdateCase("causal_conv1d_update, drafts", [3, 2], 64, form="packed", accepted=[2, 3], spare_columns=2),
@@ -97,7 +99,8 @@ class Trials:
         if name is not None:
             self.operands[name].zero_()
             write(self.operands[name], self.fresh[name])
-        results = tree_leaves(self.case.run(self.arguments))
+        pools = [self.arguments.get(name) for name in ("conv_state", "conv_states", "states")]
+        results = [result for result in tree_leaves([self.case.run(self.arguments), pools]) if result is not None]
         parts = [result.contiguous().view(-1).view(torch.uint8) for result in results]
         return torch.cat([*parts, *self.operands.values()])
 
@@ -169,6 +172,7 @@ def test_every_operand_of_a_trial_shows_in_its_outcome(case, trials_of):
     for name, operand in trials.operands.items():
         assert_same(trials.outcome(name, torch.Tensor.copy_), want)
         stale = trials.outcome(name, lambda target, source: None)
-        if name not in DESTINATIONS:
+        unread = isinstance(case, delta.CommitCase) and name in trials.weights  # It takes only their sizes.
+        if name not in DESTINATIONS and not unread:
             results = len(want) - sum(map(len, trials.operands.values()))
             assert operand.numel() and not torch.equal(stale[:results], want[:results]), name

@@ -28,6 +28,7 @@ def gated_delta_fn(
     token_indices: Tensor | None = None,
     null_block_id: int | None = None,
     out: Tensor | None = None,
+    static_weights: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """Run packed sequences of any lengths through the conv, the gated delta rule and the gated norm.
@@ -42,11 +43,14 @@ def gated_delta_fn(
 
     A sequence whose line is negative, `null_block_id` or past a pool gets zeros and changes no state. Tokens outside
     every sequence get zeros. Returns [tokens, Hv V] in qkvz's dtype.
+
+    `static_weights` promises that no kernel which may still be running writes `weights`. On a GPU the call can then
+    start while the kernel before it ends.
     """
     result: Any = out
     call = DeltaCall(
         weights, qkvz, ba, conv_states, states, query_start_loc, state_indices, has_initial_state, checkpoint_offsets,
-        checkpoint_indices, None, token_indices, False, -1, null_block_id, result, backend,
+        checkpoint_indices, None, token_indices, False, -1, null_block_id, result, backend, static_weights,
     )  # fmt: skip
     return _run(call)
 
@@ -91,9 +95,9 @@ def _run(call: DeltaCall) -> Tensor:
         raise ValueError("token_indices is given, but there is no out; pass the tensor whose other rows are kept")
     if not torch.compiler.is_compiling():
         return delta_operator(call)
-    _, *tensors_and_options, out, backend = tuple(call)
+    _, *tensors_and_options, out, backend, static_weights = tuple(call)
     out = _new_out(call) if out is None else out
-    _delta_op(*tensors_and_options, out, backend, *call.weights._pack())
+    _delta_op(*tensors_and_options, out, backend, static_weights, *call.weights._pack())
     return out  # type: ignore[return-value]
 
 
@@ -130,7 +134,7 @@ delta_operator = Operator(
     check=arguments.check_call,
     check_values=arguments.check_values,
     plan=_plan,
-    varying=set(DeltaCall._fields) - {"weights", "is_update", "null_block_id", "backend"},
+    varying=set(DeltaCall._fields) - {"weights", "is_update", "null_block_id", "backend", "static_weights"},
     outputs={"out": _new_out},
     mutated=_MUTATED,
 )
@@ -155,6 +159,7 @@ class _OpCall(NamedTuple):
     null_block_id: int | None
     out: Tensor
     backend: str | None
+    static_weights: bool
     conv_weight: Tensor
     A_log: Tensor
     dt_bias: Tensor

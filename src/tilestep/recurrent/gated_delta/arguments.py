@@ -9,6 +9,7 @@ from tilestep._core.checks import (
     FLOATS,
     INDICES,
     MAX_COUNT,
+    check_flag,
     check_int,
     check_optional,
     check_tensor,
@@ -42,6 +43,7 @@ class DeltaCall(NamedTuple):
     null_block_id: int | None
     out: Tensor  # None from the caller, until the operator allocates it.
     backend: str | None
+    static_weights: bool = False  # Only a prefill reads weights early, so an update ignores this.
 
     @property
     def num_tokens(self) -> int:
@@ -94,6 +96,7 @@ def check_pools(weights: GatedDeltaWeights, conv_states: Tensor, states: Tensor)
 
 def check_call(call: DeltaCall) -> None:
     call.weights._check()
+    check_flag("static_weights", call.static_weights)
     heads, device = call.weights._heads, call.weights.device
     check_tensor("qkvz", call.qkvz, FLOATS, ("tokens", heads.conv_dim + heads.value_dim), device=device)
     rows = check_int("the number of tokens", call.qkvz.shape[0], 0, MAX_COUNT)

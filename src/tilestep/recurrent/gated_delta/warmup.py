@@ -38,6 +38,7 @@ def plan_forms(
     states: Tensor,
     dtype: torch.dtype,
     backend: str | None,
+    static_weights: bool = False,
 ) -> None:
     """Compile for calls whose other index tensors are int32. Nothing is run."""
     heads = weights._heads
@@ -54,7 +55,7 @@ def plan_forms(
             starts if form.packed else None, index, flags if form.flagged else None, None, None,
             index if form.speculative else None, empty(form.rows, 1),
         )  # fmt: skip
-        call = (weights, qkvz, ba, conv_states, states, *batch, form.is_update, 1, None, out, backend)
+        call = (weights, qkvz, ba, conv_states, states, *batch, form.is_update, 1, None, out, backend, static_weights)
         delta_operator.find_plan(DeltaCall._make(call))
 
 

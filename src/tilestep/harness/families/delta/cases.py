@@ -127,6 +127,8 @@ def require_close_rows(name: str, got: Tensor, want: Tensor, bound: float) -> No
 
 @dataclass(frozen=True)
 class PrefillCase(DeltaCase):
+    takes_static_weights: ClassVar[bool] = True
+
     checkpoints: Sequence[int] | None = None  # An offset for each sequence.
 
     @property

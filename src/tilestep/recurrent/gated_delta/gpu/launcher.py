@@ -1,12 +1,14 @@
 """Turning a delta-rule call into launches of the GPU's kernels."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._runtime.launch import Fixed, Launch, Wait
+from tilestep._core.sizes import TensorSpec
+from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Wait, pointer
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
@@ -27,7 +29,7 @@ _SPAN = 1024  # The fewest tokens between two of the scan's reports.
 
 def plan(call: DeltaCall, target: Target) -> Pipeline:
     """The layer's other variants are compiled too, so that no later size, slice or layout compiles while serving."""
-    pipeline, args = Pipeline(target, call.qkvz.device), bind(call, target)
+    pipeline, args = Pipeline(target, call.qkvz.device, call.static_weights), bind(call, target)
     shape = DeltaShape(call.weights._heads, call.qkvz.element_size())
     if call.is_update:
         pipeline.variants += [_update(call, shape, target, args, few) for few in (False, True)]
@@ -56,12 +58,15 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     convs = {layout: _conv(call, target, args, layout) for layout in layouts}
     norms = {layout: _norm(call, args, layout) for layout in layouts}
     scans = {size: _scan(call, shape, size, target, args, fuses and size == "many") for size in SIZES}
-    pipeline.variants += [*convs.values(), *scans.values(), *norms.values()]
     scan = scans["few" if few or (fuses and not vectorized) else "many"]
-    for launch in (convs[vectorized], _solve(call, args), scan, _update(call, shape, target, args)):
-        pipeline.add(launch)
+    pipeline.add(convs[vectorized], writes=[pointer(call.conv_states)])
+    pipeline.add(_solve(call, args), writes=[pointer(call.out)])
+    pipeline.add(scan)  # What it writes is for other sequences than the update's, and the norm follows its reports.
+    pipeline.add(_update(call, shape, target, args))
     if not scan.args["NORMS"]:
         pipeline.add(norms[vectorized])
+    first = pipeline.launches[0].wait
+    pipeline.variants += [*(replace(conv, wait=first) for conv in convs.values()), *scans.values(), *norms.values()]
     return pipeline
 
 
@@ -77,11 +82,15 @@ def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, 
     args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "PREFETCH": few and target.supports_pdl}
     args["CLUSTER"] = cluster = shape.cluster(target) if call.is_update else 1
     grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
-    wait = Wait.FIRST if call.is_update else Wait.LATE
+    if call.is_update:
+        hints = _pointers(call.state_indices, call.num_accepted_tokens) if args["PREFETCH"] else ()
+        wait, early = Wait.FIRST, Early(racing=hints)
+    else:
+        wait, early = Wait.LATE, _beside_the_scan(call)
     # Where a program has several heads and drafts, spilling costs more than sharing a core gains.
     uncapped = few or (call.num_accepted_tokens is not None and cluster < shape.heads.group)
     registers = None if uncapped else tiles.registers
-    return Launch(delta_update, grid, args, tiles.warps, wait=wait, registers=registers, cluster=cluster)
+    return Launch(delta_update, grid, args, tiles.warps, wait=wait, early=early, registers=registers, cluster=cluster)
 
 
 def _conv(call: DeltaCall, target: Target, args: dict[str, Any], vectorized: bool) -> Launch:
@@ -121,7 +130,17 @@ def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
     heads = call.weights._heads
     tokens = min(_NORM_ELEMENTS // block_of(heads.head_v_dim), 64)
     args = {**args, **_projection_and_result(call, vectorized), "BLOCK_T": tokens}
-    return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.FIRST)
+    early = _beside_the_scan(call)._replace(racing=(args["mixed_ptr"], args["progress_ptr"]))
+    return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.FIRST, early=early)
+
+
+def _beside_the_scan(call: DeltaCall) -> Early:
+    """Most programs of a prefill's last two launches never wait, so they touch any of the call's tensors early."""
+    return Early(weights=_pointers(*call.weights._operands()), inputs=_pointers(*call))
+
+
+def _pointers(*values: object) -> tuple[Pointer, ...]:
+    return tuple(pointer(value) for value in values if isinstance(value, TensorSpec))
 
 
 def _projection_and_result(call: DeltaCall, vectorized: bool) -> dict[str, Any]:
