@@ -175,3 +175,18 @@ def test_value_checks_refuse_a_request_whose_blocks_are_still_staged(where, monk
     assert slots(where.ints([1])) == 8
     tables.apply_staged_writes()
     assert slots(where.ints([0])) == 12
+
+
+@pytest.mark.gpu
+def test_staged_writes_refuse_to_be_captured_and_stay_staged(gpu):
+    tables, batch = BlockTables([4], 2, 8, [2], gpu.device), (gpu.ints([0]), gpu.ints([0, 1]), gpu.ints([1]), 1)
+    tables.append_block_ids(0, [[3]], True)
+    tables.compute_slot_mappings(*batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            tables.apply_staged_writes()
+        slots = tables.compute_slot_mappings(*batch)
+    tables.apply_staged_writes()
+    graph.replay()
+    assert slots.tolist() == [[13]]

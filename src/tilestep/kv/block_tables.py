@@ -135,6 +135,11 @@ class BlockTables:
 
     def apply_staged_writes(self) -> None:
         """Send the staged blocks to the device, in stream order. Earlier steps may still be running."""
+        if self._storage.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "apply_staged_writes cannot be captured in a CUDA graph, whose replays would not see newly staged "
+                "blocks; call it before each replay"
+            )
         if self._records.headers:
             self._write(self._records)
             self._records.clear()
