@@ -80,7 +80,7 @@ def with_a_renamed_parameter(symbol):
 
 
 @pytest.fixture
-def parts_off(start, monkeypatch, caplog):
+def parts_off(start, monkeypatch, caplog, warnings):
     """Starts the plugin and a worker after a change to vLLM. Returns the warning of each part that is off."""
     monkeypatch.setenv("TILESTEP_VLLM", "all")
     monkeypatch.setenv("TILESTEP_FUSED_MC2", "2")
@@ -94,9 +94,10 @@ def parts_off(start, monkeypatch, caplog):
                 on = set(plugin._on)
             finally:
                 take_out()
-        warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-        off = {re.match(r"tilestep's (\w+) part is off", warning)[1]: warning for warning in warnings}
-        assert len(off) == len(warnings) and on == set(PARTS) - set(off), symbol.path
+        off = {
+            part: warning for warning in warnings() for part in re.findall(r"^tilestep's (\w+) part is off", warning)
+        }
+        assert len(off) == len(warnings()) and on == set(PARTS) - set(off), (symbol.path, warnings())
         return off
 
     return parts_off

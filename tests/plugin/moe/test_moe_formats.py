@@ -71,7 +71,7 @@ def test_the_weights_stay_in_the_memory_that_vllm_loaded_them_into(engine, kind)
     after = addresses(load(layer, written(kind)))
     moved = {name.partition("_")[2] for name in before if after[name] != before[name]}
     # Only zero points, which become bytes, and scales that were one number need more room.
-    grows = {"weight_zero_point", "qzeros", "weight_scale_2"}
+    grows = {"weight_zero_point", "qzeros", "weight_scale_2", "weight_global_scale"}
     assert after.keys() == before.keys()
     assert moved <= grows | ({"weight_scale"} if kind.endswith(("by tensor", "modelopt fp8")) else set())
     # To balance experts between ranks, vLLM moves rows of these.

@@ -62,6 +62,7 @@ class Dispatch:
             "fused_mode": settings.fused_mode,
             "timeout": engine.parallel_config.distributed_timeout_seconds or _DEFAULT_TIMEOUT,
             "backend": settings.backend,
+            "static_weights": True,
         }
         group = symbols.TP_GROUP.get()()
         # Without sequence parallelism, tensor-parallel ranks hold the same tokens, and vLLM adds their results.

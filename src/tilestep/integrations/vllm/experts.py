@@ -72,10 +72,10 @@ class ServedExperts:
         if not torch.compiler.is_compiling() and not self._warm:
             # A layer's first call is vLLM's profiling run. Planning every batch size now spares the first requests.
             routes = topk_ids, topk_weights, expert_map
-            call = MoeCall(x, weights, *routes, None, None, activation, limit, None, x, backend)
+            call = MoeCall(x, weights, *routes, None, None, activation, limit, None, x, backend, static_weights=True)
             plan_size_classes(call, config.max_num_tokens * config.dp_size)
             self._warm = True
         return fused_moe(
             x, weights, topk_ids, topk_weights,
-            expert_map=expert_map, activation=activation, swiglu_limit=limit, backend=backend,
+            expert_map=expert_map, activation=activation, swiglu_limit=limit, backend=backend, static_weights=True,
         )  # fmt: skip

@@ -42,7 +42,7 @@ class ServedBlock:
         call = BlockCall(
             x, self._router.of(runner), experts.weights(layer), shared, gate, experts.activation,
             layer.moe_config.swiglu_limit, layer.expert_map, None, None, unallocated, experts.backend,
-            self._padding_mask(len(x)),
+            self._padding_mask(len(x)), static_weights=True,
         )  # fmt: skip
         if not self._warm:  # A layer's first call is vLLM's profiling run.
             plan_size_classes(call._replace(out=x), layer.moe_config.max_num_tokens)

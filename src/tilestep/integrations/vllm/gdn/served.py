@@ -80,7 +80,7 @@ class ServedLayer:
             forms[MIXED] += [Form(False, True, rows=torch.int64), Form(True, True, True, rows=torch.int64)]
         wanted = [form for step in self._steps for form in forms[step]]
         try:
-            plan_forms(wanted, self._weights, *self._pools(layer), torch.bfloat16, self._backend)
+            plan_forms(wanted, self._weights, *self._pools(layer), torch.bfloat16, self._backend, static_weights=True)
         except REFUSALS:
             if self._on_cpu:  # On a GPU, each step meets the same refusal, and hands itself back with it.
                 raise
@@ -122,7 +122,7 @@ class ServedLayer:
 
     def _calls(self, batch: Any, tensors: tuple[Tensor, ...], out: Tensor) -> Iterator[DeltaCall]:
         """vLLM counts plain decodes as prefills when a step also has speculative ones."""
-        ending, both = (_NULL_LINE, out, self._backend), batch.num_prefills and batch.num_spec_decodes
+        ending, both = (_NULL_LINE, out, self._backend, True), batch.num_prefills and batch.num_spec_decodes
         if count := batch.num_spec_decodes:
             lines = batch.spec_state_indices_tensor[:count]
             yield DeltaCall._make((
@@ -144,7 +144,7 @@ class ServedLayer:
                 qkvz, ba, out, lines = qkvz[:count], ba[:count], out[:count], lines[:count]
             yield DeltaCall._make((
                 self._weights, qkvz, ba, *pools, None, lines, None, None, None, None, None, True, -1, _NULL_LINE, out,
-                self._backend,
+                self._backend, True,
             ))  # fmt: skip
 
 

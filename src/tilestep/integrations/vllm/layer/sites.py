@@ -105,7 +105,7 @@ class Site:
     def _call(self, x: Tensor, residual: Tensor | None, norm: Any, projects: bool) -> LinearCall:
         weight, eps = (None, 1e-6) if norm is None else (norm.weight, norm.variance_epsilon)
         projections = Projections(list(map(projection_of, self._linears, self._keys or ()))) if projects else _NONE
-        return LinearCall(x, residual, weight, eps, True, self._backend, projections)
+        return LinearCall(x, residual, weight, eps, True, self._backend, projections, static_weights=True)
 
     def _vllms_norm(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         if self._norm is None:
