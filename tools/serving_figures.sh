@@ -16,5 +16,6 @@ for run; do
     # shellcheck disable=SC2086
     python -m tilestep serve-bench qwen3.5-35b --format fp8_block "${own[@]}" ${OPTIONS:-} \
         --json "$folder/$run.json" --logs "$folder/$run" -- --kv-cache-memory-bytes "$cache" \
+        --gpu-memory-utilization 0.05 \
         --kernel-config '{"enable_flashinfer_autotune": false, "enable_jit_warmup": false}'
 done

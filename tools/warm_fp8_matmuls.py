@@ -37,7 +37,7 @@ def multiply(shape: str, tokens: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=SHAPES, help="each as OUTPUTSxINPUTS")
-    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("--processes", type=int, default=min(16, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
     small, large = ([(shape, tokens) for shape in options.shapes for tokens in sizes] for sizes in (SMALL, LARGE))
     # Neighbouring sizes share a kernel, and should not compile it at the same time.

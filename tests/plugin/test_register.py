@@ -17,7 +17,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from tilestep._core.extras import release
 from tilestep._runtime import tuned
-from tilestep.integrations.vllm import UnsupportedVllm, register, symbols
+from tilestep.integrations.vllm import UnsupportedVllm, counts, register, symbols
 from tilestep.integrations.vllm.releases import SUPPORTED
 from tilestep.integrations.vllm.report import describe_installation
 from tilestep.integrations.vllm.settings import PARTS
@@ -102,6 +102,7 @@ def test_parts_that_do_not_fit_go_off_and_the_others_stay(start, monkeypatch, wa
     assert "moe part is off" in moe and "Int8OnlineMoEMethod" in moe
     assert all(" and ".join(SUPPORTED) in warning for warning in warnings())
     assert replaced() == ["conv", "gdn", "layer"]
+    assert ["Int8OnlineMoEMethod" in reason for reason in counts()["moe_part"]["reasons"]] == [True]
 
 
 @pytest.mark.parametrize("parts", ["conv,moe", "all,moe"])

@@ -54,9 +54,9 @@ class Verdict(NamedTuple):
         }[self.kind]
 
 
-def ask_log_probs(server: Server, vocabulary: int, accepts_at_random: bool) -> LogProbs:
-    """A draft that is accepted at random is not the dictated token, so then only the steps before any draft count."""
-    counted = 2 if accepts_at_random else _STEPS
+def ask_log_probs(server: Server, vocabulary: int, accepts_any_draft: bool) -> LogProbs:
+    """With synthetic acceptance a draft may be any token, so only the steps before any draft count."""
+    counted = 2 if accepts_any_draft else _STEPS
     tokens = partial(random_tokens, random.Random(0), vocabulary)
     watched, (dictated,) = sorted(set(tokens(_WATCHED_TOKENS))), tokens(1)
     prompts = [tokens(length) for length in _PROMPT_LENGTHS]

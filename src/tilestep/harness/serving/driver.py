@@ -13,8 +13,8 @@ from tilestep.integrations.vllm.summary import serves_nothing
 
 # A prompt travels as text, so a tokenizer may change its length a little.
 _LEAST_SHARE = 0.5
-# Routes are watched without CUDA graphs, which is slow. This many tokens still make decoding the commonest step.
-_WATCHED_TOKENS = 20
+# Routes are watched without CUDA graphs, which is slow. This many steps still make decoding the commonest kind.
+_WATCHED_STEPS = 16
 
 
 @dataclass
@@ -84,7 +84,8 @@ class Driver:
         """None for a model with no experts, or with a kernel that routes for itself."""
         if not self.server.call("tilestep_start_routes")["layers"]:
             return None
-        send_wave(self.server, load.cut_to(_WATCHED_TOKENS), self.about["vocabulary"], "routes")
+        shorter = load.cut_to(_WATCHED_STEPS * (1 + self.about["drafts"]))
+        send_wave(self.server, shorter, self.about["vocabulary"], "routes")
         seen = self.server.call("tilestep_stop_routes")
         return Routing(**seen) if seen else None
 

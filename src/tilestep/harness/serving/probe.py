@@ -52,7 +52,8 @@ class Probe:
             "tilestep": __version__,
             "has_card": device.type == "cuda",
             "has_replay_ssm": device.type == "cuda" and config.supports_replayssm,
-            "accepts_at_random": bool(speculation and speculation.rejection_sample_method == "synthetic"),
+            "accepts_any_draft": bool(speculation and speculation.rejection_sample_method == "synthetic"),
+            "drafts": speculation.num_speculative_tokens if speculation else 0,
             "vocabulary": config.get_vocab_size(),
             "max_model_len": config.max_model_len,
             "tokenizer": [

@@ -132,7 +132,7 @@ def _measure_sides(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str
     log_probs = []
     for driver in drivers:
         begin(f"{driver.server.side}: log probabilities")
-        log_probs.append(ask_log_probs(driver.server, driver.about["vocabulary"], driver.about["accepts_at_random"]))
+        log_probs.append(ask_log_probs(driver.server, driver.about["vocabulary"], driver.about["accepts_any_draft"]))
     sides = []
     for driver, own, timings in zip(drivers, log_probs, _measure_loads(drivers, setup, begin), strict=True):
         about, parts = driver.about, driver.server.call("tilestep_parts")

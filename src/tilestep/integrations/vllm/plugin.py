@@ -11,7 +11,7 @@ from tilestep._runtime.tuned import active_table
 from tilestep.integrations.common.counts_socket import publish
 from tilestep.integrations.common.seams import Misfit, Patches
 from tilestep.integrations.vllm import conv, kernel_layout, loading, moe, slots, summary, symbols
-from tilestep.integrations.vllm.counting import counts, logger
+from tilestep.integrations.vllm.counting import counts, logger, tally
 from tilestep.integrations.vllm.gdn import layer as gdn_layer
 from tilestep.integrations.vllm.layer import decoder
 from tilestep.integrations.vllm.releases import SUPPORTED, describe_supported, installed_version, is_supported
@@ -101,6 +101,7 @@ def _switch_off(misfits: dict[str, str], settings: Settings) -> None:
         logger.warning("tilestep's %s part is off in vLLM %s: %s; %s", part, version, reason, describe_supported())
         _on.pop(part, Patches()).close()
         _off[part] = reason
+        tally.hand_back(f"{part}_part", reason, logging.DEBUG)
 
 
 def _register_variables(settings: Settings) -> None:
