@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
 from weakref import WeakSet
 
@@ -51,12 +52,19 @@ def renamed(symbol):
             changes.enter_context(mock.patch.object(module, owner.__name__, Enum(owner.__name__, others)))
             yield
             return
+        if inspect.ismodule(owner):  # Its own code goes on finding the name, and some names are made on demand.
+
+            def look_up(module, word):
+                return ModuleType.__getattribute__(module, *swapped([word], name))
+
+            changes.callback(setattr, owner, "__class__", type(owner))
+            owner.__class__ = type("Renamed", (ModuleType,), {"__getattribute__": look_up})
+            yield
+            return
         for holder in (owner, *type(owner).__mro__) if not inspect.isclass(owner) else owner.__mro__:
             if name in vars(holder) and holder is not object:
                 changes.callback(setattr, holder, name, vars(holder)[name])
                 delattr(holder, name)
-        if lazy := inspect.ismodule(owner) and vars(owner).get("__getattr__"):
-            changes.enter_context(mock.patch.object(owner, "__getattr__", lambda word: lazy(swapped([word], name)[0])))
         if name in (fields := vars(owner).get("__dataclass_fields__", {})):
             changes.enter_context(mock.patch.dict(fields))
             del fields[name]
