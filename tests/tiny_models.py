@@ -1,10 +1,14 @@
 """Random transformers models that take milliseconds to make and to run."""
 
+import sys
+
 import pytest
 import torch
 
 from tilestep.harness.compare.text_file import read_text
 
+# transformers would take these kernels on a GPU, and they round to TF32. The tests need its plain PyTorch.
+sys.modules.setdefault("fla", None)
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 

@@ -1,22 +1,25 @@
 """Rewrite the tables of docs/performance.md from the results in docs/results.
 
-Each table follows a comment that names it, such as `<!-- h100: conv -->`. A `decode` table joins several files with +.
+Each table follows a comment that names it, such as `<!-- h100: conv -->`. A `formats` table joins several files with +.
 """
 
 import json
 import re
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
 from tilestep.harness.measure.bench import OURS, REPEATED, Result
 from tilestep.harness.results.report import format_time
-from tilestep.harness.results.serving_file import SIDES, ServingRun
+from tilestep.harness.results.serving_file import SIDES, STOCK, ServingRun
 from tilestep.harness.results.serving_report import (
     BUSY,
-    LAYER,
-    LAYER_LAUNCHES,
+    EXPERTS,
+    HOST,
     STEP,
     THROUGHPUT,
+    Row,
+    best_stock,
     format_figure,
     rows_of,
 )
@@ -25,7 +28,6 @@ from tilestep.harness.results.stored import Run
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 PEERS = ("vLLM", "vLLM tuned", "fla")
-SERVING_ROWS = (THROUGHPUT, "TTFT median, ms", "TPOT median, ms", BUSY)
 EAGER_CASES = ("prefill D=2048, 1 x 64", "update D=8192, batch 1", "1 x 1, padded to 8192", "Qwen3-Next int8, 1 token")
 
 
@@ -70,14 +72,39 @@ def changing(results: list[Result]) -> str:
     return markdown(["Case", "New token count", "Repeated count", "x repeated"], rows)
 
 
-def serving(run: ServingRun) -> str:
-    rows = [
-        [f"`{load.name}`, {label}", *(format_figure(row.median(side)) for side in SIDES), row.describe_speedup()]
-        for load in run.setup.loads
-        for label, row in rows_of(run, load).items()
-        if label in SERVING_ROWS
-    ]
-    return markdown(["Load and figure", "Stock", "Plugin", "Speed-up (range)"], rows)
+def speedup(row: Row) -> str:
+    """In bold where we lose."""
+    value = f"{statistics.median(row.speedups):.2f}"
+    return f"**{value}**" if float(value) < 1 else value
+
+
+def compared(row: Row | None) -> list[str]:
+    """Best stock's figure and the plugin's, and then the speed-up."""
+    return [" / ".join(format_figure(row.median(side)) for side in SIDES), speedup(row)] if row else ["", ""]
+
+
+def replays(flags: list[str]) -> str:
+    return "Yes" if "--use-replayssm" in flags else "No"
+
+
+def by_the_wall(run: ServingRun) -> str:
+    rows = []
+    for load in run.setup.loads:
+        figures, (best, _) = rows_of(run, load), best_stock(run.sides[STOCK], load)
+        cells = [
+            cell for row in (THROUGHPUT, "TTFT median, ms", "TPOT median, ms") for cell in compared(figures.get(row))
+        ]
+        rows.append([f"`{load.name}`", str(load.concurrency), *cells, replays(best.flags)])
+    return markdown(["Load", "Requests", "Tokens/s", "x", "TTFT, ms", "x", "TPOT, ms", "x", "ReplaySSM"], rows)
+
+
+def by_the_step(run: ServingRun) -> str:
+    rows = []
+    for load in run.setup.loads:
+        figures, (_, best) = rows_of(run, load), best_stock(run.sides[STOCK], load)
+        cells = [*compared(figures[STEP]), compared(figures[HOST])[0], format_figure(figures[EXPERTS].median(STOCK))]
+        rows.append([f"`{load.name}`", str(load.concurrency), *cells, replays(best.flags)])
+    return markdown(["Load", "Requests", "Card, ms", "x", "Host, ms", "Distinct experts", "ReplaySSM"], rows)
 
 
 def busy_shares(run: ServingRun) -> str:
@@ -90,15 +117,13 @@ def busy_shares(run: ServingRun) -> str:
     return markdown(["Load", *map(str.capitalize, shares)], rows)
 
 
-def decode_steps(runs: list[ServingRun]) -> str:
-    loads = {load.concurrency: rows_of(run, load) for run in runs for load in run.setup.loads if load.output_tokens > 1}
+def formats(runs: list[ServingRun]) -> str:
     rows = []
-    for requests, figures in sorted(loads.items()):
-        cells = [str(requests)]
-        for row in (figures[STEP], figures[LAYER]):
-            cells += [", ".join(format_figure(row.median(side)) for side in SIDES), row.describe_speedup()]
-        rows.append([*cells, ", ".join(f"{figures[LAYER_LAUNCHES].median(side):.0f}" for side in SIDES)])
-    return markdown(["Requests", "Step, ms", "Speed-up", "Layer, us", "Speed-up", "Launches in the layer"], rows)
+    for run in runs:
+        figures = {load.name: rows_of(run, load) for load in run.setup.loads}
+        cells = [f"{speedup(each[THROUGHPUT])} / {speedup(each[BUSY])}" for each in figures.values()]
+        rows.append([run.setup.model, *cells])
+    return markdown(["Model", *(f"`{name}`" for name in figures)], rows)
 
 
 def methods(results: list[Result]) -> str:
@@ -120,12 +145,12 @@ def models(path: Path) -> str:
 
 def table(file: str, kind: str) -> str:
     path, *others = (DOCS / "results" / f"{name}.json" for name in file.split("+"))
-    if kind == "decode":
-        return decode_steps([ServingRun.read(each) for each in (path, *others)])
+    if kind == "formats":
+        return formats([ServingRun.read(each) for each in (path, *others)])
     if kind == "models":
         return models(path)
-    if kind in ("serving", "shares"):
-        return (serving if kind == "serving" else busy_shares)(ServingRun.read(path))
+    if of_a_server := {"wall": by_the_wall, "step": by_the_step, "shares": busy_shares}.get(kind):
+        return of_a_server(ServingRun.read(path))
     results = Run.read(path).results
     if kind == "everything":
         return race([replace(r, case=f"{r.family}: {r.case}") for r in results], ("PyTorch", "transformers"))

@@ -9,7 +9,7 @@ mkdir -p "$folder"
 
 for run; do
     case $run in
-        plain) own=() cache=34000000000 ;; # 256 requests' states, with ReplaySSM's rings.
+        plain) own=() cache=28500000000 ;; # 256 requests' states, with ReplaySSM's rings.
         drafts) own=(--drafts 3) cache=20000000000 ;;
         *) echo "no such run: $run" >&2 && exit 2 ;;
     esac

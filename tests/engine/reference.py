@@ -33,7 +33,7 @@ def random_model(config, seed=0):
 
 
 def in_fp32(folder, device):
-    options = {"dtype": torch.float32, "experts_implementation": "eager"}
+    options = {"dtype": torch.float32, "experts_implementation": "eager", "use_kernels": False}
     return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options).to(device)
 
 

@@ -236,7 +236,7 @@ def test_what_needs_vllms_block_keeps_it_and_we_serve_the_experts(start, engine,
 
 def test_batch_invariance_keeps_vllms_router(start, engine, monkeypatch):
     start("moe", backend=BACKEND)
-    monkeypatch.setattr(envs, "VLLM_BATCH_INVARIANT", True)
+    monkeypatch.setitem(envs.environment_variables, "VLLM_BATCH_INVARIANT", lambda: True)
     build(engine, quant_config=quant_config("int8"))
     assert "VLLM_BATCH_INVARIANT" in next(iter(counts()["moe_blocks"]["reasons"]))
 
