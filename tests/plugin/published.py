@@ -45,12 +45,13 @@ def fp8(weight, block=(None, None), name="weight_scale", static=False):
     return tensors | ({"input_scale": torch.tensor(0.02)} if static else {}), codes.float() * spread(scales, *sides)
 
 
-def _int4(weight, group, symmetric):
+def _int4(weight, group, symmetric, lowest_zero=6):
     """Nibbles, scales, zeros and what they stand for."""
     group = weight.shape[1] if group == -1 else group
     scales = (peaks(weight, 1, group) / 7).bfloat16()
     # Every zero point from 6 to 10 occurs, with no pattern that a wrong order could keep.
     zeros = torch.full(scales.shape, 8) if symmetric else scales.view(torch.int16).long() % 5 + 6
+    zeros[zeros == 6] = lowest_zero
     nibbles = (weight / spread(scales, 1, group) + spread(zeros, 1, group)).round().clamp(0, 15)
     return nibbles, scales, zeros, (nibbles - spread(zeros, 1, group)) * spread(scales, 1, group)
 
@@ -65,8 +66,9 @@ def compressed_int4(weight, group=32, symmetric=True):
 
 
 def gptq(weight, group=64, symmetric=True):
-    nibbles, scales, zeros, meant = _int4(weight, group, symmetric)
-    tensors = {"qweight": words(nibbles).t(), "scales": scales.t(), "qzeros": words(zeros.t() - 1)}
+    """Its writer subtracts from whole words, so a zero point of 0 borrows from the next."""
+    nibbles, scales, zeros, meant = _int4(weight, group, symmetric, lowest_zero=0)
+    tensors = {"qweight": words(nibbles).t(), "scales": scales.t(), "qzeros": words(zeros.t()) - 0x11111111}
     return {name: tensor.contiguous() for name, tensor in tensors.items()}, meant
 
 

@@ -69,3 +69,13 @@ def awq_nibbles(words: Tensor, matrix: Matrix) -> Tensor:
 def column_major_zeros(zeros: Tensor, matrix: Matrix) -> Tensor:
     """From [N / 8, groups] words or [N / 2, groups] bytes."""
     return split_nibbles(zeros.t()).t()
+
+
+def gptq_zeros(zeros: Tensor, matrix: Matrix) -> Tensor:
+    """From the [N / 2, groups] bytes that moe_wna16 makes of GPTQ's words.
+
+    GPTQ stores each word less 0x11111111, so a zero point of 0 borrows from the next. vLLM has added 0x11 to each byte,
+    which drops the carries between them. We take that back, and add to the whole word.
+    """
+    words = (zeros.t().contiguous() - 0x11).view(torch.int32)
+    return split_nibbles(words + 0x11111111).t()

@@ -119,7 +119,8 @@ def _moe_wna16(method: Any) -> Storage:
     size = config.group_size
     if size & (size - 1) == 0:
         size = math.gcd(size, layer.hidden_dim, layer.intermediate_size_per_partition)
-    zeros = {"qzeros": repack.column_major_zeros} if config.has_zp else {}
+    convert = repack.gptq_zeros if config.linear_quant_method == "gptq" else repack.column_major_zeros
+    zeros = {"qzeros": convert} if config.has_zp else {}
     format = _int4(method, config.weight_bits, size, config.has_zp)
     return Storage(format, {"qweight": repack.row_major_codes, "scales": None, **zeros})
 

@@ -257,7 +257,11 @@ _declare(f"{_MOE}.oracle.fp8:Fp8MoeBackend", "moe", fields="CPU HUMMING MARLIN")
 _declare(f"{_QUANTIZATION}.auto_gptq:AutoGPTQConfig", "moe", fields="group_size quant_type")
 _declare("vllm.scalar_type:ScalarType", "moe", fields="size_bits")
 _declare(f"{_QUANTIZATION}.auto_awq:AutoAWQConfig", "moe", fields="group_size weight_bits zero_point")
-_declare(f"{_QUANTIZATION}.moe_wna16:MoeWNA16Config", "moe", fields="full_config group_size has_zp weight_bits")
+_declare(
+    f"{_QUANTIZATION}.moe_wna16:MoeWNA16Config",
+    "moe",
+    fields="full_config group_size has_zp linear_quant_method weight_bits",
+)
 _declare(f"{_QUANTIZATION}.modelopt:ModelOptNvFp4Config", "moe", fields="group_size")
 
 # Exchanging tokens between ranks: through vLLM's collectives or, under the condition "exchange", through ours.
