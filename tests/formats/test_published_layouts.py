@@ -190,7 +190,7 @@ def test_pairs_of_e2m1_in_int8_are_not_taken_for_int8_without_a_config(scales):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("sym", [False, None])
+@pytest.mark.parametrize("sym", [False, None, True])
 def test_gptq_goes_by_its_stored_zero_points_and_a_0_borrows_from_the_next(version, sym):
     config = GPTQ | {"sym": sym, "checkpoint_format": "gptq" if version == 1 else "gptq_v2"}
     assert_reads(written_layer(partial(gptq, symmetric=False, version=version)), config, "int4")
@@ -198,13 +198,24 @@ def test_gptq_goes_by_its_stored_zero_points_and_a_0_borrows_from_the_next(versi
     assert weights._format.zero_points == (sym is False)
 
 
+@pytest.mark.parametrize("filler", [0, -1, 0x77777777])
+def test_a_symmetric_layers_zero_points_may_be_any_one_value(filler):
+    tensors, w13, w2 = written_layer(gptq)
+    filled = {name: torch.full_like(t, filler) if name.endswith("qzeros") else t for name, t in tensors.items()}
+    assert_reads((filled, w13, w2), GPTQ, "int4")
+
+
+def test_bitsandbytes_may_leave_out_its_name():
+    assert read_quantization({"load_in_8bit": True}).default.weight_format().name == "int8_w8a16"
+
+
 def test_an_override_gives_its_scheme_and_needs_the_prefix_only_if_it_matters():
     config = GPTQ | {"dynamic": {"+:.*experts.*": {"sym": False}, "+:.*mlp.*": {"bits": 2}, "-:.*layers.0": {}}}
     tensors, w13, w2 = written_layer(partial(gptq, symmetric=False))
     torch.testing.assert_close(ExpertWeights.from_checkpoint(tensors, config, prefix=PREFIX).dequantize(), (w13, w2))
     assert_reads(written_layer(gptq), config, "int4")
+    assert_reads((tensors, w13, w2), config, "int4")  # The stored zero points settle it.
     for prefix, message in [
-        (None, "pass prefix"),
         ("model.layers.0.mlp.experts", "leaves model.layers.0.mlp.experts.0.gate_proj in floats"),
         ("model.layers.1.mlp.others", "bits 2"),
         ("", "prefix is empty"),

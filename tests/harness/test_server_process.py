@@ -97,7 +97,7 @@ def test_a_server_shows_no_secret_and_stays_on_loopback(tmp_path, monkeypatch):
         ("/health", None, 200),
         *(
             (path, secret, 403)
-            for path in ("/collective_rpc", "/pause", "/v1/completions")
+            for path in ("/collective_rpc", "/pause", "/tokenize", "/v1/completions")
             for secret in (None, b"", b"no")
         ),
     ],

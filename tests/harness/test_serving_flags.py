@@ -67,6 +67,7 @@ def test_stock_is_tried_with_replayssm_if_it_has_it_and_does_not_already_use_it(
         "--model-loader-extra-config.s3_access_key_id=SECRET",
         """--kv-transfer-config '{"kv_connector_extra_config": {"password": "SECRET", "port": 1}}'""",
         """--hf-overrides '{"token":"SECRET"}'""",
+        "--tokenizer https://example.org/a?sv=1&sig=SECRET",
         "--otlp-traces-endpoint https://SECRET@example.org/a",
         "--tokenizer 'https://example.org/a?b=1&X-Amz-Signature=SECRET&c=2'",
     ],

@@ -9,16 +9,18 @@ from unittest import mock
 import pytest
 import torch
 import vllm
+from formats.test_published_layouts import REFUSED
 from plugin.moe_layers import ON_CPU, build, score
 from plugin.published import CHECKPOINTS, packed_config
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
-from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, fp8
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.platforms import current_platform
 
 from tilestep._runtime.target import Target
+from tilestep.formats.schemes import METHODS, read_quantization
 from tilestep.integrations.vllm import refusals
 
 BACKEND = "torch" if ON_CPU else "triton"
@@ -93,6 +95,7 @@ def assert_declined(engine, warnings, reason, kind, **options):
         ("gptq", changed("gptq", bits=8), "weight-only int8"),
         ("awq", changed("awq", zero_point=False), "no zero points"),
         ("moe_wna16 gptq", changed("moe_wna16 gptq", sym=False, checkpoint_format="gptq_v2"), "gptq_v2"),
+        ("moe_wna16 gptq", changed("moe_wna16 gptq", sym=False, format="gptq_v2"), "gptq_v2"),
         ("nvfp4", changed("nvfp4", group_size=32), "have 32 inputs"),
     ],
 )
@@ -137,7 +140,10 @@ def test_each_published_config_agrees_with_what_vllm_makes_of_it(start, engine, 
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("gptq", {"dynamic": {r"+:.*experts\.\d+\.down_proj": {"sym": False}}}, "zero points"),
+        *(
+            ("gptq", {"dynamic": {f"+:{modules}": {"sym": False}}}, "zero points")
+            for modules in (r".*\.down_proj", r".*\.w2", r".*experts\.2\.", r"model\.language_model", "language_model")
+        ),
         ("fp8 by block", {"activation_scheme": "none"}, "W8A16"),
         ("int8", {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "rotations"),
     ],
@@ -148,6 +154,24 @@ def test_a_rule_of_the_checkpoints_that_vllm_passes_over_is_heeded(
     start("moe", backend=BACKEND)
     described_as(engine, monkeypatch, CHECKPOINTS[kind][1] | changes)
     assert_declined(engine, warnings, reason, kind)
+
+
+def test_a_rule_for_another_layer_changes_nothing_and_one_in_the_text_config_counts(start, engine, monkeypatch):
+    start("moe", backend=BACKEND)
+    described_as(engine, monkeypatch, CHECKPOINTS["gptq"][1] | {"dynamic": {r"+:.*layers\.1\.": {"sym": False}}})
+    engine.model_config.hf_text_config, engine.model_config.hf_config = engine.model_config.hf_config, None
+    assert is_served(build(engine, "gptq"))
+    with contextlib.suppress(NotImplementedError):  # vLLM may have no kernel for it.
+        build(engine, "gptq")
+    assert score("moe_layers") == (1, 1)
+
+
+def test_each_of_vllms_methods_is_read_or_refused_by_name():
+    for method in QUANTIZATION_METHODS:
+        if method.replace("-", "_") not in METHODS:
+            with pytest.raises(ValueError, match=f"'{method.removeprefix('modelopt_')}', which is not served"):
+                read_quantization({"quant_method": method})
+    assert {method.replace("-", "_") for method in QUANTIZATION_METHODS} <= {*METHODS, *REFUSED.split()}
 
 
 def test_asynchronous_eplb_is_left_to_vllm(start, engine, warnings):

@@ -73,11 +73,12 @@ def read_gptq_or_awq(stored: Stored, scheme: Scheme) -> Loaded:
 
 def _gptq_zeros(packed: Tensor, n: int, bits: int, scheme: Scheme) -> Tensor | None:
     """[N, groups], or None if they are symmetric. Where the config does not say so, the stored values do."""
-    if scheme.symmetric and bits == 4:
+    # Some writers fill a symmetric layer's zero points with a value that means nothing.
+    if scheme.symmetric and bits == 4 and len(split_nibbles(packed)[:, :n].unique()) == 1:
         return None
     packed = packed + _GPTQ_ONES[bits] if scheme.packing == "gptq" else packed
     zeros = (split_nibbles(packed) if bits == 4 else _signed_bytes(packed))[:, :n].t()
-    # A config's other rules may give this module asymmetric 8-bit weights, so zero points that vary are never ignored.
+    # Zero points that vary are never ignored, even if the config calls this module symmetric.
     usual = zeros[:1, :1] if scheme.symmetric else SYMMETRIC_ZERO if bits == 4 else 0
     return None if scheme.symmetric is not False and (zeros == usual).all() else zeros
 

@@ -70,4 +70,6 @@ def _method(config: Section) -> str:
     if "quant_algo" in config and (method in ("", "nvfp4") or method.startswith("modelopt")):
         # A DeepSeek checkpoint whose experts ModelOpt has converted is still FP8 elsewhere.
         return "fp8" if "moe_quant_algo" in config else "modelopt"
+    if not method and "load_in_8bit" in config:
+        return "bitsandbytes"
     return method if method in METHODS else config.refuse("quant_method", _SERVED)

@@ -8,8 +8,8 @@ import os
 from typing import Any
 
 HEADER, VARIABLE = "x-serve-bench-secret", "SERVE_BENCH_SECRET"
-# `vllm bench serve` asks for these with no header of ours. None of them changes anything.
-_OPEN_PATHS = ("/health", "/metrics", "/tokenize", "/detokenize")
+# `vllm bench serve` asks for these with no header of ours. Neither changes anything.
+_OPEN_PATHS = ("/health", "/metrics")
 
 
 class Guard:

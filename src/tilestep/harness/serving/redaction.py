@@ -6,7 +6,7 @@ from collections.abc import Sequence
 HIDDEN = "***"
 _HUB_TOKEN = "--hf-token"
 # The name of a flag, a JSON key or a URL's parameter. `max-num-batched-tokens` and `tokenizer` are not secrets.
-_NAME = r"[\w.-]*?(?:secret|password|passwd|credential|signature|authorization)[\w.-]*|[\w.-]*?(?:token|key|key.id)"
+_NAME = r"[\w.-]*?(?:secret|password|passwd|credential|signature|authorization)[\w.-]*|[\w.-]*?(?:token|key|key.id)|sig"
 _SECRET_FLAG = re.compile(rf"--?(?:{_NAME})", re.IGNORECASE)
 _INSIDE_A_VALUE = (
     re.compile(rf"""["'](?:{_NAME})["']\s*:\s*(["'])(?P<secret>(?:\\.|(?!\1).)+)\1""", re.IGNORECASE),

@@ -21,7 +21,7 @@ from tilestep.harness.serving import guard
 from tilestep.harness.serving.redaction import HIDDEN, secrets_in, without_hub_token
 
 HOST = "127.0.0.1"
-COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("launcher.py")), "serve")
 _PROBE = "tilestep.harness.serving.probe.Probe"
 _GUARD = f"{guard.__name__}.{guard.Guard.__name__}"
 # The sockets that vLLM's processes open among themselves stay on this machine too.

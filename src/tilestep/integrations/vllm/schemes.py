@@ -114,7 +114,7 @@ def _moe_wna16(method: Any) -> Storage:
     config, layer = method.quant_config, method.moe
     if config.group_size == WHOLE_ROW:
         raise Declined("moe_wna16 cannot load int4 weights that have no groups")
-    if config.has_zp and config.full_config.get("checkpoint_format") == "gptq_v2":
+    if config.has_zp and "gptq_v2" in map(config.full_config.get, ("checkpoint_format", "format")):
         raise Declined("moe_wna16 reads the zero points of gptq_v2 as those of gptq")
     size = config.group_size
     if size & (size - 1) == 0:

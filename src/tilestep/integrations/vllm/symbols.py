@@ -46,7 +46,7 @@ _declare(
     "moe",
     fields="load_config model_config speculative_config weight_transfer_config $model_share_config",
 )
-_declare("vllm.config:ModelConfig", "moe", fields="hf_config")
+_declare("vllm.config:ModelConfig", "moe", fields="hf_config hf_text_config")
 _declare("vllm.config:LoadConfig", "moe", fields="load_format")
 _declare("vllm.config:SpeculativeConfig", "moe", fields="draft_load_config")
 _declare("vllm.config:WeightTransferConfig", "moe", fields="backend")
