@@ -205,6 +205,23 @@ def test_a_symmetric_layers_zero_points_may_be_any_one_value(filler):
     assert_reads((filled, w13, w2), GPTQ, "int4")
 
 
+def test_rules_that_the_tensors_cannot_settle_need_the_prefix():
+    """The same int8 tensors are W8A8 under one group, and weight-only under the other."""
+    weights = {"type": "int", "num_bits": 8, "strategy": "channel", "symmetric": True}
+    groups = {
+        "a": {"targets": [r"re:.*layers\.0\."], "weights": weights},
+        "b": {"targets": ["Linear"], "weights": weights, "input_activations": {**weights, "strategy": "token"}},
+    }
+    config = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": groups}
+    names = [f"0.{projection}_proj" for projection in ("gate", "up", "down")]
+    parts = {"weight": torch.ones(32, 32, dtype=torch.int8), "weight_scale": torch.ones(32, 1)}
+    tensors = {f"{name}.{part}": tensor for name in names for part, tensor in parts.items()}
+    with pytest.raises(ValueError, match="pass prefix"):
+        ExpertWeights.from_checkpoint(tensors, config)
+    loaded = [ExpertWeights.from_checkpoint(tensors, config, prefix=f"model.layers.{n}.mlp.experts") for n in (0, 1)]
+    assert [each.format for each in loaded] == ["int8_w8a16", "int8"]
+
+
 def test_bitsandbytes_may_leave_out_its_name():
     assert read_quantization({"load_in_8bit": True}).default.weight_format().name == "int8_w8a16"
 
