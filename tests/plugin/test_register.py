@@ -123,6 +123,12 @@ def test_a_name_that_only_a_worker_checks_stops_its_start_too(start, monkeypatch
         WorkerWrapperBase.init_device(mock.Mock(vllm_config=VllmConfig()))
 
 
+def test_a_function_that_has_become_a_value_is_a_misfit(start, monkeypatch, warnings):
+    monkeypatch.setattr("vllm.model_executor.layers.mamba.mamba_utils.is_conv_state_dim_first", True)
+    start(device="cuda")
+    assert "gdn" not in replaced() and "is_conv_state_dim_first is no longer a function" in warnings()[0]
+
+
 def test_a_changed_default_is_a_changed_signature(start, monkeypatch):
     monkeypatch.setattr(causal_conv1d.causal_conv1d_fn, "__defaults__", (None, None, "silu", -1, None, None, False))
     with pytest.raises(UnsupportedVllm, match=r"conv: .*null_block_id=None.*and not .*null_block_id=0"):

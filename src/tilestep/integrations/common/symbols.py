@@ -55,6 +55,8 @@ class Symbol:
             return
         found = find(path)
         if self.signature is not None:
+            if not callable(found):
+                raise Misfit(f"{path} is no longer a function")
             expected = Template(self.signature).substitute(self.spellings())
             if (given := parameters(found)) != expected:
                 raise Misfit(f"{path} takes {given}, and not {expected}")
