@@ -30,7 +30,7 @@ ATTENTION = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_attention_heads"
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "intermediate_size": 64}
 # Four steps of bf16 at these logits' size. A conv that loses its history is off by more than 1.
 BF16_NOISE = 0.125
-CONV_AND_SLOTS = ("causal_conv1d_fn", "causal_conv1d_update", "compute_slot_mappings")
+CONV_AND_SLOTS = ("conv_layers", "causal_conv1d_fn", "causal_conv1d_update", "slot_layers", "compute_slot_mappings")
 ENGINE = {"distributed_executor_backend": "uni", "enforce_eager": True, "max_model_len": 512, "max_num_seqs": 4}
 SERVER = ("--enforce-eager", "--max-num-seqs=8", "--max-num-batched-tokens=256", "--distributed-executor-backend=uni")
 
