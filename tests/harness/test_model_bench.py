@@ -10,7 +10,7 @@ from tilestep import FileError
 from tilestep.harness.families.moe import cases as moe_cases
 from tilestep.harness.measure.bench import Result
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import ExpertSizes, read_format, read_formats
+from tilestep.harness.models.experts import ExpertSizes, read_formats
 from tilestep.harness.models.mixers import ConvSizes
 from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.models.steps import Share, totals
@@ -33,6 +33,11 @@ SMALL = {
     "mlp_only_layers": [0],
 }
 LAYERS = ConvSizes(6, 64, 4), ExpertSizes(7, 32, 16, 8, 4)
+
+
+def read_format(config):
+    """The format that most layers' experts have, or None if the config has no scheme."""
+    return next((key for key, _ in read_formats(config).most_common(1)), None)
 
 
 def written(folder, values=SMALL, encoding="utf-8", ending="\n"):

@@ -75,11 +75,6 @@ def read_formats(config: Config) -> Counter[str]:
     return formats_of_layers(config, _sparse_layers(config))
 
 
-def read_format(config: Config) -> str | None:
-    """The key of the format that most layers' experts have, or None if the config has no scheme."""
-    return next((key for key, _ in read_formats(config).most_common(1)), None)
-
-
 def _sparse_layers(config: Config) -> list[int]:
     """The numbers of the layers that have experts."""
     count = layer_count(config)
