@@ -41,11 +41,11 @@ test-versions: $(VENV)/.dev
 	VENV=$(VENV) .ci/test-versions $(ARGS)
 
 test-plugin: $(VLLM_VENVS:%=%/.ready)
-	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -q tests/plugin $(ARGS) || exit; done
+	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -q tests/integrations/vllm/adapters $(ARGS) || exit; done
 	$(NEWEST_VLLM)/bin/python -m pytest -q -n auto --maxprocesses 8 tests/test_compile.py $(ARGS)
 
 test-vllm: $(VLLM_VENVS:%=%/.ready)
-	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -v -rP tests/engine $(ARGS) || exit; done
+	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -v -rP tests/integrations/vllm/engine $(ARGS) || exit; done
 
 # It installs nothing: $(PYTHON) must have this package, pytest and a vLLM for the devices.
 ranks:

@@ -10,7 +10,7 @@ from helpers import Where
 from hypothesis import HealthCheck, Phase, settings
 
 # These run in other environments: `make ascend`, `make test-plugin` and `make test-vllm` name their folders.
-collect_ignore = ["ascend", "plugin", "engine"]
+collect_ignore = ["ascend", "integrations/vllm/adapters", "integrations/vllm/engine"]
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Triton reads this when a kernel is defined, so it holds for the whole process.

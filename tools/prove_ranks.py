@@ -50,7 +50,7 @@ def serving_steps(ranks: int, on_gpus: bool, model: str | None, folder: Path) ->
         # On a CPU, stock has a kernel only for float experts, and our fused exchange takes only 8-bit ones.
         for_tp, for_ep = ([str(folder / "config.json"), *CPU_LOAD, "--format", name] for name in ("bf16", "int8"))
     if not on_gpus:
-        environment = runpy.run_path(str(ROOT / "tests" / "engine" / "engines.py"))["ON_CPU_RANKS"]
+        environment = runpy.run_path(str(ROOT / "tests/integrations/vllm/engine" / "engines.py"))["ON_CPU_RANKS"]
         environment, server = {**environment, "TILESTEP_VLLM_BACKEND": "torch"}, CPU_SERVER
         for_ep = [*for_ep, "--side", "plugin"]  # Nor has stock an all-to-all there.
 
@@ -71,9 +71,9 @@ def plan(ranks: int, on_gpus: bool, model: str | None, folder: Path) -> dict[str
     return {
         "check": Step(["tilestep", "check", *where]),
         "bench": Step(["tilestep", "bench", "moe", *where, *timing]),
-        "protocol": Step([*pytest, "tests/parallel", "-m", "gpu" if on_gpus else "not gpu and not interpreter"]),
-        "layers": Step([*pytest, "tests/plugin/moe/test_expert_parallel.py"]),
-        "engines": Step([*pytest, "-s", "tests/engine/test_two_ranks.py"]),
+        "protocol": Step([*pytest, "tests/moe/parallel", "-m", "gpu" if on_gpus else "not gpu and not interpreter"]),
+        "layers": Step([*pytest, "tests/integrations/vllm/adapters/moe/test_expert_parallel.py"]),
+        "engines": Step([*pytest, "-s", "tests/integrations/vllm/engine/test_two_ranks.py"]),
         **serving_steps(ranks, on_gpus, model, folder),
     }
 

@@ -1,4 +1,4 @@
-"""Each published layout, as its own ecosystem's code packs or unpacks it. vLLM's GPTQ and AWQ are in tests/plugin."""
+"""Each published layout, as its own ecosystem's code packs or unpacks it. vLLM's GPTQ and AWQ are in tests/integrations/vllm/adapters."""
 
 from types import SimpleNamespace
 

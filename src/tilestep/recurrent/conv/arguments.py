@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS, MAX_COUNT, Shape, check_int, check_optional, check_tensor
-from tilestep.recurrent.batch import StateBatch, check_starts
+from tilestep.recurrent.common.batch import StateBatch, check_starts
 
 MAX_WIDTH = 8
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep.recurrent.batch import LiveSequence
+from tilestep.recurrent.common.batch import LiveSequence
 from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
 
 # Elements in one block of work: on a CPU the fp32 temporaries then stay in the L2 cache.

@@ -17,7 +17,7 @@ from tilestep._core.checks import (
     refuse_values,
 )
 from tilestep._core.sizes import at_most
-from tilestep.recurrent.batch import StateBatch, check_starts
+from tilestep.recurrent.common.batch import StateBatch, check_starts
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 CHECKPOINT_ALIGNMENT = 64  # Every back end's chunks divide this, so a checkpoint at a multiple of it cuts none.

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilestep.recurrent.batch import LiveSequence
+from tilestep.recurrent.common.batch import LiveSequence
 from tilestep.recurrent.conv.torch_backend import Filter
 from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT, MIN_LOG_DECAY, DeltaCall
 from tilestep.recurrent.gated_delta.heads import Heads

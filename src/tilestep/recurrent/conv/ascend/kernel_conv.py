@@ -4,6 +4,13 @@ import triton
 import triton.language as tl
 
 from tilestep._device.indexing import grid_stride_range
+from tilestep.recurrent.common.kernel_batch import (
+    history_column,
+    load_state_index,
+    segment_bounds,
+    segment_start,
+    update_bounds,
+)
 from tilestep.recurrent.conv.ascend.kernel_tiles import (
     convolve_tile,
     convolve_tokens,
@@ -12,13 +19,6 @@ from tilestep.recurrent.conv.ascend.kernel_tiles import (
     load_history,
     store_vector,
     tile_at,
-)
-from tilestep.recurrent.kernel_batch import (
-    history_column,
-    load_state_index,
-    segment_bounds,
-    segment_start,
-    update_bounds,
 )
 
 

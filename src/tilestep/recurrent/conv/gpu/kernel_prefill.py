@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from tilestep._device.pdl import pdl_wait_then_release
+from tilestep.recurrent.common.kernel_batch import find_segment, load_state_index, segment_bounds
 from tilestep.recurrent.conv.gpu.kernel_filter import apply_filter, fetch_bias, fetch_taps, sort_taps
 from tilestep.recurrent.conv.gpu.kernel_rows import advance_state, convolve_rows, load_history, load_rows, zero_rows
-from tilestep.recurrent.kernel_batch import find_segment, load_state_index, segment_bounds
 
 
 @triton.jit

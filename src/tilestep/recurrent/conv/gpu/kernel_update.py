@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from tilestep._device.pdl import pdl_wait_then_release
+from tilestep.recurrent.common.kernel_batch import history_column, load_state_index, update_bounds
 from tilestep.recurrent.conv.gpu.kernel_filter import fetch_bias, fetch_taps, sort_taps
 from tilestep.recurrent.conv.gpu.kernel_rows import convolve_rows, load_history, load_rows, store_rows, zero_rows
-from tilestep.recurrent.kernel_batch import history_column, load_state_index, update_bounds
 
 
 @triton.jit

@@ -8,12 +8,12 @@ from tilestep._core.intmath import ceil_div
 from tilestep._runtime.launch import Launch, Wait, is_aligned
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
+from tilestep.recurrent.common.kernel_batch import SEARCH_WIDTH
 from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
 from tilestep.recurrent.conv.bindings import bind, count_chunks, has_packed_weight, is_channel_last, token_axis
 from tilestep.recurrent.conv.gpu.kernel_prefill import conv_prefill
 from tilestep.recurrent.conv.gpu.kernel_update import conv_update
 from tilestep.recurrent.conv.tiles import CHANNEL_FIRST, SIZES, ConvShape, ConvTiles, choose_tiles, shape_of
-from tilestep.recurrent.kernel_batch import SEARCH_WIDTH
 
 _VECTOR = 8  # Elements in the widest access to a 16-bit tensor.
 

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from tilestep._device.indexing import grid_stride_range, load_index
 from tilestep._device.math import narrow, sigmoid
+from tilestep.recurrent.common.kernel_batch import history_column, load_state_index, update_bounds
 from tilestep.recurrent.conv.ascend.kernel_tiles import load_vector, store_vector, tile_at
 from tilestep.recurrent.gated_delta.kernel_gates import as_stored, gated_norm, inverse_length, log_decay_of
-from tilestep.recurrent.kernel_batch import history_column, load_state_index, update_bounds
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilestep._core.checks import INDICES, MAX_COUNT, check_int, check_tensor, refuse_repeats, refuse_values
 from tilestep._core.sizes import at_most
-from tilestep.recurrent.batch import StateBatch
+from tilestep.recurrent.common.batch import StateBatch
 from tilestep.recurrent.gated_delta.arguments import check_pools
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilestep._device.indexing import grid_stride_range, load_index
 from tilestep._device.pdl import pdl_wait_then_release
-from tilestep.recurrent.kernel_batch import history_column, load_state_index
+from tilestep.recurrent.common.kernel_batch import history_column, load_state_index
 
 
 @triton.jit

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from tilestep._device.indexing import load_index
 from tilestep._device.math import dot_operand, sigmoid
+from tilestep.recurrent.common.kernel_batch import find_segment, load_state_index, segment_bounds
 from tilestep.recurrent.gated_delta.kernel_gates import log_decay_of
-from tilestep.recurrent.kernel_batch import find_segment, load_state_index, segment_bounds
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from tilestep._device.cluster import cluster_arrive, cluster_wait, place_in_clus
 from tilestep._device.indexing import load_index
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_release, pdl_wait, pdl_wait_then_release
+from tilestep.recurrent.common.kernel_batch import history_column, update_bounds
 from tilestep.recurrent.conv.gpu.kernel_filter import apply_filter, fetch_bias
 from tilestep.recurrent.conv.gpu.kernel_rows import load_history, store_rows
 from tilestep.recurrent.gated_delta.gpu.kernel_steps import (
@@ -19,7 +20,6 @@ from tilestep.recurrent.gated_delta.gpu.kernel_steps import (
     value_column,
 )
 from tilestep.recurrent.gated_delta.kernel_gates import as_stored, gated_norm, inverse_length
-from tilestep.recurrent.kernel_batch import history_column, update_bounds
 
 _Q, _K, _V, _Z = map(tl.constexpr, range(4))
 

@@ -10,9 +10,9 @@ from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Fixed, Multiple, Pointer, Typed, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
+from tilestep.recurrent.common.kernel_batch import SEARCH_WIDTH
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
 from tilestep.recurrent.gated_delta.tiles import block_of
-from tilestep.recurrent.kernel_batch import SEARCH_WIDTH
 
 VECTOR = 8  # Elements in the widest access to a 16-bit tensor.
 

@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 import pytest
 import torch
-from plugin.switching import as_on, take_out
+from adapters.switching import as_on, take_out
 from vllm import envs
 
 import tilestep

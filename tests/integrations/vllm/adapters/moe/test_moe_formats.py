@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from plugin.moe_layers import (
+from adapters.moe_layers import (
     DEVICE,
     EXPERTS,
     FUNCTIONS,
@@ -20,7 +20,7 @@ from plugin.moe_layers import (
     score,
     written,
 )
-from plugin.published import CHECKPOINTS
+from adapters.published import CHECKPOINTS
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import direct

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from plugin.moe.rank_engine import LOGICAL, Engine, seed_tokens
-from plugin.moe_layers import DEVICE, TOP_K, assert_close
+from adapters.moe.rank_engine import LOGICAL, Engine, seed_tokens
+from adapters.moe_layers import DEVICE, TOP_K, assert_close
 from vllm import distributed
 
 from tilestep import RankTimeout

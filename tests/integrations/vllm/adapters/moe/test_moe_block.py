@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from plugin.moe_layers import ON_CPU, quant_config, score
+from adapters.moe_layers import ON_CPU, quant_config, score
 from vllm import envs
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe import config as moe_config

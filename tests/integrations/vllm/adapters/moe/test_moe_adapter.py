@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
+from adapters.moe_layers import BACKEND, ON_CPU, forward, score
+from adapters.published import CHECKPOINTS
 from helpers import assert_same
-from plugin.moe_layers import BACKEND, ON_CPU, forward, score
-from plugin.published import CHECKPOINTS
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts

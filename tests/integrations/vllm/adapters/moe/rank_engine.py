@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from plugin.moe_layers import BACKEND, DEVICE, ON_CPU, build, load, written
+from adapters.moe_layers import BACKEND, DEVICE, ON_CPU, build, load, written
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed.eplb import eplb_state

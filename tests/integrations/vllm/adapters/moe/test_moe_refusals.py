@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 import vllm
+from adapters.moe_layers import ON_CPU, build, score
+from adapters.published import CHECKPOINTS, packed_config
 from formats.test_published_layouts import REFUSED
-from plugin.moe_layers import ON_CPU, build, score
-from plugin.published import CHECKPOINTS, packed_config
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, fp8

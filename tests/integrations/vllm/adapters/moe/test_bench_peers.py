@@ -1,7 +1,7 @@
 """The benchmark's copy of a layer inside vLLM holds the same numbers as ours."""
 
 import pytest
-from plugin.moe_layers import DEVICE, ON_CPU
+from adapters.moe_layers import DEVICE, ON_CPU
 
 from tilestep.harness.families.block.cases import BlockCase, Routing
 from tilestep.harness.families.moe import vllm_layer

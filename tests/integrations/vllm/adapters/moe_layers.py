@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from plugin.published import CHECKPOINTS, spread
+from adapters.published import CHECKPOINTS, spread
 from torch.nn import functional
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import config as moe_config

@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-from plugin.moe_layers import BACKEND, build, score
-from plugin.switching import take_out
+from adapters.moe_layers import BACKEND, build, score
+from adapters.switching import take_out
 from vllm.config import LoadConfig, WeightTransferConfig
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.model_executor.model_loader import LoadFormats, get_model_loader_cls

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness.shell import tilestep
+from shell import tilestep
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM serves on Linux")
 

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 import vllm
-from plugin.switching import take_out
+from adapters.switching import take_out
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts

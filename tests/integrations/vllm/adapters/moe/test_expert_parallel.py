@@ -7,12 +7,12 @@ import os
 from unittest import mock
 
 import pytest
+from adapters.moe import rank_jobs as jobs
+from adapters.moe.rank_engine import LOGICAL, REDUNDANT
+from adapters.moe.rank_jobs import DRAFT, FP8
+from adapters.moe_layers import DEVICE, ON_CPU
+from adapters.published import CHECKPOINTS
 from helpers import ROOT
-from plugin.moe import rank_jobs as jobs
-from plugin.moe.rank_engine import LOGICAL, REDUNDANT
-from plugin.moe.rank_jobs import DRAFT, FP8
-from plugin.moe_layers import DEVICE, ON_CPU
-from plugin.published import CHECKPOINTS
 
 from tilestep.harness.measure.processes import JobFailed, Team
 
@@ -33,7 +33,9 @@ def end_team():
 def take_team():
     if _idle_teams:
         return _idle_teams.pop()
-    path = os.pathsep.join(filter(None, (str(ROOT / "tests" / "engine" / "avx2_only"), os.environ.get("PYTHONPATH"))))
+    path = os.pathsep.join(
+        filter(None, (str(ROOT / "tests/integrations/vllm/engine" / "avx2_only"), os.environ.get("PYTHONPATH")))
+    )
     with mock.patch.dict(os.environ, {"PYTHONPATH": path} if ON_CPU else {}):
         return Team(2, DEVICE.type, timeout=200)
 

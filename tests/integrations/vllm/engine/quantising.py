@@ -4,8 +4,8 @@ import json
 import re
 
 import torch
+from adapters.published import CHECKPOINTS
 from engines import ON_GPU
-from plugin.published import CHECKPOINTS
 from safetensors.torch import load_file, save_file
 
 ROUTED = r"\.experts\.\d+\."

@@ -11,8 +11,8 @@ from unittest import mock
 
 import pytest
 import torch
+from adapters.switching import as_on, take_out
 from helpers import ROOT
-from plugin.switching import as_on, take_out
 
 from tilestep.integrations.common.seams import find, rebind
 from tilestep.integrations.vllm import register, symbols
@@ -24,7 +24,7 @@ os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"
 if not torch.cuda.is_available():
     # With no device visible, vLLM keeps Triton although that has no driver.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
-    runpy.run_path(str(ROOT / "tests" / "engine" / "avx2_only" / "sitecustomize.py"))
+    runpy.run_path(str(ROOT / "tests/integrations/vllm/engine" / "avx2_only" / "sitecustomize.py"))
 
 CONV = "vllm.model_executor.layers.mamba.ops"
 CONV_FUNCTIONS = {

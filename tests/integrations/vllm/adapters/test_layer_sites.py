@@ -1,10 +1,10 @@
-"""The `layer` part on vLLM's own norms and linear layers. `tests/engine` runs whole decoder layers."""
+"""The `layer` part on vLLM's own norms and linear layers. `tests/integrations/vllm/engine` runs whole decoder layers."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
-from plugin.moe_layers import ON_CPU, score
+from adapters.moe_layers import ON_CPU, score
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear
@@ -125,7 +125,7 @@ def test_scales_that_loading_packs_are_not_counted_as_served(modules, dtype, ser
 
 
 def test_the_output_gate_gives_a_tensor_in_every_release(modules):
-    """`tests/engine` reaches this only on a GPU, or with NVIDIA's model."""
+    """`tests/integrations/vllm/engine` reaches this only on a GPU, or with NVIDIA's model."""
     decoder, (out, gate) = object.__new__(ServedDecoder), torch.randn(2, 3, HIDDEN, dtype=torch.bfloat16)
     decoder._gate = symbols.OUTPUT_GATE.get()
     mixer = SimpleNamespace(

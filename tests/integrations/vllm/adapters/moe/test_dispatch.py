@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from plugin.moe_layers import BACKEND, build
+from adapters.moe_layers import BACKEND, build
 from vllm.v1.worker.gpu.async_utils import AsyncOutput, AsyncPoolingOutput
 
 from tilestep import CommMethod, ExpertParallelMoE, ExpertWeights, RankTimeout
