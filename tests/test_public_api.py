@@ -1,6 +1,6 @@
-"""The public names, signatures and flags are a promise, so `public_api.txt` only ever gains lines.
+"""The public names, signatures and flags are a promise, and `public_api.txt` has a line for each.
 
-When a function gains an optional argument or a command gains a flag, its new line is added and its old one stays.
+Replace a line only with one that keeps it. The first test fails for any other change, so run it before you edit.
 """
 
 import ast

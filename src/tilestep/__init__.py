@@ -1,5 +1,6 @@
 """Triton kernels for the serving step of hybrid mixture-of-experts LLMs. Importing touches no device and no Triton."""
 
+from tilestep._core.checks import Unsupported
 from tilestep._core.files import FileError
 from tilestep._core.version import __version__
 from tilestep._runtime.target import BackendError
@@ -35,6 +36,7 @@ __all__ = [
     "Projection",
     "RankTimeout",
     "Router",
+    "Unsupported",
     "__version__",
     "add_rms_norm",
     "causal_conv1d_fn",

@@ -47,8 +47,11 @@ def warmup(
         raise TypeError(f"dtype is {dtype}; expected torch.float32, torch.float16 or torch.bfloat16")
     if isinstance(weights, ExpertWeights):
         _refuse_given("GatedDeltaWeights", conv_states=conv_states, states=states)
-        layer = (expert_map, shared, activation, router, shared_gate)
-        plan_layer(weights, top_k, dtype, max_tokens, *layer, static_weights, backend)
+        plan_layer(
+            weights, top_k=top_k, dtype=dtype, max_tokens=max_tokens, expert_map=expert_map, shared=shared,
+            activation=activation, router=router, shared_gate=shared_gate, static_weights=static_weights,
+            backend=backend,
+        )  # fmt: skip
         return
     _refuse_given(
         "ExpertWeights", top_k=top_k, expert_map=expert_map, shared=shared, router=router, shared_gate=shared_gate

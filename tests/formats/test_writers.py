@@ -1,4 +1,4 @@
-"""Each published layout, as its own ecosystem's code packs or unpacks it. vLLM's GPTQ and AWQ are in tests/integrations/vllm/adapters."""
+"""Each published layout, as its own ecosystem packs or unpacks it. vLLM's GPTQ and AWQ are in its own tests."""
 
 from types import SimpleNamespace
 

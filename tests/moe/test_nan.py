@@ -1,16 +1,16 @@
 """A NaN in a token or in the router never turns into a finite result, and reaches no other token."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from helpers import NAN, assert_same
 
+import tilestep
 from tilestep.formats import FORMATS
 from tilestep.harness.families.block.cases import BlockCase, Routing
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.moe.activations import ACTIVATIONS
-from tilestep.moe.arguments import BlockCall
-from tilestep.moe.block.api import block_operator
 
 # There is no shared expert, whose own NaN would hide a routed one that was lost.
 BLOCK, EXPERTS = BlockCase("", 3, 32, 8, 4, 2), MoeCase("", 3, 32, 8, 4, 2)
@@ -72,9 +72,8 @@ def test_padding_that_holds_nan_takes_no_routed_expert(where, format, tokens, ma
     given = arguments_of(replace(BLOCK, format=format, tokens=tokens), where)
     x, counts = given["x"], where.ints([9] * BLOCK.experts).long()
     padding = where.flags([token % 2 for token in range(tokens)])
-    router = given["router"]
-    call = BlockCall(x, router, given["weights"], None, None, "silu", None, None, None, counts, None, where.backend)
-    want = block_operator(call)
+    block = partial(tilestep.moe_block, x, given["router"], given["weights"], counts=counts, backend=where.backend)
+    want = block()
     x[padding], want[padding] = NAN, 0
-    assert_same(block_operator(call._replace(**{mask: padding if mask == "padding_mask" else ~padding})), want)
+    assert_same(block(**{mask: padding if mask == "padding_mask" else ~padding}), want)
     assert counts.sum() == BLOCK.top_k * (~padding).sum()

@@ -28,6 +28,17 @@ SWITCH_WORDS = {
 Shape = Sequence[int | str]
 
 
+class Unsupported(ValueError):
+    """tilestep does not take this call or layer, and has written nothing. The message says why.
+
+    It is the only error on which an engine adapter hands work back, so any other error fails the request.
+    """
+
+
+class UnsupportedType(Unsupported, TypeError):
+    """The reason is an argument's type or dtype, for which Python's callers expect a TypeError."""
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -37,17 +48,17 @@ def check_tensor(
 ) -> None:
     """Require a dense tensor of one of `dtypes` and one of `shapes`, on `device` if that is given."""
     if not isinstance(value, Tensor | TensorSpec):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        raise UnsupportedType(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+        raise UnsupportedType(f"{name} must be a dense tensor, got layout {value.layout}")
     if value.dtype not in dtypes:
         expected = " or ".join(map(dtype_name, dtypes))
-        raise TypeError(f"{name} has dtype {dtype_name(value.dtype)}; expected {expected}")
+        raise UnsupportedType(f"{name} has dtype {dtype_name(value.dtype)}; expected {expected}")
     if not any(_fits(value.shape, shape) for shape in shapes):
         expected = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
-        raise ValueError(f"{name} has shape {list(value.shape)}; expected {expected}")
+        raise Unsupported(f"{name} has shape {list(value.shape)}; expected {expected}")
     if device is not None and value.device != device:
-        raise ValueError(f"{name} is on {value.device}; expected {device}, where the other tensors are")
+        raise Unsupported(f"{name} is on {value.device}; expected {device}, where the other tensors are")
 
 
 def check_optional(
@@ -66,24 +77,24 @@ def _fits(actual: Sequence[int], shape: Shape) -> bool:
 def check_int(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     """Require an integer from `low` to `high`, and return it as a plain int."""
     if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+        raise UnsupportedType(f"{name} must be an int, got {type(value).__name__}")
     number: Any = value if isinstance(value, Size) else operator.index(value)
     if not low <= number <= high:
-        raise ValueError(f"{name} is {number}; expected {low} to {high}")
+        raise Unsupported(f"{name} is {number}; expected {low} to {high}")
     return number
 
 
 def check_flag(name: str, value: Any) -> bool:
     """Require a bool, NumPy's included, or 0 or 1."""
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False, got {value!r:.40}")
+        raise UnsupportedType(f"{name} must be True or False, got {value!r:.40}")
     return bool(value)
 
 
 def check_device(device: object) -> None:
     """`Tensor.to` would also take a dtype or a tensor."""
     if not isinstance(device, torch.device | str | int):
-        raise TypeError(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
+        raise UnsupportedType(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
 
 
 def env_flag(name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep._core.sizes import TensorSpec, example_of
 from tilestep._runtime.codegen import Function
 
@@ -87,11 +88,11 @@ def _doubts_of_itself(layout: _Layout) -> Iterator[Any]:
 
 def _refuse_expanded(name: str, tensor: Tensor) -> None:
     if tensor.numel() and _overlaps_itself(_Layout.of(tensor)):
-        raise ValueError(f"{name} is written, but its elements share memory; pass one that is not expanded")
+        raise Unsupported(f"{name} is written, but its elements share memory; pass one that is not expanded")
 
 
 def _refuse_overlap(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if tensor.is_meta or not tensor.numel() or not other.numel():
         return
     if _overlap(_Layout.of(tensor), _Layout.of(other), other.data_ptr() - tensor.data_ptr()):
-        raise ValueError(f"{name} overlaps {other_name} in memory; pass separate tensors")
+        raise Unsupported(f"{name} overlaps {other_name} in memory; pass separate tensors")

@@ -1,7 +1,8 @@
 """The path that every call takes: allocate its results, find its plan, check for overlaps, run."""
 
-import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,13 +15,24 @@ from tilestep._runtime.aliasing import overlap_check
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import Bundle, PlanCache, read_call, stand_ins
 from tilestep._runtime.target import check_backend
+from tilestep._runtime.torch_op import TorchOp
 
 # A call is a NamedTuple of an operator's arguments and outputs.
 Call = TypeVar("Call", bound=tuple[Any, ...])
 # What a planner returns: kernel launches, or a Python function that takes the call and fills its outputs.
 Implementation = Pipeline | Callable[[Any], object]
 
-_library = torch.library.Library("tilestep", "DEF")
+_planning = ContextVar("planning", default=False)
+
+
+@contextmanager
+def planning() -> Iterator[None]:
+    """Make this thread's operator calls check, plan and compile, but run nothing. This is how callers warm up."""
+    token = _planning.set(True)
+    try:
+        yield
+    finally:
+        _planning.reset(token)
 
 
 class _Plan(NamedTuple):
@@ -39,12 +51,14 @@ class Operator(Generic[Call]):
     The other arguments name fields of the call. `varying` are the tensors and ints whose sizes follow the batch.
     `outputs` are returned, and each has a function that allocates it if it is None. `mutated` are the destinations
     that a caller may pass, which must overlap nothing. `in_place` is a pair of them that may be one view.
+    An operator with a `name` is also a torch op, and torch.compile can trace its calls.
     """
 
     def __init__(
         self,
         call_type: type[Call],
         *,
+        name: str | None = None,
         plan: Callable[[Call], Implementation],
         varying: Collection[str],
         check: Callable[[Call], None] = lambda call: None,
@@ -57,28 +71,37 @@ class Operator(Generic[Call]):
         self._fields: Sequence[str] = call_type._fields  # type: ignore[attr-defined]
         self._check, self._check_values, self._planner = check, check_values, plan
         self._varying = frozenset(map(self._fields.index, varying))
-        self._outputs = [(self._fields.index(name), allocate) for name, allocate in (outputs or {}).items()]
+        self._outputs = [(self._fields.index(field), allocate) for field, allocate in (outputs or {}).items()]
         self._written, self._in_place = mutated, in_place
         self._plans: PlanCache[_Plan] = PlanCache()
+        self._torch_op: Any = name and TorchOp(name, call_type, {*mutated, *(outputs or ())}, self)
 
     def __call__(self, call: Call) -> Any:
-        """The one output, or a tuple of them all."""
-        plan, values, sizes, addresses = self.find_plan(call)
-        plan.check_overlaps(values, sizes, addresses)
-        if checking_values():
-            self._check_values(call)
-        plan.run(values, sizes, addresses)
+        """Run the call, and return its one output or a tuple of them all."""
+        if torch.compiler.is_compiling():
+            values = self._with_outputs(call)
+            self._torch_op.trace(values)
+        else:
+            plan, values, sizes, addresses = self._find_plan(call)
+            if not _planning.get():
+                plan.check_overlaps(values, sizes, addresses)
+                if checking_values():
+                    self._check_values(call)
+                plan.run(values, sizes, addresses)
         if len(self._outputs) == 1:
             return values[self._outputs[0][0]]
         return tuple(values[position] for position, _ in self._outputs)
 
-    def find_plan(self, call: Call) -> tuple[_Plan, list[Any], list[int], list[int]]:
-        """The call's plan and what to run it on. This compiles but runs nothing, so it also warms up."""
+    def _with_outputs(self, call: Call) -> list[Any]:
         values = list(call)
+        for position, allocate in self._outputs:
+            if values[position] is None:
+                values[position] = allocate(call)
+        return values
+
+    def _find_plan(self, call: Call) -> tuple[_Plan, list[Any], list[int], list[int]]:
         try:
-            for position, allocate in self._outputs:
-                if values[position] is None:
-                    values[position] = allocate(call)
+            values = self._with_outputs(call)
             signature, sizes, addresses = read_call(values, self._varying)
             plan = self._plans.find(signature, sizes)
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
@@ -107,24 +130,3 @@ class Operator(Generic[Call]):
         if isinstance(implementation, Pipeline):
             return _Plan(check_overlaps, implementation.build())
         return _Plan(check_overlaps, lambda values, sizes, addresses: implementation(make(values[:count])))
-
-
-def register_op(
-    name: str, call_type: type[Call], mutated: Collection[str], run: Callable[[Call], object]
-) -> Callable[..., None]:
-    """A torch op with the call's fields as parameters, which torch.compile keeps opaque. Eager calls do not use it."""
-
-    def implementation(*arguments: Any, **keywords: Any) -> None:
-        run(call_type(*arguments, **keywords))
-
-    implementation.__signature__ = inspect.signature(call_type).replace(return_annotation=None)  # type: ignore[attr-defined]
-    _library.define(name + torch.library.infer_schema(implementation, mutates_args=mutated))
-    _library.impl(name, implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tilestep::{name}", lambda *arguments, **keywords: None, lib=_library)
-    return getattr(torch.ops.tilestep, name).default
-
-
-def run_traced(op: Callable[..., None], call: Any) -> Tensor:
-    """Call a registered op while torch.compile is tracing. An op returns nothing, so `call.out` must be allocated."""
-    op(*tuple(call))  # torch 2.7 cannot unpack a NamedTuple while tracing.
-    return call.out

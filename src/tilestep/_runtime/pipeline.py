@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tilestep._core.checks import Unsupported
 from tilestep._core.intmath import round_up
 from tilestep._core.sizes import at_least, at_most
 from tilestep._runtime.launch import Launch, Pointer, Wait, pointers_in
@@ -88,4 +89,4 @@ def _identity(region: Pointer) -> object:
 
 def _check_programs(count: int) -> None:
     if count > _MAX_PROGRAMS:
-        raise ValueError(f"this call needs {count} programs, and a device runs {_MAX_PROGRAMS}; split it")
+        raise Unsupported(f"this call needs {count} programs, and a device runs {_MAX_PROGRAMS}; split it")

@@ -18,6 +18,7 @@ ALIGNMENT = 16  # The widest access that a GPU thread makes, in bytes.
 _MAX_SIGNATURES = 4096
 
 Plan = TypeVar("Plan")
+Packed = tuple[str, Sequence[Tensor | None], Sequence[int], Sequence[float]]
 _caches: "weakref.WeakSet[PlanCache[Any]]" = weakref.WeakSet()
 
 
@@ -33,6 +34,14 @@ class Bundle:
 
     def _for_planner(self, operands: Sequence[Any]) -> "Bundle":
         """A copy that holds these stand-ins for its `_operands`."""
+        raise NotImplementedError
+
+    def _pack(self) -> Packed:
+        """Return the bundle as arguments that a torch op can take."""
+        raise NotImplementedError
+
+    @classmethod
+    def _unpack(cls, key: str, tensors: Sequence[Any], integers: Sequence[int], floats: Sequence[float]) -> Any:
         raise NotImplementedError
 
 

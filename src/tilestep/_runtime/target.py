@@ -9,6 +9,7 @@ from types import ModuleType
 
 import torch
 
+from tilestep._core.checks import Unsupported
 from tilestep._core.extras import release
 from tilestep._runtime.plans import forget_plans
 
@@ -17,7 +18,7 @@ _OLDEST_TRITON = {"triton": (3, 6), "ascend": (3, 2)}
 UNIFIED_BUFFER = 192 * 1024  # The on-chip memory of an Ascend vector core, on A2 and A3.
 
 
-class BackendError(ValueError):
+class BackendError(Unsupported):
     """The back end cannot serve this call on this machine."""
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.dense import Dense
 from tilestep.formats.fp4 import Mxfp4, Nvfp4
@@ -36,7 +37,7 @@ def format_of(codes: Tensor, block_shape: Sequence[int] | None = None) -> Weight
     if block_shape is None:
         return format
     if not isinstance(format, Fp8):
-        raise ValueError(f"block_shape is given; with {format.name} weights, expected None")
+        raise Unsupported(f"block_shape is given; with {format.name} weights, expected None")
     return Fp8Block.of(block_shape)
 
 
@@ -44,7 +45,7 @@ def format_named(name: object, argument: str = "format", **options: Any) -> Weig
     """From a user's word. It takes those of the `options` that are its fields."""
     format = FORMATS.get(_ALIASES.get(name.lower(), name.lower())) if isinstance(name, str) else None
     if format is None:
-        raise ValueError(f"{argument} is {name!r}; expected one of {', '.join(map(repr, [*FORMATS, *_ALIASES]))}")
+        raise Unsupported(f"{argument} is {name!r}; expected one of {', '.join(map(repr, [*FORMATS, *_ALIASES]))}")
     return replace(format, **{field.name: options[field.name] for field in fields(format) if field.name in options})
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep._runtime.target import BackendError, Target
 from tilestep.formats.inputs import InputFormat, scale_groups
 from tilestep.formats.matmul.torch_products import float_matmul, new_spare
@@ -101,7 +102,7 @@ class WeightFormat(ABC):
             return
         sizes = self.scale_values(scales).abs()
         if (sizes.isfinite() & (sizes >= 2.0**self.scale_limit_log2)).any():
-            raise ValueError(
+            raise Unsupported(
                 f"{name} has a scale of {sizes.nan_to_num(0, 0).max().item():.3g}; "
                 f"{self.name} weights are served only with scales below 2**{self.scale_limit_log2}"
             )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS
+from tilestep._core.checks import FLOATS, Unsupported
 from tilestep._core.intmath import ceil_div
 from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.inputs import E4M3, LARGEST, InputFormat, in_groups, scale_groups
@@ -52,7 +52,7 @@ class Fp8Block(WeightFormat):
     @classmethod
     def of(cls, shape: object, argument: str = "block_shape") -> "Fp8Block":
         if not isinstance(shape, (list, tuple)) or len(shape) != 2 or not all(side in BLOCK_SIDES for side in shape):
-            raise ValueError(f"{argument} is {shape!r}; expected two sides, each 32, 64 or 128")
+            raise Unsupported(f"{argument} is {shape!r}; expected two sides, each 32, 64 or 128")
         return cls(int(shape[0]), int(shape[1]))
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS
+from tilestep._core.checks import FLOATS, Unsupported
 from tilestep._core.intmath import ceil_div
 from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part
@@ -37,7 +37,7 @@ class Int4(FourBit):
 
     def __post_init__(self) -> None:
         if type(self.group_size) is not int or self.group_size not in GROUP_SIZES:
-            raise ValueError(f"group_size is {self.group_size!r}; expected 16, 32, 64, 128, or -1 for a whole row")
+            raise Unsupported(f"group_size is {self.group_size!r}; expected 16, 32, 64, 128, or -1 for a whole row")
 
     @property
     def suffixes(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS
+from tilestep._core.checks import FLOATS, Unsupported
 from tilestep._core.intmath import ceil_div
 from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.fp8 import BLOCK_SIDES, Fp8, Fp8Block
@@ -58,7 +58,7 @@ class Int8GroupW8A16(WeightOnly):
 
     def __post_init__(self) -> None:
         if type(self.group_size) is not int or self.group_size not in (16, *BLOCK_SIDES):
-            raise ValueError(
+            raise Unsupported(
                 f'group_size is {self.group_size!r}; expected 16, 32, 64 or 128, or "int8_w8a16" for whole rows'
             )
 

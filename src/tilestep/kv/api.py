@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from tilestep._runtime.operator import Implementation, Operator, register_op, run_traced
+from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import Target, kernel_target
 from tilestep.kv import torch_backend
 from tilestep.kv.arguments import BATCH_FIELDS, Group, OneGroupCall, SlotCall, check_one_group, group_of, new_slots
@@ -38,22 +36,11 @@ def compute_slot_mapping(
     Returns `out` (int64 or int32), or a new int64 tensor as long as `positions`.
     `gather` forces the kernels' "direct" or "windowed" table lookup; the results are equal.
     """
-    result: Any = new_slots(positions) if out is None and torch.compiler.is_compiling() else out
-    call = OneGroupCall(
-        block_table,
-        block_size,
-        query_start_loc,
-        positions,
-        idx_mapping,
-        kernel_block_size,
-        cp_size,
-        cp_rank,
-        cp_interleave,
-        gather,
-        result,
-        backend,
-    )
-    return run_traced(_slots_op, call) if torch.compiler.is_compiling() else _slots(call)
+    return _operator(OneGroupCall(
+        block_table=block_table, block_size=block_size, query_start_loc=query_start_loc, positions=positions,
+        idx_mapping=idx_mapping, kernel_block_size=kernel_block_size, cp_size=cp_size, cp_rank=cp_rank,
+        cp_interleave=cp_interleave, gather=gather, out=out, backend=backend,
+    ))  # fmt: skip
 
 
 def plan_groups(groups: Sequence[Group], gather: str | None, target: Target | None, call: SlotCall) -> Implementation:
@@ -73,8 +60,9 @@ def _plan(call: OneGroupCall) -> Implementation:
     return plan_groups([group_of(call)], call.gather, target, call)
 
 
-_slots = Operator(
+_operator = Operator(
     OneGroupCall,
+    name="compute_slot_mapping",
     check=check_one_group,
     check_values=lambda call: torch_backend.check_slot_values([group_of(call)], call),
     plan=_plan,
@@ -82,4 +70,3 @@ _slots = Operator(
     outputs={"out": lambda call: new_slots(call.positions)},
     mutated=("out",),
 )
-_slots_op = register_op("compute_slot_mapping", OneGroupCall, ("out",), _slots)

@@ -1,11 +1,19 @@
 """The arguments of a slot-mapping call, and what makes them valid."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import INDICES, MAX_COUNT, check_int, check_optional, check_tensor, refuse_values
+from tilestep._core.checks import (
+    INDICES,
+    MAX_COUNT,
+    Unsupported,
+    check_int,
+    check_optional,
+    check_tensor,
+    refuse_values,
+)
 
 PAD_SLOT = -1
 GATHERS = ("direct", "windowed")
@@ -49,7 +57,7 @@ class OneGroupCall(NamedTuple):
     cp_rank: int
     cp_interleave: int
     gather: str | None
-    out: Tensor  # None from the caller, until the operator allocates it.
+    out: Any  # A tensor, or None until the operator allocates it.
     backend: str | None
 
 
@@ -92,15 +100,15 @@ def check_blocks(names: tuple[str, str], block: int, kernel_block: int | None, s
     block = check_int(names[0], block, 1, MAX_COUNT)
     kernel_block = block if kernel_block is None else check_int(names[1], kernel_block, 1, MAX_COUNT)
     if block % kernel_block:
-        raise ValueError(f"{names[1]} is {kernel_block}; expected a divisor of {names[0]}, which is {block}")
+        raise Unsupported(f"{names[1]} is {kernel_block}; expected a divisor of {names[0]}, which is {block}")
     if sharding.size > 1 and block % sharding.interleave:
-        raise ValueError(f"cp_interleave is {sharding.interleave}; expected a divisor of {names[0]}, which is {block}")
+        raise Unsupported(f"cp_interleave is {sharding.interleave}; expected a divisor of {names[0]}, which is {block}")
     return kernel_block
 
 
 def check_gather(gather: object) -> None:
     if gather is not None and gather not in GATHERS:
-        raise ValueError(f'gather is {gather!r}; expected None, "direct" or "windowed"')
+        raise Unsupported(f'gather is {gather!r}; expected None, "direct" or "windowed"')
 
 
 def check_batch(call: SlotCall, *leading: int) -> None:
@@ -113,12 +121,12 @@ def check_batch(call: SlotCall, *leading: int) -> None:
     starts, tokens = call.query_start_loc.shape[0], call.positions.shape[0]
     check_int("the length of query_start_loc", starts, 1, MAX_COUNT)
     if starts <= batch_rows(call):
-        raise ValueError(
+        raise Unsupported(
             f"query_start_loc has {starts} entries; idx_mapping's {batch_rows(call)} rows need {batch_rows(call) + 1}"
         )
     room = check_int("the number of slots", tokens if call.out is None else call.out.shape[-1], 0, MAX_COUNT)
     if tokens > room:
-        raise ValueError(f"positions has {tokens} tokens, but the destination (out, or the buffer) holds {room}")
+        raise Unsupported(f"positions has {tokens} tokens, but the destination (out, or the buffer) holds {room}")
 
 
 def check_gather_call(max_num_reqs: int, call: GatherCall) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import pointer, stride_of
-from tilestep._runtime.operator import Operator
+from tilestep._runtime.operator import Operator, planning
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep._runtime.target import Target
 from tilestep.kv import kernel_tables
@@ -39,7 +39,8 @@ class TableWriter:
         self._mailbox = Mailbox(tables.device) if tables.is_cuda else None
         self._write = Operator(_WriteCall, plan=partial(_plan_write, target), varying=("message", "num_records"))
         # This compiles now, since a warm-up step may have nothing to write.
-        self._write.find_plan(_WriteCall(tables, self.layout, torch.empty(0, dtype=torch.int32, device="cpu"), 0))
+        with planning():
+            self._write(_WriteCall(tables, self.layout, torch.empty(0, dtype=torch.int32, device="cpu"), 0))
 
     def __call__(self, records: Records) -> None:
         if self._mailbox is not None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilestep._runtime.operator import Implementation, Operator, register_op
+from tilestep._core.checks import Unsupported, UnsupportedType
+from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.rows import has_fast_rows, packed_like
 from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.linear import torch_backend
@@ -39,15 +40,14 @@ def norm_linear(
     """
     each = listed_projections(projections)
     if out is not None and not isinstance(out, (list, tuple)):
-        raise TypeError(f"out must be a list with a tensor for each projection, got {type(out).__name__}")
+        raise UnsupportedType(f"out must be a list with a tensor for each projection, got {type(out).__name__}")
     if out is not None and len(out) != len(each):
-        raise ValueError(f"out has {len(out)} entries; expected one for each of the {len(each)} projections")
+        raise Unsupported(f"out has {len(out)} entries; expected one for each of the {len(each)} projections")
     given: Any = {"residual_out": residual_out, **dict(zip(OUTPUTS, out or (), strict=False))}
-    total, *outputs = _run(
-        LinearCall(
-            x, residual, norm_weight, eps, gemma, backend, Projections(each), **given, static_weights=static_weights
-        )
-    )
+    total, *outputs = _operator(LinearCall(
+        x=x, projections=Projections(each), norm_weight=norm_weight, residual=residual, eps=eps, gemma=gemma,
+        static_weights=static_weights, backend=backend, **given,
+    ))  # fmt: skip
     return outputs[: len(each)], x if residual is None else total
 
 
@@ -71,32 +71,11 @@ def add_rms_norm(
     `static_weights` promises that no kernel which may still be running writes `norm_weight`. A GPU can then load it
     while the kernel before the call ends.
     """
-    total, normed, *_ = _run(
-        LinearCall(
-            x,
-            residual,
-            norm_weight,
-            eps,
-            gemma,
-            backend,
-            Projections(()),
-            residual_out,
-            out,
-            static_weights=static_weights,
-        )
-    )
+    total, normed, *_ = _operator(LinearCall(
+        x=x, projections=Projections(()), norm_weight=norm_weight, residual=residual, eps=eps, gemma=gemma, out=out,
+        residual_out=residual_out, static_weights=static_weights, backend=backend,
+    ))  # fmt: skip
     return normed, x if residual is None else total
-
-
-def _run(call: LinearCall) -> Sequence[Any]:
-    """Every destination, or None for those that the call has no use for."""
-    if not torch.compiler.is_compiling():
-        return linear_operator(call)
-    given = [getattr(call, name) for name in _DESTINATIONS]
-    results = [_ALLOCATORS[name](call) if one is None else one for name, one in zip(_DESTINATIONS, given, strict=True)]
-    norm = (call.x, call.residual, call.norm_weight, call.eps, call.gemma)
-    _linear_op(*norm, call.backend, *call.projections.pack(), *results, call.static_weights)
-    return results
 
 
 def _new_sum(call: LinearCall) -> Any:
@@ -127,40 +106,17 @@ def _run_packed(call: LinearCall) -> None:
     """Activations in an odd layout pass through packed copies, so that a layer needs only one set of kernels."""
     inputs = [None if rows is None else packed_like(rows).copy_(rows) for rows in (call.x, call.residual)]
     packed: Any = {"x": inputs[0], "residual": inputs[1], **dict.fromkeys(_DESTINATIONS)}
-    for name, result in zip(_DESTINATIONS, linear_operator(call._replace(**packed)), strict=True):
+    for name, result in zip(_DESTINATIONS, _operator(call._replace(**packed)), strict=True):
         if result is not None:
             getattr(call, name).detach().copy_(result)
 
 
-_ALLOCATORS: dict[str, Any] = {
-    "residual_out": _new_sum,
-    **{name: partial(_new_output, index) for index, name in enumerate(OUTPUTS)},
-}
-linear_operator = Operator(
-    LinearCall, check=check_linear, plan=_plan, varying=_ROWS, outputs=_ALLOCATORS, mutated=_DESTINATIONS
+_operator = Operator(
+    LinearCall,
+    name="norm_linear",
+    check=check_linear,
+    plan=_plan,
+    varying=_ROWS,
+    outputs={"residual_out": _new_sum, **{name: partial(_new_output, index) for index, name in enumerate(OUTPUTS)}},
+    mutated=_DESTINATIONS,
 )
-
-
-class _OpCall(NamedTuple):
-    """A `LinearCall` as a torch op can take it."""
-
-    x: Tensor
-    residual: Tensor | None
-    norm_weight: Tensor | None
-    eps: float
-    gemma: bool
-    backend: str | None
-    formats: str
-    tensors: Sequence[Tensor | None]
-    residual_out: Tensor | None
-    out: Tensor
-    out_1: Tensor | None
-    out_2: Tensor | None
-    out_3: Tensor | None
-    static_weights: bool
-
-    def run(self) -> None:
-        linear_operator(LinearCall(*self[:6], Projections.unpack(self.formats, self.tensors), *self[8:]))
-
-
-_linear_op = register_op("norm_linear", _OpCall, _DESTINATIONS, _OpCall.run)

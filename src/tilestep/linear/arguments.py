@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, MAX_COUNT, check_flag, check_int, check_optional, check_tensor, dtype_name
+from tilestep._core.checks import (
+    FLOATS,
+    MAX_COUNT,
+    Unsupported,
+    UnsupportedType,
+    check_flag,
+    check_int,
+    check_optional,
+    check_tensor,
+    dtype_name,
+)
 from tilestep.linear.projection import MAX_INPUTS, Projection, Projections
 
 MAX_PROJECTIONS = 4
@@ -39,12 +49,12 @@ OUTPUTS = ("out", "out_1", "out_2", "out_3")
 
 def listed_projections(projections: object) -> list[Projection]:
     if not isinstance(projections, (list, tuple)):
-        raise TypeError(f"projections must be a list of Projection, got {type(projections).__name__}")
+        raise UnsupportedType(f"projections must be a list of Projection, got {type(projections).__name__}")
     for each in projections:
         if not isinstance(each, Projection):
-            raise TypeError(f"projections must hold only Projection, got {type(each).__name__}")
+            raise UnsupportedType(f"projections must hold only Projection, got {type(each).__name__}")
     if not 1 <= len(projections) <= MAX_PROJECTIONS:
-        raise ValueError(f"projections has {len(projections)} entries; expected 1 to {MAX_PROJECTIONS}")
+        raise Unsupported(f"projections has {len(projections)} entries; expected 1 to {MAX_PROJECTIONS}")
     return list(projections)
 
 
@@ -56,15 +66,15 @@ def check_linear(call: LinearCall) -> None:
     check_int("the hidden size", hidden, 1, MAX_INPUTS)
     check_optional("residual", call.residual, (x.dtype,), x.shape, device=x.device)
     if call.residual is None and call.residual_out is not None:
-        raise ValueError("residual_out is given, but there is no residual; the sum is then x itself")
+        raise Unsupported("residual_out is given, but there is no residual; the sum is then x itself")
     check_optional("residual_out", call.residual_out, (x.dtype,), x.shape, device=x.device)
     (check_optional if each else check_tensor)("norm_weight", call.norm_weight, FLOATS, (hidden,), device=x.device)
     check_flag("gemma", call.gemma)
     check_flag("static_weights", call.static_weights)
     if isinstance(call.eps, bool) or not isinstance(call.eps, Real):
-        raise TypeError(f"eps must be a number, got {type(call.eps).__name__}")
+        raise UnsupportedType(f"eps must be a number, got {type(call.eps).__name__}")
     if not 0 < call.eps < math.inf:
-        raise ValueError(f"eps is {call.eps}; expected a finite number above 0")
+        raise Unsupported(f"eps is {call.eps}; expected a finite number above 0")
     for index, projection in enumerate(each):
         _check_projection(f"projections[{index}]", projection, x)
     widths = [projection.weight.shape[0] for projection in each] or [hidden]
@@ -75,8 +85,8 @@ def check_linear(call: LinearCall) -> None:
 def _check_projection(name: str, projection: Projection, x: Tensor) -> None:
     projection._check(f"{name}.")
     if projection.device != x.device:
-        raise ValueError(f"{name} is on {projection.device}; expected {x.device}, where x is")
+        raise Unsupported(f"{name} is on {projection.device}; expected {x.device}, where x is")
     if projection.weight.shape[1] != x.shape[1]:
-        raise ValueError(f"{name} has {projection.weight.shape[1]} inputs; expected {x.shape[1]}, as x has")
+        raise Unsupported(f"{name} has {projection.weight.shape[1]} inputs; expected {x.shape[1]}, as x has")
     if (dtype := projection._format.activation_dtype(projection.weight)) not in (None, x.dtype):
-        raise TypeError(f"{name} has dtype {dtype_name(dtype or x.dtype)}; expected x's, {dtype_name(x.dtype)}")
+        raise UnsupportedType(f"{name} has dtype {dtype_name(dtype or x.dtype)}; expected x's, {dtype_name(x.dtype)}")

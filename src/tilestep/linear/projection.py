@@ -1,13 +1,20 @@
 """A dense layer's weights."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, check_device, check_int, check_optional, check_tensor
-from tilestep._runtime.plans import Bundle
+from tilestep._core.checks import (
+    FLOATS,
+    Unsupported,
+    check_device,
+    check_int,
+    check_optional,
+    check_tensor,
+)
+from tilestep._runtime.plans import Bundle, Packed
 from tilestep.formats import CODE_DTYPES, format_named, format_of, format_with_key
 from tilestep.formats.base import Matrix, WeightFormat
 
@@ -45,7 +52,7 @@ class Projection:
         """From a float weight, to "fp8_block" (in blocks of 128 x 128), "fp8", "int8" or "float"."""
         check_tensor("weight", weight, FLOATS, ("outputs", "inputs"))
         if (chosen := format_named(format)).packed:
-            raise ValueError(f'format is {format!r}; expected "fp8_block", "fp8", "int8" or "float"')
+            raise Unsupported(f'format is {format!r}; expected "fp8_block", "fp8", "int8" or "float"')
         codes, *scales = chosen.quantize(weight.detach(), Matrix(*weight.shape))
         projection = cls._unchecked(chosen.key, codes, scales[0] if scales else None, bias)
         projection._check("")
@@ -98,7 +105,7 @@ class Projection:
         if scales:
             check_tensor(f"{prefix}scale", self.scale, scales[0].dtypes, *scales[0].shapes, device=self.device)
         elif self.scale is not None:
-            raise ValueError(f"{prefix}scale is given; with a float weight, expected None")
+            raise Unsupported(f"{prefix}scale is given; with a float weight, expected None")
         check_optional(f"{prefix}bias", self.bias, FLOATS, (outputs,), device=self.device)
 
     @classmethod
@@ -108,25 +115,18 @@ class Projection:
         return projection
 
 
-class Packed(NamedTuple):
-    """Projections as a torch op's arguments."""
-
-    formats: str  # Their keys, joined by commas.
-    tensors: Sequence[Tensor | None]  # Each one's weight, scale and bias.
-
-
 class Projections(Bundle):
     """The projections of one call."""
 
     def __init__(self, each: Sequence[Projection]) -> None:
         self.each = each
 
-    def pack(self) -> Packed:
-        return Packed(",".join([one._key for one in self.each]), [t for one in self.each for t in one._tensors])
+    def _pack(self) -> Packed:
+        return ",".join([one._key for one in self.each]), [t for one in self.each for t in one._tensors], [], []
 
     @classmethod
-    def unpack(cls, formats: str, tensors: Sequence[Tensor | None]) -> "Projections":
-        keys = formats.split(",") if formats else []
+    def _unpack(cls, key: str, tensors: Sequence[Any], integers: Sequence[int], floats: Sequence[float]) -> Any:
+        keys = key.split(",") if key else []
         return cls([Projection._unchecked(key, *tensors[3 * i : 3 * i + 3]) for i, key in enumerate(keys)])
 
     def _operands(self) -> Sequence[Any]:

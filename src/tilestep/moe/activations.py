@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported, UnsupportedType
+
 
 def _times_sigmoid(values: Tensor, argument: Tensor) -> Tensor:
     # Spelled out, since PyTorch's own rounds the tail of its vectorised loop differently from the rest.
@@ -40,20 +42,20 @@ class Activation(NamedTuple):
     def of(cls, name: object, swiglu_limit: object) -> "Activation":
         """From the arguments that a user gave, which it checks."""
         if not isinstance(name, str) or name not in ACTIVATIONS:
-            raise ValueError(f"activation is {name!r}; expected one of {', '.join(map(repr, ACTIVATIONS))}")
+            raise Unsupported(f"activation is {name!r}; expected one of {', '.join(map(repr, ACTIVATIONS))}")
         if swiglu_limit is None:
             return cls(name, ACTIVATIONS[name].default_limit)
         if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, Real):
-            raise TypeError(f"swiglu_limit must be a number or None, got {type(swiglu_limit).__name__}")
+            raise UnsupportedType(f"swiglu_limit must be a number or None, got {type(swiglu_limit).__name__}")
         if not (limit := float(swiglu_limit)) > 0:
-            raise ValueError(f"swiglu_limit is {swiglu_limit}; expected a positive number, or None for the default")
+            raise Unsupported(f"swiglu_limit is {swiglu_limit}; expected a positive number, or None for the default")
         return cls(name, math.inf if limit > torch.finfo(torch.float32).max else limit)
 
     def check_serves(self, name: str, gated: bool) -> None:
         if not gated and ACTIVATIONS[self.name].up_offset:
-            raise ValueError(f"activation is {self.name!r}, which needs gated experts, and {name} is not gated")
+            raise Unsupported(f"activation is {self.name!r}, which needs gated experts, and {name} is not gated")
         if not gated and self.limit != math.inf:
-            raise ValueError(f"swiglu_limit is {self.limit:g}, which needs gated experts, and {name} is not gated")
+            raise Unsupported(f"swiglu_limit is {self.limit:g}, which needs gated experts, and {name} is not gated")
 
     def apply(self, first: Tensor, up: Tensor | None = None) -> Tensor:
         """For the "torch" back end, in fp32. `first` is the gate, or else all that there is."""

@@ -1,13 +1,12 @@
 """The public MoE function."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilestep._runtime.operator import Implementation, Operator, register_op, run_traced
+from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.rows import has_fast_rows, packed_like
 from tilestep._runtime.target import kernel_target
 from tilestep.moe import torch_backend
@@ -47,19 +46,18 @@ def fused_moe(
     can then start while the kernel before it ends.
     """
     check_weight_types(weights, shared)
-    result: Any = packed_like(x) if out is None and torch.compiler.is_compiling() else out
-    call = MoeCall(
-        x, weights, topk_ids, topk_weights, expert_map, active_mask, shared, activation, swiglu_limit, counts, result,
-        backend, shared_weight, static_weights,
-    )  # fmt: skip
-    return run_traced(_moe_op, _OpCall.of(call)) if torch.compiler.is_compiling() else moe_operator(call)
+    return _operator(MoeCall(
+        x=x, weights=weights, topk_ids=topk_ids, topk_weights=topk_weights, expert_map=expert_map,
+        active_mask=active_mask, shared=shared, shared_weight=shared_weight, activation_name=activation,
+        swiglu_limit=swiglu_limit, counts=counts, out=out, static_weights=static_weights, backend=backend,
+    ))  # fmt: skip
 
 
 def _plan(call: MoeCall) -> Implementation:
     if (target := kernel_target(call.backend, call.x.device)) is None:
         return torch_backend.fused_moe
     if not (has_fast_rows(call.x) and has_fast_rows(call.out)):
-        return partial(run_packed, moe_operator)
+        return partial(run_packed, _operator)
     from tilestep.moe.launcher import plan
 
     return plan(call, target)
@@ -72,8 +70,9 @@ def run_packed(operator: Operator[Any], call: MoeCall | BlockCall) -> None:
     call.out.detach().copy_(operator(call._replace(x=packed, out=packed)))
 
 
-moe_operator = Operator(
+_operator = Operator(
     MoeCall,
+    name="fused_moe",
     check=check_moe,
     check_values=check_moe_values,
     plan=_plan,
@@ -82,50 +81,3 @@ moe_operator = Operator(
     mutated=("counts", "out"),
     in_place=("out", "x"),
 )
-
-
-def pack_experts(call: MoeCall | BlockCall) -> tuple[Any, ...]:
-    """The routed and the shared experts, as the last eight arguments of a torch op."""
-    return *call.weights._pack(), *(("", [], [], None) if call.shared is None else call.shared._pack())
-
-
-def unpack_experts(op_call: Sequence[Any]) -> dict[str, Any]:
-    routed, shared = op_call[-8:-4], op_call[-4:]
-    return {"weights": ExpertWeights._unpack(*routed), "shared": ExpertWeights._unpack(*shared) if shared[0] else None}
-
-
-class _OpCall(NamedTuple):
-    """A `MoeCall` as a torch op can take it, with each `ExpertWeights` as its format's key and its tensors."""
-
-    x: Tensor
-    topk_ids: Tensor
-    topk_weights: Tensor
-    expert_map: Tensor | None
-    active_mask: Tensor | None
-    activation_name: str
-    swiglu_limit: float | None
-    counts: Tensor | None
-    out: Tensor
-    backend: str | None
-    shared_weight: Tensor | None
-    static_weights: bool
-    format: str
-    tensors: Sequence[Tensor]
-    layouts: Sequence[int]
-    table: Tensor | None
-    shared_format: str
-    shared_tensors: Sequence[Tensor]
-    shared_layouts: Sequence[int]
-    shared_table: Tensor | None
-
-    @staticmethod
-    def of(call: MoeCall) -> "_OpCall":
-        fields: list[Any] = [*[getattr(call, name) for name in _PLAIN_FIELDS], *pack_experts(call)]
-        return _OpCall(*fields)
-
-    def run(self) -> None:
-        moe_operator(MoeCall(**unpack_experts(self), **{name: getattr(self, name) for name in _PLAIN_FIELDS}))
-
-
-_PLAIN_FIELDS = tuple(name for name in _OpCall._fields if name in MoeCall._fields)
-_moe_op = register_op("fused_moe", _OpCall, ("counts", "out"), _OpCall.run)

@@ -1,6 +1,6 @@
 """The arguments of a MoE call, and what makes them valid."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from tilestep._core.checks import (
     INDICES,
     MAX_COUNT,
     Shape,
+    Unsupported,
+    UnsupportedType,
     check_flag,
     check_int,
     check_optional,
@@ -34,7 +36,7 @@ class MoeCall(NamedTuple):
     activation_name: str
     swiglu_limit: float | None
     counts: Tensor | None
-    out: Tensor  # None from the caller, until the operator allocates it.
+    out: Any  # A tensor, or None until the operator allocates it.
     backend: str | None
     shared_weight: Tensor | None = None
     static_weights: bool = False
@@ -55,11 +57,10 @@ class BlockCall(NamedTuple):
     expert_map: Tensor | None
     active_mask: Tensor | None
     counts: Tensor | None
-    out: Tensor  # None from the caller, until the operator allocates it.
+    out: Any  # A tensor, or None until the operator allocates it.
     backend: str | None
-    # For an engine that marks its padding, in place of `active_mask`. A true row gets only the shared expert.
-    padding_mask: Tensor | None = None
-    static_weights: bool = False
+    padding_mask: Tensor | None
+    static_weights: bool
 
     @property
     def activation(self) -> Activation:
@@ -73,11 +74,11 @@ class BlockCall(NamedTuple):
 
 def check_weight_types(weights: object, shared: object) -> None:
     if not isinstance(weights, ExpertWeights):
-        raise TypeError(f"weights must be an ExpertWeights, got {type(weights).__name__}")
+        raise UnsupportedType(f"weights must be an ExpertWeights, got {type(weights).__name__}")
     if shared is not None and not isinstance(shared, ExpertWeights):
-        raise TypeError(f"shared must be an ExpertWeights or None, got {type(shared).__name__}")
+        raise UnsupportedType(f"shared must be an ExpertWeights or None, got {type(shared).__name__}")
     if shared is not None and shared.num_experts != 1:
-        raise ValueError(f"shared has {shared.num_experts} experts; expected one")
+        raise Unsupported(f"shared has {shared.num_experts} experts; expected one")
 
 
 def check_experts(name: str, weights: ExpertWeights, x: Tensor) -> None:
@@ -93,11 +94,11 @@ def activation_dtype(weights: ExpertWeights) -> torch.dtype | None:
 def check_serves(name: str, weights: ExpertWeights, x: Tensor) -> None:
     """Require `weights` to be able to serve x."""
     if weights.device != x.device:
-        raise ValueError(f"{name} is on {weights.device}; expected {x.device}, where x is")
+        raise Unsupported(f"{name} is on {weights.device}; expected {x.device}, where x is")
     if weights.hidden_size != x.shape[1]:
-        raise ValueError(f"{name} has hidden size {weights.hidden_size}; expected {x.shape[1]}, as x has")
+        raise Unsupported(f"{name} has hidden size {weights.hidden_size}; expected {x.shape[1]}, as x has")
     if (needed := activation_dtype(weights)) not in (None, x.dtype):
-        raise TypeError(f"{name} has dtype {needed}; expected quantised weights or x's dtype, {x.dtype}")
+        raise UnsupportedType(f"{name} has dtype {needed}; expected quantised weights or x's dtype, {x.dtype}")
 
 
 def check_routes(
@@ -127,10 +128,12 @@ def check_block(call: BlockCall) -> None:
     check_routable(call.x, call.router, call.active_mask)
     x, experts = call.x, call.router.num_experts
     _check_layer(call)
+    if call.padding_mask is not None and call.active_mask is not None:
+        raise Unsupported("padding_mask and active_mask are both given; pass one of them")
     check_optional("padding_mask", call.padding_mask, (torch.bool,), (x.shape[0],), device=x.device)
     check_optional("expert_map", call.expert_map, INDICES, (experts,))
     if call.expert_map is None and call.weights.num_experts != experts:
-        raise ValueError(
+        raise Unsupported(
             f"weights has {call.weights.num_experts} experts and router has {experts}; "
             "expected as many, or an expert_map"
         )
@@ -151,7 +154,7 @@ def _check_layer(call: MoeCall | BlockCall) -> None:
 
 def _check_shared_factor(call: MoeCall | BlockCall, name: str, *shapes: Shape) -> None:
     if getattr(call, name) is not None and call.shared is None:
-        raise ValueError(f"{name} is given, but there is no shared expert; pass shared too")
+        raise Unsupported(f"{name} is given, but there is no shared expert; pass shared too")
     check_optional(name, getattr(call, name), FLOATS, *shapes, device=call.x.device)
 
 

@@ -51,7 +51,7 @@ def test_strong_decay_stays_finite(off_ascend, log_decay, dtype):
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-3), (torch.bfloat16, 0.03)])
 def test_nearly_equal_keys_keep_the_solve_stable(off_ascend, dtype, bound):
-    """An output sums up to 64 rounded terms that nearly cancel. `tests/integrations/vllm/adapters` holds this error to that of vLLM."""
+    """An output sums up to 64 rounded terms that nearly cancel. The plugin's tests hold this error to vLLM's."""
     case, arguments = nearly_equal_keys(off_ascend, dtype)
     assert error_of(case, arguments, case.run) < bound
 

@@ -8,16 +8,9 @@ from typing import Any
 
 import torch
 
-from tilestep._core.checks import checking_values
-from tilestep._core.files import FileError
+from tilestep._core.checks import Unsupported
 
-# What an operator raises, before it writes anything, for a call that it does not take.
-REFUSALS = (ValueError, TypeError)
 _SIZES = re.compile(r"\b\d+\b")
-
-
-class Declined(ValueError):
-    """A layer or a call must be left to the engine. The message completes "since ..."."""
 
 
 class Tally:
@@ -57,15 +50,10 @@ class Tally:
         self.handed_back[reason] += 1
 
     def attempt(self, operator: str, ours: Callable[[], Any]) -> Any:
-        """What `ours` returns, or None if the engine must serve the call itself.
-
-        A damaged file is no reason to hand a call back. Neither is a wrong value that the user has asked to see.
-        """
+        """Return what `ours` returns, or None if it raises Unsupported and the engine must serve the call itself."""
         try:
             result = ours()
-        except REFUSALS as error:
-            if isinstance(error, FileError) or (checking_values() and not isinstance(error, Declined)):
-                raise
+        except Unsupported as error:
             self.hand_back(operator, str(error))
             return None
         self.serve(operator)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilestep.integrations.common.tally import REFUSALS, Tally
+from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.transformers.experts.storage import StockParameters
 from tilestep.integrations.transformers.gradients import without_backward
 from tilestep.integrations.transformers.swap import check_swappable
@@ -61,7 +62,7 @@ def block_forward(module: nn.Module, tally: Tally) -> Callable[..., Tensor]:
         if not (reason := _refusal(self, family, hidden_states.device)):
             try:
                 return _run(self, family, hidden_states, tally)
-            except REFUSALS as error:
+            except Unsupported as error:
                 reason = str(error)
         tally.hand_back("block", reason)
         return stock.forward(self, hidden_states)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilestep._core.checks import FLOATS
-from tilestep.integrations.common.tally import Declined, Tally
+from tilestep._core.checks import FLOATS, Unsupported
+from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.transformers.gradients import without_backward
 from tilestep.integrations.transformers.rebind import global_names, plain_function, rebound
 from tilestep.integrations.transformers.swap import check_swappable
@@ -36,16 +36,16 @@ def is_conv_layer(module: nn.Module) -> bool:
 
 
 def conv_forward(module: nn.Module, tally: Tally, backend: str | None) -> Callable[..., Any]:
-    """The layer's own forward, calling our conv. Raises Declined."""
+    """The layer's own forward, calling our conv. Raises Unsupported."""
     check_swappable(module)
     if (width := max(child.kernel_size[0] for child in _filters(module))) > MAX_WIDTH:
-        raise Declined(f"its conv is {width} wide, and ours go up to {MAX_WIDTH}")
+        raise Unsupported(f"its conv is {width} wide, and ours go up to {MAX_WIDTH}")
     if any(child.dilation != (1,) for child in _filters(module)):
-        raise Declined("its conv is dilated")
+        raise Unsupported("its conv is dilated")
     if isinstance(activation := getattr(module, "activation", None), str) and activation not in _ACTIVATIONS:
-        raise Declined(f"its activation is {activation}, not SiLU")
+        raise Unsupported(f"its activation is {activation}, not SiLU")
     if not (names := _replacements(type(module).forward, tally, backend)):
-        raise Declined("its forward does not call transformers' causal conv functions")
+        raise Unsupported("its forward does not call transformers' causal conv functions")
     return rebound(type(module).forward, names)
 
 
@@ -59,7 +59,7 @@ def _replacements(function: Callable[..., Any], tally: Tally, backend: str | Non
                 names[name] = rebound(helper, inner)
         elif name in _PARAMETERS:
             if " ".join(inspect.signature(plain_function(value, name)).parameters) not in _PARAMETERS[name]:
-                raise Declined(f"its {name} has parameters that we do not know")
+                raise Unsupported(f"its {name} has parameters that we do not know")
             names[name] = (_Prefill if name == _PREFILL else _Update)(value, tally, backend)
     return names
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from tilestep.integrations.common.tally import Declined
+from tilestep._core.checks import Unsupported
 
 
 def plain_function(value: Any, name: str) -> Any:
@@ -21,7 +21,7 @@ def plain_function(value: Any, name: str) -> Any:
     for cell in type(value).forward.__closure__ or ():
         if getattr(cell.cell_contents, "__name__", None) == name:
             return cell.cell_contents
-    raise Declined(f"its {name} is wrapped in a way that we do not know")
+    raise Unsupported(f"its {name} is wrapped in a way that we do not know")
 
 
 def global_names(function: Callable[..., Any]) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def global_names(function: Callable[..., Any]) -> dict[str, Any]:
 def rebound(function: Any, names: Mapping[str, Any]) -> Callable[..., Any]:
     """A copy of `function` and of its decorators, which finds `names` in place of those globals."""
     if not isinstance(function, FunctionType):
-        raise Declined("its forward is wrapped in a way that we do not know")
+        raise Unsupported("its forward is wrapped in a way that we do not know")
     scope, cells, attributes = function.__globals__, function.__closure__ or (), dict(vars(function))
     if (wrapped := attributes.get("__wrapped__")) is None:
         # Given a `__name__`, torch.compile would look the globals up in the real module.
@@ -44,7 +44,7 @@ def rebound(function: Any, names: Mapping[str, Any]) -> Callable[..., Any]:
         inner = attributes["__wrapped__"] = rebound(wrapped, names)
         cells = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in cells)
     else:
-        raise Declined("its forward is wrapped in a way that we do not know")
+        raise Unsupported("its forward is wrapped in a way that we do not know")
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     vars(copy).update(attributes)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from tilestep.integrations.common.tally import Declined, Tally
+from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.transformers.block import block_forward, is_block
 from tilestep.integrations.transformers.conv import conv_forward, is_conv_layer
 from tilestep.integrations.transformers.delta import delta_forward, is_delta_layer
@@ -32,7 +33,7 @@ class Survey:
                     found.convs[name] = conv_forward(module, tally, backend)
                 elif is_experts_layer(name, module):
                     found.experts[name] = read_experts(name, module)
-            except Declined as reason:
+            except Unsupported as reason:
                 found.declined[name] = str(reason)
         return found
 
@@ -51,7 +52,7 @@ class Survey:
         """The new forward of each block that we know, among those whose experts we serve."""
         forwards = {}
         for name in (experts.rpartition(".")[0] for experts in self.experts):
-            with suppress(Declined):
+            with suppress(Unsupported):
                 if is_block(model.get_submodule(name)):
                     forwards[name] = block_forward(model.get_submodule(name), tally)
         return forwards

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.seams import namesake
-from tilestep.integrations.common.tally import Declined
 
 _HOOKED = "_old_forward"  # Where accelerate's device hooks keep the method that they wrap.
 
@@ -20,7 +20,7 @@ def check_swappable(module: nn.Module) -> None:
     own = vars(module)
     running = own.get(_HOOKED, own.get("forward"))
     if running is not None and getattr(running, "__func__", None) is not type(module).forward:
-        raise Declined("something else has already replaced its forward")
+        raise Unsupported("something else has already replaced its forward")
 
 
 def swap_methods(module: nn.Module, **methods: Callable[..., Any]) -> None:

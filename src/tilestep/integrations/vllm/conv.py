@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.seams import Patches
-from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
@@ -152,7 +152,7 @@ def gpu_update(stock: Function, backend: str | None = None) -> Function:
 def _refuse_keywords(given: dict[str, Any]) -> None:
     for name, value in given.items():
         if value is not None and name not in _CPU_KEYWORDS:
-            raise Declined(f"{name} is given, which tilestep does not take on vLLM's CPU path")
+            raise Unsupported(f"{name} is given, which tilestep does not take on vLLM's CPU path")
 
 
 def cpu_prefill(stock: Function, backend: str | None = None) -> Function:
@@ -208,7 +208,7 @@ def cpu_update(stock: Function, backend: str | None = None) -> Function:
         def ours() -> Tensor:
             _refuse_keywords({**kwargs, "query_start_loc": query_start_loc})
             if conv_state.shape[-1] >= weight.shape[-1]:
-                raise Declined("conv_state has spare columns, and vLLM's CPU code keeps its history in other ones")
+                raise Unsupported("conv_state has spare columns, and vLLM's CPU code keeps its history in other ones")
             lines = _head(conv_state_indices, x.shape[0])
             return api.causal_conv1d_update(
                 x, conv_state, weight, bias, activation, lines,

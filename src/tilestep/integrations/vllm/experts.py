@@ -1,5 +1,6 @@
 """The experts of a layer that we serve: vLLM's parameters, run by our kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from tilestep.integrations.vllm.refusals import ACTIVATION_NAMES
 from tilestep.integrations.vllm.repack import repacked
 from tilestep.integrations.vllm.schemes import Storage
 from tilestep.moe.api import fused_moe
-from tilestep.moe.arguments import MoeCall
 from tilestep.moe.warmup import plan_size_classes
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import PROJECTIONS, Layout
@@ -67,15 +67,14 @@ class ServedExperts:
         return group.combine(self._run_here(layer, *group.dispatch(x, topk_weights, topk_ids, is_split)), is_split)
 
     def _run_here(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        config, weights, expert_map = layer.moe_config, self.weights(layer), layer.expert_map
-        activation, limit, backend = self.activation, config.swiglu_limit, self.backend
+        config = layer.moe_config
+        run = partial(
+            fused_moe, weights=self.weights(layer), expert_map=layer.expert_map, activation=self.activation,
+            swiglu_limit=config.swiglu_limit, static_weights=True, backend=self.backend,
+        )  # fmt: skip
+        batch: Any = {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights}
         if not torch.compiler.is_compiling() and not self._warm:
             # A layer's first call is vLLM's profiling run. Planning every batch size now spares the first requests.
-            routes = topk_ids, topk_weights, expert_map
-            call = MoeCall(x, weights, *routes, None, None, activation, limit, None, x, backend, static_weights=True)
-            plan_size_classes(call, config.max_num_tokens * config.dp_size)
+            plan_size_classes(run, config.max_num_tokens * config.dp_size, out=x, **batch)
             self._warm = True
-        return fused_moe(
-            x, weights, topk_ids, topk_weights,
-            expert_map=expert_map, activation=activation, swiglu_limit=limit, backend=backend, static_weights=True,
-        )  # fmt: skip
+        return run(**batch)

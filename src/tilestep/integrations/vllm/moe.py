@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.seams import Patches, namesake
-from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.vllm import dispatch, kernel_layout, symbols
 from tilestep.integrations.vllm.block import runner
 from tilestep.integrations.vllm.counting import tally
@@ -39,11 +39,11 @@ def install(settings: Settings, patches: Patches) -> None:
                 raise error from None  # The trouble was not only the kernel.
         try:
             if type(method) not in served:
-                raise Declined(f"vLLM loads it with {type(method).__name__}, whose format we do not serve")
+                raise Unsupported(f"vLLM loads it with {type(method).__name__}, whose format we do not serve")
             scheme, ours = served[type(method)]
             if reason := refusal(self, method, scheme, settings, no_kernel is None):
-                raise Declined(reason)
-        except Declined as declined:
+                raise Unsupported(reason)
+        except Unsupported as declined:
             tally.hand_back(_LAYERS, str(declined))
             if no_kernel is not None:
                 raise no_kernel from None

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from tilestep._core.checks import Unsupported
 from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp4 import Nvfp4
 from tilestep.formats.fp8 import BLOCK_SIDES, Fp8Block
 from tilestep.formats.int4 import GROUP_SIZES, WHOLE_ROW, Int4
-from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.vllm import repack, symbols
 
 
@@ -24,7 +24,9 @@ class Storage(NamedTuple):
 class Scheme(NamedTuple):
     """vLLM's method still creates and loads the weights. We then use them where they lie."""
 
-    storage: Callable[[Any], Storage]  # It takes the method, and raises `Declined` for a variant that we do not serve.
+    storage: Callable[
+        [Any], Storage
+    ]  # It takes the method, and raises `Unsupported` for a variant that we do not serve.
     # The step of the method that would repack the weights for vLLM's kernel, and that we replace.
     last_step: str = "process_weights_after_loading"
     weight_only: bool = False  # vLLM's GPU kernel would not quantise the activations, and our int8 one does.
@@ -54,7 +56,7 @@ def _fp8_by_tensor(method: Any) -> Storage:
 
 def _fp8_by_block(shape: list[int], scales: str) -> Storage:
     if not all(side in BLOCK_SIDES for side in shape):
-        raise Declined(f"its FP8 blocks are {shape[0]} x {shape[1]}, and a side must be 32, 64 or 128")
+        raise Unsupported(f"its FP8 blocks are {shape[0]} x {shape[1]}, and a side must be 32, 64 or 128")
     return Storage(Fp8Block.of(shape), {"weight": None, scales: None})
 
 
@@ -73,22 +75,22 @@ def _compressed_fp8(method: Any) -> Storage:
 
 def _int4(method: Any, bits: int, group_size: int, zero_points: bool) -> Int4:
     if bits != 4:
-        raise Declined(f"its weights are weight-only int{bits}, not int4")
+        raise Unsupported(f"its weights are weight-only int{bits}, not int4")
     if group_size not in GROUP_SIZES:
-        raise Declined(f"its int4 groups have {group_size} inputs, not 16, 32, 64 or 128")
+        raise Unsupported(f"its int4 groups have {group_size} inputs, not 16, 32, 64 or 128")
     if method.moe.hidden_dim % group_size or method.moe.intermediate_size_per_partition % group_size:
-        raise Declined(f"its int4 groups of {group_size} do not divide this rank's part of the layer")
+        raise Unsupported(f"its int4 groups of {group_size} do not divide this rank's part of the layer")
     return Int4(group_size, int(zero_points))
 
 
 def _compressed_int4(method: Any) -> Storage:
     weights = method.weight_quant
     if weights.actorder in ("group", "dynamic"):
-        raise Declined("its groups are in activation order (actorder)")
+        raise Unsupported("its groups are in activation order (actorder)")
     if weights.type != "int":
-        raise Declined(f"its packed weights are of the type {weights.type}, not int")
+        raise Unsupported(f"its packed weights are of the type {weights.type}, not int")
     if weights.strategy != "group":
-        raise Declined("vLLM loads packed weights with a scale for each channel only for its Marlin kernel")
+        raise Unsupported("vLLM loads packed weights with a scale for each channel only for its Marlin kernel")
     format = _int4(method, method.num_bits, method.group_size, not method.symmetric)
     zeros = {} if method.symmetric else {"weight_zero_point": repack.column_major_zeros}
     return Storage(format, {"weight_packed": repack.row_major_codes, "weight_scale": None, **zeros})
@@ -104,7 +106,7 @@ def _gptq(method: Any) -> Storage:
 def _awq(method: Any) -> Storage:
     config = method.quant_config
     if not config.zero_point or config.group_size == WHOLE_ROW:
-        raise Declined("its AWQ weights have no zero points or no groups")
+        raise Unsupported("its AWQ weights have no zero points or no groups")
     format = _int4(method, config.weight_bits, config.group_size, zero_points=True)
     return Storage(format, {"qweight": repack.awq_codes, "scales": repack.transposed, "qzeros": repack.awq_nibbles})
 
@@ -113,9 +115,9 @@ def _moe_wna16(method: Any) -> Storage:
     """Its loader brings GPTQ and AWQ into one layout, and halves the groups until they divide the layer."""
     config, layer = method.quant_config, method.moe
     if config.group_size == WHOLE_ROW:
-        raise Declined("moe_wna16 cannot load int4 weights that have no groups")
+        raise Unsupported("moe_wna16 cannot load int4 weights that have no groups")
     if config.has_zp and "gptq_v2" in map(config.full_config.get, ("checkpoint_format", "format")):
-        raise Declined("moe_wna16 reads the zero points of gptq_v2 as those of gptq")
+        raise Unsupported("moe_wna16 reads the zero points of gptq_v2 as those of gptq")
     size = config.group_size
     if size & (size - 1) == 0:
         size = math.gcd(size, layer.hidden_dim, layer.intermediate_size_per_partition)
@@ -132,9 +134,9 @@ def _mxfp4(method: Any) -> Storage:
 
 def _nvfp4(method: Any, size: int) -> WeightFormat:
     if size != Nvfp4.group_size:
-        raise Declined(f"its NVFP4 groups have {size} inputs, not {Nvfp4.group_size}")
+        raise Unsupported(f"its NVFP4 groups have {size} inputs, not {Nvfp4.group_size}")
     if method.moe.hidden_dim % size or method.moe.intermediate_size_per_partition % size:
-        raise Declined(f"its NVFP4 groups of {size} do not divide this rank's part of the layer")
+        raise Unsupported(f"its NVFP4 groups of {size} do not divide this rank's part of the layer")
     return FORMATS["nvfp4"]
 
 

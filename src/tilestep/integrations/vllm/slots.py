@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._runtime.operator import Implementation, Operator
+from tilestep._core.checks import Unsupported
+from tilestep._runtime.operator import Implementation, Operator, planning
 from tilestep._runtime.target import kernel_target
 from tilestep.integrations.common.seams import Patches
-from tilestep.integrations.common.tally import REFUSALS, Declined
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
@@ -39,7 +39,7 @@ def install(settings: Settings, patches: Patches) -> None:
         stock_layout(self)
         try:
             self._tilestep_slots = _Slots(self, backend)
-        except REFUSALS as error:
+        except Unsupported as error:
             self._tilestep_slots = str(error)
 
     def compute_slot_mappings(
@@ -55,7 +55,7 @@ def install(settings: Settings, patches: Patches) -> None:
 
         def ours() -> Tensor:
             if isinstance(slots, str):
-                raise Declined(slots)
+                raise Unsupported(slots)
             slots.fill(idx_mapping, query_start_loc, positions, destination)
             return destination[:, :num_tokens_padded]
 
@@ -72,7 +72,7 @@ class _Slots:
     def __init__(self, owner: Any, backend: str | None) -> None:
         self._tables: list[Tensor] = [table.gpu for table in owner.block_tables]
         if not self._tables:
-            raise ValueError("the model has no KV groups")
+            raise Unsupported("the model has no KV groups")
         self._groups = _groups_of(owner, self._tables)
         self._base = min(self._tables, key=Tensor.data_ptr)
         self._target = kernel_target(backend, self._base.device)
@@ -86,13 +86,17 @@ class _Slots:
         )
         # Compile now, for the dtypes that the model runner has. Its own warm-up may never ask for slots.
         starts, indices = (self._base.new_empty(2, dtype=dtype) for dtype in (torch.int32, torch.int64))
-        self._operator.find_plan(AllGroupsCall(self._base, starts, indices[:1], indices[:1], owner.slot_mappings))
+        with planning():
+            self.fill(indices[:1], starts, indices[:1], owner.slot_mappings)
 
     def fill(self, idx_mapping: Tensor, query_start_loc: Tensor, positions: Tensor, out: Tensor) -> None:
         # vLLM may pass its whole positions buffer with a shorter destination.
         if positions.shape[0] > out.shape[-1]:
             positions = positions[: out.shape[-1]]
-        self._operator(AllGroupsCall(self._base, query_start_loc, positions, idx_mapping, out))
+        self._operator(AllGroupsCall(
+            block_table=self._base, query_start_loc=query_start_loc, positions=positions, idx_mapping=idx_mapping,
+            out=out,
+        ))  # fmt: skip
 
     def _plan(self, call: AllGroupsCall) -> Implementation:
         if self._target is None:
@@ -116,7 +120,7 @@ class _Slots:
 def _groups_of(owner: Any, tables: Sequence[Tensor]) -> list[Group]:
     """Each group, with its offset counted from its own table."""
     if len({(table.shape[0], table.stride(1), table.dtype, table.device) for table in tables}) > 1:
-        raise ValueError("the groups' tables differ in their rows, column stride, dtype or device")
+        raise Unsupported("the groups' tables differ in their rows, column stride, dtype or device")
     shared = check_sharding(owner.cp_size, owner.cp_rank, owner.cp_interleave)
     flags = zip(owner.dcp_sharded.tolist(), owner.slot_mapping_enabled.tolist(), strict=True)
     groups = []

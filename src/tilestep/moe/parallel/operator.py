@@ -140,8 +140,8 @@ def _listed(banks: Sequence[Any]) -> ExpertWeights:
     tensors = [tensor for bank in banks for tensor in (bank if isinstance(bank, list) else [bank])]
     key = tuple((t.data_ptr(), t.shape, t.stride(), t.dtype, t.device) for t in tensors)
     if key not in _tables:
-        format, _, numbers, table = ExpertWeights(*banks)._pack()
+        format, (table, *_), numbers, _ = ExpertWeights(*banks)._pack()
         watchers = [weakref.ref(t.untyped_storage(), lambda _: _tables.pop(key, None)) for t in tensors]
         _tables[key] = format, tuple(numbers), table, watchers
     format, layouts, table, _ = _tables[key]
-    return ExpertWeights._unpack(format, tensors, layouts, table)
+    return ExpertWeights._unpack(format, [table, *tensors], layouts, [])

@@ -1,12 +1,9 @@
 """The public routing function."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
-from tilestep._runtime.operator import Implementation, Operator, register_op
+from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.rows import has_fast_rows, packed_like
 from tilestep._runtime.target import kernel_target
 from tilestep.moe.router import torch_backend
@@ -24,13 +21,7 @@ def route(
     NaN weights, so that its experts' result is NaN too.
     """
     check_router_type(router)
-    unallocated: Any = None
-    call = RouteCall(x, router, active_mask, unallocated, unallocated, backend)
-    if not torch.compiler.is_compiling():
-        return route_operator(call)
-    ids, weights = _new_ids(call), _new_weights(call)
-    _route_op(x, active_mask, ids, weights, backend, *router._pack())
-    return ids, weights
+    return _operator(RouteCall(x, router, active_mask, backend))
 
 
 def _new_ids(call: RouteCall) -> Tensor:
@@ -59,36 +50,14 @@ def _run_in_torch(call: RouteCall) -> None:
 
 @torch.no_grad()
 def _run_packed(call: RouteCall) -> None:
-    route_operator(call._replace(x=packed_like(call.x).copy_(call.x)))
+    _operator(call._replace(x=packed_like(call.x).copy_(call.x)))
 
 
-route_operator = Operator(
+_operator = Operator(
     RouteCall,
+    name="route",
     check=lambda call: check_routable(call.x, call.router, call.active_mask),
     plan=_plan,
     varying=("x", "active_mask", "topk_ids", "topk_weights"),
     outputs={"topk_ids": _new_ids, "topk_weights": _new_weights},
 )
-
-
-class _OpCall(NamedTuple):
-    """A `RouteCall` as a torch op can take it. The fields from `weight` on are `Router._pack`'s."""
-
-    x: Tensor
-    active_mask: Tensor | None
-    topk_ids: Tensor
-    topk_weights: Tensor
-    backend: str | None
-    weight: Tensor
-    bias: Tensor | None
-    correction_bias: Tensor | None
-    scoring: str
-    scale: float
-    integers: Sequence[int]
-
-    def run(self) -> None:
-        x, active_mask, ids, weights, backend, *router = self
-        route_operator(RouteCall(x, Router._unpack(*router), active_mask, ids, weights, backend))
-
-
-_route_op = register_op("route", _OpCall, ("topk_ids", "topk_weights"), _OpCall.run)

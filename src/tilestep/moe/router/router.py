@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, check_device, check_flag, check_int, check_optional, check_tensor
-from tilestep._runtime.plans import Bundle
+from tilestep._core.checks import (
+    FLOATS,
+    Unsupported,
+    UnsupportedType,
+    check_device,
+    check_flag,
+    check_int,
+    check_optional,
+    check_tensor,
+)
+from tilestep._runtime.plans import Bundle, Packed
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
@@ -123,12 +132,12 @@ class Router(Bundle):
         check_optional("correction_bias", self.correction_bias, FLOATS, (experts,), device=self.device)
         top_k, _, _, groups, kept, _ = _checked(self._rule)
         if experts % groups:
-            raise ValueError(f"num_groups is {groups}; expected a divisor of the {experts} experts")
+            raise Unsupported(f"num_groups is {groups}; expected a divisor of the {experts} experts")
         if top_k > (within := experts // groups * kept):
             where = "" if kept == groups else f" in {kept} of {groups} groups"
-            raise ValueError(f"top_k is {top_k}; expected at most the {within} experts{where}")
+            raise Unsupported(f"top_k is {top_k}; expected at most the {within} experts{where}")
         if self.correction_bias is not None and self._groups == experts > 1:
-            raise ValueError(f"num_groups is {groups}; with a correction_bias, expected two or more experts a group")
+            raise Unsupported(f"num_groups is {groups}; with a correction_bias, expected two or more experts a group")
 
     def _operands(self) -> tuple[Any, ...]:
         return self.weight, self.bias, self.correction_bias, self._rule
@@ -146,25 +155,24 @@ class Router(Bundle):
         router.weight, router.bias, router.correction_bias, router._rule = operands
         return router
 
-    def _pack(self) -> tuple[Any, ...]:
-        """As a torch op's arguments: the three tensors, the scoring, the scale, and the rule's integers."""
-        top_k, scoring, renormalize, groups, kept, scale = self._rule
-        return self.weight, self.bias, self.correction_bias, scoring, scale, [top_k, int(renormalize), groups, kept]
+    def _pack(self) -> Packed:
+        *tensors, (top_k, scoring, renormalize, groups, kept, scale) = self._operands()
+        return scoring, tensors, [top_k, int(renormalize), groups, kept], [scale]
 
     @classmethod
-    def _unpack(cls, *packed: Any) -> "Router":
-        *tensors, scoring, scale, (top_k, renormalize, groups, kept) = packed
-        return cls._unchecked(*tensors, Rule(top_k, scoring, bool(renormalize), groups, kept, scale))
+    def _unpack(cls, key: str, tensors: Sequence[Any], integers: Sequence[int], floats: Sequence[float]) -> Any:
+        top_k, renormalize, groups, kept = integers
+        return cls._unchecked(*tensors, Rule(top_k, key, bool(renormalize), groups, kept, floats[0]))
 
 
 def _checked(rule: Rule) -> Rule:
     """The rule in plain Python values."""
     if not isinstance(rule.scoring, str) or rule.scoring not in SCORINGS:
-        raise ValueError(f"scoring is {rule.scoring!r}; expected {' or '.join(map(repr, SCORINGS))}")
+        raise Unsupported(f"scoring is {rule.scoring!r}; expected {' or '.join(map(repr, SCORINGS))}")
     if isinstance(rule.scale, bool) or not isinstance(rule.scale, Real):
-        raise TypeError(f"scale must be a number, got {type(rule.scale).__name__}")
+        raise UnsupportedType(f"scale must be a number, got {type(rule.scale).__name__}")
     if not math.isfinite(rule.scale):
-        raise ValueError(f"scale is {rule.scale}; expected a finite number")
+        raise Unsupported(f"scale is {rule.scale}; expected a finite number")
     groups = check_int("num_groups", rule.num_groups, 1, MAX_EXPERTS)
     return Rule(
         check_int("top_k", rule.top_k, 1, MAX_TOP_K),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import Shape, check_tensor
+from tilestep._core.checks import Shape, Unsupported, check_tensor
 
 Bank = Tensor | Sequence[Tensor]
 
@@ -38,7 +38,7 @@ def check_bank(
         check_tensor(name, bank, dtypes, *((count, *shape) for shape in shapes), device=device)
         return
     if experts is not None and len(bank) != experts:
-        raise ValueError(f"{name} is a list of {len(bank)} tensors; expected {experts}, one per expert")
+        raise Unsupported(f"{name} is a list of {len(bank)} tensors; expected {experts}, one per expert")
     for index, tensor in enumerate(bank):
         check_tensor(f"{name}[{index}]", tensor, (bank[0].dtype,) if index else dtypes, *shapes, device=device)
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tilestep._core.checks import FLOATS, check_device, check_flag
-from tilestep._runtime.plans import Bundle
+from tilestep._core.checks import FLOATS, Unsupported, check_device, check_flag
+from tilestep._runtime.plans import Bundle, Packed
 from tilestep.formats import CODE_DTYPES, format_named, format_of, format_with_key
 from tilestep.formats.base import Matrix, WeightFormat
 from tilestep.formats.fp8 import Fp8Block
@@ -59,7 +59,7 @@ class ExpertWeights(Bundle):
         names = layout.bank_names()
         for name, bank in given.items():
             if bank is not None and name not in names:
-                raise ValueError(f"{name} is given; with {layout.format.name} weights, expected None")
+                raise Unsupported(f"{name} is given; with {layout.format.name} weights, expected None")
         if biased:  # The kernels take both biases or neither.
             zeros = partial(torch.zeros, len(w13), dtype=torch.float32, device=first_of(w13).device)
             rows, hidden = first_of(w13).shape[-2:]
@@ -72,7 +72,7 @@ class ExpertWeights(Bundle):
         listed = any(isinstance(bank, tuple) for bank in self._banks)
         if torch.compiler.is_compiling():  # The operator checks again when it runs.
             if listed:
-                raise ValueError("an ExpertWeights of lists records addresses; build it outside the compiled function")
+                raise Unsupported("an ExpertWeights of lists records addresses; build it outside the compiled function")
             return
         self._check()
         if listed:
@@ -298,21 +298,19 @@ class ExpertWeights(Bundle):
         weights._layout, weights._banks, weights._table, weights._summary = layout, tuple(banks), table, tuple(summary)
         return weights
 
-    def _pack(self) -> tuple[str, list[Tensor], list[int], Tensor | None]:
-        """As a torch op's arguments. The integers are the flags, each bank's length (0 for a stack) and the summary."""
+    def _pack(self) -> Packed:
+        """The table comes first. The integers are the flags, each bank's length (0 for a stack) and the summary."""
         flags = [int(self._layout.gated), int(self._layout.interleaved), int(self._layout.biased)]
         lengths = [len(bank) if isinstance(bank, tuple) else 0 for bank in self._banks]
-        return self._format.key, tensors_of(self._banks), [*flags, *lengths, *self._summary], self._table
+        return self._format.key, [self._table, *tensors_of(self._banks)], [*flags, *lengths, *self._summary], []
 
     @classmethod
-    def _unpack(
-        cls, key: str, tensors: Sequence[Tensor], numbers: Sequence[int], table: Tensor | None
-    ) -> "ExpertWeights":
-        gated, interleaved, biased, *numbers = numbers
+    def _unpack(cls, key: str, tensors: Sequence[Any], integers: Sequence[int], floats: Sequence[float]) -> Any:
+        gated, interleaved, biased, *numbers = integers
         layout = Layout(format_with_key(key), bool(gated), bool(interleaved), bool(biased))
-        rest, count = iter(tensors), len(PROJECTIONS) * (len(layout.format.suffixes) + biased)
+        rest, count = iter(tensors[1:]), len(PROJECTIONS) * (len(layout.format.suffixes) + biased)
         banks = [tuple(next(rest) for _ in range(length)) if length else next(rest) for length in numbers[:count]]
-        return cls._unchecked(layout, banks, table, numbers[count:])
+        return cls._unchecked(layout, banks, tensors[0], numbers[count:])
 
 
 def _restore(key: str, flags: Sequence[bool], banks: Sequence[Any]) -> ExpertWeights:

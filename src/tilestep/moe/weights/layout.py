@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, check_int
+from tilestep._core.checks import FLOATS, Unsupported, check_int
 from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.moe.weights.banks import check_bank, first_of, tensors_of
 
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
         experts = check_codes(w13, format.code_dtypes)
         codes, halves = first_of(w13), 2 if self.gated else 1
         if self.interleaved and not self.gated:
-            raise ValueError("interleaved is True, but experts that are not gated have no gate rows to interleave")
+            raise Unsupported("interleaved is True, but experts that are not gated have no gate rows to interleave")
         rows, hidden = codes.shape[-2:]
         if format.packed:
             check_bank("w2", w2, format.code_dtypes, [("hidden", "words")], experts)
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
         check_int("the hidden size of w13", hidden, 1, MAX_FEATURES - 1)
         check_int("the number of rows in w13", rows, halves, halves * (MAX_FEATURES - 1))
         if rows % halves:
-            raise ValueError(f"w13 has {rows} rows; expected gate rows and then as many up rows, or gated=False")
+            raise Unsupported(f"w13 has {rows} rows; expected gate rows and then as many up rows, or gated=False")
         wanted = (
             [*format.parts(codes, matrix), *[Part(FLOATS, [(matrix.n,)])] * self.biased]
             for matrix in self.matrices(rows, hidden)
@@ -56,7 +56,7 @@ class Layout(NamedTuple):
         parts = (part for pair in zip(*wanted, strict=True) for part in pair)
         for name, bank, part in zip(self.bank_names(), banks, parts, strict=True):
             if bank is None and name not in PROJECTIONS:
-                raise ValueError(f"{name} is None; with {format.name} weights, expected a tensor")
+                raise Unsupported(f"{name} is None; with {format.name} weights, expected a tensor")
             check_bank(name, bank, part.dtypes, part.shapes, experts, codes.device)
         if codes.device.type == "npu":
             _refuse_private_formats([tensor for tensor in tensors_of(banks) if isinstance(tensor, Tensor)])
@@ -73,6 +73,6 @@ def check_codes(w13: Any, dtypes: Sequence[torch.dtype]) -> int:
 def _refuse_private_formats(tensors: Sequence[Tensor]) -> None:
     """A tensor in one of an NPU's tiled formats reports the strides of a plain one."""
     for found in {int(importlib.import_module("torch_npu").get_npu_format(t)) for t in tensors} - _PLAIN_NPU_FORMATS:
-        raise ValueError(
+        raise Unsupported(
             f"w13 or w2 is in NPU format {found} (29 is FRACTAL_NZ); expected ND, as from npu_format_cast(weight, 2)"
         )

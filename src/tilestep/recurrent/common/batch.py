@@ -12,6 +12,7 @@ from tilestep._core.checks import (
     INT32_MAX,
     MAX_COUNT,
     Shape,
+    Unsupported,
     check_int,
     check_optional,
     check_start_values,
@@ -66,7 +67,7 @@ class StateBatch(NamedTuple):
         shapes: list[Shape] = [(count,), (count, "columns")] if self.is_update else [(count,)]
         check_optional(self.indices_name, indices, INDICES, *shapes, device=device)
         if indices is not None and indices.dim() == 2 and indices.shape[1] == 0:
-            raise ValueError(f"{self.indices_name} has shape {list(indices.shape)}; expected at least one column")
+            raise Unsupported(f"{self.indices_name} has shape {list(indices.shape)}; expected at least one column")
         check_optional("has_initial_state", self.has_initial_state, FLAGS, (count,), device=device)
         check_optional("num_accepted_tokens", self.num_accepted_tokens, INDICES, (count,), device=device)
         for name, marker in (("pad_slot_id", self.pad_slot_id), ("null_block_id", self.null_block_id)):

@@ -1,11 +1,9 @@
 """The public conv functions."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from tilestep._runtime.operator import Implementation, Operator, register_op, run_traced
+from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import kernel_target
 from tilestep.recurrent.conv import arguments, torch_backend
 from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update, wants_silu
@@ -36,22 +34,11 @@ def causal_conv1d_fn(
     A sequence whose line is negative, `pad_slot_id`, `null_block_id` or past the pool gets zeros and changes no
     state. Columns outside every sequence are zero. Returns [dim, tokens] in x's dtype and memory order.
     """
-    result: Any = torch.empty_like(x) if out is None and torch.compiler.is_compiling() else out
-    call = Prefill(
-        x,
-        weight,
-        bias,
-        conv_states,
-        query_start_loc,
-        cache_indices,
-        has_initial_state,
-        wants_silu(activation),
-        pad_slot_id,
-        null_block_id,
-        result,
-        backend,
-    )
-    return run_traced(_prefill_op, call) if torch.compiler.is_compiling() else _prefill(call)
+    return _prefill(Prefill(
+        x=x, weight=weight, bias=bias, conv_states=conv_states, query_start_loc=query_start_loc,
+        cache_indices=cache_indices, has_initial_state=has_initial_state, silu=wants_silu(activation),
+        pad_slot_id=pad_slot_id, null_block_id=null_block_id, out=out, backend=backend,
+    ))  # fmt: skip
 
 
 def causal_conv1d_update(
@@ -80,23 +67,12 @@ def causal_conv1d_update(
     A sequence whose line is negative, `null_block_id` or past the pool gets zeros and changes no state.
     Returns a new tensor like x; `out=x` works in place.
     """
-    result: Any = torch.empty_like(x) if out is None and torch.compiler.is_compiling() else out
-    call = Update(
-        x,
-        conv_state,
-        weight,
-        bias,
-        wants_silu(activation),
-        conv_state_indices,
-        num_accepted_tokens,
-        query_start_loc,
-        max_query_len,
-        null_block_id,
-        has_initial_state,
-        result,
-        backend,
-    )
-    return run_traced(_update_op, call) if torch.compiler.is_compiling() else _update(call)
+    return _update(Update(
+        x=x, conv_state=conv_state, weight=weight, bias=bias, silu=wants_silu(activation),
+        conv_state_indices=conv_state_indices, num_accepted_tokens=num_accepted_tokens, query_start_loc=query_start_loc,
+        max_query_len=max_query_len, null_block_id=null_block_id, has_initial_state=has_initial_state, out=out,
+        backend=backend,
+    ))  # fmt: skip
 
 
 def _plan(call: ConvCall) -> Implementation:
@@ -114,6 +90,7 @@ _VARYING = ("x", "out", "query_start_loc", "has_initial_state")
 _OUTPUTS = {"out": lambda call: torch.empty_like(call.x)}
 _prefill = Operator(
     Prefill,
+    name="causal_conv1d_fn",
     check=arguments.check_prefill,
     check_values=arguments.check_values,
     plan=_plan,
@@ -123,6 +100,7 @@ _prefill = Operator(
 )
 _update = Operator(
     Update,
+    name="causal_conv1d_update",
     check=arguments.check_update,
     check_values=arguments.check_values,
     plan=_plan,
@@ -131,5 +109,3 @@ _update = Operator(
     mutated=("conv_state", "out"),
     in_place=("out", "x"),
 )
-_prefill_op = register_op("causal_conv1d_fn", Prefill, ("conv_states", "out"), _prefill)
-_update_op = register_op("causal_conv1d_update", Update, ("conv_state", "out"), _update)

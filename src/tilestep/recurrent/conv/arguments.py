@@ -1,10 +1,18 @@
 """The arguments of the two conv operators, and what makes them valid."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, MAX_COUNT, Shape, check_int, check_optional, check_tensor
+from tilestep._core.checks import (
+    FLOATS,
+    MAX_COUNT,
+    Shape,
+    Unsupported,
+    check_int,
+    check_optional,
+    check_tensor,
+)
 from tilestep.recurrent.common.batch import StateBatch, check_starts
 
 MAX_WIDTH = 8
@@ -21,7 +29,7 @@ class Prefill(NamedTuple):
     silu: bool
     pad_slot_id: int | None
     null_block_id: int | None
-    out: Tensor  # None from the caller, until the operator allocates it.
+    out: Any  # A tensor, or None until the operator allocates it.
     backend: str | None
 
     @property
@@ -55,7 +63,7 @@ class Update(NamedTuple):
     max_query_len: int
     null_block_id: int | None
     has_initial_state: Tensor | None
-    out: Tensor  # None from the caller, until the operator allocates it.
+    out: Any  # A tensor, or None until the operator allocates it.
     backend: str | None
 
     @property
@@ -94,7 +102,7 @@ def wants_silu(activation: object) -> bool:
         return False
     if activation is True or (isinstance(activation, str) and activation in ("silu", "swish")):
         return True
-    raise ValueError(f'activation is {activation!r}; expected None, False, True, "silu" or "swish"')
+    raise Unsupported(f'activation is {activation!r}; expected None, False, True, "silu" or "swish"')
 
 
 def check_prefill(call: Prefill) -> None:
@@ -111,14 +119,14 @@ def check_update(call: Update) -> None:
     if call.query_start_loc is not None:
         check_starts(call.query_start_loc, call.x.device)
         if call.max_query_len < 0:
-            raise ValueError(
+            raise Unsupported(
                 f"max_query_len is {call.max_query_len}; with query_start_loc, expected the longest sequence's length"
             )
     check_tensor("conv_state", call.conv_state, FLOATS, ("lines", "dim", "columns"))
     _check_common(call, call.x.shape[1], "conv_state")
     needed = call.weight.shape[1] - 2 + call.longest
     if call.num_accepted_tokens is not None and call.conv_state.shape[2] < needed:
-        raise ValueError(
+        raise Unsupported(
             f"conv_state has {call.conv_state.shape[2]} columns; speculation over {call.longest} tokens "
             f"needs width - 2 + {call.longest} = {needed}"
         )
@@ -130,12 +138,12 @@ def _check_common(call: ConvCall, dim: int, state_name: str) -> None:
         check_int("a side of x", size, 0, MAX_COUNT)
     check_tensor("weight", call.weight, FLOATS, ("dim", "width"), device=device)
     if call.weight.shape[0] != dim:
-        raise ValueError(f"weight has {call.weight.shape[0]} channels but x has {dim}; pass weight as [dim, width]")
+        raise Unsupported(f"weight has {call.weight.shape[0]} channels but x has {dim}; pass weight as [dim, width]")
     width = check_int("the width of weight", call.weight.shape[1], 1, MAX_WIDTH)
     check_optional("bias", call.bias, FLOATS, (dim,), device=device)
     check_optional(state_name, state, FLOATS, ("lines", dim, "columns"), device=device)
     if state is not None and state.shape[2] < width - 1:
-        raise ValueError(f"{state_name} has {state.shape[2]} columns; a width of {width} needs at least {width - 1}")
+        raise Unsupported(f"{state_name} has {state.shape[2]} columns; a width of {width} needs at least {width - 1}")
     check_optional("out", call.out, (call.x.dtype,), call.x.shape, device=device)
     call.batch.check(device)
 

@@ -1,12 +1,10 @@
 """The public delta-rule functions."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
-from tilestep._runtime.operator import Implementation, Operator, register_op
+from tilestep._core.checks import Unsupported
+from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.recurrent.gated_delta import arguments, torch_backend
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
@@ -47,12 +45,12 @@ def gated_delta_fn(
     `static_weights` promises that no kernel which may still be running writes `weights`. On a GPU the call can then
     start while the kernel before it ends.
     """
-    result: Any = out
-    call = DeltaCall(
-        weights, qkvz, ba, conv_states, states, query_start_loc, state_indices, has_initial_state, checkpoint_offsets,
-        checkpoint_indices, None, token_indices, False, -1, null_block_id, result, backend, static_weights,
-    )  # fmt: skip
-    return _run(call)
+    return _run(DeltaCall(
+        qkvz=qkvz, ba=ba, weights=weights, conv_states=conv_states, states=states, query_start_loc=query_start_loc,
+        state_indices=state_indices, has_initial_state=has_initial_state, checkpoint_offsets=checkpoint_offsets,
+        checkpoint_indices=checkpoint_indices, token_indices=token_indices, null_block_id=null_block_id, out=out,
+        static_weights=static_weights, backend=backend, is_update=False,
+    ))  # fmt: skip
 
 
 def gated_delta_update(
@@ -81,24 +79,19 @@ def gated_delta_update(
     column 0's line, as `causal_conv1d_update` does. Call `gated_delta_commit` before anything but another such step
     reads those lines.
     """
-    result: Any = out
-    call = DeltaCall(
-        weights, qkvz, ba, conv_states, states, query_start_loc, state_indices, has_initial_state, None, None,
-        num_accepted_tokens, token_indices, True, max_query_len, null_block_id, result, backend,
-    )  # fmt: skip
-    return _run(call)
+    return _run(DeltaCall(
+        qkvz=qkvz, ba=ba, weights=weights, conv_states=conv_states, states=states, state_indices=state_indices,
+        query_start_loc=query_start_loc, max_query_len=max_query_len, num_accepted_tokens=num_accepted_tokens,
+        has_initial_state=has_initial_state, token_indices=token_indices, null_block_id=null_block_id, out=out,
+        backend=backend, is_update=True,
+    ))  # fmt: skip
 
 
 def _run(call: DeltaCall) -> Tensor:
     arguments.check_weights_type(call.weights)
     if call.out is None and call.token_indices is not None:
-        raise ValueError("token_indices is given, but there is no out; pass the tensor whose other rows are kept")
-    if not torch.compiler.is_compiling():
-        return delta_operator(call)
-    _, *tensors_and_options, out, backend, static_weights = tuple(call)
-    out = _new_out(call) if out is None else out
-    _delta_op(*tensors_and_options, out, backend, static_weights, *call.weights._pack())
-    return out  # type: ignore[return-value]
+        raise Unsupported("token_indices is given, but there is no out; pass the tensor whose other rows are kept")
+    return _operator(call)
 
 
 def _new_out(call: DeltaCall) -> Tensor:
@@ -128,50 +121,13 @@ def _plan(call: DeltaCall) -> Implementation:
     return plan(call, target)
 
 
-_MUTATED = ("conv_states", "states", "out")
-delta_operator = Operator(
+_operator = Operator(
     DeltaCall,
+    name="gated_delta",
     check=arguments.check_call,
     check_values=arguments.check_values,
     plan=_plan,
     varying=set(DeltaCall._fields) - {"weights", "is_update", "null_block_id", "backend", "static_weights"},
     outputs={"out": _new_out},
-    mutated=_MUTATED,
+    mutated=("conv_states", "states", "out"),
 )
-
-
-class _OpCall(NamedTuple):
-    """A `DeltaCall` as a torch op can take it. The fields from `conv_weight` on are `GatedDeltaWeights._pack`'s."""
-
-    qkvz: Tensor
-    ba: Tensor
-    conv_states: Tensor
-    states: Tensor
-    query_start_loc: Tensor | None
-    state_indices: Tensor
-    has_initial_state: Tensor | None
-    checkpoint_offsets: Tensor | None
-    checkpoint_indices: Tensor | None
-    num_accepted_tokens: Tensor | None
-    token_indices: Tensor | None
-    is_update: bool
-    max_query_len: int
-    null_block_id: int | None
-    out: Tensor
-    backend: str | None
-    static_weights: bool
-    conv_weight: Tensor
-    A_log: Tensor
-    dt_bias: Tensor
-    norm_weight: Tensor
-    conv_bias: Tensor | None
-    eps: float
-    gate: str
-    integers: Sequence[int]
-
-    def run(self) -> None:
-        count = len(DeltaCall._fields) - 1
-        delta_operator(DeltaCall._make((GatedDeltaWeights._unpack(*self[count:]), *self[:count])))
-
-
-_delta_op = register_op("gated_delta", _OpCall, _MUTATED, _OpCall.run)

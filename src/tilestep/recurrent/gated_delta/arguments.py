@@ -1,6 +1,6 @@
 """The arguments of the two delta-rule operators, and what makes them valid."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from tilestep._core.checks import (
     FLOATS,
     INDICES,
     MAX_COUNT,
+    Unsupported,
+    UnsupportedType,
     check_flag,
     check_int,
     check_optional,
@@ -34,16 +36,17 @@ class DeltaCall(NamedTuple):
     query_start_loc: Tensor | None
     state_indices: Tensor
     has_initial_state: Tensor | None
-    checkpoint_offsets: Tensor | None
-    checkpoint_indices: Tensor | None
-    num_accepted_tokens: Tensor | None
     token_indices: Tensor | None
-    is_update: bool
-    max_query_len: int
     null_block_id: int | None
-    out: Tensor  # None from the caller, until the operator allocates it.
+    out: Any  # A tensor, or None until the operator allocates it.
     backend: str | None
-    static_weights: bool = False  # Only a prefill reads weights early, so an update ignores this.
+    is_update: bool
+    # Only a prefill has the next three, and only an update has the last two.
+    checkpoint_offsets: Tensor | None = None
+    checkpoint_indices: Tensor | None = None
+    static_weights: bool = False
+    num_accepted_tokens: Tensor | None = None
+    max_query_len: int = -1
 
     @property
     def num_tokens(self) -> int:
@@ -82,14 +85,14 @@ class DeltaCall(NamedTuple):
 
 def check_weights_type(weights: object) -> None:
     if not isinstance(weights, GatedDeltaWeights):
-        raise TypeError(f"weights must be a GatedDeltaWeights, got {type(weights).__name__}")
+        raise UnsupportedType(f"weights must be a GatedDeltaWeights, got {type(weights).__name__}")
 
 
 def check_pools(weights: GatedDeltaWeights, conv_states: Tensor, states: Tensor) -> None:
     heads, device, width = weights._heads, weights.device, weights._width
     check_tensor("conv_states", conv_states, FLOATS, ("lines", heads.conv_dim, "columns"), device=device)
     if (columns := conv_states.shape[2]) < width - 1:
-        raise ValueError(f"conv_states has {columns} columns; a width of {width} needs at least {width - 1}")
+        raise Unsupported(f"conv_states has {columns} columns; a width of {width} needs at least {width - 1}")
     state = ("lines", heads.num_v_heads, heads.head_v_dim, heads.head_k_dim)
     check_tensor("states", states, FLOATS, state, device=device)
 
@@ -108,30 +111,30 @@ def check_call(call: DeltaCall) -> None:
     if call.query_start_loc is not None or not call.is_update:
         check_starts(call.query_start_loc, device)  # type: ignore[arg-type]
     if call.state_indices is None:
-        raise TypeError("state_indices must be a tensor, got NoneType")
+        raise UnsupportedType("state_indices must be a tensor, got NoneType")
     (_check_update if call.is_update else _check_prefill)(call, device)
 
 
 def _check_prefill(call: DeltaCall, device: torch.device) -> None:
     call.batch.check(device)
     if (call.checkpoint_offsets is None) != (call.checkpoint_indices is None):
-        raise ValueError("only one of checkpoint_offsets and checkpoint_indices is given; pass both or neither")
+        raise Unsupported("only one of checkpoint_offsets and checkpoint_indices is given; pass both or neither")
     for name in ("checkpoint_offsets", "checkpoint_indices"):
         check_optional(name, getattr(call, name), INDICES, (call.batch.num_seqs,), device=device)
 
 
 def _check_update(call: DeltaCall, device: torch.device) -> None:
     if check_int("max_query_len", call.max_query_len, -1) < 0 and call.query_start_loc is not None:
-        raise ValueError("max_query_len is -1; with query_start_loc, expected the longest sequence's length")
+        raise Unsupported("max_query_len is -1; with query_start_loc, expected the longest sequence's length")
     call.batch.check(device)
     if call.num_accepted_tokens is None:
         return
     if call.num_columns < call.longest:
-        raise ValueError(
+        raise Unsupported(
             f"state_indices has {call.num_columns} columns; speculation over {call.longest} tokens needs one for each"
         )
     if call.max_conv_accepted < call.longest:
-        raise ValueError(
+        raise Unsupported(
             f"conv_states has {call.conv_states.shape[2]} columns; speculation over {call.longest} tokens "
             f"needs width - 2 + {call.longest} = {call.weights._width - 2 + call.longest}"
         )

@@ -4,7 +4,7 @@ import math
 from numbers import Real
 from typing import NamedTuple
 
-from tilestep._core.checks import check_flag, check_int
+from tilestep._core.checks import Unsupported, UnsupportedType, check_flag, check_int
 
 MAX_HEADS = 4096
 MAX_HEAD_DIM = 256
@@ -74,13 +74,13 @@ class Heads(NamedTuple):
         keys = check_int("num_k_heads", self.num_k_heads, 1, MAX_HEADS)
         values = check_int("num_v_heads", self.num_v_heads, 1, MAX_HEADS)
         if values % keys:
-            raise ValueError(f"num_v_heads is {values}; expected a multiple of num_k_heads, {keys}")
+            raise Unsupported(f"num_v_heads is {values}; expected a multiple of num_k_heads, {keys}")
         if isinstance(self.eps, bool) or not isinstance(self.eps, Real):
-            raise TypeError(f"eps must be a number, got {type(self.eps).__name__}")
+            raise UnsupportedType(f"eps must be a number, got {type(self.eps).__name__}")
         if not 0 <= float(self.eps) < math.inf:
-            raise ValueError(f"eps is {self.eps}; expected a finite number that is not negative")
+            raise Unsupported(f"eps is {self.eps}; expected a finite number that is not negative")
         if not isinstance(self.gate, str) or self.gate not in (*GATES, "swish"):
-            raise ValueError(f"gate is {self.gate!r}; expected {' or '.join(map(repr, GATES))}")
+            raise Unsupported(f"gate is {self.gate!r}; expected {' or '.join(map(repr, GATES))}")
         return Heads(
             keys,
             values,

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilestep._core.checks import INDICES
-from tilestep.recurrent.gated_delta.api import delta_operator, prefill_refusal
-from tilestep.recurrent.gated_delta.arguments import DeltaCall
-from tilestep.recurrent.gated_delta.commit.api import commit_operator
-from tilestep.recurrent.gated_delta.commit.arguments import CommitCall
+from tilestep._runtime.operator import planning
+from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update, prefill_refusal
+from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 
@@ -31,6 +30,7 @@ def every_form(device: torch.device, backend: str | None) -> list[Form]:
     return prefills + [Form(True, *options) for options in product(either, either, either, rows)]
 
 
+@planning()
 def plan_forms(
     forms: Iterable[Form],
     weights: GatedDeltaWeights,
@@ -43,23 +43,29 @@ def plan_forms(
     """Compile for calls whose other index tensors are int32. Nothing is run."""
     heads = weights._heads
 
-    def empty(dtype: torch.dtype | None, *shape: int) -> Tensor | None:
+    def empty(dtype: torch.dtype | None, *shape: int) -> Any:
         return None if dtype is None else torch.empty(shape, dtype=dtype, device=weights.device)
 
     qkvz, ba, out = (
         empty(dtype, 1, n) for n in (heads.conv_dim + heads.value_dim, 2 * heads.num_v_heads, heads.value_dim)
     )
     starts, index, flags = empty(torch.int32, 2), empty(torch.int32, 1), empty(torch.bool, 1)
+    layer = qkvz, ba, weights, conv_states, states
     for form in forms:
-        batch = (
-            starts if form.packed else None, index, flags if form.flagged else None, None, None,
-            index if form.speculative else None, empty(form.rows, 1),
-        )  # fmt: skip
-        call = (weights, qkvz, ba, conv_states, states, *batch, form.is_update, 1, None, out, backend, static_weights)
-        delta_operator.find_plan(DeltaCall._make(call))
+        common = {"state_indices": index, "token_indices": empty(form.rows, 1), "out": out, "backend": backend}
+        common.update(
+            query_start_loc=starts if form.packed else None, has_initial_state=flags if form.flagged else None
+        )
+        if form.is_update:
+            gated_delta_update(
+                *layer, **common, max_query_len=1, num_accepted_tokens=index if form.speculative else None
+            )
+        else:
+            gated_delta_fn(*layer, **common, static_weights=static_weights)
 
 
+@planning()
 def plan_commit(weights: GatedDeltaWeights, conv_states: Tensor, states: Tensor, backend: str | None) -> None:
     """Compile `gated_delta_commit` for int32 index tensors. Nothing is run."""
     index = torch.empty(1, dtype=torch.int32, device=weights.device)
-    commit_operator.find_plan(CommitCall(weights, conv_states, states, index, index, None, backend))
+    gated_delta_commit(weights, conv_states, states, index, index, backend=backend)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS, check_device, check_int, check_optional, check_tensor
-from tilestep._runtime.plans import Bundle
+from tilestep._runtime.plans import Bundle, Packed
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 from tilestep.recurrent.gated_delta.heads import Heads
 
@@ -131,13 +131,12 @@ class GatedDeltaWeights(Bundle):
         new.conv_weight, new.A_log, new.dt_bias, new.norm_weight, new.conv_bias, new._heads = operands
         return new
 
-    def _pack(self) -> tuple[Any, ...]:
-        """As a torch op's arguments: the five tensors, eps, the gate, and the other options as integers."""
+    def _pack(self) -> Packed:
         *tensors, (k_heads, v_heads, k_dim, v_dim, eps, gate, interleaved, negative) = self._operands()
-        return *tensors, eps, gate, [k_heads, v_heads, k_dim, v_dim, int(interleaved), int(negative)]
+        return gate, tensors, [k_heads, v_heads, k_dim, v_dim, int(interleaved), int(negative)], [eps]
 
     @classmethod
-    def _unpack(cls, *packed: Any) -> "GatedDeltaWeights":
-        *tensors, eps, gate, (k_heads, v_heads, k_dim, v_dim, interleaved, negative) = packed
-        heads = Heads(k_heads, v_heads, k_dim, v_dim, eps, gate, bool(interleaved), bool(negative))
+    def _unpack(cls, key: str, tensors: Sequence[Any], integers: Sequence[int], floats: Sequence[float]) -> Any:
+        k_heads, v_heads, k_dim, v_dim, interleaved, negative = integers
+        heads = Heads(k_heads, v_heads, k_dim, v_dim, floats[0], key, bool(interleaved), bool(negative))
         return cls._unchecked(*tensors, heads)

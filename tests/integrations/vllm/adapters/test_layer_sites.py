@@ -1,4 +1,4 @@
-"""The `layer` part on vLLM's own norms and linear layers. `tests/integrations/vllm/engine` runs whole decoder layers."""
+"""The `layer` part on vLLM's own norms and linear layers. The engine tests run whole decoder layers."""
 
 from types import SimpleNamespace
 

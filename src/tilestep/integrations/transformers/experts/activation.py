@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from tilestep._core.checks import Unsupported
 from tilestep.formats.base import Matrix
-from tilestep.integrations.common.tally import Declined
 from tilestep.moe.activations import ACTIVATIONS, Activation
 
 
 @torch.no_grad()
 def find_activation(experts: Any, w13: Matrix) -> Activation:
-    """The activation that gives what the module's own gives. Raises Declined if there is none.
+    """The activation that gives what the module's own gives. Raises Unsupported if there is none.
 
     Families write the same gate in several ways, and different gates under the same names, so it is run, not read.
     It is run in float64, since two ways of writing GELU round its negative tail differently.
@@ -26,7 +26,7 @@ def find_activation(experts: Any, w13: Matrix) -> Activation:
         ours = activation.apply(*halves)
         if theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-5, atol=1e-8):
             return activation
-    raise Declined(f"its activation is none of ours ({', '.join(ACTIVATIONS)})")
+    raise Unsupported(f"its activation is none of ours ({', '.join(ACTIVATIONS)})")
 
 
 def _candidates(experts: Any, gated: bool) -> list[Activation]:

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from tilestep._core.checks import Unsupported
 from tilestep.formats import FORMATS
-from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.transformers.experts.activation import find_activation
 from tilestep.integrations.transformers.experts.storage import StockParameters
 from tilestep.integrations.transformers.swap import check_swappable
@@ -38,22 +38,22 @@ def _holds_a_bank(module: nn.Module) -> bool:
 
 
 def read_experts(name: str, experts: Any) -> ServedExperts:
-    """How the module stores its weights, and what it applies between them. Raises Declined if we cannot serve it."""
+    """How the module stores its weights, and what it applies between them. Raises Unsupported if we cannot serve it."""
     if name.endswith(".base_layer") or hasattr(experts, "base_layer"):  # PEFT's name for what it wraps.
-        raise Declined("it has an adapter; merge that into the model first")
+        raise Unsupported("it has an adapter; merge that into the model first")
     if getattr(type(experts).forward, "__globals__", {}).get("__name__") != _INTERFACE:
-        raise Declined("it does not use transformers' experts interface")
+        raise Unsupported("it does not use transformers' experts interface")
     check_swappable(experts)
     if isinstance(top_k := getattr(experts.config, "num_experts_per_tok", None), int) and top_k > MAX_TOP_K:
-        raise Declined(f"a token has {top_k} routes, and ours go up to {MAX_TOP_K}")
+        raise Unsupported(f"a token has {top_k} routes, and ours go up to {MAX_TOP_K}")
     parameters = _describe(experts)
     _check_tensors(experts, parameters)
     try:
         weights = parameters.of(experts)
-    except (TypeError, ValueError) as error:
-        raise Declined(f"its weights do not fit our layout: {error}") from error
+    except Unsupported as error:
+        raise Unsupported(f"its weights do not fit our layout: {error}") from error
     if weights.gated and weights.block_shape and weights.intermediate_size % weights.block_shape[0]:
-        raise Declined("one of its FP8 blocks holds both gate and up rows")
+        raise Unsupported("one of its FP8 blocks holds both gate and up rows")
     return ServedExperts(parameters, find_activation(experts, weights._matrix("w13")))
 
 
@@ -62,7 +62,7 @@ def _describe(experts: Any) -> StockParameters:
     reasons = [reason for name, reason in _REFUSED.items() if name in flags]
     reasons += [f"it sets {name}" for name in sorted(flags - _KNOWN) if name.startswith(("has_", "is_"))]
     if reasons:
-        raise Declined(reasons[0])
+        raise Unsupported(reasons[0])
     gated, fp8 = "has_gate" in flags, hasattr(experts, f"down_proj{_FP8_SCALE}")
     projections = ("gate_up_proj" if gated else "up_proj", "down_proj")
     blocks = getattr(experts, "block_size", None) if fp8 else None
@@ -82,7 +82,7 @@ def _check_tensors(experts: Any, parameters: StockParameters) -> None:
     tensors: list[Any] = [getattr(experts, name, None) for name in parameters.names]
     plain = all(type(tensor) is nn.Parameter and not tensor.is_meta for tensor in tensors)
     if not plain or any(codes.dtype not in FORMATS[format].code_dtypes for codes in tensors[:2]):
-        raise Declined(f"its weights are not plain {kind} in memory")
+        raise Unsupported(f"its weights are not plain {kind} in memory")
     unused = {name + _STATIC_SCALE for name in parameters.projections if parameters.scales}
     if others := sorted(set(experts.state_dict()) - set(parameters.names) - unused):
-        raise Declined(f"it also holds {others[0]}")
+        raise Unsupported(f"it also holds {others[0]}")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilestep.integrations.common.tally import Declined
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.layer.linears import is_float_linear
 from tilestep.moe.router.router import Router, Rule
@@ -15,23 +15,23 @@ def is_plain_gate(gate: Any) -> bool:
 
 
 class ServedRouter:
-    """It holds no tensor, since offloading and reloading bring new ones. Raises Declined for a router that differs."""
+    """It holds no tensor, since reloading brings new ones. Raises Unsupported for a router that differs."""
 
     def __init__(self, runner: Any) -> None:
         router = runner.router
         kind = next((kind for kind in _ROUTERS if kind.is_class_of(router)), None)
         if runner.gate is None:
-            raise Declined("the model computes the router's logits itself")
+            raise Unsupported("the model computes the router's logits itself")
         if not is_plain_gate(runner.gate) or runner.shared_expert_gate is not None:
-            raise Declined("the router's gate is not a plain float one")
+            raise Unsupported("the router's gate is not a plain float one")
         special = ("custom_routing_function", "_hash_indices_table", "bias_vl")
         if kind is None or any(getattr(router, name, None) is not None for name in special):
-            raise Declined("the model has its own way of routing")
+            raise Unsupported("the model has its own way of routing")
         if router.eplb_state is not None:
-            raise Declined("EPLB needs vLLM's own top-k")
+            raise Unsupported("EPLB needs vLLM's own top-k")
         grouped = getattr(router, "use_grouped_topk", kind is symbols.GROUPED_ROUTER)
         if grouped and router.num_expert_group >= router.global_num_experts:
-            raise Declined("the router has no more experts than groups")
+            raise Unsupported("the router has no more experts than groups")
         # On a CPU, vLLM's plain softmax passes over its bias and its scale.
         self._corrects = kind is not symbols.TOP_K_ROUTER and (
             kind is not symbols.CPU_ROUTER or grouped or router.scoring_func != "softmax"

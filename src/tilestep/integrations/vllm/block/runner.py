@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.seams import Patches, namesake
-from tilestep.integrations.common.tally import REFUSALS
 from tilestep.integrations.vllm import loading, symbols
 from tilestep.integrations.vllm.block.served import ServedBlock
 from tilestep.integrations.vllm.counting import tally
@@ -44,9 +44,9 @@ def install(settings: Settings, patches: Patches) -> None:
             return
         try:
             if type(self) is not stock:
-                raise ValueError(f"the model has its own kind of runner, {type(self).__name__}")
+                raise Unsupported(f"the model has its own kind of runner, {type(self).__name__}")
             self._tilestep = ServedBlock(self, settings)
-        except REFUSALS as reason:  # This is usual, and we still serve the experts.
+        except Unsupported as reason:  # This is usual, and we still serve the experts.
             tally.hand_back(_BLOCKS, str(reason), logging.INFO)
         else:
             _register_op()
@@ -56,7 +56,7 @@ def install(settings: Settings, patches: Patches) -> None:
     def confirm(runner: Any) -> None:
         try:
             runner._tilestep.check_loaded(runner)
-        except REFUSALS as reason:
+        except Unsupported as reason:
             runner.__class__ = stock
             del runner._tilestep
             tally.hand_back(_BLOCKS, f"vLLM has its own layout of the shared expert ({reason})", logging.INFO)

@@ -1,17 +1,17 @@
 """A block that we serve, and why one must stay with vLLM."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.tally import Declined
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.block.router import ServedRouter
 from tilestep.integrations.vllm.block.shared import ServedShared
 from tilestep.integrations.vllm.settings import Settings, on_request
-from tilestep.moe.arguments import BlockCall
-from tilestep.moe.block.api import block_operator
+from tilestep.moe.block.api import moe_block
 from tilestep.moe.warmup import plan_size_classes
 
 
@@ -22,7 +22,7 @@ class ServedBlock:
         self._router = ServedRouter(runner)
         self._shared = None if runner.shared_experts is None else ServedShared(runner.shared_experts._layer)
         if reason := _wrong_arithmetic(runner) or _not_wanted(runner, settings):
-            raise Declined(reason)
+            raise Unsupported(reason)
         self._padding_mask, self._warm = symbols.PADDING_MASK.get(), False
         for linear in (runner.gate, *(runner.shared_experts.modules() if self._shared else ())):
             linear._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.
@@ -35,19 +35,19 @@ class ServedBlock:
     def run(self, runner: Any, x: Tensor) -> Tensor:
         """This rank's share of the block's result."""
         if runner.router.capture_fn is not None or runner.router._routing_replay_out is not None:
-            raise Declined("the routed experts are being recorded")
+            raise Unsupported("the routed experts are being recorded")
         layer, experts = runner.routed_experts, runner.routed_experts.quant_method._tilestep
         shared, gate = self._shared.of(runner.shared_experts._layer) if self._shared else (None, None)
-        unallocated: Any = None
-        call = BlockCall(
-            x, self._router.of(runner), experts.weights(layer), shared, gate, experts.activation,
-            layer.moe_config.swiglu_limit, layer.expert_map, None, None, unallocated, experts.backend,
-            self._padding_mask(len(x)), static_weights=True,
+        run = partial(
+            moe_block, router=self._router.of(runner), weights=experts.weights(layer), shared=shared, shared_gate=gate,
+            activation=experts.activation, swiglu_limit=layer.moe_config.swiglu_limit, expert_map=layer.expert_map,
+            static_weights=True, backend=experts.backend,
         )  # fmt: skip
+        padding = self._padding_mask(len(x))
         if not self._warm:  # A layer's first call is vLLM's profiling run.
-            plan_size_classes(call._replace(out=x), layer.moe_config.max_num_tokens)
+            plan_size_classes(run, layer.moe_config.max_num_tokens, x=x, padding_mask=padding, out=x)
             self._warm = True
-        return block_operator(call)
+        return run(x, padding_mask=padding)
 
 
 def _wrong_arithmetic(runner: Any) -> str | None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.seams import Patches, namesake
-from tilestep.integrations.common.tally import REFUSALS, Declined
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.gdn import metadata
@@ -39,9 +39,9 @@ def install(settings: Settings, patches: Patches) -> None:
         build(self, *arguments, **keywords)
         try:
             if type(self) is not stock:
-                raise Declined(f"the model has its own kind of layer, {type(self).__name__}")
+                raise Unsupported(f"the model has its own kind of layer, {type(self).__name__}")
             self._tilestep = ServedLayer(self, settings)
-        except REFUSALS as reason:
+        except Unsupported as reason:
             tally.hand_back(_LAYERS, str(reason), logging.INFO)
         else:
             self.__class__ = ours

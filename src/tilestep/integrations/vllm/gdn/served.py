@@ -1,20 +1,21 @@
 """A delta-rule layer that we serve, and its steps as calls of our operator."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import check_int
-from tilestep.integrations.common.tally import REFUSALS, Declined
+from tilestep._core.checks import Unsupported, check_int
+from tilestep._runtime.operator import planning
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings, monokernel_refusal, on_request
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
-from tilestep.recurrent.gated_delta.api import delta_operator
-from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT, DeltaCall
+from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
+from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT
 from tilestep.recurrent.gated_delta.heads import Heads
 from tilestep.recurrent.gated_delta.warmup import Form, plan_forms
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
@@ -46,7 +47,7 @@ class ServedLayer:
         by_default = not self._on_cpu and _is_known_to_gain(self._heads)
         self._steps = STEPS if settings.backend else STEPS_BY_DEFAULT if by_default else ()
         if reason := monokernel_refusal(symbols.CURRENT_CONFIG.get()()) or self._refusal(layer):
-            raise Declined(reason)
+            raise Unsupported(reason)
         self._context, self._dim_first = symbols.FORWARD_CONTEXT.get(), symbols.CONV_DIM_FIRST.get()()
         self._whole_ba = layer.disable_tp_for_ba_proj and layer.tp_size > 1
         if self._on_cpu:
@@ -81,7 +82,7 @@ class ServedLayer:
         wanted = [form for step in self._steps for form in forms[step]]
         try:
             plan_forms(wanted, self._weights, *self._pools(layer), torch.bfloat16, self._backend, static_weights=True)
-        except REFUSALS:
+        except Unsupported:
             if self._on_cpu:  # On a GPU, each step meets the same refusal, and hands itself back with it.
                 raise
 
@@ -104,9 +105,9 @@ class ServedLayer:
             own_ba = torch.cat(layer.split_ba(ba), 1) if self._whole_ba else ba
             calls = list(self._calls(batch, (qkvz, own_ba, *self._pools(layer)), out.flatten(1)))
             for call in calls[1:]:  # Once the first call has written, it is too late to refuse.
-                delta_operator.find_plan(call)
+                planning()(call)()
             for call in calls:
-                delta_operator(call)
+                call()
             if batch.checkpoint is not None:
                 tally.serve(CHECKPOINTS)
             return True
@@ -120,32 +121,32 @@ class ServedLayer:
         conv_states, states = layer.kv_cache
         return conv_states if self._dim_first else conv_states.transpose(1, 2), states
 
-    def _calls(self, batch: Any, tensors: tuple[Tensor, ...], out: Tensor) -> Iterator[DeltaCall]:
+    def _calls(self, batch: Any, tensors: tuple[Tensor, ...], out: Tensor) -> Iterator[Callable[[], object]]:
         """vLLM counts plain decodes as prefills when a step also has speculative ones."""
-        ending, both = (_NULL_LINE, out, self._backend, True), batch.num_prefills and batch.num_spec_decodes
+        (qkvz, ba, *pools), both = tensors, batch.num_prefills and batch.num_spec_decodes
+        common: Any = {"weights": self._weights, "conv_states": pools[0], "states": pools[1]}
+        common.update(null_block_id=_NULL_LINE, backend=self._backend)
         if count := batch.num_spec_decodes:
             lines = batch.spec_state_indices_tensor[:count]
-            yield DeltaCall._make((
-                self._weights, *tensors, batch.spec_query_start_loc[: count + 1], lines, None, None, None,
-                batch.num_accepted_tokens[:count], batch.spec_token_indx if both else None, True, lines.shape[1],
-                *ending,
-            ))  # fmt: skip
+            yield partial(
+                gated_delta_update, qkvz=qkvz, ba=ba, state_indices=lines, out=out, **common,
+                query_start_loc=batch.spec_query_start_loc[: count + 1], max_query_len=lines.shape[1],
+                num_accepted_tokens=batch.num_accepted_tokens[:count],
+                token_indices=batch.spec_token_indx if both else None,
+            )  # fmt: skip
         lines = batch.non_spec_state_indices_tensor
         if batch.num_prefills:
             starts, saved = batch.non_spec_query_start_loc, batch.checkpoint
-            checkpoints = (None, None) if saved is None else (saved.checkpoint_offsets, saved.state_indices)
-            yield DeltaCall._make((
-                self._weights, *tensors, starts, lines[: len(starts) - 1], batch.has_initial_state, *checkpoints, None,
-                batch.non_spec_token_indx if both else None, False, -1, *ending,
-            ))  # fmt: skip
+            yield partial(
+                gated_delta_fn, qkvz=qkvz, ba=ba, query_start_loc=starts, out=out, **common,
+                state_indices=lines[: len(starts) - 1], has_initial_state=batch.has_initial_state,
+                checkpoint_offsets=saved and saved.checkpoint_offsets, checkpoint_indices=saved and saved.state_indices,
+                token_indices=batch.non_spec_token_indx if both else None, static_weights=True,
+            )  # fmt: skip
         elif batch.num_decodes:
-            qkvz, ba, *pools = tensors
             if (count := min(len(lines), batch.num_actual_tokens)) < max(len(lines), len(qkvz)):
                 qkvz, ba, out, lines = qkvz[:count], ba[:count], out[:count], lines[:count]
-            yield DeltaCall._make((
-                self._weights, qkvz, ba, *pools, None, lines, None, None, None, None, None, True, -1, _NULL_LINE, out,
-                self._backend, True,
-            ))  # fmt: skip
+            yield partial(gated_delta_update, qkvz=qkvz, ba=ba, state_indices=lines, out=out, **common)
 
 
 def _is_known_to_gain(heads: Heads) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.seams import Patches, namesake
-from tilestep.integrations.common.tally import REFUSALS
 from tilestep.integrations.vllm import loading, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.served import ServedDecoder
@@ -41,7 +41,7 @@ def take_over(layer: Any, config: Any, settings: Settings) -> None:
         return
     try:
         layer._tilestep = ServedDecoder(layer, config, compiled, settings)
-    except REFUSALS as reason:
+    except Unsupported as reason:
         layer._tilestep = None
         tally.hand_back(_LAYERS, str(reason), logging.INFO)
     else:

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp8 import Fp8Block
-from tilestep.integrations.common.tally import Declined
 from tilestep.integrations.vllm import symbols
 from tilestep.linear.projection import Projection
 
@@ -24,21 +24,21 @@ def kernel_of(linear: Any) -> Any:
 
 
 def format_of(linear: Any, what: str) -> WeightFormat:
-    """Raises Declined, calling the layer `what`, if vLLM will repack its weight."""
+    """Raises Unsupported, calling the layer `what`, if vLLM will repack its weight."""
     if is_float_linear(linear):
         return FORMATS["float"]
     kernel = kernel_of(linear)
     name = next((name for kind, name in symbols.LINEAR_KERNELS.items() if kind.is_class_of(kernel)), None)
     if name is None:
-        raise Declined(f"{what} is laid out for {type(kernel).__name__}")
+        raise Unsupported(f"{what} is laid out for {type(kernel).__name__}")
     return Fp8Block.of(linear.weight_block_size) if name == "fp8_block" else FORMATS[name]
 
 
 def weight_of(linear: Any) -> Tensor:
-    """[outputs, inputs]. Raises Declined for a weight that vLLM has padded."""
+    """[outputs, inputs]. Raises Unsupported for a weight that vLLM has padded."""
     weight = linear.weight if linear.weight.stride(-1) == 1 else linear.weight.t()
     if weight.shape != (linear.output_size_per_partition, linear.input_size_per_partition):
-        raise Declined("a linear layer's weight is padded")
+        raise Unsupported("a linear layer's weight is padded")
     return weight
 
 

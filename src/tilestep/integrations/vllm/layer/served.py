@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.tally import Declined
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.layer.sites import FEW_TOKENS, Site
 from tilestep.integrations.vllm.settings import Settings, monokernel_refusal, on_request
@@ -16,7 +16,7 @@ class ServedDecoder:
 
     def __init__(self, layer: Any, config: Any, compiled: bool, settings: Settings) -> None:
         if reason := _unfollowed(layer, config, compiled) or _not_wanted(layer, config, settings):
-            raise Declined(reason)
+            raise Unsupported(reason)
         self._is_delta, self._compiled, self._warm = layer.layer_type == "linear_attention", compiled, False
         self._encode, self._all_reduce = symbols.ENCODE_LAYER_NAME.get(), symbols.ALL_REDUCE.get()
         self._gate = symbols.OUTPUT_GATE.get()
@@ -30,7 +30,7 @@ class ServedDecoder:
             out_of = [mixer.out_proj if self._is_delta else mixer.o_proj]
         up, down = ([mlp.gate_up_proj], [mlp.down_proj]) if self._is_dense else ([], [])
         if any(linear.bias is not None for linear in (*out_of, *down)):
-            raise Declined("an output projection has a bias")
+            raise Unsupported("an output projection has a bias")
         owner, name = (mixer, mixer.prefix) if self._is_delta else (mixer.attn, mixer.attn.layer_name)
         places = [(layer.input_layernorm, into), (None, out_of), (layer.post_attention_layernorm, up), (None, down)]
         self._sites = owner._tilestep_sites = [

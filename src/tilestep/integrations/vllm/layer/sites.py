@@ -9,17 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.tally import REFUSALS, Declined
+from tilestep._core.checks import Unsupported
+from tilestep._runtime.operator import planning
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.linears import format_of, kernel_of, projection_of
-from tilestep.linear.api import linear_operator
-from tilestep.linear.arguments import LinearCall
-from tilestep.linear.projection import Projections
+from tilestep.linear.api import add_rms_norm, norm_linear
 
 FEW_TOKENS = 64  # A larger batch takes vLLM's matmuls.
 CALLS, PROJECTIONS = "norm_linear", "layer_projections"
-_NONE = Projections(())
 
 
 class Site:
@@ -36,7 +34,7 @@ class Site:
         self._encode = symbols.ENCODE_LAYER_NAME.get()
         try:
             self._keys: list[str] | None = [_key_of(linear, compiled) for linear in linears]
-        except Declined as reason:
+        except Unsupported as reason:
             self._hand_back(str(reason))
             return
         for linear in linears:
@@ -47,7 +45,7 @@ class Site:
         try:
             for projection in map(projection_of, self._linears, self._keys or ()):
                 projection._check("its ")
-        except REFUSALS as reason:
+        except Unsupported as reason:
             self._hand_back(f"vLLM has its own layout of a projection ({reason})")
         for _ in self._keys or ():
             tally.serve(PROJECTIONS)
@@ -75,14 +73,14 @@ class Site:
             (x, total), residual, norm = self._vllms_norm(x, residual), None, None
         few = len(x) <= FEW_TOKENS and bool(self._linears)
         if few or norm is not None:
-            if not (results := tally.attempt(CALLS, lambda: linear_operator(self._call(x, residual, norm, few)))):
+            if not (results := tally.attempt(CALLS, lambda: self._call(x, residual, norm, few))):
                 if norm is not None:
                     x, total = self._vllms_norm(x, residual)
                 return self._vllms_linears(x), total
-            total = total if residual is None else results[0]
+            total = total if residual is None else results[1]
             if few:
-                return list(results[1 : 1 + len(self._linears)]), total
-            x = results[1]
+                return results[0], total
+            x = results[0]
         return self._vllms_linears(x), total
 
     def warm_up(self, like: Tensor, has_residual: bool) -> None:
@@ -93,19 +91,22 @@ class Site:
         x = like.new_empty(1, self._linears[0].input_size_per_partition if self._linears else len(self._norm.weight))
         norm = None if self._reduces(has_residual) else self._norm
         residual = x if norm is not None and has_residual else None
-        with suppress(*REFUSALS):
+        with suppress(Unsupported), planning():
             if self._linears:
-                linear_operator.find_plan(self._call(x, residual, norm, True))
+                self._call(x, residual, norm, True)
             if norm is not None:
-                linear_operator.find_plan(self._call(x, residual, norm, False))
+                self._call(x, residual, norm, False)
 
     def _reduces(self, has_residual: bool) -> bool:
         return has_residual and getattr(self._norm, "reduce_inputs", False)
 
-    def _call(self, x: Tensor, residual: Tensor | None, norm: Any, projects: bool) -> LinearCall:
+    def _call(self, x: Tensor, residual: Tensor | None, norm: Any, projects: bool) -> Any:
         weight, eps = (None, 1e-6) if norm is None else (norm.weight, norm.variance_epsilon)
-        projections = Projections(list(map(projection_of, self._linears, self._keys or ()))) if projects else _NONE
-        return LinearCall(x, residual, weight, eps, True, self._backend, projections, static_weights=True)
+        options: Any = {"residual": residual, "eps": eps, "gemma": True, "static_weights": True}
+        if not projects:
+            return add_rms_norm(x, norm.weight, **options, backend=self._backend)
+        projections = list(map(projection_of, self._linears, self._keys or ()))
+        return norm_linear(x, projections, weight, **options, backend=self._backend)
 
     def _vllms_norm(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         if self._norm is None:
@@ -122,7 +123,7 @@ class Site:
 def _key_of(linear: Any, compiled: bool) -> str:
     key, quantizer = format_of(linear, "a projection").key, getattr(kernel_of(linear), "quant_fp8", None)
     if compiled and quantizer is not None and not quantizer.enabled():
-        raise Declined("a projection's inputs are quantised by code that torch.compile must see")
+        raise Unsupported("a projection's inputs are quantised by code that torch.compile must see")
     return key
 
 

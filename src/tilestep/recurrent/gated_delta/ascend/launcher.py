@@ -87,8 +87,10 @@ def _conv(call: DeltaCall, target: Target, args: dict[str, Any]) -> Launch:
     weights, dim, num_seqs = call.weights, call.weights._heads.conv_dim, call.batch.num_seqs
     x = replace(call.qkvz, shape=(call.num_tokens, dim), strides=(dim, 1))  # type: ignore[type-var]
     update = Update(
-        x, call.conv_states, weights.conv_weight, weights.conv_bias, True, call.state_indices,
-        call.num_accepted_tokens, call.query_start_loc, call.max_query_len, None, call.has_initial_state, x, None,
+        x=x, conv_state=call.conv_states, weight=weights.conv_weight, bias=weights.conv_bias, silu=True, out=x,
+        conv_state_indices=call.state_indices, num_accepted_tokens=call.num_accepted_tokens,
+        query_start_loc=call.query_start_loc, max_query_len=call.max_query_len, null_block_id=None,
+        has_initial_state=call.has_initial_state, backend=None,
     )  # fmt: skip
     launch, lines = launch_of(update, target, channel_last=True), args["plan_ptr"]
     given = {"x_ptr": args["mixed_ptr"], "out_ptr": args["mixed_ptr"], "state_indices_ptr": lines}

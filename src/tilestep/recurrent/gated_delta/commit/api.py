@@ -1,12 +1,8 @@
 """The public function that ends speculation."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
-from tilestep._runtime.operator import Implementation, Operator, register_op
+from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import kernel_target
 from tilestep.recurrent.gated_delta.arguments import check_weights_type
 from tilestep.recurrent.gated_delta.commit import arguments, torch_backend
@@ -34,11 +30,7 @@ def gated_delta_commit(
     `null_block_id` or past a pool. No other line is written.
     """
     check_weights_type(weights)
-    given = (conv_states, states, state_indices, num_accepted_tokens, null_block_id, backend)
-    if torch.compiler.is_compiling():
-        _commit_op(*given, *weights._pack())
-    else:
-        commit_operator(CommitCall(weights, *given))
+    _operator(CommitCall(weights, conv_states, states, state_indices, num_accepted_tokens, null_block_id, backend))
 
 
 def _plan(call: CommitCall) -> Implementation:
@@ -51,37 +43,12 @@ def _plan(call: CommitCall) -> Implementation:
 
 
 _MUTATED = ("conv_states", "states")
-commit_operator = Operator(
+_operator = Operator(
     CommitCall,
+    name="gated_delta_commit",
     check=arguments.check_call,
     check_values=arguments.check_values,
     plan=_plan,
     varying=(*_MUTATED, "state_indices", "num_accepted_tokens"),
     mutated=_MUTATED,
 )
-
-
-class _OpCall(NamedTuple):
-    """A `CommitCall` as a torch op can take it. The fields from `conv_weight` on are `GatedDeltaWeights._pack`'s."""
-
-    conv_states: Tensor
-    states: Tensor
-    state_indices: Tensor
-    num_accepted_tokens: Tensor
-    null_block_id: int | None
-    backend: str | None
-    conv_weight: Tensor
-    A_log: Tensor
-    dt_bias: Tensor
-    norm_weight: Tensor
-    conv_bias: Tensor | None
-    eps: float
-    gate: str
-    integers: Sequence[int]
-
-    def run(self) -> None:
-        count = len(CommitCall._fields) - 1
-        commit_operator(CommitCall._make((GatedDeltaWeights._unpack(*self[count:]), *self[:count])))
-
-
-_commit_op = register_op("gated_delta_commit", _OpCall, _MUTATED, _OpCall.run)
