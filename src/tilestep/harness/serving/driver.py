@@ -9,7 +9,7 @@ from tilestep.harness.serving.client import LATENCIES, client_arguments
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.server import Server, ServerFailed
 from tilestep.harness.serving.wave import send_wave
-from tilestep.integrations.vllm.summary import serves_nothing
+from tilestep.integrations.common.summary import serves_nothing
 
 # A prompt travels as text, so a tokenizer may change its length a little.
 _LEAST_SHARE = 0.5

@@ -9,7 +9,7 @@ from string import Template
 from types import CodeType
 from typing import Any
 
-from tilestep.integrations.common.seams import Misfit, find
+from tilestep.integrations.common.patches import SymbolMismatch, find
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,20 @@ class Symbol:
         return type(instance).__name__ == self.name
 
     def check(self) -> None:
-        """Raise Misfit if the installed engine lacks this name, or gives it other parameters."""
+        """Raise SymbolMismatch if the installed engine lacks this name, or gives it other parameters."""
         path = self.path
         if self.is_field:
             owner, _, field = path.rpartition(".")
             if not has_field(find(owner), field):
-                raise Misfit(f"{path} is missing")
+                raise SymbolMismatch(f"{path} is missing")
             return
         found = find(path)
         if self.signature is not None:
             if not callable(found):
-                raise Misfit(f"{path} is no longer a function")
+                raise SymbolMismatch(f"{path} is no longer a function")
             expected = Template(self.signature).substitute(self.spellings())
             if (given := parameters(found)) != expected:
-                raise Misfit(f"{path} takes {given}, and not {expected}")
+                raise SymbolMismatch(f"{path} takes {given}, and not {expected}")
 
 
 class SymbolTable:
@@ -93,7 +93,7 @@ class SymbolTable:
         ]
         return symbol
 
-    def misfits(self, parts: set[str], conditions: set[str], late: bool) -> dict[str, str]:
+    def mismatches(self, parts: set[str], conditions: set[str], late: bool) -> dict[str, str]:
         """For each of `parts` that does not fit the installed engine, the first reason."""
         reasons: dict[str, str] = {}
         for symbol in self:
@@ -101,7 +101,7 @@ class SymbolTable:
             if needing and symbol.late == late and (not symbol.only or conditions.intersection(symbol.only)):
                 try:
                     symbol.check()
-                except Misfit as error:
+                except SymbolMismatch as error:
                     reasons.update(dict.fromkeys(needing, str(error)))
         return reasons
 

@@ -14,7 +14,7 @@ _SIZES = re.compile(r"\b\d+\b")
 
 
 class Tally:
-    """Counts by operator. It refers to no layer, so that a model is freed as soon as it is dropped.
+    """A tally keeps counts by operator. It refers to no layer, so that a model is freed as soon as it is dropped.
 
     Nothing is counted while torch.compile traces. Its graph would be guarded on the count, and compiled for each call.
     """
@@ -24,7 +24,7 @@ class Tally:
         self.handed_back: Counter[str] = Counter()  # By reason, for all operators together.
         self._reasons: dict[str, Counter[str]] = {}
         self._first_wordings: dict[str, str] = {}
-        self._engine, self._logger = engine, logger
+        self.engine, self._logger = engine, logger
 
     def watch(self, *operators: str) -> None:
         """List these operators in the counts, even if they are never called."""
@@ -45,16 +45,16 @@ class Tally:
         reasons = self._reasons.setdefault(operator, Counter())
         self.watch(operator)
         if self._logger and reason not in reasons:
-            self._logger.log(level, "tilestep leaves %s to %s: %s", operator, self._engine, reason)
+            self._logger.log(level, "tilestep leaves %s to %s: %s", operator, self.engine, reason)
         reasons[reason] += 1
         self.handed_back[reason] += 1
 
-    def attempt(self, operator: str, ours: Callable[[], Any]) -> Any:
+    def attempt(self, operator: str, ours: Callable[[], Any], level: int = logging.WARNING) -> Any:
         """Return what `ours` returns, or None if it raises Unsupported and the engine must serve the call itself."""
         try:
             result = ours()
         except Unsupported as error:
-            self.hand_back(operator, str(error))
+            self.hand_back(operator, str(error), level)
             return None
         self.serve(operator)
         return result

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.common.seams import namesake
+from tilestep.integrations.common.patches import same_name_subclass
 
 _HOOKED = "_old_forward"  # Where accelerate's device hooks keep the method that they wrap.
 
@@ -26,7 +26,7 @@ def check_swappable(module: nn.Module) -> None:
 def swap_methods(module: nn.Module, **methods: Callable[..., Any]) -> None:
     """Give the module a subclass of the same name. It keeps its hooks and parameters, and gains no reference cycle."""
     stock = type(module)
-    _set_class(module, namesake(stock, {**methods, "_tilestep_stock": stock}))
+    _set_class(module, same_name_subclass(stock, {**methods, "_tilestep_stock": stock}))
 
 
 def restore_methods(module: Any) -> None:

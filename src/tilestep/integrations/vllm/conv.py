@@ -1,14 +1,16 @@
 """vLLM's conv functions: one pair for its GPU kernels, and one for its CPU code, whose conventions differ."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
 
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.common.seams import Patches
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.common.layers import ConvLayer
+from tilestep.integrations.common.patches import Patches
+from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.recurrent.conv import api
@@ -25,7 +27,7 @@ _CPU_KEYWORDS = frozenset({"metadata", "validate_data", "null_block_id", "max_qu
 def install(settings: Settings, patches: Patches) -> None:
     """Replace vLLM's functions."""
     tally.watch("conv_layers", _PREFILL, _UPDATE)
-    if refusal():
+    if describe.policy("conv", settings).refusal(ConvLayer()):
         return
     if symbols.PLATFORM.get().is_cpu():
         seams = {
@@ -40,19 +42,16 @@ def install(settings: Settings, patches: Patches) -> None:
             patches.rebind(function, wraps(function)(adapt(functions[0], settings.backend)))
 
 
-def refusal() -> str | None:
-    """Why every conv stays with vLLM, if it does."""
-    if symbols.BATCH_INVARIANT.get():
-        return "VLLM_BATCH_INVARIANT is set, and our conv may round differently in other batches"
-    return None
-
-
-def is_called_by(layer: Any) -> bool:
-    """Whether this layer of a model has a conv, which the `gdn` part does not run already."""
-    has_conv = isinstance(layer, symbols.MAMBA_LAYER.get()) and any(
-        "conv" in name for name, _ in layer.named_children()
-    )
-    return has_conv and not hasattr(layer, "_tilestep")
+def count_layers(layers: Iterable[Any], settings: Settings) -> None:
+    """Count the layers that have a conv which the `gdn` part does not run. This part is not asked about each."""
+    reason = describe.policy("conv", settings).refusal(ConvLayer())
+    for layer in layers:
+        has_conv = isinstance(layer, symbols.MAMBA_LAYER.get()) and any("conv" in n for n, _ in layer.named_children())
+        if has_conv and not hasattr(layer, "_tilestep"):
+            if reason:
+                tally.hand_back("conv_layers", reason, logging.INFO)
+            else:
+                tally.serve("conv_layers")
 
 
 def _head(tensor: Tensor | None, length: int) -> Any:
@@ -88,7 +87,8 @@ def gpu_prefill(stock: Function, backend: str | None = None) -> Function:
 
         def ours() -> Tensor:
             return api.causal_conv1d_fn(
-                x, weight, bias, conv_states, query_start_loc, lines, resumes, activation, pad_slot_id, null,
+                x, weight, bias, conv_states, query_start_loc=query_start_loc, cache_indices=lines,
+                has_initial_state=resumes, activation=activation, pad_slot_id=pad_slot_id, null_block_id=null,
                 backend=backend,
             )  # fmt: skip
 
@@ -125,19 +125,12 @@ def gpu_update(stock: Function, backend: str | None = None) -> Function:
 
         def ours() -> Tensor:
             return api.causal_conv1d_update(
-                x,
-                conv_state,
-                weight,
-                bias,
-                activation,
-                _head(conv_state_indices, batch),
-                _head(num_accepted_tokens, batch),
-                _head(query_start_loc, batch + 1),
-                max_query_len,
-                None if conv_state_indices is None else null_block_id,
-                out=x if out is None and x.dtype == conv_state.dtype else out,
-                backend=backend,
-            )
+                x, conv_state, weight, bias, activation=activation, conv_state_indices=_head(conv_state_indices, batch),
+                num_accepted_tokens=_head(num_accepted_tokens, batch), max_query_len=max_query_len,
+                query_start_loc=_head(query_start_loc, batch + 1),
+                null_block_id=None if conv_state_indices is None else null_block_id,
+                out=x if out is None and x.dtype == conv_state.dtype else out, backend=backend,
+            )  # fmt: skip
 
         if (result := tally.attempt(_UPDATE, ours)) is not None:
             return result
@@ -176,8 +169,9 @@ def cpu_prefill(stock: Function, backend: str | None = None) -> Function:
         def ours() -> Tensor:
             _refuse_keywords(kwargs)
             return api.causal_conv1d_fn(
-                x, weight, bias, conv_states, query_start_loc, lines, resumes, activation, pad_slot_id, backend=backend
-            )
+                x, weight, bias, conv_states, query_start_loc=query_start_loc, cache_indices=lines,
+                has_initial_state=resumes, activation=activation, pad_slot_id=pad_slot_id, backend=backend,
+            )  # fmt: skip
 
         if (result := tally.attempt(_PREFILL, ours)) is not None:
             return result
@@ -211,7 +205,7 @@ def cpu_update(stock: Function, backend: str | None = None) -> Function:
                 raise Unsupported("conv_state has spare columns, and vLLM's CPU code keeps its history in other ones")
             lines = _head(conv_state_indices, x.shape[0])
             return api.causal_conv1d_update(
-                x, conv_state, weight, bias, activation, lines,
+                x, conv_state, weight, bias, activation=activation, conv_state_indices=lines,
                 null_block_id=_NULL_BLOCK if null is None else null, backend=backend,
             )  # fmt: skip
 

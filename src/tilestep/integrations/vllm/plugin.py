@@ -9,11 +9,14 @@ from tilestep._core.checks import checking_values
 from tilestep._core.version import __version__
 from tilestep._runtime.tuned import active_table
 from tilestep.integrations.common.counts_socket import publish
-from tilestep.integrations.common.seams import Misfit, Patches
-from tilestep.integrations.vllm import conv, kernel_layout, loading, moe, slots, summary, symbols
+from tilestep.integrations.common.patches import Patches, SymbolMismatch
+from tilestep.integrations.common.summary import summarize
+from tilestep.integrations.vllm import conv, loading, slots, symbols
 from tilestep.integrations.vllm.counting import counts, logger, tally
-from tilestep.integrations.vllm.gdn import layer as gdn_layer
-from tilestep.integrations.vllm.layer import decoder
+from tilestep.integrations.vllm.gdn import hooks as gdn
+from tilestep.integrations.vllm.layer import hooks as layer
+from tilestep.integrations.vllm.moe import hooks as moe
+from tilestep.integrations.vllm.moe import kernel_layout
 from tilestep.integrations.vllm.releases import SUPPORTED, describe_supported, installed_version, is_supported
 from tilestep.integrations.vllm.settings import Settings, read_settings
 
@@ -21,8 +24,8 @@ _PARTS = {
     "conv": (conv.install, "conv"),
     "slots": (slots.install, "slot mapping"),
     "moe": (moe.install, "MoE experts"),
-    "gdn": (gdn_layer.install, "the gated delta rule"),
-    "layer": (decoder.install, "norms and projections"),
+    "gdn": (gdn.install, "the gated delta rule"),
+    "layer": (layer.install, "norms and projections"),
 }
 # This process's state: the parts that are on, those that are off with the reasons, and the hooks that all share.
 _on: dict[str, Patches] = {}
@@ -49,12 +52,12 @@ def register() -> None:
     checking_values()
     try:
         version = installed_version()
-    except Misfit as error:
+    except SymbolMismatch as error:
         raise UnsupportedVllm(str(error)) from error
     if device := unknown_device():
         logger.warning("tilestep leaves everything to vLLM, which has found %s", device)
         return
-    _switch_off(find_misfits(wanted, settings), settings)
+    _switch_off(find_mismatches(wanted, settings), settings)
     if not (parts := [part for part in wanted if part not in _off]):
         return
     if not is_supported(version):
@@ -80,24 +83,24 @@ def _device_kinds() -> dict[str, bool]:
     try:
         platform = symbols.PLATFORM.get()
         return {"cpu": platform.is_cpu(), "gpu": platform.is_cuda_alike(), "cuda": platform.is_cuda()}
-    except (Misfit, AttributeError, TypeError):  # The table of names then says which one is missing.
+    except (SymbolMismatch, AttributeError, TypeError):  # The table of names then says which one is missing.
         return {}
 
 
-def find_misfits(parts: list[str], settings: Settings, late: bool = False) -> dict[str, str]:
+def find_mismatches(parts: list[str], settings: Settings, late: bool = False) -> dict[str, str]:
     """Why each of these parts cannot run in the installed vLLM, if it cannot. `late` checks a worker's names."""
     conditions = {name for name, holds in {**_device_kinds(), "exchange": settings.fused_mode}.items() if holds}
-    misfits = symbols.TABLE.misfits(set(parts), conditions, late)
-    return {part: misfits[part] for part in parts if part in misfits}
+    mismatches = symbols.TABLE.mismatches(set(parts), conditions, late)
+    return {part: mismatches[part] for part in parts if part in mismatches}
 
 
-def _switch_off(misfits: dict[str, str], settings: Settings) -> None:
+def _switch_off(mismatches: dict[str, str], settings: Settings) -> None:
     version = installed_version()
-    if lines := [f"  {part}: {reason}" for part, reason in misfits.items() if part in settings.named]:
+    if lines := [f"  {part}: {reason}" for part, reason in mismatches.items() if part in settings.named]:
         advice = f"Install vLLM {' or '.join(SUPPORTED)}, or take these parts out of TILESTEP_VLLM."
         heading = f"{describe_supported()}, and these parts do not fit vLLM {version}:"
         raise UnsupportedVllm("\n".join((heading, *lines, advice)))
-    for part, reason in misfits.items():
+    for part, reason in mismatches.items():
         logger.warning("tilestep's %s part is off in vLLM %s: %s; %s", part, version, reason, describe_supported())
         _on.pop(part, Patches()).close()
         _off[part] = reason
@@ -123,7 +126,7 @@ def _allow_the_rust_front_end() -> None:
         if symbols.NEUTRAL_PLUGINS.exists:
             known = symbols.NEUTRAL_PLUGINS.get()
             _hooks.setdefault("front end", Patches()).rebind(known, known | {("tilestep", "tilestep")})
-    except Misfit as error:
+    except SymbolMismatch as error:
         logger.warning("vLLM may pick its Python front end, since %s; VLLM_USE_RUST_FRONTEND=1 picks Rust", error)
 
 
@@ -146,7 +149,7 @@ def start_worker() -> None:
     if "loading" in _hooks:
         return
     settings = read_settings()
-    _switch_off(find_misfits(list(_on), settings, late=True), settings)
+    _switch_off(find_mismatches(list(_on), settings, late=True), settings)
     if not _on:
         return
     worker, patches = symbols.WORKER.get(), _hooks.setdefault("loading", Patches())
@@ -157,8 +160,12 @@ def start_worker() -> None:
         before = counts()
         stock(self, load_dummy_weights=load_dummy_weights)
         loading.finish()
-        summary.count_layers(self.vllm_config.compilation_config.static_forward_context.values(), _on.keys())
-        summary.log_summary(before, _on.keys(), _off, settings.named)
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        if "conv" in _on:
+            conv.count_layers(layers, settings)
+        if "slots" in _on:
+            slots.count_layers(layers)
+        logger.log(*summarize(tally, before, installed_version(), _on.keys(), _off, settings.named))
         publish(f"vLLM worker of rank {self.rank}", counts, logger)
 
     patches.set(worker, "load_model", load_model)

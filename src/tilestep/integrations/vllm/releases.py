@@ -6,7 +6,7 @@ They are the two newest. To add one, add its column and delete the oldest one's,
 from functools import cache
 
 from tilestep._core.extras import release
-from tilestep.integrations.common.seams import find
+from tilestep.integrations.common.patches import find
 
 SUPPORTED = ("0.35", "0.36")
 
@@ -35,7 +35,7 @@ _DIFFERENCES = {
 
 
 def installed_version() -> str:
-    """Raises Misfit if vLLM does not import."""
+    """Raises SymbolMismatch if vLLM does not import."""
     return str(find("vllm:__version__"))
 
 

@@ -2,8 +2,8 @@
 
 import importlib.util
 
-from tilestep.integrations.common.seams import Misfit
-from tilestep.integrations.vllm.plugin import find_misfits, unknown_device
+from tilestep.integrations.common.patches import SymbolMismatch
+from tilestep.integrations.vllm.plugin import find_mismatches, unknown_device
 from tilestep.integrations.vllm.releases import describe_supported, installed_version, is_supported
 from tilestep.integrations.vllm.settings import PARTS, read_settings
 
@@ -14,11 +14,13 @@ def describe_installation() -> dict[str, str]:
         return {"vllm": f"not installed; {describe_supported()}"}
     try:
         version = installed_version()
-    except Misfit as error:
+    except SymbolMismatch as error:
         return {"vllm": str(error)}
     lines = {"vllm": version if is_supported(version) else f"{version}; {describe_supported()}"}
     if device := unknown_device():
         return {**lines, "  parts": f"none, since vLLM has found {device}"}
     settings = read_settings()
-    misfits = find_misfits(list(PARTS), settings, late=True) | find_misfits(list(PARTS), settings)
-    return lines | {f"  {part}": f"does not fit: {misfits[part]}" if part in misfits else "fits" for part in PARTS}
+    mismatches = find_mismatches(list(PARTS), settings, late=True) | find_mismatches(list(PARTS), settings)
+    return lines | {
+        f"  {part}": f"does not fit: {mismatches[part]}" if part in mismatches else "fits" for part in PARTS
+    }

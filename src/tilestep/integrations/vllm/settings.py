@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from tilestep._core.checks import SWITCH_WORDS, env_flag
 from tilestep.moe.parallel.selector import resolve_mode
@@ -34,14 +33,3 @@ def read_settings() -> Settings:
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
     named = tuple(part for part in PARTS if part in names)
     return Settings(PARTS if "all" in names else named, backend, force, resolve_mode(None), named)
-
-
-def monokernel_refusal(engine: Any) -> str | None:
-    """With that flag, a model may build a decode step of its own from its layers' weights and kernels."""
-    return "--monokernel is set" if engine.kernel_config.monokernel else None
-
-
-def on_request(what: str, on_cpu: bool) -> str:
-    """Why something stays with vLLM until the user names a back end."""
-    backend = "torch" if on_cpu else "triton"
-    return f"our {what} is not known to be faster than vLLM's; TILESTEP_VLLM_BACKEND={backend} serves it"

@@ -1,6 +1,6 @@
 """`BlockTables.compute_slot_mappings`, over vLLM's own tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported
 from tilestep._runtime.operator import Implementation, Operator, planning
 from tilestep._runtime.target import kernel_target
-from tilestep.integrations.common.seams import Patches
+from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
@@ -64,6 +64,13 @@ def install(settings: Settings, patches: Patches) -> None:
         return stock_compute(self, idx_mapping, query_start_loc, positions, num_tokens_padded, out)
 
     patches.set_methods(stock, init_block_table_layout_tensors, compute_slot_mappings)
+
+
+def count_layers(layers: Iterable[Any]) -> None:
+    """Count the layers that have a cache. This part is not asked about each."""
+    for layer in layers:
+        if isinstance(layer, symbols.CACHED_LAYER.get()):
+            tally.serve("slot_layers")
 
 
 class _Slots:

@@ -374,10 +374,8 @@ _declare(
     fields="block_table_tensor is_prefilling max_query_len num_actual_tokens num_reqs query_start_loc",
 )
 
-# Decoder layers.
+# Decoder layers of any family.
 
-_QWEN = f"{_MODELS}.qwen3_next"
-_NVIDIA_QWEN = "vllm.models.qwen3_5.nvidia.model"
 BUILD_MODEL = _declare(
     "vllm.model_executor.model_loader.utils:initialize_model",
     "layer",
@@ -388,6 +386,12 @@ ALL_REDUCE = _declare("vllm.distributed:tensor_model_parallel_all_reduce", "laye
 OUTPUT_GATE = _declare(
     "vllm.kernels.triton.fused_sigmoid_gate_mul:fused_sigmoid_gate_mul", "layer", "(x, gate, $output_gate_options)"
 )
+_declare(f"{_LAYERS}.attention:Attention", "layer", fields="layer_name")
+
+# The decoder layers of Qwen3-Next and Qwen3.5.
+
+_QWEN = f"{_MODELS}.qwen3_next"
+_NVIDIA_QWEN = "vllm.models.qwen3_5.nvidia.model"
 _declare(
     f"{_GDN}:QwenGatedDeltaNetAttention",
     "layer",
@@ -403,8 +407,7 @@ _declare(
     late=True,
 )
 _declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "layer", fields="experts", late=True)
-_declare(f"{_LAYERS}.attention:Attention", "layer", fields="layer_name")
-NORMS = (
+QWEN_NORMS = (
     _declare(f"{_LAYERS}.layernorm:GemmaRMSNorm", "layer", fields="variance_epsilon weight"),
     _declare(
         f"{_NVIDIA_QWEN}:Qwen3_5RMSNorm",
@@ -417,7 +420,7 @@ NORMS = (
 )
 
 
-def _decoder(path: str, only: str = "") -> Symbol:
+def _qwen_decoder(path: str, only: str = "") -> Symbol:
     return _declare(
         path,
         "layer",
@@ -429,9 +432,6 @@ def _decoder(path: str, only: str = "") -> Symbol:
     )
 
 
-# For each class of decoder layer, whether torch.compile traces it.
-DECODERS = {
-    _decoder(f"{_NVIDIA_QWEN}:Qwen3_5DecoderLayer", only="cuda"): False,
-    _decoder(f"{_MODELS}.qwen3_5:Qwen3_5DecoderLayer", only="gpu"): True,
-    _decoder(f"{_QWEN}:Qwen3NextDecoderLayer"): True,
-}
+NVIDIA_QWEN3_5_DECODER = _qwen_decoder(f"{_NVIDIA_QWEN}:Qwen3_5DecoderLayer", only="cuda")
+QWEN3_5_DECODER = _qwen_decoder(f"{_MODELS}.qwen3_5:Qwen3_5DecoderLayer", only="gpu")
+QWEN3_NEXT_DECODER = _qwen_decoder(f"{_QWEN}:Qwen3NextDecoderLayer")

@@ -14,7 +14,7 @@ import torch
 from adapters.switching import as_on, take_out
 from helpers import ROOT
 
-from tilestep.integrations.common.seams import find, rebind
+from tilestep.integrations.common.patches import find, rebind
 from tilestep.integrations.vllm import register, symbols
 from tilestep.integrations.vllm.counting import logger, tally
 

@@ -3,7 +3,8 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from tilestep.integrations.vllm import kernel_layout, loading, plugin, symbols
+from tilestep.integrations.vllm import loading, plugin, symbols
+from tilestep.integrations.vllm.moe import kernel_layout
 
 
 @contextmanager

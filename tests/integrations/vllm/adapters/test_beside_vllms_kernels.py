@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import assert_same, captured, no_sync
 
-from tilestep.integrations.common.seams import Patches
+from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.common.symbols import parameters
 from tilestep.integrations.vllm import conv, slots
 from tilestep.integrations.vllm.counting import tally

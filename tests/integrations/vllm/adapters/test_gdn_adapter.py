@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec, module_from_spec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,11 +18,15 @@ from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMe
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as module
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from tilestep import Unsupported
 from tilestep._runtime.compiler import watch_compiles
+from tilestep._runtime.plans import forget_plans
 from tilestep.harness.families.delta import vllm_layer
 from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase, require_close_rows
-from tilestep.integrations.vllm import counts, symbols
-from tilestep.integrations.vllm.gdn import served
+from tilestep.integrations.common import mixer
+from tilestep.integrations.vllm import counts, describe
+from tilestep.integrations.vllm.gdn.mixer import VllmMixer
+from tilestep.integrations.vllm.settings import Settings
 
 NAME, HEADS = "model.layers.0.linear_attn", (2, 4, 32, 32)
 STEPS = {
@@ -45,11 +50,7 @@ def build(engine, monkeypatch):
         engine.cache_config.mamba_ssm_cache_dtype = "float32"
         with monkeypatch.context() as briefly, set_default_torch_dtype(dtype):
             if on_gpu:
-                names = {
-                    **vars(symbols),
-                    "PLATFORM": SimpleNamespace(get=lambda: SimpleNamespace(is_cpu=lambda: False)),
-                }
-                briefly.setattr(served, "symbols", SimpleNamespace(**names))
+                briefly.setattr(describe, "platform", lambda: "cuda")
             return kind(text, engine, NAME, gqa_interleaved_layout=interleaved).requires_grad_(False)
 
     return build
@@ -106,7 +107,7 @@ def test_a_rank_takes_its_share_of_a_ba_that_is_not_sharded(start, build, one_ra
     case, layer = STEPS["decode"], build()
     given = case.arguments(one_rank)
     layer.num_k_heads, layer.num_v_heads, layer.tp_size, layer.tp_rank, layer.disable_tp_for_ba_proj = 4, 8, 2, 1, True
-    layer._tilestep = served.ServedLayer(layer, SimpleNamespace(backend="torch"))
+    layer._tilestep = VllmMixer(layer, Settings(backend="torch"))
     load(layer, given)
     expected, (b, a) = case.expected(given), given["ba"].chunk(2, 1)
     given["ba"] = torch.cat([b * torch.nan, b, a * torch.nan, a], 1)
@@ -130,12 +131,11 @@ def for_vllms_kernels(gpu_kernels, monkeypatch):
 
 
 @pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3.5", "qwen3-next"])
-def test_a_step_that_is_not_ours_by_default_goes_to_vllms_kernels(
+def test_a_step_that_we_refuse_goes_to_vllms_kernels(
     start, build, gpu_kernels, for_vllms_kernels, monkeypatch, interleaved
 ):
-    monkeypatch.setattr(served, "STEPS_BY_DEFAULT", ("prefill",))
-    monkeypatch.setattr(served, "_is_known_to_gain", lambda heads: True)
-    start("gdn")
+    monkeypatch.setattr(mixer, "gated_delta_update", mock.Mock(side_effect=Unsupported("not this step")))
+    start("gdn", backend="torch")
     case = for_vllms_kernels(UpdateCase("", [1, 1], HEADS, interleaved=interleaved))
     layer, given = build(interleaved, on_gpu=True).to(case.dtype), case.arguments(gpu_kernels.device)
     layer.model_config.dtype = case.dtype
@@ -143,7 +143,21 @@ def test_a_step_that_is_not_ours_by_default_goes_to_vllms_kernels(
     expected = case.expected(given)
     case.compare(given, run(layer, given, vllm_layer.metadata_of(case, given, "")), expected)
     assert served_counts() == {"gdn_layers": 1}
-    assert ["our decode step is not known to be faster" in why for why in counts()["gdn_decode"]["reasons"]] == [True]
+    assert counts()["gdn_decode"]["reasons"] == {"not this step": 1}
+
+
+@pytest.mark.parametrize("fault", [TypeError, ValueError])
+def test_a_fault_in_our_operator_fails_the_step(start, build, one_rank, monkeypatch, fault):
+    monkeypatch.setattr("tilestep.recurrent.gated_delta.torch_backend.run", mock.Mock(side_effect=fault("planted")))
+    forget_plans()
+    start("gdn", backend="torch")
+    case, layer = STEPS["decode"], build(on_gpu=True)
+    given = case.arguments(one_rank)
+    load(layer, given)
+    with pytest.raises(fault, match="planted"):
+        run(layer, given, vllm_layer.metadata_of(case, given, ""))
+    forget_plans()
+    assert counts()["gdn_decode"] == {"served": 0, "declined": 0, "reasons": {}}
 
 
 def test_a_mixed_step_is_refused_before_either_call_writes(start, build, one_rank, monkeypatch):

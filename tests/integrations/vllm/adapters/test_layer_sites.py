@@ -10,10 +10,14 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.models.qwen3_next import Qwen3NextDecoderLayer
 
+from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS as FEW_TOKENS
+from tilestep.integrations.common.sites import Site
 from tilestep.integrations.vllm import counts, symbols
-from tilestep.integrations.vllm.layer.decoder import take_over
-from tilestep.integrations.vllm.layer.served import ServedDecoder
-from tilestep.integrations.vllm.layer.sites import FEW_TOKENS, Site, register_op
+from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.layer.hooks import prepare, take_over
+from tilestep.integrations.vllm.layer.modules import VllmLinear, VllmNorm
+from tilestep.integrations.vllm.layer.site_op import make_opaque
+from tilestep.integrations.vllm.models import qwen
 from tilestep.integrations.vllm.settings import Settings
 
 BACKEND, HIDDEN = "torch" if ON_CPU else "triton", 128
@@ -29,8 +33,15 @@ def modules(start, engine):
     return norm, linears
 
 
+def site_of(norm, linears, compiled=False):
+    linears, options = list(map(VllmLinear, linears)), {"gemma": True, "backend": BACKEND}
+    site = Site(norm and VllmNorm(norm), linears, lambda tokens: tokens <= FEW_TOKENS, tally, **options)
+    prepare(site, compiled)
+    return site
+
+
 def loaded(modules, compiled=False):
-    site = Site(*modules, "owner", 0, compiled, BACKEND)
+    site = site_of(*modules, compiled)
     for linear in modules[1]:
         linear.quant_method.process_weights_after_loading(linear)
     site.confirm()
@@ -57,12 +68,10 @@ def test_a_site_equals_vllms_modules(modules, tokens, has_residual):
 
 
 def test_a_compiled_site_serves_both_sides_of_the_threshold_from_one_graph(modules):
-    register_op()
-    site, graphs = loaded(modules, compiled=True), []
+    site, owner, graphs = loaded(modules, compiled=True), SimpleNamespace(), []
+    make_opaque([site], owner, "owner")
     compiled = torch.compile(site, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    with override_forward_context(
-        SimpleNamespace(no_compile_layers={"owner": SimpleNamespace(_tilestep_sites=[site])})
-    ):
+    with override_forward_context(SimpleNamespace(no_compile_layers={"owner": owner})):
         for tokens in (3, FEW_TOKENS + 1):
             assert_as_vllms(compiled, modules, tokens)
     assert len(graphs) == 1 and score("norm_linear") == (2, 0)
@@ -97,12 +106,12 @@ def test_a_method_that_rotates_its_inputs_stays_with_vllm(modules, method, serve
     linear.scheme = SimpleNamespace(kernel=kernel_for("int8"))
     linear.quant_method = type(method, (), {})()
     linear.weight, linear.weight_scale = torch.nn.Parameter(linear.weight.to(torch.int8), False), torch.ones(96, 1)
-    Site(None, [linear], "owner", 0, False, BACKEND).confirm()
+    site_of(None, [linear]).confirm()
     assert score("layer_projections") == (served, 1 - served)
 
 
 def test_a_weight_that_vllm_has_padded_is_left_to_its_own_method(modules):
-    site, linear = Site(*modules, "owner", 0, False, BACKEND), modules[1][0]
+    site, linear = site_of(*modules), modules[1][0]
     linear.weight.data, apply = torch.nn.functional.pad(linear.weight, (0, 0, 0, 32)), linear.quant_method.apply
     linear.quant_method.apply = lambda *arguments, **options: apply(*arguments, **options)[:, :96]
     for each in modules[1]:
@@ -117,7 +126,7 @@ def test_a_weight_that_vllm_has_padded_is_left_to_its_own_method(modules):
 def test_scales_that_loading_packs_are_not_counted_as_served(modules, dtype, served):
     linear = modules[1][0]
     linear.quant_method, linear.weight_block_size = SimpleNamespace(fp8_linear=kernel_for("fp8_block")), [128, 128]
-    site = Site(None, [linear], "owner", 0, False, BACKEND)
+    site = site_of(None, [linear])
     linear.weight = torch.nn.Parameter(linear.weight.to(torch.float8_e4m3fn), False)
     linear.weight_scale_inv = torch.ones(1, 1, dtype=dtype)
     site.confirm()
@@ -126,12 +135,12 @@ def test_scales_that_loading_packs_are_not_counted_as_served(modules, dtype, ser
 
 def test_the_output_gate_gives_a_tensor_in_every_release(modules):
     """`tests/integrations/vllm/engine` reaches this only on a GPU, or with NVIDIA's model."""
-    decoder, (out, gate) = object.__new__(ServedDecoder), torch.randn(2, 3, HIDDEN, dtype=torch.bfloat16)
-    decoder._gate = symbols.OUTPUT_GATE.get()
+    out, gate = torch.randn(2, 3, HIDDEN, dtype=torch.bfloat16)
     mixer = SimpleNamespace(
         _project_qkv_gate=lambda *_: (out, gate), attn=lambda query: query, use_fused_output_gate=True
     )
-    torch.testing.assert_close(decoder._attend(mixer, None, None), out * gate.sigmoid(), atol=0.02, rtol=0.02)
+    gated = qwen._attend(symbols.OUTPUT_GATE.get(), SimpleNamespace(self_attn=mixer), None, None)
+    torch.testing.assert_close(gated, out * gate.sigmoid(), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize(

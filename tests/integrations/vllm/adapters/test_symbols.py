@@ -20,7 +20,7 @@ from adapters.switching import as_on, take_out
 from vllm import envs
 
 import tilestep
-from tilestep.integrations.common.seams import find
+from tilestep.integrations.common.patches import find
 from tilestep.integrations.common.symbols import functions_of
 from tilestep.integrations.vllm import plugin, register, symbols
 from tilestep.integrations.vllm.releases import SUPPORTED

@@ -19,7 +19,7 @@ from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStr
 from vllm.v1.worker.gpu_worker import Worker
 
 from tilestep.integrations.common import counts_socket
-from tilestep.integrations.vllm import counts, plugin, refusals
+from tilestep.integrations.vllm import counts, obstacles, plugin
 
 SAVING = {"save_sharded_state": "a folder", "save_tensorized_model": "a config"}
 
@@ -55,7 +55,7 @@ def load(start, engine, monkeypatch, caplog):
 
 
 def stock_layer(engine):
-    with mock.patch.object(refusals, "_not_wanted", lambda *_: "--moe-backend is cpu"):
+    with mock.patch.object(obstacles, "for_experts", lambda *_: "--moe-backend is cpu"):
         return build(engine, "bf16")
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from tilestep.formats.export import export_config, export_matrix
 from tilestep.formats.nibbles import join_nibbles, unpack
 from tilestep.harness.cases import Arguments
-from tilestep.integrations.common.seams import find
+from tilestep.integrations.common.patches import find
 from tilestep.moe.router.router import Rule
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 

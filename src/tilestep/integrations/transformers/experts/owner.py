@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from tilestep.integrations.common.seams import namesake
+from tilestep.integrations.common.patches import same_name_subclass
 from tilestep.integrations.transformers.experts.saving import save_quantised
 from tilestep.integrations.transformers.experts.state_dicts import below, refusal
 
@@ -19,7 +19,7 @@ def take_over_owners(model: nn.Module) -> None:
                 "load_state_dict": _load_state_dict,
             }
             own = {name: method for name, method in methods.items() if hasattr(stock, name)}
-            module.__class__ = namesake(stock, {**own, "_tilestep_stock": stock})
+            module.__class__ = same_name_subclass(stock, {**own, "_tilestep_stock": stock})
 
 
 def _replaced_experts(model: nn.Module) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""vLLM's Qwen delta-rule layer: everything between its input projections and its output projection."""
+"""The `gdn` part: everything between a Qwen delta-rule layer's input projections and its output projection."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilestep.integrations.common.seams import Patches
+from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 

@@ -1,1 +1,1 @@
-"""vLLM's Qwen decoder layers: the residual adds, norms and projections around the mixers and the experts."""
+"""The `layer` part: the residual adds, norms and projections around a decoder layer's mixer and experts."""

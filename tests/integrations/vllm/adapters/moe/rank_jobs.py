@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 from functools import cache
 from unittest import mock
 
@@ -14,7 +15,8 @@ from adapters.moe_layers import DEVICE, TOP_K, assert_close
 from vllm import distributed
 
 from tilestep import RankTimeout
-from tilestep.integrations.vllm import counts, dispatch
+from tilestep.integrations.vllm import counts, obstacles
+from tilestep.integrations.vllm.moe import dispatch
 
 FP8, DRAFT = "fp8 by block", "bf16"
 
@@ -87,9 +89,14 @@ def dummy_run(idle):
         batch.check(model, out, slice(0 if is_idle else None))
 
 
+def exchanging(ours):
+    """Unless `ours`, the layers that are built meanwhile keep vLLM's all-to-all."""
+    return nullcontext() if ours else mock.patch.object(obstacles, "for_exchange", lambda *_: "this test wants vLLM's")
+
+
 def rebalanced(kinds, sizes=(8, 7), ours=True):
     """The methods, and the placements that follow two steps whose tokens crowd on different experts."""
-    with mock.patch.object(dispatch, "is_wanted", dispatch.is_wanted if ours else lambda *_: False):
+    with exchanging(ours):
         engine = Engine(*kinds, eplb=True)
     assert all(hasattr(model.layer.routed_experts.quant_method, "_tilestep") for model in engine.models)
     methods, placements = _step(engine, sizes, hot=1), []
@@ -103,7 +110,7 @@ def rebalanced(kinds, sizes=(8, 7), ours=True):
 
 def recorded_load(ours):
     """EPLB must count this rank's own tokens, which prefer another expert than the other rank's do."""
-    with mock.patch.object(dispatch, "is_wanted", dispatch.is_wanted if ours else lambda *_: False):
+    with exchanging(ours):
         engine = Engine(FP8, eplb=True)
     (model,), (state,), sizes = engine.models, engine.eplb.model_states.values(), (8, 7)
     batch = Batch(sizes[dist.get_rank()], hot=4 + dist.get_rank())

@@ -8,7 +8,8 @@ from adapters.moe_layers import BACKEND, build
 from vllm.v1.worker.gpu.async_utils import AsyncOutput, AsyncPoolingOutput
 
 from tilestep import CommMethod, ExpertParallelMoE, ExpertWeights, RankTimeout
-from tilestep.integrations.vllm import counts, dispatch
+from tilestep.integrations.vllm import counts, obstacles
+from tilestep.integrations.vllm.moe import dispatch
 from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.windows import LATE
 
@@ -43,4 +44,4 @@ def test_a_steps_results_are_withheld_if_an_exchange_failed(start, one_rank, mon
 def test_experts_that_are_dealt_out_otherwise_keep_vllms_all_to_all(engine, experts, placement):
     config = SimpleNamespace(num_experts=experts, moe_parallel_config=SimpleNamespace(ep_size=2))
     layer = SimpleNamespace(moe_config=config, expert_map_manager=SimpleNamespace(placement_strategy=placement))
-    assert "equal runs of consecutive experts" in dispatch.Dispatch.refusal(layer)
+    assert "equal runs of consecutive experts" in obstacles.for_exchange(layer, engine)

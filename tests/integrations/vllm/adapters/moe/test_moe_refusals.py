@@ -21,7 +21,7 @@ from vllm.platforms import current_platform
 
 from tilestep._runtime.target import Target
 from tilestep.formats.schemes import METHODS, read_quantization
-from tilestep.integrations.vllm import refusals
+from tilestep.integrations.vllm import describe, models
 
 BACKEND = "torch" if ON_CPU else "triton"
 
@@ -52,7 +52,7 @@ def test_by_default_a_layer_keeps_vllms_kernel(start, engine, warnings, vllm_has
 def test_int4_is_served_unasked_only_where_it_is_known_to_gain(
     start, engine, monkeypatch, vllm_has_every_kernel, arch, group, width, experts
 ):
-    monkeypatch.setattr(refusals, "kernel_target", lambda *_: Target("a card", "cuda", arch, 132, 232448))
+    monkeypatch.setattr(describe, "kernel_target", lambda *_: Target("a card", "cuda", arch, 132, 232448))
     start("moe")
     layer = build(engine, "compressed int4", 2048, width, packed_config(group_size=group), experts)
     assert is_served(layer) == ((arch, group, width, experts) == (90, 128, 512, 256))
@@ -205,7 +205,7 @@ def test_a_model_with_kernels_of_its_own_keeps_vllms_experts(start, engine, monk
     assert is_served(build(engine, "bf16")) == served
 
 
-@pytest.mark.parametrize("package", refusals.PLAIN_MODELS)
+@pytest.mark.parametrize("package", models.PLAIN_MODELS)
 def test_the_models_that_we_call_plain_do_not_reach_into_vllms_kernel(package):
     files = [*Path(vllm.__file__).parent.joinpath("models", *package.split(".")).rglob("*.py")]
     if not files:

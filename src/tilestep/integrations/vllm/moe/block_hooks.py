@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.common.seams import Patches, namesake
+from tilestep.integrations.common.patches import Patches, same_name_subclass
 from tilestep.integrations.vllm import loading, symbols
-from tilestep.integrations.vllm.block.served import ServedBlock
 from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.moe.block import VllmBlock
 from tilestep.integrations.vllm.settings import Settings
 
 _BLOCKS, _CALLS = "moe_blocks", "moe_block"
@@ -35,7 +35,7 @@ def install(settings: Settings, patches: Patches) -> None:
         out = torch.ops.vllm.tilestep_moe_block(hidden_states, self._encode_layer_name())
         return self._maybe_reduce_final_output(out, None, False)
 
-    ours = namesake(stock, {"forward": forward})
+    ours = same_name_subclass(stock, {"forward": forward})
 
     @wraps(build)
     def build_and_ask(self: Any, *arguments: Any, **keywords: Any) -> None:
@@ -45,7 +45,7 @@ def install(settings: Settings, patches: Patches) -> None:
         try:
             if type(self) is not stock:
                 raise Unsupported(f"the model has its own kind of runner, {type(self).__name__}")
-            self._tilestep = ServedBlock(self, settings)
+            self._tilestep = VllmBlock(self, settings)
         except Unsupported as reason:  # This is usual, and we still serve the experts.
             tally.hand_back(_BLOCKS, str(reason), logging.INFO)
         else:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.common.seams import Patches, namesake
+from tilestep.integrations.common.patches import Patches, same_name_subclass
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.gdn import metadata
-from tilestep.integrations.vllm.gdn.served import CHECKPOINTS, COUNTED_AS, ServedLayer
+from tilestep.integrations.vllm.gdn.mixer import CHECKPOINTS, STEPS, VllmMixer
 from tilestep.integrations.vllm.settings import Settings
 
 _LAYERS = "gdn_layers"
@@ -32,7 +32,7 @@ def install(settings: Settings, patches: Patches) -> None:
             _run_vllms_core(stock, self, mixed_qkvz, ba, core_attn_out)
 
     methods = {method.__name__: method for method in (bind_kv_cache, _forward_core_fused_norm_packed)}
-    ours = namesake(stock, methods)
+    ours = same_name_subclass(stock, methods)
 
     @wraps(build)
     def build_and_ask(self: Any, *arguments: Any, **keywords: Any) -> None:
@@ -40,7 +40,7 @@ def install(settings: Settings, patches: Patches) -> None:
         try:
             if type(self) is not stock:
                 raise Unsupported(f"the model has its own kind of layer, {type(self).__name__}")
-            self._tilestep = ServedLayer(self, settings)
+            self._tilestep = VllmMixer(self, settings)
         except Unsupported as reason:
             tally.hand_back(_LAYERS, str(reason), logging.INFO)
         else:
@@ -49,7 +49,7 @@ def install(settings: Settings, patches: Patches) -> None:
             self.enable_fused_gdn_spec_decode, self._forward_method = True, self.forward_cuda
             tally.serve(_LAYERS)
 
-    tally.watch(_LAYERS, *COUNTED_AS.values(), CHECKPOINTS, metadata.REUSED)
+    tally.watch(_LAYERS, *STEPS, CHECKPOINTS, metadata.REUSED)
     patches.set(stock, "__init__", build_and_ask)
     metadata.install(patches)
 

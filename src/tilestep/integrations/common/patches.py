@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 
-class Misfit(RuntimeError):
+class SymbolMismatch(RuntimeError):
     """The installed engine is not what an adapter was written for."""
 
 
@@ -20,7 +20,7 @@ def find(path: str) -> Any:
         for attribute in filter(None, attributes.split(".")):
             found = getattr(found, attribute)
     except Exception as error:  # A module of the engine's may fail in any way, as when a GPU library is missing.
-        raise Misfit(f"{path} cannot be loaded ({error})") from error
+        raise SymbolMismatch(f"{path} cannot be loaded ({error})") from error
     return found
 
 
@@ -52,6 +52,6 @@ class Patches(ExitStack):
         self.callback(rebind, replacement, original)
 
 
-def namesake(stock: type, members: Mapping[str, Any]) -> type:
+def same_name_subclass(stock: type, members: Mapping[str, Any]) -> type:
     """A subclass with the same name and module, since engines choose how to load a layer by its class's name."""
     return type(stock)(stock.__name__, (stock,), {**members, "__module__": stock.__module__})

@@ -1,32 +1,29 @@
 """The experts of a layer that we serve: vLLM's parameters, run by our kernels."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilestep.formats.base import Matrix
+from tilestep.integrations.common.experts import Experts
 from tilestep.integrations.vllm import symbols
-from tilestep.integrations.vllm.dispatch import Dispatch
-from tilestep.integrations.vllm.refusals import ACTIVATION_NAMES
-from tilestep.integrations.vllm.repack import repacked
-from tilestep.integrations.vllm.schemes import Storage
-from tilestep.moe.api import fused_moe
-from tilestep.moe.warmup import plan_size_classes
+from tilestep.integrations.vllm.moe.dispatch import Dispatch
+from tilestep.integrations.vllm.moe.repack import repacked
+from tilestep.integrations.vllm.moe.schemes import Storage
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import PROJECTIONS, Layout
 
 
-class ServedExperts:
-    """It holds no tensor. They are looked up at each call, since offloading and reloading bring new ones."""
+class VllmExperts:
+    """Finds a layer's tensors at each call, since offloading and reloading bring new ones."""
 
-    def __init__(self, config: Any, storage: Storage, backend: str | None) -> None:
-        self._storage, self.backend, self._warm = storage, backend, False
+    def __init__(self, config: Any, storage: Storage, experts: Experts) -> None:
+        self._storage, self.experts = storage, experts
         self.dispatch: Dispatch | None = None
         self._ep_group = symbols.EP_GROUP.get() if config.dp_size > 1 or config.is_sequence_parallel else None
-        self.activation = ACTIVATION_NAMES[config.activation.value]
-        self._describe(Layout(storage.format, config.is_act_and_mul, self.activation == "swigluoai", config.has_bias))
+        interleaved = config.activation.value == "swigluoai"
+        self._describe(Layout(storage.format, config.is_act_and_mul, interleaved, config.has_bias))
 
     def _describe(self, layout: Layout) -> None:
         parts = [*self._storage.parts, *["bias"] * layout.biased]
@@ -67,14 +64,4 @@ class ServedExperts:
         return group.combine(self._run_here(layer, *group.dispatch(x, topk_weights, topk_ids, is_split)), is_split)
 
     def _run_here(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        config = layer.moe_config
-        run = partial(
-            fused_moe, weights=self.weights(layer), expert_map=layer.expert_map, activation=self.activation,
-            swiglu_limit=config.swiglu_limit, static_weights=True, backend=self.backend,
-        )  # fmt: skip
-        batch: Any = {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights}
-        if not torch.compiler.is_compiling() and not self._warm:
-            # A layer's first call is vLLM's profiling run. Planning every batch size now spares the first requests.
-            plan_size_classes(run, config.max_num_tokens * config.dp_size, out=x, **batch)
-            self._warm = True
-        return run(**batch)
+        return self.experts.run(x, topk_ids, topk_weights, weights=self.weights(layer), expert_map=layer.expert_map)

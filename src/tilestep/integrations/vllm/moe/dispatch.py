@@ -8,11 +8,12 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.seams import Patches
+from tilestep.integrations.common.experts import Experts
+from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
-from tilestep.moe.parallel.layer import MAX_CAPACITY, ExpertParallelMoE
+from tilestep.moe.parallel.layer import ExpertParallelMoE
 from tilestep.moe.weights import ExpertWeights
 
 LAYERS = "dispatch_layers"
@@ -43,26 +44,19 @@ def check_exchanges() -> None:
         layer.check()
 
 
-def is_wanted(config: Any, settings: Settings) -> bool:
-    return bool(settings.fused_mode and config.moe_parallel_config.use_ep and config.moe_parallel_config.dp_size > 1)
-
-
 class Dispatch:
-    """For one layer whose experts we serve. Each rank brings its own tokens, and gets their whole routed sum."""
+    """One layer's exchange, to which each rank brings its own tokens, and from which it gets their routed sum."""
 
-    def __init__(self, config: Any, activation: str, settings: Settings) -> None:
+    def __init__(self, config: Any, experts: Experts, settings: Settings) -> None:
         engine = symbols.CURRENT_CONFIG.get()()
         self._options = {
             "num_experts": config.num_experts,
             "top_k": config.experts_per_token,
             # A larger batch takes ALLTOALL, which cannot be captured.
             "max_decode_tokens": max(engine.compilation_config.max_cudagraph_capture_size or 0, _LEAST_CAPACITY),
-            "activation": activation,
-            "swiglu_limit": config.swiglu_limit,
             "fused_mode": settings.fused_mode,
             "timeout": engine.parallel_config.distributed_timeout_seconds or _DEFAULT_TIMEOUT,
-            "backend": settings.backend,
-            "static_weights": True,
+            **experts.options,
         }
         group = symbols.TP_GROUP.get()()
         # Without sequence parallelism, tensor-parallel ranks hold the same tokens, and vLLM adds their results.
@@ -71,23 +65,6 @@ class Dispatch:
         )
         self._context = symbols.FORWARD_CONTEXT.get()
         self._layer: ExpertParallelMoE | None = None
-
-    @staticmethod
-    def refusal(layer: Any) -> str | None:
-        """Why vLLM must exchange the tokens of this `RoutedExperts`, if it must."""
-        config, engine = layer.moe_config, symbols.CURRENT_CONFIG.get()()
-        if (
-            config.num_experts % config.moe_parallel_config.ep_size
-            or layer.expert_map_manager.placement_strategy != "linear"
-        ):
-            return "the ranks do not hold equal runs of consecutive experts"
-        if engine.parallel_config.use_ubatching:
-            return "microbatches would share one window"
-        if (engine.compilation_config.max_cudagraph_capture_size or 0) > MAX_CAPACITY:
-            return f"graphs of over {MAX_CAPACITY} tokens are captured"
-        if symbols.PLATFORM.get().is_cpu() and engine.compilation_config.mode:
-            return "on a CPU, torch.compile would trace the exchange; pass --enforce-eager"
-        return None
 
     def run(self, weights: ExpertWeights, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         if self._layer is None:  # Every rank makes this first call together, in vLLM's profiling run.

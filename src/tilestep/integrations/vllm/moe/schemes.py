@@ -10,7 +10,14 @@ from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp4 import Nvfp4
 from tilestep.formats.fp8 import BLOCK_SIDES, Fp8Block
 from tilestep.formats.int4 import GROUP_SIZES, WHOLE_ROW, Int4
-from tilestep.integrations.vllm import repack, symbols
+from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm.moe import repack
+
+# vLLM's names, and ours. Its kernels disagree on what a gated "relu2" is.
+ACTIVATION_NAMES = {
+    **{name: name for name in ("silu", "gelu", "gelu_tanh", "swigluoai")},
+    **{f"{name}_no_mul": name for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+}
 
 
 class Storage(NamedTuple):

@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any
 from weakref import WeakSet
 
-from tilestep.integrations.common.seams import Patches
+from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.vllm import symbols
 
 # These lists name what is known to be safe, so that a new loader or back end is left to vLLM.
@@ -22,7 +22,7 @@ _CHECKPOINT_TRANSFERS = ("inproc", "ipc", "nccl", "nccl_m2n", "sharded_rdt")
 holders: "WeakSet[Any]" = WeakSet()  # The layers of this process whose experts are in our layout.
 
 
-def refusal(engine: Any) -> str | None:
+def obstacle(engine: Any) -> str | None:
     """Why this engine's experts must be in vLLM's layout, if they must."""
     draft = engine.speculative_config and engine.speculative_config.draft_load_config
     for config in filter(None, (engine.load_config, draft)):

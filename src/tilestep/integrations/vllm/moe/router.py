@@ -4,7 +4,7 @@ from typing import Any
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.vllm import symbols
-from tilestep.integrations.vllm.layer.linears import is_float_linear
+from tilestep.integrations.vllm.linears import is_float_linear
 from tilestep.moe.router.router import Router, Rule
 
 _ROUTERS = (symbols.TOP_K_ROUTER, symbols.BIAS_ROUTER, symbols.GROUPED_ROUTER, symbols.CPU_ROUTER)
@@ -14,8 +14,8 @@ def is_plain_gate(gate: Any) -> bool:
     return any(kind.is_class_of(gate) for kind in symbols.GATES) and is_float_linear(gate) and not gate.skip_bias_add
 
 
-class ServedRouter:
-    """It holds no tensor, since reloading brings new ones. Raises Unsupported for a router that differs."""
+class VllmRouter:
+    """Building it raises Unsupported for a router that differs from ours. The tensors are looked up at each call."""
 
     def __init__(self, runner: Any) -> None:
         router = runner.router

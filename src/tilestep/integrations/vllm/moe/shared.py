@@ -7,14 +7,14 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported
 from tilestep.formats.fp8 import Fp8Block
 from tilestep.integrations.vllm import symbols
-from tilestep.integrations.vllm.block.router import is_plain_gate
-from tilestep.integrations.vllm.layer.linears import format_of, scale_of, weight_of
+from tilestep.integrations.vllm.linears import format_of, scale_of, weight_of
+from tilestep.integrations.vllm.moe.router import is_plain_gate
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import Layout
 
 
-class ServedShared:
-    """It holds no tensor. Raises Unsupported for an MLP that we cannot read."""
+class VllmShared:
+    """Building it raises Unsupported for an MLP that we cannot read. The tensors are looked up at each call."""
 
     def __init__(self, mlp: Any) -> None:
         if not (symbols.QWEN_MLP.is_class_of(mlp) or symbols.DEEPSEEK_MLP.is_class_of(mlp)):
@@ -29,14 +29,12 @@ class ServedShared:
             raise Unsupported("the shared expert's projections have two formats")
         if isinstance(format, Fp8Block) and mlp.down_proj.input_size_per_partition % format.block_n:
             raise Unsupported("one of the shared expert's FP8 blocks holds both gate and up rows")
-        if format.inputs and symbols.STRICT_SCHEME.get():
-            raise Unsupported("VLLM_STRICT_QUANT_SCHEME is set, and we quantise the shared expert's inputs our own way")
-        self._layout = Layout(format)
+        self.format, self._layout = format, Layout(format)
 
     def of(self, mlp: Any) -> tuple[ExpertWeights, Tensor | None]:
-        """The weights, and the gate's."""
+        """The expert's weights, and those of its gate if it has one."""
         linears, gate = (mlp.gate_up_proj, mlp.down_proj), getattr(mlp, "expert_gate", None)
         banks = [weight_of(linear) for linear in linears]
-        if self._layout.format.name != "float":
+        if self.format.name != "float":
             banks += map(scale_of, linears)
         return ExpertWeights._unchecked(self._layout, [bank[None] for bank in banks]), gate and gate.weight

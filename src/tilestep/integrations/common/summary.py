@@ -2,14 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tilestep._core.version import __version__
-from tilestep.integrations.vllm import conv, symbols
-from tilestep.integrations.vllm.counting import counts, logger, tally
-from tilestep.integrations.vllm.releases import installed_version
-from tilestep.integrations.vllm.settings import PARTS
+from tilestep.integrations.common.tally import Tally
 
 Counts = Mapping[str, Mapping[str, Any]]
 
@@ -23,41 +20,34 @@ _ENTRIES = {
 }
 
 
-def count_layers(layers: Iterable[Any], parts: Collection[str]) -> None:
-    """`conv` and `slots` replace functions, so they are not asked about each layer as the other parts are."""
-    for layer in layers:
-        if "slots" in parts and isinstance(layer, symbols.CACHED_LAYER.get()):
-            tally.serve("slot_layers")
-        if "conv" in parts and conv.is_called_by(layer):
-            if reason := conv.refusal():
-                tally.hand_back("conv_layers", reason, logging.INFO)
-            else:
-                tally.serve("conv_layers")
-
-
 def serves_nothing(now: Counts) -> bool:
     """Every model has slots, and they gain too little to count, unless they are all that was switched on."""
     layers = {part: now[entry]["served"] for part, (entry, *_) in _ENTRIES.items() if entry in now}
     return not any(served for part, served in layers.items() if part != "slots" or len(layers) == 1)
 
 
-def log_summary(before: Counts, on: Collection[str], off: Mapping[str, str], named: Collection[str]) -> None:
-    """It covers what was counted since `before`. It is a warning if a part could have served, and serves nothing."""
-    loaded = {entry: _since(before.get(entry), count) for entry, count in counts().items()}
+def summarize(
+    tally: Tally, before: Counts, version: str, on: Collection[str], off: Mapping[str, str], named: Collection[str]
+) -> tuple[int, str]:
+    """The log's level and text for what was counted since `before`, in this `version` of the engine.
+
+    It is a warning if a part is `off`, could have served and serves nothing, or was `named` and has no layer.
+    """
+    loaded = {entry: _since(before.get(entry), count) for entry, count in tally.snapshot().items()}
     lines, warns = [], bool(off) or serves_nothing(loaded)
-    for part in PARTS:
+    for part, entries in _ENTRIES.items():
         if part in off:
             lines.append(f"  {part}: off, since {off[part]}")
         elif part in on:
-            kinds = {what: loaded[entry] for entry, what in _ENTRIES[part].items() if entry in loaded}
+            kinds = {what: loaded[entry] for entry, what in entries.items() if entry in loaded}
             kinds = {what: count for what, count in kinds.items() if count["served"] or count["reasons"]}
             shares = [f"{n['served']} of {n['served'] + n['reasons'].total()} {what}" for what, n in kinds.items()]
             lines.append(f"  {part}: {', '.join(shares) or 'no layer of this model needs it'}")
             for what, count in kinds.items():
-                lines += [f"    {times} {what} left to vLLM: {reason}" for reason, times in count["reasons"].items()]
+                lines += [f"    {n} {what} left to {tally.engine}: {reason}" for reason, n in count["reasons"].items()]
             warns |= not all(count["served"] for count in kinds.values()) or (part in named and not kinds)
-    heading = f"tilestep {__version__} in vLLM {installed_version()} serves{' nothing' * serves_nothing(loaded)}:"
-    logger.log(logging.WARNING if warns else logging.INFO, "\n".join((heading, *lines)))
+    heading = f"tilestep {__version__} in {tally.engine} {version} serves{' nothing' * serves_nothing(loaded)}:"
+    return logging.WARNING if warns else logging.INFO, "\n".join((heading, *lines))
 
 
 def _since(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> dict[str, Any]:

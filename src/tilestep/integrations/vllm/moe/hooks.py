@@ -5,13 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.common.seams import Patches, namesake
-from tilestep.integrations.vllm import dispatch, kernel_layout, symbols
-from tilestep.integrations.vllm.block import runner
+from tilestep.integrations.common.experts import Experts
+from tilestep.integrations.common.patches import Patches, same_name_subclass
+from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.counting import tally
-from tilestep.integrations.vllm.experts import ServedExperts
-from tilestep.integrations.vllm.refusals import refusal
-from tilestep.integrations.vllm.schemes import SCHEMES, Scheme
+from tilestep.integrations.vllm.moe import block_hooks, dispatch, kernel_layout
+from tilestep.integrations.vllm.moe.experts import VllmExperts
+from tilestep.integrations.vllm.moe.schemes import SCHEMES, Scheme
 from tilestep.integrations.vllm.settings import Settings
 
 _LAYERS, _CALLS = "moe_layers", "fused_moe"
@@ -41,8 +41,9 @@ def install(settings: Settings, patches: Patches) -> None:
             if type(method) not in served:
                 raise Unsupported(f"vLLM loads it with {type(method).__name__}, whose format we do not serve")
             scheme, ours = served[type(method)]
-            if reason := refusal(self, method, scheme, settings, no_kernel is None):
-                raise Unsupported(reason)
+            described = describe.experts(self, method, scheme, settings, vllm_has_kernel=no_kernel is None)
+            policy = describe.policy("moe", settings, moe_config.device)
+            experts = Experts(described, policy)
         except Unsupported as declined:
             tally.hand_back(_LAYERS, str(declined))
             if no_kernel is not None:
@@ -51,13 +52,13 @@ def install(settings: Settings, patches: Patches) -> None:
         tally.serve(_LAYERS)
         method = build_bare()
         method.__class__ = ours
-        method._tilestep = ServedExperts(moe_config, scheme.storage(method), settings.backend)
-        if dispatch.is_wanted(moe_config, settings):
-            if reason := dispatch.Dispatch.refusal(self):
+        method._tilestep = VllmExperts(moe_config, scheme.storage(method), experts)
+        if described.exchanges_tokens:
+            if reason := policy.refusal(describe.exchange(self)):
                 tally.hand_back(dispatch.LAYERS, reason)
             else:
                 tally.serve(dispatch.LAYERS)
-                method._tilestep.dispatch = dispatch.Dispatch(moe_config, method._tilestep.activation, settings)
+                method._tilestep.dispatch = dispatch.Dispatch(moe_config, experts, settings)
         # Another process may have repacked such weights for vLLM's kernel, so vLLM must refuse them.
         method.supports_pre_processed_weights = False
         kernel_layout.holders.add(self)
@@ -65,7 +66,7 @@ def install(settings: Settings, patches: Patches) -> None:
 
     tally.watch(_LAYERS, _CALLS)
     patches.set_methods(symbols.ROUTED_EXPERTS.get(), _get_quant_method)
-    runner.install(settings, patches)
+    block_hooks.install(settings, patches)
     dispatch.install(settings, patches)
 
 
@@ -104,4 +105,4 @@ def _our_class(stock: type, scheme: Scheme) -> type:
         "supports_eplb": scheme.loads_replicas,
         "supports_internal_mk": True,  # vLLM's runner then leaves the exchange of tokens to `apply`.
     }
-    return namesake(stock, {**members, **answers})
+    return same_name_subclass(stock, {**members, **answers})

@@ -1,0 +1,73 @@
+"""Descriptions of an engine's layers, which are all that the policy knows of them. They hold no tensor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilestep.formats.base import WeightFormat
+from tilestep.recurrent.gated_delta.heads import Heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """`obstacle` names a feature of the engine or the model that the adapter cannot follow, such as LoRA."""
+
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsLayer(Layer):
+    """One rank's routed experts."""
+
+    format: WeightFormat
+    dtype: torch.dtype
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    num_local_experts: int
+    top_k: int
+    max_tokens: int
+    activation: str = "silu"
+    swiglu_limit: float | None = None
+    weight_only: bool = False  # The engine would keep the activations of these int8 or FP8 experts in 16 bits.
+    engine_has_kernel: bool = True
+    exchanges_tokens: bool = False  # The user has asked for our exchange of tokens, which needs our experts.
+    quantization_config: Mapping[str, Any] | None = None
+    prefixes: tuple[str, ...] = ()  # Each name that the experts' module may have in the checkpoint.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockLayer(Layer):
+    """The router and the shared expert around routed experts that we serve."""
+
+    shared_format: WeightFormat | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExchangeLayer(Layer):
+    """The exchange of tokens between ranks, around routed experts that we serve."""
+
+    graph_tokens: int  # The largest batch for which the engine captures a graph.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvLayer(Layer):
+    """A causal conv that is called on its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixerLayer(Layer):
+    """One rank's gated delta rule, with its conv and its norm."""
+
+    heads: Heads
+    conv_width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderLayer(Layer):
+    """The residual adds, norms and projections of a decoder layer."""
+
+    has_experts: bool
+    tensor_parallel_size: int = 1

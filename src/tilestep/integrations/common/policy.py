@@ -1,0 +1,157 @@
+"""Whether we serve a layer at a token count on a card, and why not."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tilestep._core.checks import Unsupported, check_int
+from tilestep._runtime.target import Target
+from tilestep.formats.base import WeightFormat
+from tilestep.formats.int4 import Int4
+from tilestep.formats.schemes import Scheme
+from tilestep.integrations.common.checkpoint_rules import first_objection
+from tilestep.integrations.common.layers import (
+    BlockLayer,
+    ConvLayer,
+    DecoderLayer,
+    ExchangeLayer,
+    ExpertsLayer,
+    Layer,
+    MixerLayer,
+)
+from tilestep.moe.parallel.layer import MAX_CAPACITY
+from tilestep.moe.router.router import MAX_TOP_K
+from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
+from tilestep.recurrent.conv.arguments import MAX_WIDTH
+
+MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
+# The formats that we take from a working kernel of the engine's unasked. Add one once it is measured as faster.
+_CPU_FORMATS, _GPU_FORMATS = ("int8",), ("float", "int8", "fp8_block")
+# Our int4 is known to be faster only on Hopper, with many small experts as in Qwen3.5-35B and Qwen3-Next.
+_FAST_INT4, _MANY_EXPERTS = (Int4(128), 2048, 512, torch.bfloat16), 256
+_FP8 = ("fp8", "fp8_block")
+
+
+@dataclass(frozen=True)
+class Card:
+    """The device that the engine runs on."""
+
+    platform: str  # "cpu", "cuda" or "rocm".
+    target: Target | None = None  # What our kernels would be compiled for. It is None where PyTorch does the work.
+    has_fnuz_fp8: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """The user's settings and the card. Its answers depend on nothing else but the description of the layer."""
+
+    engine: str  # As users spell it. For "vLLM", the advice names variables that begin with TILESTEP_VLLM.
+    card: Card
+    backend: str | None = None
+    force: bool = False  # Also serve what we have not measured as faster than the engine.
+    force_w8a8: bool = False  # Also serve weight-only int8 and FP8 experts, by quantising their activations.
+    # The name of the engine's setting that promises each of these two things, if it is on.
+    batch_invariant: str | None = None
+    strict_scheme: str | None = None
+
+    def refusal(self, layer: Layer, tokens: int = 1) -> str | None:
+        """Why the engine must run a step of `tokens` through this layer itself. None means that we serve it."""
+        try:
+            self.require(layer, tokens)
+        except Unsupported as reason:
+            return str(reason)
+        return None
+
+    def require(self, layer: Layer, tokens: int = 1) -> None:
+        """Raise Unsupported unless we serve this. Speed comes last, so that following its advice always works."""
+        if layer.obstacle:
+            raise Unsupported(layer.obstacle)
+        match layer:
+            case DecoderLayer():
+                self._check_decoder(layer, tokens)
+            case ExpertsLayer():
+                self._check_experts_arithmetic(layer)
+                self._check_experts_speed(layer)
+            case BlockLayer():
+                self._check_block(layer)
+            case MixerLayer():
+                self._check_mixer(layer)
+            case ConvLayer():
+                _keep_promise(self.batch_invariant, "our conv may round differently in other batches")
+            case ExchangeLayer() if layer.graph_tokens > MAX_CAPACITY:
+                raise Unsupported(f"graphs of over {MAX_CAPACITY} tokens are captured")
+
+    def _check_decoder(self, layer: DecoderLayer, tokens: int) -> None:
+        _keep_promise(self.batch_invariant or self.strict_scheme, "we do not quantise a single token")
+        if tokens > MAX_PROJECTED_TOKENS:
+            raise Unsupported(f"the step has over {MAX_PROJECTED_TOKENS} tokens")
+        self._require_gain(
+            "layer", self.card.platform == "cuda" and layer.has_experts and layer.tensor_parallel_size == 1
+        )
+
+    def _check_experts_arithmetic(self, layer: ExpertsLayer) -> None:
+        format, widest = layer.format, max(layer.hidden_size, layer.intermediate_size)
+        if layer.top_k > MAX_TOP_K:
+            raise Unsupported(f"top-k is {layer.top_k}, above {MAX_TOP_K}")
+        if not 0 < layer.num_local_experts <= MAX_EXPERTS or widest >= MAX_FEATURES:
+            raise Unsupported("the layer is outside tilestep's size limits")
+        if format.name in _FP8 and self.card.has_fnuz_fp8:
+            raise Unsupported("this card's FP8 is e4m3fnuz, and our experts are e4m3fn")
+        if not format.batch_invariant:
+            _keep_promise(self.batch_invariant, f"our {format.name} experts round differently in other batch sizes")
+        if format.name in (*_FP8, "nvfp4"):
+            _keep_promise(self.strict_scheme, f"our {format.name} experts treat their inputs in their own way")
+        reason = self._w8a16_refusal(layer.weight_only)
+        if reason := reason or first_objection(layer, lambda scheme: self._objection(scheme, format)):
+            raise Unsupported(reason)
+        if self.card.target is not None:
+            format.check_target(self.card.target)
+
+    def _objection(self, scheme: Scheme, format: WeightFormat) -> str | None:
+        """Why experts that the checkpoint gives this scheme must not run in the format that the engine loads."""
+        if scheme.symmetric is False and isinstance(format, Int4) and not format.zero_points:
+            return f"the checkpoint gives these experts zero points, which {self.engine} does not load"
+        return self._w8a16_refusal(scheme.weight_only and format.inputs is not None) or scheme.refusal or None
+
+    def _w8a16_refusal(self, weight_only: bool) -> str | None:
+        if weight_only and not self.force_w8a8:
+            return f"the layer is W8A16; TILESTEP_{self.engine.upper()}_FORCE_W8A8=1 would run it as W8A8"
+        return None
+
+    def _check_experts_speed(self, layer: ExpertsLayer) -> None:
+        name, on_cpu, target = layer.format.name, self.card.platform == "cpu", self.card.target
+        if name == "float" and not self.force:
+            if on_cpu:
+                raise Unsupported(f"on a CPU, {self.engine}'s float experts are faster than ours")
+            if layer.dtype == torch.float32:
+                raise Unsupported(f"in fp32, {self.engine}'s experts use the matrix units and ours do not")
+        is_fast_int4 = (
+            (layer.format, layer.hidden_size, layer.intermediate_size, layer.dtype) == _FAST_INT4
+            and layer.num_local_experts >= _MANY_EXPERTS
+            and bool(target and target.has_wgmma)
+        )
+        gains = is_fast_int4 or name in (_CPU_FORMATS if on_cpu else _GPU_FORMATS)
+        self._require_gain(f"code for {name} experts", gains or layer.exchanges_tokens or not layer.engine_has_kernel)
+
+    def _check_block(self, layer: BlockLayer) -> None:
+        if layer.shared_format and layer.shared_format.inputs:
+            _keep_promise(self.strict_scheme, "we quantise the shared expert's inputs our own way")
+        _keep_promise(self.batch_invariant, "our router rounds differently in other batch sizes")
+        self._require_gain("block", self.card.platform != "cpu")
+
+    def _check_mixer(self, layer: MixerLayer) -> None:
+        heads = layer.heads.checked()
+        check_int("the conv's width", layer.conv_width, 1, MAX_WIDTH)
+        _keep_promise(self.batch_invariant, "our delta rule rounds differently in other batches")
+        # With fewer heads a long prompt leaves cores idle, and with larger groups one request does.
+        self._require_gain("layer", self.card.platform != "cpu" and heads.num_v_heads >= 32 and heads.group <= 4)
+
+    def _require_gain(self, what: str, is_known_to_gain: bool) -> None:
+        if not (is_known_to_gain or self.force):
+            advice = f"TILESTEP_{self.engine.upper()}_BACKEND={'torch' if self.card.platform == 'cpu' else 'triton'}"
+            raise Unsupported(f"our {what} is not known to be faster than {self.engine}'s; {advice} serves it")
+
+
+def _keep_promise(setting: str | None, how_we_break_it: str) -> None:
+    if setting:
+        raise Unsupported(f"{setting} is set, and {how_we_break_it}")

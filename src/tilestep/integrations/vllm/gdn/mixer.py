@@ -1,0 +1,110 @@
+"""A delta-rule layer of vLLM's as a `Mixer`: its weights, its pools, and its metadata as our steps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.mixer import Mixer, Step
+from tilestep.integrations.vllm import describe, symbols
+from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.settings import Settings
+from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT
+from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
+
+STEPS = PREFILL, DECODE, MIXED, SPECULATIVE = ("gdn_prefill", "gdn_decode", "gdn_mixed", "gdn_speculative")
+CHECKPOINTS = "gdn_checkpoints"  # The steps in which we also stored states for the prefix cache.
+_NULL_LINE = 0
+
+
+class VllmMixer:
+    """Building it raises Unsupported, with the layer unchanged, if that stays with vLLM."""
+
+    def __init__(self, layer: Any, settings: Settings) -> None:
+        policy = describe.policy("gdn", settings)
+        self._mixer = Mixer(describe.mixer(layer), policy, _NULL_LINE)
+        # vLLM's CPU code stores a state transposed, so there a layer can never hand a step back.
+        self._on_cpu = policy.card.platform == "cpu"
+        self._context, self._dim_first = symbols.FORWARD_CONTEXT.get(), symbols.CONV_DIM_FIRST.get()()
+        self._whole_ba = layer.disable_tp_for_ba_proj and layer.tp_size > 1
+        if self._on_cpu:
+            layer.conv1d._cpu_skip_gemm_dispatch = True  # vLLM would otherwise pack the weight.
+            if layer.cache_config.enable_prefix_caching:
+                layer._checkpoint_alignment = CHECKPOINT_ALIGNMENT
+
+    def warm_up(self, layer: Any) -> None:
+        """Call this when the weights are loaded and the layer has its pools."""
+        tensors = layer.conv1d.weight[:, 0], layer.A_log, layer.dt_bias, layer.norm.weight, layer.conv1d.bias
+        weights = GatedDeltaWeights._unchecked(*tensors, self._mixer.heads)
+        try:
+            self._mixer.bind(weights, **self._pools(layer), dtype=torch.bfloat16, drafts=layer.num_spec)
+        except Unsupported:
+            if self._on_cpu:  # On a GPU, each step meets the same refusal, and hands itself back with it.
+                raise
+
+    def metadata(self, layer: Any) -> Any:
+        """The step's metadata, or None in the profiling run."""
+        by_layer = self._context().attn_metadata
+        return by_layer.get(layer.prefix) if isinstance(by_layer, dict) else None
+
+    def run(self, layer: Any, qkvz: Tensor, ba: Tensor, out: Tensor) -> bool:
+        """False if vLLM must run this step. Its profiling run also reserves the memory that a hand-back needs."""
+        if (batch := self.metadata(layer)) is None:
+            out.zero_()
+            return self._on_cpu
+        kind, step, out = _kind_of(batch), _step_of(batch), out.flatten(1)
+        if self._whole_ba:
+            ba = torch.cat(layer.split_ba(ba), 1)
+        if kind == DECODE and step.update and (count := len(step.update["state_indices"])) < len(qkvz):
+            qkvz, ba, out = qkvz[:count], ba[:count], out[:count]
+
+        def ours() -> Tensor:
+            return self._mixer.run(step, qkvz=qkvz, ba=ba, out=out, **self._pools(layer))
+
+        if self._on_cpu:
+            ours()
+            tally.serve(kind)
+        elif tally.attempt(kind, ours) is None:
+            return False
+        if batch.checkpoint is not None:
+            tally.serve(CHECKPOINTS)
+        return True
+
+    def _pools(self, layer: Any) -> dict[str, Tensor]:
+        conv_states, states = layer.kv_cache
+        return {"conv_states": conv_states if self._dim_first else conv_states.transpose(1, 2), "states": states}
+
+
+def _kind_of(batch: Any) -> str:
+    if batch.num_prefills:
+        return MIXED if batch.num_decodes or batch.num_spec_decodes else PREFILL
+    return SPECULATIVE if batch.num_spec_decodes else DECODE
+
+
+def _step_of(batch: Any) -> Step:
+    """vLLM counts plain decodes as prefills when a step also has speculative ones."""
+    update: Any = None
+    lines, both = batch.non_spec_state_indices_tensor, batch.num_prefills and batch.num_spec_decodes
+    if count := batch.num_spec_decodes:
+        update = {
+            "state_indices": batch.spec_state_indices_tensor[:count],
+            "query_start_loc": batch.spec_query_start_loc[: count + 1],
+            "max_query_len": batch.spec_state_indices_tensor.shape[1],
+            "num_accepted_tokens": batch.num_accepted_tokens[:count],
+            "token_indices": batch.spec_token_indx if both else None,
+        }
+    elif batch.num_decodes and not batch.num_prefills:
+        update = {"state_indices": lines if len(lines) <= batch.num_actual_tokens else lines[: batch.num_actual_tokens]}
+    if not batch.num_prefills:
+        return Step(update)
+    starts, saved = batch.non_spec_query_start_loc, batch.checkpoint
+    prefill = {
+        "query_start_loc": starts,
+        "state_indices": lines[: len(starts) - 1],
+        "has_initial_state": batch.has_initial_state,
+        "checkpoint_offsets": None if saved is None else saved.checkpoint_offsets,
+        "checkpoint_indices": None if saved is None else saved.state_indices,
+        "token_indices": batch.non_spec_token_indx if both else None,
+    }
+    return Step(update, prefill)

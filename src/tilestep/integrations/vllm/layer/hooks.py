@@ -1,0 +1,81 @@
+"""Putting our forward in the place of each decoder layer's own, once vLLM has built a model."""
+
+import logging
+from functools import cache, partial, wraps
+from typing import Any
+
+from torch import Tensor
+
+from tilestep.integrations.common.decoder import Decoder
+from tilestep.integrations.common.patches import Patches, same_name_subclass
+from tilestep.integrations.common.sites import CALLS, PROJECTIONS
+from tilestep.integrations.vllm import describe, loading, symbols
+from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.layer.site_op import make_opaque
+from tilestep.integrations.vllm.linears import kernel_of
+from tilestep.integrations.vllm.models import FAMILIES, Family
+from tilestep.integrations.vllm.settings import Settings
+
+_LAYERS = "decoder_layers"
+
+
+def install(settings: Settings, patches: Patches) -> None:
+    """Make vLLM's loader show us each new model."""
+    build = symbols.BUILD_MODEL.get()
+
+    @wraps(build)
+    def build_and_ask(vllm_config: Any, **keywords: Any) -> Any:
+        model = build(vllm_config, **keywords)
+        with symbols.SET_CONFIG.get()(vllm_config):
+            for module in model.modules():
+                take_over(module, vllm_config, settings)
+        return model
+
+    tally.watch(_LAYERS, PROJECTIONS, CALLS)
+    patches.rebind(build, build_and_ask)
+
+
+def take_over(layer: Any, engine: Any, settings: Settings) -> None:
+    """Serve this module, if it is a decoder layer that we know and have not been shown before."""
+    path = f"{type(layer).__module__}:{type(layer).__name__}"
+    for family in FAMILIES:
+        for kind, compiled in family.decoders.items():
+            if kind.path == path and not hasattr(layer, "_tilestep"):
+                layer._tilestep = tally.attempt(
+                    _LAYERS, partial(_serve, layer, family, engine, compiled, settings), logging.INFO
+                )
+
+
+def _serve(layer: Any, family: Family, engine: Any, compiled: bool, settings: Settings) -> Decoder:
+    described, policy = describe.decoder(layer, family, engine, compiled), describe.policy("layer", settings)
+    decoder = Decoder(layer, family.spec, described, policy, tally)
+    for site in decoder.sites:
+        prepare(site, compiled)
+    make_opaque(decoder.sites, *family.registered(layer))
+    layer.__class__ = _subclass(layer.__class__, compiled)
+    loading.when_loaded(layer, lambda loaded: loaded._tilestep.confirm())
+    return decoder
+
+
+def prepare(site: Any, compiled: bool) -> None:
+    """Hand the site back if torch.compile must see its projections, or else keep their weights readable."""
+    modules = [linear.module for linear in site.linears if site.is_served]
+    quantizers = [getattr(kernel_of(module), "quant_fp8", None) for module in modules]
+    if compiled and any(quantizer is not None and not quantizer.enabled() for quantizer in quantizers):
+        site.hand_back("a projection's inputs are quantised by code that torch.compile must see")
+        return
+    for module in modules:
+        module._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.
+
+
+@cache
+def _subclass(stock: Any, compiled: bool) -> type:
+    def forward(self: Any, hidden_states: Tensor, residual: Tensor | None, positions: Tensor, **kwargs: object) -> Any:
+        """A model that is not compiled keeps vLLM's whole forward for a large batch, such as its profiling run."""
+        if not compiled:
+            self._tilestep.warm_up(hidden_states, residual)
+            if not self._tilestep.serves(len(hidden_states)):
+                return stock.forward(self, hidden_states, residual, positions, **kwargs)
+        return self._tilestep.run(self, hidden_states, residual, positions)
+
+    return same_name_subclass(stock, {"forward": forward})

@@ -1,0 +1,85 @@
+"""Qwen3-Next and Qwen3.5: a delta rule or gated attention, and then a MoE block or a dense MLP."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep.integrations.common.decoder import DecoderSpec, Sublayer
+from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm.layer.modules import sublayer
+from tilestep.integrations.vllm.models.family import Family
+
+
+def _mixer(layer: Any) -> Sublayer:
+    norm = layer.input_layernorm
+    if layer.layer_type != "linear_attention":
+        attention = layer.self_attn
+        return sublayer(norm, partial(_attend, symbols.OUTPUT_GATE.get()), [attention.qkv_proj], attention.o_proj)
+    mixer = layer.linear_attn
+    # Only our `gdn` part sends every kind of step through one op that takes the projections as they are.
+    if not hasattr(mixer, "_tilestep"):
+        return sublayer(norm, _whole_delta_rule)
+    core = partial(_delta_rule, symbols.ENCODE_LAYER_NAME.get())
+    return sublayer(norm, core, [mixer.in_proj_qkvz, mixer.in_proj_ba], mixer.out_proj)
+
+
+def _attend(fused_gate: Any, layer: Any, positions: Tensor, qkv: Tensor) -> Tensor:
+    attention = layer.self_attn
+    *heads, gate = attention._project_qkv_gate(qkv, positions)
+    out = attention.attn(*heads)
+    if gate is None:
+        return out
+    if not attention.use_fused_output_gate:
+        return out * gate.sigmoid()
+    gated = fused_gate(out, gate)
+    return gated[0] if isinstance(gated, tuple) else gated  # It may come with a scale, which is None here.
+
+
+def _delta_rule(encode_name: Any, layer: Any, positions: Tensor, qkvz: Tensor, ba: Tensor) -> Tensor:
+    mixer = layer.linear_attn
+    out = qkvz.new_empty(qkvz.shape[0], mixer.num_v_heads // mixer.tp_size, mixer.head_v_dim)
+    torch.ops.vllm.qwen_gdn_attention_core_fused_norm_packed(qkvz, ba, out, layer_name=encode_name(mixer.prefix))
+    return out.flatten(1)
+
+
+def _whole_delta_rule(layer: Any, positions: Tensor, normed: Tensor) -> Tensor:
+    return layer.linear_attn(normed)
+
+
+def _mlp(layer: Any) -> Sublayer:
+    norm, mlp = layer.post_attention_layernorm, layer.mlp
+    if symbols.QWEN_MLP.is_class_of(mlp) and mlp.expert_gate is None:
+        return sublayer(norm, _activate, [mlp.gate_up_proj], mlp.down_proj)
+    return sublayer(norm, _whole_mlp)
+
+
+def _activate(layer: Any, positions: Tensor, gate_up: Tensor) -> Tensor:
+    return layer.mlp.act_fn(gate_up)
+
+
+def _whole_mlp(layer: Any, positions: Tensor, normed: Tensor) -> Tensor:
+    return layer.mlp(normed)
+
+
+def _obstacle(layer: Any) -> str | None:
+    norms = layer.input_layernorm, layer.post_attention_layernorm
+    if layer.layer_scale or not all(any(kind.is_class_of(norm) for kind in symbols.QWEN_NORMS) for norm in norms):
+        return "it has a layer scale, or its own kind of norm"
+    return "the ranks share out its tokens" if layer.use_attn_reduce_scatter_for_moe else None
+
+
+def _registered(layer: Any) -> tuple[Any, str]:
+    if layer.layer_type == "linear_attention":
+        return layer.linear_attn, layer.linear_attn.prefix
+    return layer.self_attn.attn, layer.self_attn.attn.layer_name
+
+
+QWEN = Family(
+    decoders={symbols.NVIDIA_QWEN3_5_DECODER: False, symbols.QWEN3_5_DECODER: True, symbols.QWEN3_NEXT_DECODER: True},
+    spec=DecoderSpec(gemma_norm=True, mixer=_mixer, mlp=_mlp),
+    obstacle=_obstacle,
+    has_experts=lambda layer: hasattr(layer.mlp, "experts"),
+    registered=_registered,
+)

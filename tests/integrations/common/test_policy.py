@@ -1,0 +1,100 @@
+"""The policy's answers for cards that are not here. The plugin's tests ask it about vLLM's own layers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tilestep._runtime.target import Target
+from tilestep.formats import FORMATS
+from tilestep.formats.int4 import Int4
+from tilestep.integrations.common.layers import (
+    BlockLayer,
+    ConvLayer,
+    DecoderLayer,
+    ExchangeLayer,
+    ExpertsLayer,
+    MixerLayer,
+)
+from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Card, Policy
+from tilestep.recurrent.gated_delta.heads import Heads
+
+H100, A100, T4 = (Card("cuda", Target("card", "cuda", arch, 132, 232448)) for arch in (90, 80, 75))
+MI300, CPU = Card("rocm", Target("card", "hip", "gfx942", 304, 65536), has_fnuz_fp8=True), Card("cpu")
+# The layers of Qwen3.5-35B-A3B in FP8.
+EXPERTS = ExpertsLayer(
+    format=FORMATS["fp8_block"], dtype=torch.bfloat16, hidden_size=2048, intermediate_size=512, num_experts=256,
+    num_local_experts=256, top_k=8, max_tokens=8192,
+)  # fmt: skip
+MIXER = MixerLayer(heads=Heads(16, 32, 128, 128, 1e-6, "silu", False, False), conv_width=4)
+DECODER = DecoderLayer(has_experts=True)
+MODEL = [EXPERTS, BlockLayer(shared_format=EXPERTS.format), MIXER, DECODER, ConvLayer()]
+INT4, BF16 = replace(EXPERTS, format=Int4(128)), replace(EXPERTS, format=FORMATS["float"])
+
+
+def refusal(layer, card=H100, tokens=1, **settings):
+    return Policy(engine="vLLM", card=card, **settings).refusal(layer, tokens)
+
+
+@pytest.mark.parametrize("layer", [*MODEL, INT4, BF16, ExchangeLayer(graph_tokens=512)])
+def test_the_measured_layers_are_served_unasked_unless_the_engine_has_an_obstacle(layer):
+    assert refusal(layer) is None
+    assert refusal(replace(layer, obstacle="LoRA is on"), force=True) == "LoRA is on"
+
+
+@pytest.mark.parametrize(
+    ("layer", "card", "reason"),
+    [
+        (INT4, A100, "TILESTEP_VLLM_BACKEND=triton"),
+        (replace(INT4, num_local_experts=128), H100, "TILESTEP_VLLM_BACKEND=triton"),
+        (replace(EXPERTS, format=FORMATS["nvfp4"]), H100, "TILESTEP_VLLM_BACKEND=triton"),
+        (EXPERTS, CPU, "TILESTEP_VLLM_BACKEND=torch"),
+        (BF16, CPU, "float experts are faster"),
+        (replace(BF16, dtype=torch.float32), H100, "matrix units"),
+        (BlockLayer(), CPU, "TILESTEP_VLLM_BACKEND=torch"),
+        (replace(MIXER, heads=MIXER.heads._replace(num_v_heads=16)), H100, "TILESTEP_VLLM_BACKEND=triton"),
+        (DECODER, MI300, "TILESTEP_VLLM_BACKEND=triton"),
+        (DecoderLayer(has_experts=False), H100, "TILESTEP_VLLM_BACKEND=triton"),
+        (replace(DECODER, tensor_parallel_size=2), H100, "TILESTEP_VLLM_BACKEND=triton"),
+    ],
+)
+def test_what_is_not_known_to_gain_is_served_only_when_forced(layer, card, reason):
+    assert reason in refusal(layer, card)
+    assert refusal(layer, card, force=True) is None
+
+
+@pytest.mark.parametrize(
+    ("layer", "card", "reason"),
+    [
+        (EXPERTS, MI300, "e4m3fnuz"),
+        (replace(EXPERTS, format=FORMATS["int8"]), T4, "need sm_80"),
+        (replace(EXPERTS, top_k=99), H100, "top-k is 99"),
+        (replace(EXPERTS, num_local_experts=0), H100, "size limits"),
+        (replace(EXPERTS, weight_only=True), A100, "TILESTEP_VLLM_FORCE_W8A8=1"),
+        (replace(MIXER, conv_width=9), H100, "width is 9"),
+        (ExchangeLayer(graph_tokens=10**6), H100, "graphs of over"),
+    ],
+)
+def test_forcing_does_not_serve_what_would_be_wrong(layer, card, reason):
+    assert reason in refusal(layer, card, force=True) == refusal(layer, card)
+
+
+def test_activations_are_quantised_against_the_checkpoint_only_on_request():
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "none"}
+    layer = replace(EXPERTS, quantization_config=config, prefixes=("model.layers.0.mlp.experts",))
+    assert "W8A16" in refusal(layer) and refusal(layer, force_w8a8=True) is None
+
+
+def test_experts_for_which_the_engine_has_no_kernel_are_served_unasked():
+    assert refusal(replace(INT4, engine_has_kernel=False), A100) is None
+
+
+def test_a_large_step_keeps_the_engines_matmuls_and_our_other_parts():
+    assert refusal(DECODER, tokens=MAX_PROJECTED_TOKENS) is None
+    assert [layer for layer in MODEL if refusal(layer, tokens=MAX_PROJECTED_TOKENS + 1, force=True)] == [DECODER]
+
+
+def test_the_engines_promises_are_kept():
+    assert all(refusal(layer, force=True, batch_invariant="SAME").startswith("SAME is set") for layer in MODEL)
+    assert refusal(replace(EXPERTS, format=FORMATS["int8"]), batch_invariant="SAME") is None
+    assert [layer for layer in MODEL if not refusal(layer, strict_scheme="STRICT")] == [MIXER, ConvLayer()]
