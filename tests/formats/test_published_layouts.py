@@ -107,6 +107,7 @@ deepseek = partial(mxfp4, names=("weight", "scale"), dtypes=(torch.int8, torch.f
 quark_int4 = partial(awq, names=("weight", "weight_scale", "weight_zero_point"))
 BY_CHANNEL, BY_32 = {"qscheme": "per_channel", "ch_axis": 0}, {"qscheme": "per_group", "group_size": 32}
 QUARK_NVFP4 = [{"dtype": "fp4", **BY_32, "group_size": 16}, {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}]
+QUARK_BLOCKS = {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_size": [128, 128]}
 ONLINE = "online experts_int8 fp8_per_tensor fp8_per_block fp8_per_channel int8_per_channel_weight_only"
 ONLINE += " nvfp4_per_token nvfp4_weight_only"
 # The spellings of quant_method, the rest of the config, a writer, and our format.
@@ -147,6 +148,7 @@ SERVED = [
     ),
     ("mxfp4 gpt_oss_mxfp4", {}, mxfp4, "mxfp4"),
     ("quark", quark({"dtype": "fp8_e4m3", **BY_CHANNEL}, {"dtype": "fp8_e4m3"}), eight_bit, "fp8"),
+    ("quark", quark(QUARK_BLOCKS, {"dtype": "fp8_e4m3"}), partial(eight_bit, block=(128, 128)), "fp8_block"),
     ("quark", quark({"dtype": "int8", **BY_CHANNEL}), int8, "int8_w8a16"),
     ("quark", quark({"dtype": "uint4", **BY_32}), quark_int4, "int4"),
     ("quark", quark({"dtype": "int4", **BY_32}, order="order"), partial(quark_int4, order=None, signed=True), "int4"),
@@ -307,6 +309,31 @@ def test_transposed_stacks_have_transposed_scales(block):
 def test_a_list_of_modules_leaves_just_those_in_floats(config, kept, quantized):
     schemes = [read_quantization(config).scheme_of(f"model.{name}.experts.0.gate_proj") for name in (kept, quantized)]
     assert [scheme.codes == "float" for scheme in schemes] == [True, False]
+
+
+def test_quark_puts_a_modules_own_name_before_patterns_and_matches_whole_names():
+    """The same tensors fit both schemes, so the wrong one would change the activations with no error."""
+    w8a8 = {"weight": {"dtype": "int8", **BY_CHANNEL}, "input_tensors": {"dtype": "int8"}}
+    named = {f"{PREFIX}.{expert}.{name}": {"weight": w8a8["weight"]} for expert in range(2) for name in NAMES}
+    rules = {"*.3.mlp.*": w8a8, "*.4.mlp.*": w8a8, "*.mlp": w8a8, "model.layers.5": w8a8, **named}
+    config = {"quant_method": "quark", **quark(w8a8["weight"]), "layer_quant_config": rules}
+    tensors = written_layer(int8, experts=2)[0]
+    loaded = [ExpertWeights.from_checkpoint(tensors, config, prefix=f"model.layers.{n}.mlp.experts") for n in (3, 4, 5)]
+    assert [each.format for each in loaded] == ["int8_w8a16", "int8", "int8_w8a16"]
+
+
+def test_quarks_asymmetric_int8_is_refused_from_its_config_alone():
+    config = {"quant_method": "quark", **quark({"dtype": "int8", "symmetric": False, **BY_CHANNEL})}
+    with pytest.raises(ValueError, match=r"weight\.symmetric False, which is not served"):
+        read_quantization(config).default.weight_format()
+
+
+@pytest.mark.parametrize("skipped", [False, True], ids=["transformers 5", "transformers 4"])
+def test_bitsandbytes_loads_whether_or_not_an_entry_in_the_middle_of_a_name_counted(skipped):
+    config = {"load_in_8bit": True, "llm_int8_skip_modules": ["layers.3"]}
+    tensors, w13, w2 = written_layer(floats if skipped else partial(int8, name="SCB", factor=127))
+    weights = ExpertWeights.from_checkpoint(tensors, config, prefix=PREFIX)
+    torch.testing.assert_close(weights.dequantize(), (w13, w2), rtol=1e-6, atol=0)
 
 
 def test_a_damaged_config_gives_only_a_message():

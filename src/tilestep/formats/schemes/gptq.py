@@ -2,7 +2,7 @@
 
 import re
 
-from tilestep.formats.schemes.names import Matcher, experts_of, listed_modules, not_converted, within
+from tilestep.formats.schemes.names import ends_with, experts_of, listed_modules, not_converted, within
 from tilestep.formats.schemes.scheme import UNQUANTIZED, Quantization, Rule, Scheme
 from tilestep.formats.schemes.section import Section, or_refusal
 
@@ -62,16 +62,11 @@ def read_auto_round(config: Section) -> Quantization:
             endings.setdefault(scheme, []).append(name)
         else:
             rules.append(Rule(config.regex("extra_config", name).search, scheme))
-    rules += [Rule(_ends_with(names), scheme) for scheme, names in endings.items()]
+    rules += [Rule(ends_with(names), scheme) for scheme, names in endings.items()]
     names = config.names(config.spelling("block_name_to_quantize", "to_quant_block_names"))
     if blocks := tuple(block.strip() for name in names for block in name.split(",")):
         return Quantization(UNQUANTIZED, [*rules, Rule(lambda module: module.startswith(blocks), usual)])
     return Quantization(usual, rules)
-
-
-def _ends_with(names: list[str]) -> Matcher:
-    wanted = set(names)
-    return lambda module: any(module[dot.end() :] in wanted for dot in re.finditer(r"\.", module))
 
 
 def _auto_round(config: Section) -> Scheme:

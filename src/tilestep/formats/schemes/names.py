@@ -33,6 +33,11 @@ def within(names: Iterable[str]) -> Matcher:
     return matches
 
 
+def ends_with(names: Iterable[str]) -> Matcher:
+    wanted = set(names)
+    return lambda module: any(module[dot.end() :] in wanted for dot in re.finditer(r"\.", module))
+
+
 def globs(patterns: Iterable[str]) -> Matcher:
     """Whether a shell pattern, such as "model.layers.3.*", matches the module or one that holds it."""
     plain = set(patterns)
@@ -50,10 +55,11 @@ def listed_modules(schemes: Mapping[str, Scheme]) -> list[Rule]:
     return [rule(scheme) for scheme in dict.fromkeys(schemes.values())]
 
 
-def not_converted(config: Section) -> list[Rule]:
+def not_converted(config: Section, parts: Callable[[list[str]], Matcher] = within) -> list[Rule]:
     """The modules that are left in floats, under transformers' key or vLLM's.
 
     An entry is a part of a name or, as transformers reads it, a regular expression for the name's first words.
+    `parts` says where in the name such a part may stand.
     """
     names, regexes = config.names("modules_to_not_convert", "ignored_layers"), []
     for name in names:
@@ -62,5 +68,5 @@ def not_converted(config: Section) -> list[Rule]:
                 regexes.append(re.compile(rf"(?:{name})(?:(?<=\.)|\.|$)"))
             except re.error:  # Such as "*.mlp.gate", which the engines that accept it read as a shell pattern.
                 regexes.append(re.compile(fnmatch.translate(name)))
-    plain = within(names)
+    plain = parts(names)
     return [Rule(lambda module: plain(module) or any(r.match(module) for r in regexes), UNQUANTIZED)] if names else []

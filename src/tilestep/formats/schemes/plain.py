@@ -2,7 +2,7 @@
 
 from tilestep.formats.int4 import WHOLE_ROW
 from tilestep.formats.schemes import modelopt
-from tilestep.formats.schemes.names import Matcher, experts_of, not_converted
+from tilestep.formats.schemes.names import Matcher, ends_with, experts_of, globs, not_converted
 from tilestep.formats.schemes.scheme import UNQUANTIZED, Quantization, Rule, Scheme
 from tilestep.formats.schemes.section import Section, or_refusal
 
@@ -68,7 +68,13 @@ def read_bitsandbytes(config: Section) -> Quantization:
     if not config.flag(config.spelling("load_in_8bit", "_load_in_8bit"), config.word("quant_method").endswith("8bit")):
         config.refuse("quant_method", "it only with load_in_8bit")
     skipped = Section({"modules_to_not_convert": config.names("llm_int8_skip_modules")})
-    return Quantization(Scheme("int8", group_size=WHOLE_ROW, weight_only=True), not_converted(skipped))
+    return Quantization(Scheme("int8", group_size=WHOLE_ROW, weight_only=True), not_converted(skipped, _at_either_end))
+
+
+def _at_either_end(names: list[str]) -> Matcher:
+    """transformers 5 quantises a module whose name has an entry only in its middle. Floats load whatever we say."""
+    first, last = globs(name.strip(".") for name in names), ends_with(names)
+    return lambda module: first(module) or last(module)
 
 
 def read_online(config: Section) -> Quantization:

@@ -1,5 +1,7 @@
 """Quark's configs, which have a global scheme and others for the modules that match shell patterns."""
 
+import fnmatch
+import re
 from collections.abc import Mapping
 
 from tilestep.formats.int4 import WHOLE_ROW
@@ -11,15 +13,20 @@ _SERVED = "int4 by group, int8 by tensor or channel, FP8 by tensor, channel or b
 
 
 def read_quark(config: Section) -> Quantization:
-    """`exclude` comes first, then the first pattern of `layer_quant_config`, then the scheme for every Linear."""
+    """`exclude` comes first, then `layer_quant_config`, then the scheme for every Linear.
+
+    In `layer_quant_config` a module's own name beats any pattern, and a pattern must match the whole name.
+    """
     export, names = config.section("export"), config.names("exclude")
     export.choice("weight_format", "real_quantized")
     _require_no_online_rotation(config)
     packing = "quark_" + export.choice("pack_method", "reorder", "order")
     rules = [Rule(globs(names), UNQUANTIZED)]
     rules += [Rule(config.regex("exclude", name[3:]).match, UNQUANTIZED) for name in names if name.startswith("re:")]
-    for pattern, own in config.sections("layer_quant_config").items():
-        rules.append(Rule(globs([pattern]), or_refusal(_scheme, own, packing)))
+    own = {name: or_refusal(_scheme, layer, packing) for name, layer in config.sections("layer_quant_config").items()}
+    for scheme in dict.fromkeys(own.values()):
+        rules.append(Rule({name for name in own if own[name] == scheme}.__contains__, scheme))
+    rules += [Rule(re.compile(fnmatch.translate(name)).match, own[name]) for name in own if re.search(r"[*?\[]", name)]
     usual = config.sections("layer_type_quant_config").get("Linear") or config.section("global_quant_config")
     return Quantization(or_refusal(_scheme, usual, packing), rules)
 
@@ -53,6 +60,8 @@ def _scheme(layer: Section, packing: str) -> Scheme:
     blocks = weight.sides("block_size") if (kind, spread) == ("fp8_e4m3", "per_block") else None
     if kind not in ("int8", "fp8_e4m3") or not (by_row or blocks):
         layer.refuse("weight", _SERVED, f"{kind} {spread}")
+    if kind == "int8" and not weight.flag("symmetric", True):
+        weight.refuse("symmetric", "8 bits only if they are symmetric")
     inputs = Section({}) if isinstance(layer.values.get("input_tensors"), list) else layer.section("input_tensors")
     # We quantise activations only where our way, which is symmetric, is at least as fine as the checkpoint's.
     theirs = inputs.group_size("group_size") if inputs.word("qscheme") == "per_group" else None
