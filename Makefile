@@ -13,8 +13,9 @@ VLLM_VENVS := $(VLLM_RELEASES:%=.venv-vllm-%)
 NEWEST_VLLM := $(lastword $(VLLM_VENVS))
 ASCEND_VENV ?= .venv-ascend
 ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
+GPTQMODEL_VENV ?= .venv-gptqmodel
 
-.PHONY: bench test test-slow lint ascend ascend-execute test-versions test-plugin test-vllm ranks
+.PHONY: bench test test-slow test-gptqmodel lint ascend ascend-execute test-versions test-plugin test-vllm ranks
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
@@ -24,6 +25,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
+
+test-gptqmodel: $(GPTQMODEL_VENV)/.ready
+	$(GPTQMODEL_VENV)/bin/python -m pytest -q tests/formats/test_mixed_schemes.py -k gptqmodel $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -58,6 +62,12 @@ ranks:
 # triton-ascend installs under the name `triton`, so it gets an environment of its own.
 $(ASCEND_VENV)/.ready: $(VENV)/.dev
 	.ci/layered-venv $(VENV) $(ASCEND_VENV) triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11
+	touch $@
+
+# GPTQModel asks for a newer torch than it needs here, so it goes in with only the packages that it imports.
+$(GPTQMODEL_VENV)/.ready: $(VENV)/.dev
+	.ci/layered-venv $(VENV) $(GPTQMODEL_VENV) gptqmodel==7.7.0 defuser==0.0.28 device-smi==0.5.7 logbar==0.4.15 \
+		pypcre==0.6.4 threadpoolctl==3.8.0 tokenicer==0.0.14 torchao==0.18.0
 	touch $@
 
 $(VENV)/.runtime: pyproject.toml Makefile

@@ -8,6 +8,8 @@ import copy
 import json
 import random
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -167,6 +169,139 @@ def by_auto_round(pick):
         tensors |= {f"{name}.{part}": tensor for part, tensor in module.state_dict().items()}
         meant[name] = module(torch.eye(k)).t(), False
     return config, tensors, meant
+
+
+def by_gptqmodel(pick):
+    from gptqmodel import BACKEND, AWQConfig, GPTQConfig, RTNConfig
+    from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
+    from gptqmodel.quantization.config import clone_rtn_config_for_module
+    from gptqmodel.quantization.rtn import RTN
+    from gptqmodel.utils import model as packing
+
+    def scheme():
+        symmetric = pick.random() < 0.5
+        bits = pick.choice([4, 8]) if symmetric and layout != "gemm" else 4
+        return {"bits": bits, "sym": symmetric, "group_size": pick.choice([32, 64, 128, -1])}
+
+    def pattern():
+        layer, other = pick.sample(range(LAYERS), 2)
+        return pick.choice(
+            [rf".*\.{layer}\.mlp\.experts\..*", rf"model\.layers\.[{layer}{other}]\.", ".*experts.*", "experts"]
+        )
+
+    def dequantized(module):
+        module.scales = module.scales.float()  # In fp16 the products would be rounded.
+        if layout == "gemm":
+            return dequantize_gemm(module.qweight, module.qzeros, module.scales, 4, module.group_size).t()
+        if layout == "gptq":
+            packing.convert_gptq_v1_to_v2_format_module(module, module.bits, module.pack_dtype)
+        return module.dequantize_weight().t()
+
+    model, layout = new_model(), pick.choice(["gptq", "gptq_v2", "gemm"])
+    usual, dynamic = scheme(), {}
+    for _ in range(2):
+        dynamic[pick.choice(["+:", ""]) + pattern()] = {k: v for k, v in scheme().items() if v != usual[k]}
+    dynamic |= {r"-:.*\.gate$": {}, rf"-:.*\.{pick.randrange(2 * LAYERS)}\.mlp": {}}
+    options = {"format": layout, "dynamic": dynamic, "desc_act": False, "offload_to_disk": False, **usual}
+    config, rounding = (AWQConfig if layout == "gemm" else GPTQConfig)(**options), RTNConfig(**options)
+    floats, rounded = linears(model), {}
+    for name, module in floats.items():
+        if own := clone_rtn_config_for_module(rounding, name):
+            module.weight.data[::7].abs_()  # These rows get the zero point 0.
+            module.weight.data, *rounded[name] = RTN(module, own).quantize()[:4]
+    backend = BACKEND.AWQ_TORCH if layout == "gemm" else BACKEND.GPTQ_TORCH
+    kind = packing.make_quant(model, config, rounded, backend, "lm_head", pack=True, device=packing.DEVICE.CPU)
+    modules, tensors, meant = dict(model.named_modules()), {}, {}
+    for name in floats:
+        module = modules[name]
+        if name in rounded:
+            packing.pack_module(name, modules, *rounded[name], floats, kind, None, quantize_config=config)
+        tensors |= {f"{name}.{part}": tensor.clone() for part, tensor in module.state_dict().items()}
+        meant[name] = dequantized(module) if name in rounded else module.weight.data, False
+    return config.to_dict(), tensors, meant
+
+
+def by_quark(pick):
+    from quark.torch import ModelQuantizer, export_safetensors
+    from quark.torch.quantization.config import config as q
+    from quark.torch.quantization.config.template import QuantizationSchemeCollection
+    from safetensors.torch import load_file
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+    class Model(PreTrainedModel):
+        def __init__(self):
+            super().__init__(PreTrainedConfig())
+            self.model = new_model().model
+            self.post_init()
+
+        def init_weights(self):
+            pass
+
+        def forward(self, x):
+            for module in linears(self).values():
+                module(x[:, : module.in_features])
+
+    def scheme():
+        name = pick.choice([*presets, *own])
+        if name in presets:
+            return QuantizationSchemeCollection().get_scheme(name).config
+        return q.QLayerConfig(weight=own[name](ch_axis=0, symmetric=True, is_dynamic=False).to_quantization_spec())
+
+    def patterns():
+        layer, other = pick.sample(range(LAYERS), 2)
+        return pick.choice(
+            [
+                in_layer(model, layer),
+                [f"*.{layer}.mlp.experts.*"],
+                [f"model.layers.[{layer}{other}].*"],
+                ["*experts*"],
+                ["*self_attn*", "*.mlp", f"model.layers.{layer}"],  # A pattern must match the whole name.
+            ]
+        )
+
+    presets = ["int4_wo_32", "int4_wo_128", "uint4_wo_64", "int8", "fp8", "ptpc_fp8", "mxfp4", "nvfp4"]
+    own = {"int8 rows": q.Int8PerChannelSpec, "fp8 rows": q.FP8E4M3PerChannelSpec}
+    model, rules = Model(), {}
+    for _ in range(3):
+        rules |= dict.fromkeys(patterns(), scheme())
+    # transformers sorts the keys of config.json, so no other order would survive.
+    rules, exclude = dict(sorted(rules.items())), ["*.gate", *pick.choice([[], patterns()])]
+    quantizer = ModelQuantizer(q.QConfig(global_quant_config=scheme(), layer_quant_config=rules, exclude=exclude))
+    model = quantizer.freeze(quantizer.quantize_model(model, [torch.randn(2, HIDDEN)]))
+    with tempfile.TemporaryDirectory() as folder:
+        export_safetensors(model, folder, pack_method=pick.choice(["reorder", "order"]))
+        config = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+        tensors = {name: tensor.clone() for name, tensor in load_file(Path(folder, "model.safetensors")).items()}
+    meant = {}
+    for name, module in linears(model).items():
+        floats = module._get_qweight(module.weight) if hasattr(module, "weight_quantizer") else module.weight.data
+        eight_bits = module.weight.dtype in (torch.int8, torch.float8_e4m3fn)
+        meant[name] = floats, eight_bits and module.input_quantizer is not None
+    return config, tensors, meant
+
+
+def by_bitsandbytes(pick):
+    """The library has no config of its own. transformers writes it, and chooses the modules."""
+    from transformers import BitsAndBytesConfig
+    from transformers.integrations.bitsandbytes import dequantize_bnb_weight, replace_with_bnb_linear
+
+    model, (layer, other) = new_model(), pick.sample(range(LAYERS), 2)
+    choices = [
+        in_layer(model, layer),
+        [name.removeprefix("model.") for name in in_layer(model, layer)],
+        [f"model.layers.{layer}"],
+        [rf".*\.[{layer}{other}]\.mlp"],
+        ["q_proj", "experts", f"layers.{layer}"],  # An entry must stand at the name's start or at its end.
+    ]
+    config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=["mlp.gate", *pick.choice(choices)])
+    floats, tensors, meant = linears(model), {}, {}
+    replace_with_bnb_linear(model, config.llm_int8_skip_modules, config)
+    for name, module in linears(model).items():
+        if module is not floats[name]:
+            module.weight = type(module.weight)(floats[name].weight.data, requires_grad=False).to("cpu")
+        tensors |= {f"{name}.{part}": tensor for part, tensor in module.state_dict().items()}
+        meant[name] = dequantize_bnb_weight(module.weight, getattr(module, "state", None)).data, False
+    return config.to_dict(), tensors, meant
 
 
 if __name__ == "__main__":
