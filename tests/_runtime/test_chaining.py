@@ -18,7 +18,7 @@ from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.moe.cases import MoeCase, OneRankCase
 
-NONE, FIRST, LATE = Wait
+NONE, BEFORE_TRIGGER, AFTER_TRIGGER = Wait
 TOO_EARLY = "reader would read, before it waits"
 H100 = Target("H100", "cuda", 90, 132, 232448)
 ONE_RANK = [OneRankCase(how.name, 3, 64, 32, 4, 2, method=how) for how in (CommMethod.FUSED_MC2, CommMethod.MC2)]
@@ -39,16 +39,23 @@ def pipeline_of(*launches, static_weights=False):
     return pipeline
 
 
-@pytest.mark.parametrize("reader", [FIRST, LATE])
+@pytest.mark.parametrize("reader", [BEFORE_TRIGGER, AFTER_TRIGGER])
 @pytest.mark.parametrize(
-    ("between", "allowed"), [([], False), ([LATE], False), ([FIRST], True), ([NONE], True), ([FIRST, LATE], True)]
+    ("between", "allowed"),
+    [
+        ([], False),
+        ([AFTER_TRIGGER], False),
+        ([BEFORE_TRIGGER], True),
+        ([NONE], True),
+        ([BEFORE_TRIGGER, AFTER_TRIGGER], True),
+    ],
 )
 @pytest.mark.parametrize("source", ["the caller's tensor", "a tensor of ours", "scratch"])
 def test_an_input_may_be_read_early_only_once_a_launch_has_seen_its_writer_end(source, between, allowed, reader):
     pipeline = pipeline_of(static_weights=True)
     region = pipeline.scratch(torch.int32, 8) if source == "scratch" else tensor()
     if source != "the caller's tensor":
-        pipeline.add(launch(FIRST), writes=[region if source == "scratch" else tensor()])
+        pipeline.add(launch(BEFORE_TRIGGER), writes=[region if source == "scratch" else tensor()])
     for wait in between:
         pipeline.add(launch(wait))
     last = launch(reader, inputs=(None, (region, 3)))
@@ -61,25 +68,25 @@ def test_an_input_may_be_read_early_only_once_a_launch_has_seen_its_writer_end(s
 
 
 def test_the_last_writer_counts_and_scratch_needs_one():
-    pipeline = pipeline_of(launch(FIRST), launch(FIRST))
+    pipeline = pipeline_of(launch(BEFORE_TRIGGER), launch(BEFORE_TRIGGER))
     region = pipeline.scratch(torch.int32, 8)
     with pytest.raises(RuntimeError, match=TOO_EARLY):
-        pipeline.add(launch(LATE, inputs=region))
+        pipeline.add(launch(AFTER_TRIGGER, inputs=region))
     for _ in range(2):
-        pipeline.add(launch(FIRST), writes=[region])
+        pipeline.add(launch(BEFORE_TRIGGER), writes=[region])
     with pytest.raises(RuntimeError, match=TOO_EARLY):
-        pipeline.add(launch(LATE, inputs=region))
+        pipeline.add(launch(AFTER_TRIGGER, inputs=region))
 
 
-@pytest.mark.parametrize("before", [[], [LATE], [FIRST, FIRST]])
+@pytest.mark.parametrize("before", [[], [AFTER_TRIGGER], [BEFORE_TRIGGER, BEFORE_TRIGGER]])
 def test_a_call_that_reads_weights_early_starts_with_a_plain_launch_unless_they_are_static(before):
-    launches, waits = [*map(launch, before), launch(FIRST, weights=(tensor(),))], [*before, FIRST]
+    launches, waits = [*map(launch, before), launch(BEFORE_TRIGGER, weights=(tensor(),))], [*before, BEFORE_TRIGGER]
     assert [each.wait for each in pipeline_of(*launches).launches] == [NONE, *waits[1:]]
     assert [each.wait for each in pipeline_of(*launches, static_weights=True).launches] == waits
 
 
 def test_a_call_that_reads_no_weight_early_is_chained_to_the_callers_kernel():
-    assert pipeline_of(launch(FIRST, weights=(None, ()), racing=tensor())).launches[0].wait is FIRST
+    assert pipeline_of(launch(BEFORE_TRIGGER, weights=(None, ()), racing=tensor())).launches[0].wait is BEFORE_TRIGGER
 
 
 def waits_on_an_h100(case, arguments):
@@ -112,7 +119,7 @@ def test_static_weights_chain_a_prefill_and_an_update_is_always_chained():
     prefill, update = PrefillCase("", [70, 1]), UpdateCase("", [1])
     default, static = waits_on_an_h100(prefill, prefill.arguments), waits_on_an_h100(prefill, prefill.timed_arguments)
     assert NONE not in static and default == [NONE, *static[1:]]
-    assert waits_on_an_h100(update, update.arguments) == [FIRST]
+    assert waits_on_an_h100(update, update.arguments) == [BEFORE_TRIGGER]
 
 
 @pytest.fixture
@@ -136,7 +143,7 @@ def test_a_kernel_touches_before_it_waits_only_what_its_launch_declares(case, en
     ("changes", "message"),
     [
         ({"early": Early()}, r"linear_norm touches norm\.weight_ptr before it waits"),
-        ({"wait": FIRST}, "linear_norm lets the next kernel start before it waits"),
+        ({"wait": BEFORE_TRIGGER}, "linear_norm lets the next kernel start before it waits"),
     ],
 )
 def test_a_wrong_declaration_is_caught(changes, message, enforced, monkeypatch):

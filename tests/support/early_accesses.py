@@ -81,7 +81,7 @@ class _Watched:
         name = self.launch.kernel.__name__
         if not waited:
             raise BrokenDeclaration(f"{name} never waits, so it may end before the kernel ahead of it")
-        if self.launch.wait is Wait.FIRST and waited <= released_first:
+        if self.launch.wait is Wait.BEFORE_TRIGGER and waited <= released_first:
             raise BrokenDeclaration(f"{name} lets the next kernel start before it waits")
         if undeclared := self._undeclared(arguments, np.concatenate(touched)):
             raise BrokenDeclaration(f"{name} touches {', '.join(undeclared)} before it waits")

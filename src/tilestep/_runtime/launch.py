@@ -49,11 +49,14 @@ class Typed:
 
 
 class Wait(Enum):
-    """Where a kernel waits for the one before it, under programmatic dependent launch (PDL)."""
+    """Where a kernel waits for the one before it, under programmatic dependent launch (PDL).
+
+    The trigger is CUDA's name for the instruction that lets the next kernel start.
+    """
 
     NONE = auto()  # A plain launch, which starts after the kernel before it has ended.
-    FIRST = auto()  # It waits, and only then lets the next kernel start.
-    LATE = auto()  # It lets the next kernel start at once, and waits just before it reads its predecessor's results.
+    BEFORE_TRIGGER = auto()  # The kernel waits, and only then lets the next one start.
+    AFTER_TRIGGER = auto()  # The kernel lets the next one start at once, and waits when it needs earlier results.
 
 
 class Early(NamedTuple):

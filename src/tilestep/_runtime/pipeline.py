@@ -60,7 +60,7 @@ class Pipeline:
         if writer < 0 and region.operand is None:
             return False
         *between, reader = self.launches[writer + 1 :]
-        return reader.wait is Wait.NONE or any(launch.wait is not Wait.LATE for launch in between)
+        return reader.wait is Wait.NONE or any(launch.wait is not Wait.AFTER_TRIGGER for launch in between)
 
     def build(self) -> Callable[..., None]:
         """Compile the kernels, and return the function that launches them."""

@@ -123,7 +123,11 @@ class MoePipeline(Pipeline, ABC):
             "PDL": self.target.supports_pdl,
         }
         jobs, early = ceil_div(grouping.num_routes, rows), Early(inputs=route_experts)
-        self.add(grid_stride_launch(moe_requantize, jobs, args, self.target, warps=warps, wait=Wait.LATE, early=early))
+        self.add(
+            grid_stride_launch(
+                moe_requantize, jobs, args, self.target, warps=warps, wait=Wait.AFTER_TRIGGER, early=early
+            )
+        )
         return out
 
     def combine_launch(
@@ -162,4 +166,4 @@ class MoePipeline(Pipeline, ABC):
             "PDL": self.target.supports_pdl,
         }
         jobs = tokens * ceil_div(out.columns, block)
-        return grid_stride_launch(moe_combine, jobs, args, self.target, wait=Wait.FIRST)
+        return grid_stride_launch(moe_combine, jobs, args, self.target, wait=Wait.BEFORE_TRIGGER)

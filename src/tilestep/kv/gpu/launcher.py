@@ -26,4 +26,4 @@ def slot_launch(groups: Sequence[Group], args: dict[str, Any], tiles: SlotTiles,
         "PDL": target.supports_pdl,
     }
     grid = (ceil_div(args["num_slots"], tiles.tokens), len(groups))
-    return Launch(slot_mappings, grid, {**args, **own}, tiles.warps, wait=Wait.FIRST)
+    return Launch(slot_mappings, grid, {**args, **own}, tiles.warps, wait=Wait.BEFORE_TRIGGER)

@@ -81,7 +81,7 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
     new_pipeline = partial(Pipeline, target, call.x.device, call.static_weights)
     if not pairs:
         pipeline = new_pipeline()
-        pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.FIRST))
+        pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.BEFORE_TRIGGER))
         return pipeline
     pipelines = {size: new_pipeline() for size in BLOCK_TOKENS}
     for size, pipeline in pipelines.items():
@@ -99,7 +99,7 @@ def _norm_launch(call: LinearCall, copies: Sequence[_Copy], target: Target, wait
         "norm": _norm(call),
         "copies": tuple(copies),
         "COUNT": len(copies),
-        "RELEASE_FIRST": wait is Wait.LATE,
+        "RELEASE_FIRST": wait is Wait.AFTER_TRIGGER,
         "PDL": target.supports_pdl,
     }
     warps, early = norm_warps(exact(call.x.shape[1])), Early(weights=pointer(call.norm_weight))
@@ -114,7 +114,9 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
         matrices.append(_matrix(projection, out, target, matrices, 1, rows, block))
     args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
-    return Launch(linear_matvec, (matrices[-1].END.value,), args, tiles.warps, wait=Wait.FIRST, early=early, fuses=True)
+    return Launch(
+        linear_matvec, (matrices[-1].END.value,), args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True
+    )
 
 
 def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], block_m: int) -> None:
@@ -122,7 +124,7 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
     formats, unchanged = [each._format.inputs for each, _ in pairs], call.residual is None and call.norm_weight is None
     copies = {each: _new_copy(pipeline, call.x, each) for each in dict.fromkeys(formats) if each or not unchanged}
     if copies:
-        pipeline.add(_norm_launch(call, list(copies.values()), target, Wait.LATE))
+        pipeline.add(_norm_launch(call, list(copies.values()), target, Wait.AFTER_TRIGGER))
     (n, k), tiles = pairs[-1][0].weight.shape, _shape_of(pairs[-1][0], block_m).matmul_tiles(target)
     splits = math.gcd(tiles.splits, k // _SPLIT_UNIT) if len(pairs) == 1 and k % _SPLIT_UNIT == 0 else 1
     wanted = WantedTiles(block_m, tiles.block_n, tiles.block_k_bytes, tiles.warps, tiles.stages)
@@ -149,10 +151,12 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
     }
     grid = (ceil_div(tokens, block_m) * (splits * last.END.value),)
     early = Early(weights=_weights_of(matrices))
-    pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.FIRST, early=early))
+    pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early))
     if splits > 1:
         args = {"sums_ptr": matrices[-1].out_ptr, **last._asdict(), "N": n, "BLOCK": _SUM_BLOCK}
-        pipeline.add(Launch(linear_matmul_sum, (tokens * ceil_div(n, _SUM_BLOCK),), args | common, wait=Wait.FIRST))
+        pipeline.add(
+            Launch(linear_matmul_sum, (tokens * ceil_div(n, _SUM_BLOCK),), args | common, wait=Wait.BEFORE_TRIGGER)
+        )
 
 
 def _weights_of(matrices: Sequence[_Matrix]) -> tuple[Any, ...]:

@@ -77,12 +77,14 @@ class GpuPipeline(MoePipeline):
             "MAX_ROUTES": max(next_pow2(most_routes), 16) if one_program else 0,
             "BLOCK_M": block_m if one_program else 0,
         }
-        prepare = Launch(moe_prepare, (1 + (routes.tokens if x else 0),), {**args, **own}, warps=8, wait=Wait.FIRST)
+        prepare = Launch(
+            moe_prepare, (1 + (routes.tokens if x else 0),), {**args, **own}, warps=8, wait=Wait.BEFORE_TRIGGER
+        )
         self.add(extend(prepare), writes=[route_experts, tiles, tile_routes] if one_program else [])
         if not one_program:
             grid = (ceil_div(num_routes, _ROUTE_BLOCK),)
-            self.add(Launch(moe_count, grid, args, wait=Wait.FIRST), writes=[route_experts])
-            self.add(Launch(moe_place, grid, args, wait=Wait.FIRST), writes=[tiles, tile_routes])
+            self.add(Launch(moe_count, grid, args, wait=Wait.BEFORE_TRIGGER), writes=[route_experts])
+            self.add(Launch(moe_place, grid, args, wait=Wait.BEFORE_TRIGGER), writes=[tiles, tile_routes])
         shared_routes = routes.tokens if experts.shared else None
         lists = (route_experts, tiles, tile_routes)
         return _TileList(num_routes, routes.top_k, all_tiles, *lists, shared_routes=shared_routes), quantized
@@ -131,7 +133,9 @@ class GpuPipeline(MoePipeline):
             "SIDE": BLOCK_SIDE,
             "MAX_HALVINGS": min(tiles.max_halvings, (tiles.block_m // PREFILL_BLOCK_M).bit_length() - 1),
         }
-        return Launch(moe_prefill_matmul, (grouping.max_tiles * (pairs // each),), args, warps, stages, Wait.FIRST)
+        return Launch(
+            moe_prefill_matmul, (grouping.max_tiles * (pairs // each),), args, warps, stages, Wait.BEFORE_TRIGGER
+        )
 
     def _matmul(self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, projection: str, out: Rows) -> None:
         self.add(self.matmul_launch(inputs, grouping, experts, projection, out))
@@ -149,7 +153,9 @@ class GpuPipeline(MoePipeline):
         # The second matmul reads the tile list, and some of its weights, while the first is still running.
         weights, bias = experts.weight_args(projection), experts.bias_args(projection)
         prefetched = (weights, bias) if fitted.prefetch_steps else ()
-        wait, early = (Wait.FIRST, Early()) if is_up else (Wait.LATE, Early(weights=prefetched, inputs=lists))
+        wait, early = (
+            (Wait.BEFORE_TRIGGER, Early()) if is_up else (Wait.AFTER_TRIGGER, Early(weights=prefetched, inputs=lists))
+        )
         n_blocks = ceil_div(weight_rows, fitted.block_n)
         args = {
             **self._matmul_args(inputs, grouping, experts, projection, out),
@@ -167,7 +173,7 @@ class GpuPipeline(MoePipeline):
             "LOOP_STAGES": fitted.stages if steps.loads_scales else None,
             "UNROLL": fitted.unroll if fitted.unroll > 1 else None,
             "ROUTES_PER_INPUT": grouping.top_k if is_up else 1,
-            "WAIT_FIRST": wait is Wait.FIRST,
+            "WAIT_FIRST": wait is Wait.BEFORE_TRIGGER,
             "N_BLOCKS": n_blocks,
             "BLOCK_N": fitted.block_n,
             "BLOCK_K": fitted.block_k,

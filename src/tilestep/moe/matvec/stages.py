@@ -101,7 +101,7 @@ def add_matvec(
         "PTX": target.has_ptx,
         "PDL": target.supports_pdl,
     }
-    options: Any = {"wait": Wait.FIRST, "fuses": True}
+    options: Any = {"wait": Wait.BEFORE_TRIGGER, "fuses": True}
     up_args, down_args = {**args, "routed": up, "shared": shared_up}, {**args, "routed": down, "shared": shared_down}
     early = Early(weights=shared_up and shared_up.weights)
     pipeline.add(Launch(moe_matvec_up, (programs,), up_args, tiles.up_warps, early=early, **options))

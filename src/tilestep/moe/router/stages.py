@@ -62,7 +62,7 @@ def multiply(pipeline: Pipeline, x: Rows, tokens: int, router: Router) -> Logits
         "PDL": target.supports_pdl,
     }
     jobs = ceil_div(tokens, tiles.block_m) * ceil_div(experts, tiles.block_n) * splits
-    options: Any = {"matrix": True, "warps": tiles.warps, "stages": tiles.stages, "wait": Wait.FIRST}
+    options: Any = {"matrix": True, "warps": tiles.warps, "stages": tiles.stages, "wait": Wait.BEFORE_TRIGGER}
     pipeline.add(grid_stride_launch(router_logits, jobs, args, target, **options))
     return Logits(logits, splits, tokens, router, tiles)
 
@@ -98,7 +98,9 @@ def select_launch(
         "PDL": pipeline.target.supports_pdl,
     }
     jobs = ceil_div(logits.tokens, tiles.select_rows)
-    return grid_stride_launch(router_select, jobs, args, pipeline.target, warps=tiles.select_warps, wait=Wait.FIRST)
+    return grid_stride_launch(
+        router_select, jobs, args, pipeline.target, warps=tiles.select_warps, wait=Wait.BEFORE_TRIGGER
+    )
 
 
 def _matrix_stride(matrix: Tensor, axis: int) -> Fixed | int:

@@ -100,7 +100,7 @@ class _Planner:
 
     def plan(self) -> MoePipeline:
         pipeline, slots, mask = self.pipeline, self.settings.slots, Strided.optional(self.call.active_mask)
-        handshake = Launch(ep_handshake, (1,), self.args, warps=1, wait=Wait.FIRST)
+        handshake = Launch(ep_handshake, (1,), self.args, warps=1, wait=Wait.BEFORE_TRIGGER)
         self._send(mask)
         shared = self._run_replicated()  # This runs while the tokens are in flight.
         pipeline.add(handshake)
@@ -135,7 +135,7 @@ class _Planner:
             "GROUP_SIZE": format.group_size,
             "HIDDEN_BLOCK": row_block(self.hidden),
         }
-        self.pipeline.add(Launch(ep_send, (call.rows * settings.world_size,), args, warps=8, wait=Wait.FIRST))
+        self.pipeline.add(Launch(ep_send, (call.rows * settings.world_size,), args, warps=8, wait=Wait.BEFORE_TRIGGER))
 
     def _run_replicated(self) -> Rows | None:
         pipeline, weights = self.pipeline, self.call.replicated

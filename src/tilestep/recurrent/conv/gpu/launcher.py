@@ -70,11 +70,11 @@ def _prefill_launch(call: Prefill, target: Target, shape: ConvShape, vectorized:
         "BLOCKS_PER_PROGRAM": tiles.blocks,
     }
     programs = count_chunks(call, block_t) * ceil_div(shape.dim, tiles.channels * tiles.blocks)
-    return Launch(conv_prefill, (programs,), args, tiles.warps, wait=Wait.FIRST)
+    return Launch(conv_prefill, (programs,), args, tiles.warps, wait=Wait.BEFORE_TRIGGER)
 
 
 def _update_launch(call: Update, target: Target, shape: ConvShape, vectorized: bool) -> Launch:
     tiles = choose_tiles(shape, target)
     args = {**_args(call, tiles, target, vectorized), "BLOCK_T": 1 if token_axis(call) is None else tiles.tokens}
     programs = count_chunks(call, tiles.tokens) * ceil_div(shape.dim, tiles.channels)
-    return Launch(conv_update, (programs,), args, tiles.warps, wait=Wait.FIRST)
+    return Launch(conv_update, (programs,), args, tiles.warps, wait=Wait.BEFORE_TRIGGER)

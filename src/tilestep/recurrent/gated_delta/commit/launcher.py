@@ -49,7 +49,9 @@ def plan(call: CommitCall, target: Target) -> Pipeline:
         "PDL": target.supports_pdl,
     }
     pipeline = Pipeline(target, call.states.device)
-    pipeline.add(grid_stride_launch(delta_commit, call.batch.num_seqs * sequence_jobs, args, target, wait=Wait.FIRST))
+    pipeline.add(
+        grid_stride_launch(delta_commit, call.batch.num_seqs * sequence_jobs, args, target, wait=Wait.BEFORE_TRIGGER)
+    )
     return pipeline
 
 

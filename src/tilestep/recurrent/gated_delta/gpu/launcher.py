@@ -84,9 +84,9 @@ def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, 
     grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
     if call.is_update:
         hints = _pointers(call.state_indices, call.num_accepted_tokens) if args["PREFETCH"] else ()
-        wait, early = Wait.FIRST, Early(racing=hints)
+        wait, early = Wait.BEFORE_TRIGGER, Early(racing=hints)
     else:
-        wait, early = Wait.LATE, _beside_the_scan(call)
+        wait, early = Wait.AFTER_TRIGGER, _beside_the_scan(call)
     # Where a program has several heads and drafts, spilling costs more than sharing a core gains.
     uncapped = few or (call.num_accepted_tokens is not None and cluster < shape.heads.group)
     registers = None if uncapped else tiles.registers
@@ -107,14 +107,14 @@ def _conv(call: DeltaCall, target: Target, args: dict[str, Any], vectorized: boo
         "RUN": math.gcd(heads.head_k_dim, heads.head_v_dim, VECTOR),
     }
     grid = (_chunks(call, _CONV_TOKENS) * ceil_div(heads.conv_dim, channels),)
-    return Launch(delta_conv, grid, args, warps, wait=Wait.FIRST)
+    return Launch(delta_conv, grid, args, warps, wait=Wait.BEFORE_TRIGGER)
 
 
 def _solve(call: DeltaCall, args: dict[str, Any]) -> Launch:
     heads = call.weights._heads
     each = next(count for count in (2, 3, 1) if heads.group % count == 0)  # Four would spill.
     grid = (_chunks(call, args["CHUNK"]) * (heads.num_v_heads // each),)
-    return Launch(delta_solve, grid, {**args, "HEADS": each}, wait=Wait.FIRST, registers=_SOLVE_REGISTERS)
+    return Launch(delta_solve, grid, {**args, "HEADS": each}, wait=Wait.BEFORE_TRIGGER, registers=_SOLVE_REGISTERS)
 
 
 def _scan(call: DeltaCall, shape: DeltaShape, size: str, target: Target, args: dict[str, Any], norms: bool) -> Launch:
@@ -123,7 +123,7 @@ def _scan(call: DeltaCall, shape: DeltaShape, size: str, target: Target, args: d
     args = {**args, **_projection_and_result(call, norms), "ROWS": rows, "STAGES": tiles.stages, "NORMS": norms}
     # Programs of the norm would slow the scan, if they shared its cores.
     alone = size == "few" and rows == MMA_ROWS and target.supports_pdl
-    return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.FIRST, alone=alone)
+    return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.BEFORE_TRIGGER, alone=alone)
 
 
 def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
@@ -131,7 +131,7 @@ def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
     tokens = min(_NORM_ELEMENTS // block_of(heads.head_v_dim), 64)
     args = {**args, **_projection_and_result(call, vectorized), "BLOCK_T": tokens}
     early = _beside_the_scan(call)._replace(racing=(args["mixed_ptr"], args["progress_ptr"]))
-    return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.FIRST, early=early)
+    return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.BEFORE_TRIGGER, early=early)
 
 
 def _beside_the_scan(call: DeltaCall) -> Early:
