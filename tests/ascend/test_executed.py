@@ -11,7 +11,8 @@ from test_findings import program_with
 from toolchain import to_linalg
 
 from tilestep import compute_slot_mapping
-from tilestep._runtime import programs
+from tilestep._runtime.compiler import compile_launch
+from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import assume
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
@@ -34,12 +35,12 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def executing(monkeypatch):
-    build_program = programs.build_program
+    build = Pipeline.build
 
     def guarded(pipeline):
-        program = build_program(pipeline)
+        program = build(pipeline)
         for launch in pipeline.launches:
-            programs.compile_launch(launch, pipeline.target).prepare()
+            compile_launch(launch, pipeline.target).prepare()
 
         def run(values, sizes, addresses):
             def on_copies(*copies):
@@ -50,7 +51,7 @@ def executing(monkeypatch):
         return run
 
     monkeypatch.setattr(triton, "compile", lambda *given, **named: Executable(to_linalg(*given, **named)))
-    monkeypatch.setattr(programs, "build_program", guarded)
+    monkeypatch.setattr(Pipeline, "build", guarded)
     with assume(NPU):
         yield
 

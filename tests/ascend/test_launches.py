@@ -24,7 +24,8 @@ from tilestep import (
     warmup,
 )
 from tilestep._core.sizes import example_of
-from tilestep._runtime import compiler, programs, triton_compat
+from tilestep._runtime import compiler, triton_compat
+from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import kernel_target
 from tilestep.harness.families import CHECKS
@@ -228,8 +229,8 @@ def test_a_compiler_that_crashes_is_tried_again_and_one_that_refuses_is_not(monk
 
 
 def test_grids_stay_within_the_cores_at_any_size(compiled, monkeypatch):
-    grids, build = [], programs.build_program
-    monkeypatch.setattr(programs, "build_program", lambda one: grids.extend(x.grid for x in one.launches) or build(one))
+    grids, build = [], Pipeline.build
+    monkeypatch.setattr(Pipeline, "build", lambda one: grids.extend(x.grid for x in one.launches) or build(one))
     x, *routes = batch_of(2**20, 2048, 10)
     fused_moe(x, experts_of(2048, 512, 512, INT8), *routes, backend="ascend")
     compute_slot_mapping(

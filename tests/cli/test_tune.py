@@ -12,6 +12,7 @@ from tilestep import FileError, load_tuned
 from tilestep._core import files
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime import tuned
+from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import INTERPRETER, kernel_target
 from tilestep._runtime.tuned import TunedTable, active_table
 from tilestep.harness.cases import Mismatch
@@ -53,10 +54,8 @@ def test_each_format_is_tuned_under_the_key_that_its_calls_look_up(format, tmp_p
 
 @pytest.mark.interpreter
 def test_a_few_fp8_tokens_share_one_search_whose_tiles_reach_their_kernels(tmp_path, monkeypatch):
-    from tilestep._runtime import programs
-
     launches = []
-    monkeypatch.setattr(programs, "build_program", lambda one: launches.extend(one.launches) or (lambda *_: None))
+    monkeypatch.setattr(Pipeline, "build", lambda one: launches.extend(one.launches) or (lambda *_: None))
     (search,) = FAMILIES["moe"].searches(replace(SIZES, format="fp8", tokens=[1, 3]), INTERPRETER)
     tune.store(tmp_path / "tuned.json", search.key, {"up_warps": 1, "down_warps": 16})
     load_tuned(tmp_path / "tuned.json")
@@ -66,10 +65,8 @@ def test_a_few_fp8_tokens_share_one_search_whose_tiles_reach_their_kernels(tmp_p
 
 @pytest.mark.interpreter
 def test_the_delta_rule_is_tuned_under_the_keys_that_its_calls_look_up(tmp_path, monkeypatch):
-    from tilestep._runtime import programs
-
     launches = []
-    monkeypatch.setattr(programs, "build_program", lambda one: launches.extend(one.launches) or (lambda *_: None))
+    monkeypatch.setattr(Pipeline, "build", lambda one: launches.extend(one.launches) or (lambda *_: None))
     searches = FAMILIES["delta"].searches(SIZES, INTERPRETER)
     assert [search.key.kernel for search in searches] == ["delta-update", "delta-scan", "delta-scan"]
     for search in searches:

@@ -20,8 +20,9 @@ from serving import compiled_while_serving, plans_over_random_steps, whole_layer
 from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe, gated_delta_fn, moe_block
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
-from tilestep._runtime import programs, triton_compat
+from tilestep._runtime import compiler, triton_compat
 from tilestep._runtime.compiler import compile_launch, watch_compiles
+from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
 from tilestep.formats import FORMATS, format_of
@@ -76,8 +77,8 @@ def real_moe(shape, tokens, dtype, format=None):
 
 
 def only_the_variant_that_runs():
-    build = programs.build_program
-    programs.build_program = lambda pipeline: pipeline.variants.clear() or build(pipeline)
+    build = Pipeline.build
+    Pipeline.build = lambda pipeline: pipeline.variants.clear() or build(pipeline)
 
 
 def _run_all(cases):
@@ -188,8 +189,8 @@ def real_block(tokens, format, shared_format, **rule):
         for name, count in ((format, 256), (shared_format, 1))
     ]
     x, weight, gate = (empty(rows, 2048, dtype=torch.bfloat16) for rows in (tokens, 256, 1))
-    router, pipelines, build = Router(rule.pop("weight", weight), 8, **rule), [], programs.build_program
-    with mock.patch.object(programs, "build_program", lambda one: pipelines.append(one) or build(one)):
+    router, pipelines, build = Router(rule.pop("weight", weight), 8, **rule), [], Pipeline.build
+    with mock.patch.object(Pipeline, "build", lambda one: pipelines.append(one) or build(one)):
         moe_block(x, router, experts[0], shared=experts[1], shared_gate=gate, backend="triton")
     return [compile_launch(launch, pipelines[0].target) for launch in pipelines[0].launches]
 
@@ -316,7 +317,7 @@ def no_delta_kernel_while_serving(target):
 def flat_plan_cache(target):
     warm, later = plans_over_random_steps(CPU)
     assert later == warm < 200, (warm, later)
-    with mock.patch.object(programs, "compile_launch"):  # Other checks compile these.
+    with mock.patch.object(compiler, "compile_launch"):  # Other checks compile these.
         warm, later = plans_over_random_steps(CPU, whole_layer)
     assert later == warm < 400, (warm, later)
 

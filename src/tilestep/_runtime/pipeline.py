@@ -64,9 +64,11 @@ class Pipeline:
 
     def build(self) -> Callable[..., None]:
         """Compile the kernels, and return the function that launches them."""
-        from tilestep._runtime.programs import build_program  # It imports Triton.
+        from tilestep._runtime import compiler, programs  # These import Triton.
 
-        return build_program(self)
+        for variant in self.variants:
+            compiler.compile_launch(variant, self.target)
+        return programs.build_program(self.launches, self.scratch_bytes, self.target, self.device)
 
 
 def grid_stride_launch(

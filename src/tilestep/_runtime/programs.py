@@ -7,38 +7,37 @@ A program is a generated function of a call's values, sizes and addresses. For a
     if programs: launch(programs, 1, 1, stream, ..., addresses[0], addresses[2], ..., sizes[7], sizes[9], ...)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from tilestep._runtime import triton_compat
+from tilestep._runtime import compiler, triton_compat
 from tilestep._runtime.codegen import Function
-from tilestep._runtime.compiler import compile_launch, device_module, is_constant
 from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, pointers_in, same_kind
-from tilestep._runtime.pipeline import Pipeline
+from tilestep._runtime.target import Target
 
 
-def build_program(pipeline: Pipeline) -> Callable[..., None]:
-    """The launches go in order to the current stream, and one with an empty grid is skipped."""
-    target, function = pipeline.target, Function("program", "values, sizes, addresses")
+def build_program(
+    launches: Sequence[Launch], scratch_bytes: int, target: Target, device: torch.device
+) -> Callable[..., None]:
+    """Compile `launches`, and return a function that runs them in order on the current stream, skipping empty grids."""
+    function = Function("program", "values, sizes, addresses")
     source, interpreted = function.expression, target.vendor == "interpreter"
-    for variant in pipeline.variants:
-        compile_launch(variant, target)
-    binaries = [compile_launch(launch, target) for launch in pipeline.launches]
+    binaries = [compiler.compile_launch(launch, target) for launch in launches]
     if target.index is not None:
-        module = device_module(target)
+        module = compiler.device_module(target)
         function.add(f"if {source(module.current_device)}() != {target.index}:")
         function.add(f"    with {source(module.device)}({target.index}): return program(values, sizes, addresses)")
         if target.vendor != "npu":
             function.add(f"stream = {source(triton_compat.stream_getter())}({target.index})")
-    arguments = tuple(value for launch in pipeline.launches for value in launch.args.values())
+    arguments = tuple(value for launch in launches for value in launch.args.values())
     if any(region.operand is None for region in pointers_in(arguments)):
-        options = f"dtype={source(torch.uint8)}, device={source(pipeline.device)}"
-        function.add(f"scratch = {source(torch.empty)}({source(pipeline.scratch_bytes)}, {options})")
+        options = f"dtype={source(torch.uint8)}, device={source(device)}"
+        function.add(f"scratch = {source(torch.empty)}({source(scratch_bytes)}, {options})")
         function.add("scratch_address = scratch.data_ptr()")
-    for launch, binary in zip(pipeline.launches, binaries, strict=True):
+    for launch, binary in zip(launches, binaries, strict=True):
         grid = [source(size) for size in (*launch.grid, 1, 1)[:3]]
         if interpreted:
             call = _interpreter_call(function, launch, ", ".join([f"({grid[0]}) * {launch.cluster}", *grid[1:]]))
@@ -67,7 +66,9 @@ def _device_argument(function: Function, value: Any) -> str:
 
 def _gpu_call(function: Function, launch: Launch, binary: Any, grid: str) -> str:
     given = [(parameter, launch.args[parameter.name]) for parameter in launch.kernel.params]
-    arguments = ", ".join("None" if is_constant(*pair) else _device_argument(function, pair[1]) for pair in given)
+    arguments = ", ".join(
+        "None" if compiler.is_constant(*pair) else _device_argument(function, pair[1]) for pair in given
+    )
     if not triton_compat.has_tested_launcher():
         return f"{function.expression(binary)}[{grid}]({arguments}, stream=stream)"
     run, header = triton_compat.launcher(binary)
@@ -77,7 +78,7 @@ def _gpu_call(function: Function, launch: Launch, binary: Any, grid: str) -> str
 def _npu_call(function: Function, launch: Launch, binary: Any, grid: str) -> str:
     """Triton 3.2 takes only the run-time arguments."""
     given = [(parameter, launch.args[parameter.name]) for parameter in launch.kernel.params]
-    arguments = ", ".join(_device_argument(function, pair[1]) for pair in given if not is_constant(*pair))
+    arguments = ", ".join(_device_argument(function, pair[1]) for pair in given if not compiler.is_constant(*pair))
     return f"{function.expression(binary)}[{grid}]({arguments})"
 
 

@@ -14,10 +14,10 @@ from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part
 from tilestep.formats.inputs import in_groups
 from tilestep.formats.nibbles import RUN, FourBit, pack, unpack
+from tilestep.formats.nibbles import SYMMETRIC_ZERO as SYMMETRIC_ZERO
 
 WHOLE_ROW = -1
 GROUP_SIZES = (16, 32, 64, 128, WHOLE_ROW)
-SYMMETRIC_ZERO = 8
 
 
 def our_group_size(size: int) -> int:

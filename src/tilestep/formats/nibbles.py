@@ -13,6 +13,7 @@ from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.inputs import in_groups
 
 RUN = 32
+SYMMETRIC_ZERO = 8  # The int4 code that stands for 0 in a group with no zero point of its own.
 
 
 class FourBit(WeightFormat):

@@ -8,7 +8,7 @@ import triton.language as tl
 from tilestep._device.math import bits_to_bf16, dot_operand
 from tilestep.formats.gpu import kernel_nibbles
 from tilestep.formats.gpu.kernel_nibbles import and_or, finished, in_input_order
-from tilestep.formats.int4 import SYMMETRIC_ZERO
+from tilestep.formats.nibbles import SYMMETRIC_ZERO
 
 _SYMMETRIC_ZERO, _SMALL = tl.constexpr(SYMMETRIC_ZERO), tl.constexpr(2.0**-32)
 
