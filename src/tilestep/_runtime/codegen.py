@@ -1,6 +1,8 @@
 """Writing the few lines of Python that a plan runs at each call. Straight-line code is the cheapest for the host."""
 
+import linecache
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any
 
 from tilestep._core.sizes import Size
@@ -35,5 +37,10 @@ class Function:
         return name
 
     def compile(self) -> Callable[..., Any]:
-        exec(compile("\n".join(self._lines), f"<tilestep {self._name}>", "exec"), self._globals)
+        """Return the function, and put its source in `linecache` so that tracebacks show its lines."""
+        source = "\n".join(self._lines) + "\n"
+        # Equal sources share an entry, so planning the same calls again does not grow the cache.
+        filename = f"<tilestep {self._name} {sha256(source.encode()).hexdigest()[:12]}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        exec(compile(source, filename, "exec"), self._globals)
         return self._globals[self._name]
