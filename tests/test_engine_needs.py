@@ -36,7 +36,7 @@ def resized(case):
     return (
         replace(case, tokens=7)
         if isinstance(case, MoeCase | RouteCase | LinearCase)
-        else replace(case, lengths=[1, 2] if "update" in case.label else [8, 7])
+        else replace(case, lengths=[1, 2] if isinstance(case, UpdateCase | delta.UpdateCase) else [8, 7])
     )
 
 

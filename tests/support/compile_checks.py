@@ -28,12 +28,15 @@ from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
 from tilestep.formats import FORMATS, format_of
 from tilestep.harness.cases import Random
 from tilestep.harness.families import CHECKS
+from tilestep.harness.families.block.cases import BlockCase, RouteCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.delta import tables as delta
 from tilestep.harness.families.linear.tables import around_delta_rule
+from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
+from tilestep.harness.families.slots.cases import SlotCase
 from tilestep.moe.weights.layout import Layout
 
 TARGETS = {
@@ -43,11 +46,32 @@ TARGETS = {
     "sm_100": Target("B200", "cuda", 100, 148, 232448),
     "gfx942": Target("MI300X", "hip", "gfx942", 304, 65536, warp_size=64),
 }
-EVERY_KERNEL = ("ragged", "packed and speculative", "mixed groups", "shared expert and", "int8, a tensor per expert")
-EVERY_KERNEL += ("route, 3 groups", "int8, a gated shared expert")
 TENSOR_MEMORY_COLUMNS = 512  # Beyond Blackwell's, Triton compiles a kernel that only traps.
 HOPPER_MMA = (r"wgmma\S*e4m3\.e4m3", r"wgmma\S*bf16\.bf16")  # With quantised inputs, and without.
 INT8_MMA = {"cuda": r"mma\S*\.s32\.s8\.s8|kind::i8", "hip": r"v_mfma_i32\w+_i8"}
+
+
+def first_check(kind, suits):
+    """The first case of `tilestep check` that has exactly this type, and whose fields suit."""
+    return next(case for case in CHECKS if type(case) is kind and suits(case))
+
+
+# Between them, these launch the kernels of the conv, the slots, the experts, the router and the delta rule's update.
+ON_EVERY_BACKEND = [
+    first_check(PrefillCase, lambda case: case.fresh and case.spare_tokens),
+    first_check(UpdateCase, lambda case: case.form == "packed" and case.accepted),
+    first_check(SlotCase, lambda case: case.disabled and case.gather == "windowed"),
+    first_check(MoeCase, lambda case: case.format == "int8" and case.shared and case.swiglu_limit),
+    first_check(BlockCase, lambda case: case.format == "int8" and case.shared_weighted),
+    first_check(delta.UpdateCase, lambda case: case.accepted),
+]
+EVERY_KERNEL = [
+    *ON_EVERY_BACKEND,
+    first_check(SlotCase, lambda case: case.disabled and case.gather == "direct"),
+    first_check(MoeCase, lambda case: case.format == "int8" and case.listed),
+    first_check(RouteCase, lambda case: case.routing.groups[0] == 3),
+    first_check(delta.PrefillCase, lambda case: case.padding and case.fresh),
+]
 
 
 def run(case):
@@ -212,17 +236,13 @@ def whole_block(target):
 def ascend_kernels(target):
     """A GPU runs them too, to show that their programs do not race."""
     with assume(replace(target, ascend=True, cores=48, shared_bytes=UNIFIED_BUFFER)):
-        for case in CHECKS:
-            if case.runs_on_ascend and any(
-                label in case.label
-                for label in ("ragged", "and speculative", "groups, windowed", "and limit", "gated sh")
-            ):
-                case.run(case.arguments(CPU, "ascend"))
+        for case in ON_EVERY_BACKEND:
+            case.run(case.arguments(CPU, "ascend"))
 
 
 def every_kernel(target):
-    for case in CHECKS:
-        if case.family != "delta" and any(label in case.label for label in EVERY_KERNEL):
+    for case in EVERY_KERNEL:
+        if case.family != "delta":
             run(case)
     with watch_compiles() as compiled:
         for tokens in (1, 64, 4096):
@@ -325,14 +345,13 @@ def flat_plan_cache(target):
 def launch_paths(target):
     """Triton's own launcher gets the same from our direct call as from its public path, which other releases take."""
     only_the_variant_that_runs()
-    cases = [case for case in CHECKS if any(label in case.label for label in EVERY_KERNEL)]
-    inputs = [case.arguments(CPU, "triton") for case in cases]
+    inputs = [case.arguments(CPU, "triton") for case in EVERY_KERNEL]
     with TemporaryDirectory() as folder, watch_compiles() as compiled:
         launches, runs, decodes = stub_cuda.install(target, Path(folder), compiled), [], []
         for tested in ([release(triton.__version__)], []):
             triton_compat.TESTED_LAUNCHERS = tested
             with assume(replace(target, index=0)), mock.patch.object(Target, "largest_cluster", 1):
-                for case, arguments in zip(cases, inputs, strict=True):
+                for case, arguments in zip(EVERY_KERNEL, inputs, strict=True):
                     case.run(arguments)
             runs.append(launches.copy())
             launches.clear()
@@ -342,7 +361,7 @@ def launch_paths(target):
     given = {value.data_ptr() for arguments in inputs for value in arguments.values() if torch.is_tensor(value)}
     weights = [arguments["weights"].w13 for arguments in inputs if "x" in arguments and "weights" in arguments]
     given |= {(w13 if torch.is_tensor(w13) else w13[0]).data_ptr() for w13 in weights}
-    assert len(runs[0]) > len(cases)
+    assert len(runs[0]) > len(EVERY_KERNEL)
     for direct, public in zip(*runs, strict=True):
         # Results and scratch are allocated anew. Triton adds two pointers of its own, which are null.
         for launch in (direct, public):
