@@ -20,9 +20,11 @@ from tilestep._core.checks import (
     refuse_repeats,
     refuse_values,
 )
+from tilestep._core.intmath import ceil_div
 from tilestep._runtime.launch import pointer, stride_of
 
 _ANY_LINE = 2**63 - 1
+SEARCH_WIDTH = 32  # One step of `find_segment` probes a warp's worth of segments, so it needs no barrier.
 
 
 class LiveSequence(NamedTuple):
@@ -48,11 +50,11 @@ class StateBatch(NamedTuple):
     num_seqs: int
     num_tokens: int
     num_lines: int | None  # None if there is no pool.
-    query_start_loc: Tensor | None  # None if every sequence has `max_query_len` tokens.
     state_indices: Tensor | None
-    indices_name: str  # What the operator calls `state_indices`.
-    has_initial_state: Tensor | None
     null_block_id: int | None
+    indices_name: str = "state_indices"  # What the operator calls `state_indices`.
+    query_start_loc: Tensor | None = None  # None if every sequence has `max_query_len` tokens.
+    has_initial_state: Tensor | None = None
     pad_slot_id: int | None = None
     max_query_len: int | None = None  # None in a prefill.
     num_accepted_tokens: Tensor | None = None
@@ -61,6 +63,20 @@ class StateBatch(NamedTuple):
     def is_update(self) -> bool:
         """An update's sequences have a state by default, and its indices may have a column for each draft."""
         return self.max_query_len is not None
+
+    @property
+    def num_columns(self) -> int:
+        """The number of lines that `state_indices` gives each sequence. Speculation needs one for each token."""
+        return 1 if self.state_indices is None or self.state_indices.dim() == 1 else self.state_indices.shape[1]
+
+    @property
+    def num_segments(self) -> int:
+        """The number of sequences, plus two in a packed batch for the padding before and after them."""
+        return self.num_seqs + 2 * (self.query_start_loc is not None)
+
+    def num_chunks(self, block_t: int) -> int:
+        """The number of chunks of `block_t` tokens that is enough for any lengths. `find_segment` explains why."""
+        return self.num_tokens // block_t + self.num_segments
 
     def check(self, device: torch.device) -> None:
         count, indices = self.num_seqs, self.state_indices
@@ -117,15 +133,20 @@ class StateBatch(NamedTuple):
 
     def kernel_args(self) -> dict[str, Any]:
         """By the names that the steps in `kernel_batch.py` use."""
+        indices = self.state_indices
         vectors = {
             "starts": self.query_start_loc,
-            "state_indices": self.state_indices,
+            "state_indices": indices,
             "has_initial": self.has_initial_state,
             "accepted": self.num_accepted_tokens,
         }
         return {
             **{f"{name}_ptr": pointer(vector) for name, vector in vectors.items()},
             **{f"{name}_stride": stride_of(vector) for name, vector in vectors.items()},
+            "indices_column_stride": stride_of(indices, 1) if indices is not None and indices.dim() == 2 else 0,
+            "num_columns": self.num_columns,
+            # The smallest step that covers every segment, so that the search's first load caches what its second needs.
+            "search_step": ceil_div(self.num_seqs + 2, SEARCH_WIDTH),
             "num_seqs": self.num_seqs,
             "num_tokens": self.num_tokens,
             "num_lines": _ANY_LINE if self.num_lines is None else self.num_lines,

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from tilestep._device.indexing import load_index
+from tilestep.recurrent.common.batch import SEARCH_WIDTH
 
-SEARCH_WIDTH = tl.constexpr(32)  # One step of the search probes a warp's worth of segments, so it needs no barrier.
+_SEARCH_WIDTH = tl.constexpr(SEARCH_WIDTH)
 
 
 @triton.jit
@@ -52,10 +53,10 @@ def find_segment(
     """
     segment = chunk * 0
     while step > 0:
-        probes = segment + tl.arange(0, SEARCH_WIDTH) * step
+        probes = segment + tl.arange(0, _SEARCH_WIDTH) * step
         start, _ = segment_start(starts_ptr, stride, probes, num_seqs, num_tokens)
         segment = tl.max(tl.where((probes <= num_seqs + 1) & (start // BLOCK_T + probes <= chunk), probes, segment))
-        step = tl.where(step > 1, (step + SEARCH_WIDTH - 1) // SEARCH_WIDTH, 0)
+        step = tl.where(step > 1, (step + _SEARCH_WIDTH - 1) // _SEARCH_WIDTH, 0)
     return segment
 
 

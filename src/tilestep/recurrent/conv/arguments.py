@@ -97,6 +97,11 @@ class Update(NamedTuple):
 ConvCall = Prefill | Update
 
 
+def max_accepted(conv_state: Tensor, weight: Tensor) -> int:
+    """The largest accepted count whose history still lies within a line of `conv_state`."""
+    return conv_state.shape[2] - weight.shape[1] + 2
+
+
 def wants_silu(activation: object) -> bool:
     if activation is None or activation is False:
         return False

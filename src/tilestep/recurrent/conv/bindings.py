@@ -4,7 +4,7 @@ from typing import Any
 
 from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Fixed, Multiple, pointer, stride_of
-from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
+from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update, max_accepted
 
 
 def is_channel_last(call: ConvCall, multiple: int = 1) -> bool:
@@ -21,14 +21,6 @@ def has_packed_weight(call: ConvCall) -> bool:
     """Whether the weight is contiguous."""
     (dim, width), weight = call.weight.shape, call.weight
     return (dim == 1 or weight.stride(0) == width) and (width == 1 or weight.stride(1) == 1)
-
-
-def count_chunks(call: ConvCall, block_t: int) -> int:
-    """The programs for each block of channels. The tokens before and after the sequences are two more segments."""
-    batch = call.batch
-    if isinstance(call, Prefill):
-        return batch.num_tokens // block_t + batch.num_seqs + 2
-    return batch.num_seqs + 2 * (call.query_start_loc is not None)
 
 
 def token_axis(call: Update) -> int | None:
@@ -63,7 +55,7 @@ def bind(call: ConvCall, multiple: int | None) -> dict[str, Any]:
 def _update(call: Update, multiple: int | None) -> dict[str, Any]:
     return {
         **_strides(call, multiple, row=0, channel=1, token=token_axis(call)),
-        "max_accepted": call.conv_state.shape[2] - call.weight.shape[1] + 2,
+        "max_accepted": max_accepted(call.conv_state, call.weight),
         "num_tokens": call.x.shape[0],  # Only a packed batch reads it. With batch x length it could pass 32 bits.
         "max_query_len": Fixed(1) if token_axis(call) is None else call.longest,
     }

@@ -20,6 +20,7 @@ from tilestep._core.checks import (
 )
 from tilestep._core.sizes import at_most
 from tilestep.recurrent.common.batch import StateBatch, check_starts
+from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 CHECKPOINT_ALIGNMENT = 64  # Every back end's chunks divide this, so a checkpoint at a multiple of it cuts none.
@@ -58,15 +59,6 @@ class DeltaCall(NamedTuple):
         return 1 if self.query_start_loc is None else self.max_query_len
 
     @property
-    def num_columns(self) -> int:
-        return self.state_indices.shape[1] if self.state_indices.dim() == 2 else 1
-
-    @property
-    def max_conv_accepted(self) -> int:
-        """The largest accepted count whose history still lies within a conv line."""
-        return self.conv_states.shape[2] - self.weights._width + 2
-
-    @property
     def batch(self) -> StateBatch:
         starts = self.query_start_loc
         return StateBatch(
@@ -75,7 +67,6 @@ class DeltaCall(NamedTuple):
             num_lines=at_most(self.states.shape[0], self.conv_states.shape[0]),
             query_start_loc=starts,
             state_indices=self.state_indices,
-            indices_name="state_indices",
             has_initial_state=self.has_initial_state,
             null_block_id=self.null_block_id,
             max_query_len=self.longest if self.is_update else None,
@@ -129,11 +120,11 @@ def _check_update(call: DeltaCall, device: torch.device) -> None:
     call.batch.check(device)
     if call.num_accepted_tokens is None:
         return
-    if call.num_columns < call.longest:
+    if (columns := call.batch.num_columns) < call.longest:
         raise Unsupported(
-            f"state_indices has {call.num_columns} columns; speculation over {call.longest} tokens needs one for each"
+            f"state_indices has {columns} columns; speculation over {call.longest} tokens needs one for each"
         )
-    if call.max_conv_accepted < call.longest:
+    if max_accepted(call.conv_states, call.weights.conv_weight) < call.longest:
         raise Unsupported(
             f"conv_states has {call.conv_states.shape[2]} columns; speculation over {call.longest} tokens "
             f"needs width - 2 + {call.longest} = {call.weights._width - 2 + call.longest}"

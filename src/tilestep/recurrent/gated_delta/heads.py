@@ -18,12 +18,12 @@ class Columns(NamedTuple):
     of 16 for q and k and 64 for v and z. Interleaved, they are at 0, 16, 32 and 96, and every step is 160.
     """
 
-    k: int
-    v: int
-    z: int
+    k_offset: int
+    v_offset: int
+    z_offset: int
     key_step: int
     value_step: int
-    a: int  # This and `gate_step` count columns of `ba`.
+    a_offset: int  # This and `gate_step` count columns of `ba`.
     gate_step: int
 
 
@@ -64,10 +64,16 @@ class Heads(NamedTuple):
     def columns(self) -> Columns:
         key, group = self.head_k_dim, self.group
         values = group * self.head_v_dim
-        if self.interleaved:
-            step = 2 * key + 2 * values
-            return Columns(key, 2 * key, 2 * key + values, step, step, group, 2 * group)
-        return Columns(self.key_dim, 2 * self.key_dim, self.conv_dim, key, values, self.num_v_heads, group)
+        step, plain = 2 * key + 2 * values, not self.interleaved
+        return Columns(
+            k_offset=self.key_dim if plain else key,
+            v_offset=2 * self.key_dim if plain else 2 * key,
+            z_offset=self.conv_dim if plain else 2 * key + values,
+            key_step=key if plain else step,
+            value_step=values if plain else step,
+            a_offset=self.num_v_heads if plain else group,
+            gate_step=group if plain else 2 * group,
+        )
 
     def checked(self) -> "Heads":
         """The same in plain Python values."""
@@ -82,12 +88,12 @@ class Heads(NamedTuple):
         if not isinstance(self.gate, str) or self.gate not in (*GATES, "swish"):
             raise Unsupported(f"gate is {self.gate!r}; expected {' or '.join(map(repr, GATES))}")
         return Heads(
-            keys,
-            values,
-            check_int("head_k_dim", self.head_k_dim, 1, MAX_HEAD_DIM),
-            check_int("head_v_dim", self.head_v_dim, 1, MAX_HEAD_DIM),
-            float(self.eps),
-            "silu" if self.gate == "swish" else self.gate,
-            check_flag("interleaved", self.interleaved),
-            check_flag("allow_negative_eigenvalues", self.allow_negative_eigenvalues),
+            num_k_heads=keys,
+            num_v_heads=values,
+            head_k_dim=check_int("head_k_dim", self.head_k_dim, 1, MAX_HEAD_DIM),
+            head_v_dim=check_int("head_v_dim", self.head_v_dim, 1, MAX_HEAD_DIM),
+            eps=float(self.eps),
+            gate="silu" if self.gate == "swish" else self.gate,
+            interleaved=check_flag("interleaved", self.interleaved),
+            allow_negative_eigenvalues=check_flag("allow_negative_eigenvalues", self.allow_negative_eigenvalues),
         )

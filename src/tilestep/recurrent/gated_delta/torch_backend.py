@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilestep.recurrent.common.batch import LiveSequence
+from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.conv.torch_backend import Filter
 from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT, MIN_LOG_DECAY, DeltaCall
 from tilestep.recurrent.gated_delta.heads import Heads
@@ -50,18 +51,18 @@ class _Layer:
         self.columns: list[list[int]] = []
         self.checkpoints: list[tuple[int, int]] = []
         if call.num_accepted_tokens is not None:
-            self.columns = call.state_indices.reshape(-1, call.num_columns).tolist()
+            self.columns = call.state_indices.reshape(-1, call.batch.num_columns).tolist()
         if call.checkpoint_offsets is not None and call.checkpoint_indices is not None:
             self.checkpoints = [*zip(call.checkpoint_offsets.tolist(), call.checkpoint_indices.tolist(), strict=True)]
 
     def serve(self, sequence: LiveSequence, qkvz: Tensor, ba: Tensor, out: Tensor) -> None:
         call, kept, length = self.call, self.conv.history, sequence.length
         conv_lines, drafts = call.conv_states.transpose(1, 2), self.columns and self.columns[sequence.number]
-        accepted = min(max(sequence.accepted or 1, 1), call.num_columns)
+        accepted = min(max(sequence.accepted or 1, 1), len(drafts) or 1)
         source = drafts[accepted - 1] if drafts else sequence.line
         if not self.is_line(source):
             return
-        first = min(accepted, call.max_conv_accepted) - 1
+        first = min(accepted, max_accepted(call.conv_states, call.weights.conv_weight)) - 1
         history, state = conv_lines[sequence.line, first : first + kept].float(), call.states[source].float()
         if not sequence.has_initial:
             history, state = torch.zeros_like(history), torch.zeros_like(state)

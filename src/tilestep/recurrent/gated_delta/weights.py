@@ -48,8 +48,9 @@ class GatedDeltaWeights(Bundle):
         self.conv_weight, self.A_log, self.dt_bias = conv_weight, A_log, dt_bias
         self.norm_weight, self.conv_bias = norm_weight, conv_bias
         self._heads = Heads(
-            num_k_heads, num_v_heads, head_k_dim, head_v_dim, eps, gate, interleaved, allow_negative_eigenvalues
-        )
+            num_k_heads=num_k_heads, num_v_heads=num_v_heads, head_k_dim=head_k_dim, head_v_dim=head_v_dim, eps=eps,
+            gate=gate, interleaved=interleaved, allow_negative_eigenvalues=allow_negative_eigenvalues,
+        )  # fmt: skip
         if not torch.compiler.is_compiling():  # The operator checks again when it runs.
             self._heads = self._heads.checked()
             self._check()

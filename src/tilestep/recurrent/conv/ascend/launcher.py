@@ -6,7 +6,7 @@ from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep._runtime.target import Target
 from tilestep.recurrent.conv.arguments import ConvCall, Prefill
 from tilestep.recurrent.conv.ascend.kernel_conv import ascend_conv_prefill, ascend_conv_update
-from tilestep.recurrent.conv.bindings import bind, count_chunks, has_packed_weight, is_channel_last
+from tilestep.recurrent.conv.bindings import bind, has_packed_weight, is_channel_last
 
 
 def plan(call: ConvCall, target: Target) -> Pipeline:
@@ -28,7 +28,8 @@ def launch_of(call: ConvCall, target: Target, channel_last: bool) -> Launch:
     # These strides are 0 for an axis of one element, and the compiler refuses a stride of 0.
     args.update({name: args[name] or 1 for name in ("COLUMN_STRIDE", "STATE_CHANNEL_STRIDE")})
     kernel = ascend_conv_prefill if isinstance(call, Prefill) else ascend_conv_update
-    return grid_stride_launch(kernel, count_chunks(call, block_t) * ceil_div(dim, block_d), args, target)
+    chunks = call.batch.num_chunks(block_t) if isinstance(call, Prefill) else call.batch.num_segments
+    return grid_stride_launch(kernel, chunks * ceil_div(dim, block_d), args, target)
 
 
 def _tile(prefill: bool, dim: int, width: int, strided: bool, target: Target) -> tuple[int, int]:

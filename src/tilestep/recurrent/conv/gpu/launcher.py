@@ -8,9 +8,8 @@ from tilestep._core.intmath import ceil_div
 from tilestep._runtime.launch import Launch, Wait, is_aligned
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
-from tilestep.recurrent.common.kernel_batch import SEARCH_WIDTH
 from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update
-from tilestep.recurrent.conv.bindings import bind, count_chunks, has_packed_weight, is_channel_last, token_axis
+from tilestep.recurrent.conv.bindings import bind, has_packed_weight, is_channel_last, token_axis
 from tilestep.recurrent.conv.gpu.kernel_prefill import conv_prefill
 from tilestep.recurrent.conv.gpu.kernel_update import conv_update
 from tilestep.recurrent.conv.tiles import CHANNEL_FIRST, SIZES, ConvShape, ConvTiles, choose_tiles, shape_of
@@ -63,18 +62,16 @@ def _prefill_launch(call: Prefill, target: Target, shape: ConvShape, vectorized:
     block_t = tiles.prefill_tokens(shape.width)
     args = {
         **_args(call, tiles, target, vectorized),
-        # The smallest step that covers every segment, so that the search's first load caches what its second needs.
-        "search_step": ceil_div(call.batch.num_seqs + 2, SEARCH_WIDTH.value),
         "BLOCK_T": block_t,
         "CHANNEL_FIRST": shape.kernel == CHANNEL_FIRST,
         "BLOCKS_PER_PROGRAM": tiles.blocks,
     }
-    programs = count_chunks(call, block_t) * ceil_div(shape.dim, tiles.channels * tiles.blocks)
+    programs = call.batch.num_chunks(block_t) * ceil_div(shape.dim, tiles.channels * tiles.blocks)
     return Launch(conv_prefill, (programs,), args, tiles.warps, wait=Wait.BEFORE_TRIGGER)
 
 
 def _update_launch(call: Update, target: Target, shape: ConvShape, vectorized: bool) -> Launch:
     tiles = choose_tiles(shape, target)
     args = {**_args(call, tiles, target, vectorized), "BLOCK_T": 1 if token_axis(call) is None else tiles.tokens}
-    programs = count_chunks(call, tiles.tokens) * ceil_div(shape.dim, tiles.channels)
+    programs = call.batch.num_segments * ceil_div(shape.dim, tiles.channels)
     return Launch(conv_update, (programs,), args, tiles.warps, wait=Wait.BEFORE_TRIGGER)

@@ -24,14 +24,13 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
         "mixed_ptr": pipeline.scratch(torch.float32, batch.num_tokens * heads.conv_dim),
         "plan_ptr": pipeline.scratch(torch.int64, 3 * batch.num_seqs),
     }
-    segments = batch.num_seqs + 2 * (call.query_start_loc is not None)
     launches = {}
     for adjacent in (True, False):
         args = _bind(call, target, adjacent) | scratch
         launches[adjacent] = (
             grid_stride_launch(ascend_delta_gather, batch.num_seqs * heads.num_k_heads, args, target),
             _conv(call, target, args),
-            grid_stride_launch(ascend_delta_update, segments * heads.num_v_heads, args, target),
+            grid_stride_launch(ascend_delta_update, batch.num_segments * heads.num_v_heads, args, target),
         )
         pipeline.variants += launches[adjacent]
     for launch in launches[bool(call.qkvz.stride(1) == 1 and call.out.stride(1) == 1)]:
@@ -41,10 +40,10 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
 
 def _bind(call: DeltaCall, target: Target, adjacent: bool) -> dict[str, Any]:
     """If `adjacent`, the kernels are compiled for qkvz and out whose columns are."""
-    weights, heads, states, indices = call.weights, call.weights._heads, call.states, call.state_indices
+    weights, heads, states = call.weights, call.weights._heads, call.states
     # The compiler refuses a stride of 0, which an axis of one element has.
     strides = [exact(states.stride(0)), *(exact(stride_of(states, axis)) or 1 for axis in (1, 2, 3))]
-    block_k, block_v, columns = block_of(heads.head_k_dim), block_of(heads.head_v_dim), heads.columns
+    block_k, block_v = block_of(heads.head_k_dim), block_of(heads.head_v_dim)
     # An element costs its fp32 temporaries and its transfers, which pad it to 32 bytes unless K is contiguous.
     element_bytes = 48 if strides[3] == 1 else 192
     args = {
@@ -63,14 +62,11 @@ def _bind(call: DeltaCall, target: Target, adjacent: bool) -> dict[str, Any]:
         "rows_ptr": pointer(call.token_indices),
         "rows_stride": stride_of(call.token_indices),
         "num_rows": call.qkvz.shape[0],
-        "num_columns": call.num_columns,
-        "indices_column_stride": stride_of(indices, 1) if indices.dim() == 2 else 0,
         "K_HEADS": heads.num_k_heads,
         "GROUP": heads.group,
         "K": heads.head_k_dim,
         "V": heads.head_v_dim,
-        **{f"{part.upper()}_OFFSET": getattr(columns, part) for part in "kvza"},
-        **{name.upper(): getattr(columns, name) for name in ("key_step", "value_step", "gate_step")},
+        **{name.upper(): value for name, value in heads.columns._asdict().items()},
         "MAX_BETA": heads.max_beta,
         "EPS": heads.eps,
         "SILU_GATE": heads.gate == "silu",

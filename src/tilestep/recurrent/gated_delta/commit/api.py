@@ -30,7 +30,10 @@ def gated_delta_commit(
     `null_block_id` or past a pool. No other line is written.
     """
     check_weights_type(weights)
-    _operator(CommitCall(weights, conv_states, states, state_indices, num_accepted_tokens, null_block_id, backend))
+    _operator(CommitCall(
+        weights=weights, conv_states=conv_states, states=states, state_indices=state_indices,
+        num_accepted_tokens=num_accepted_tokens, null_block_id=null_block_id, backend=backend,
+    ))  # fmt: skip
 
 
 def _plan(call: CommitCall) -> Implementation:

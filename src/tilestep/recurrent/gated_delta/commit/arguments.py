@@ -8,6 +8,7 @@ from torch import Tensor
 from tilestep._core.checks import INDICES, MAX_COUNT, check_int, check_tensor, refuse_repeats, refuse_values
 from tilestep._core.sizes import at_most
 from tilestep.recurrent.common.batch import StateBatch
+from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.arguments import check_pools
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
@@ -22,15 +23,6 @@ class CommitCall(NamedTuple):
     backend: str | None
 
     @property
-    def num_columns(self) -> int:
-        return self.state_indices.shape[1] if self.state_indices.dim() == 2 else 1
-
-    @property
-    def max_conv_accepted(self) -> int:
-        """The largest accepted count whose history still lies within a conv line."""
-        return self.conv_states.shape[2] - self.weights._width + 2
-
-    @property
     def batch(self) -> StateBatch:
         """The sequences, described as an update's with one token each."""
         count = self.state_indices.shape[0]
@@ -38,10 +30,7 @@ class CommitCall(NamedTuple):
             num_seqs=count,
             num_tokens=count,
             num_lines=at_most(self.states.shape[0], self.conv_states.shape[0]),
-            query_start_loc=None,
             state_indices=self.state_indices,
-            indices_name="state_indices",
-            has_initial_state=None,
             null_block_id=self.null_block_id,
             max_query_len=1,
             num_accepted_tokens=self.num_accepted_tokens,
@@ -61,10 +50,11 @@ def check_call(call: CommitCall) -> None:
 def check_values(call: CommitCall) -> None:
     batch, accepted = call.batch, call.num_accepted_tokens.long()
     batch.check_values(call.weights.device)
-    lines = call.state_indices.reshape(batch.num_seqs, call.num_columns).long()
-    live, most = batch.is_real(lines[:, 0]), min(call.num_columns, call.max_conv_accepted)
+    lines = call.state_indices.reshape(batch.num_seqs, batch.num_columns).long()
+    live = batch.is_real(lines[:, 0])
+    most = min(batch.num_columns, max_accepted(call.conv_states, call.weights.conv_weight))
     refuse_values("num_accepted_tokens", accepted, live & ((accepted < 1) | (accepted > most)), f"1 to {most}")
-    columns = torch.arange(call.num_columns, device=lines.device)
+    columns = torch.arange(batch.num_columns, device=lines.device)
     used = live[:, None] & ((columns == 0) | (columns == accepted[:, None] - 1))
     missing = ~batch.is_real(lines) | (lines >= batch.num_lines)  # type: ignore[operator]
     refuse_values("state_indices", lines, used & missing, "the line that holds the last accepted token's state")

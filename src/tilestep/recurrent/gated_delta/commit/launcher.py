@@ -4,9 +4,10 @@ from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, floor_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Wait, is_aligned, pointer
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep._runtime.target import Target
+from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.commit.arguments import CommitCall
 from tilestep.recurrent.gated_delta.commit.kernel_commit import delta_commit
 from tilestep.recurrent.gated_delta.tiles import block_of
@@ -17,8 +18,7 @@ _STRIDED_BYTES = 192  # What an element costs on Ascend's chip, where a transfer
 
 def plan(call: CommitCall, target: Target) -> Pipeline:
     """One kernel serves every batch."""
-    heads, indices = call.weights._heads, call.state_indices
-    channels, elements = _CHANNELS, _STATE_ELEMENTS
+    heads, channels, elements = call.weights._heads, _CHANNELS, _STATE_ELEMENTS
     if target.ascend:
         channels = floor_pow2(target.shared_bytes // (_STRIDED_BYTES * call.weights._width))
         if call.states.stride(3) != 1:
@@ -33,9 +33,7 @@ def plan(call: CommitCall, target: Target) -> Pipeline:
         **_strides(call.states, "POOL_LINE_STRIDE", "HEAD_STRIDE", "V_STRIDE", "K_STRIDE"),
         "conv_ptr": pointer(call.conv_states, is_aligned(call.conv_states)),
         "pool_ptr": pointer(call.states, is_aligned(call.states)),
-        "num_columns": call.num_columns,
-        "max_conv_accepted": call.max_conv_accepted,
-        "indices_column_stride": stride_of(indices, 1) if indices.dim() == 2 else 0,
+        "max_conv_accepted": max_accepted(call.conv_states, call.weights.conv_weight),
         "DIM": heads.conv_dim,
         "KEPT": call.weights._width - 1,
         "K": heads.head_k_dim,

@@ -70,18 +70,13 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     return pipeline
 
 
-def _chunks(call: DeltaCall, tokens: int) -> int:
-    """The tokens before and after the sequences are two more segments."""
-    return call.num_tokens // tokens + call.batch.num_seqs + 2
-
-
 def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, Any], few: bool = False) -> Launch:
     """`few` programs each have a core, and so all of its registers. They also gain by fetching their states early."""
     packed, tiles = call.query_start_loc is not None, shape.update_tiles(target)
     longest = call.max_query_len if call.is_update and packed else Fixed(1)
     args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "PREFETCH": few and target.supports_pdl}
     args["CLUSTER"] = cluster = shape.cluster(target) if call.is_update else 1
-    grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
+    grid = (call.batch.num_segments * shape.heads.num_k_heads,)
     if call.is_update:
         hints = _pointers(call.state_indices, call.num_accepted_tokens) if args["PREFETCH"] else ()
         wait, early = Wait.BEFORE_TRIGGER, Early(racing=hints)
@@ -106,14 +101,14 @@ def _conv(call: DeltaCall, target: Target, args: dict[str, Any], vectorized: boo
         "THREAD_CHANNELS": max(channels // (warps * target.warp_size), 1) if vectorized and packed_weight else 1,
         "RUN": math.gcd(heads.head_k_dim, heads.head_v_dim, VECTOR),
     }
-    grid = (_chunks(call, _CONV_TOKENS) * ceil_div(heads.conv_dim, channels),)
+    grid = (call.batch.num_chunks(_CONV_TOKENS) * ceil_div(heads.conv_dim, channels),)
     return Launch(delta_conv, grid, args, warps, wait=Wait.BEFORE_TRIGGER)
 
 
 def _solve(call: DeltaCall, args: dict[str, Any]) -> Launch:
     heads = call.weights._heads
     each = next(count for count in (2, 3, 1) if heads.group % count == 0)  # Four would spill.
-    grid = (_chunks(call, args["CHUNK"]) * (heads.num_v_heads // each),)
+    grid = (call.batch.num_chunks(args["CHUNK"]) * (heads.num_v_heads // each),)
     return Launch(delta_solve, grid, {**args, "HEADS": each}, wait=Wait.BEFORE_TRIGGER, registers=_SOLVE_REGISTERS)
 
 
@@ -131,7 +126,9 @@ def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
     tokens = min(_NORM_ELEMENTS // block_of(heads.head_v_dim), 64)
     args = {**args, **_projection_and_result(call, vectorized), "BLOCK_T": tokens}
     early = _beside_the_scan(call)._replace(racing=(args["mixed_ptr"], args["progress_ptr"]))
-    return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.BEFORE_TRIGGER, early=early)
+    return Launch(
+        delta_norm, (call.batch.num_chunks(tokens) * heads.num_v_heads,), args, wait=Wait.BEFORE_TRIGGER, early=early
+    )
 
 
 def _beside_the_scan(call: DeltaCall) -> Early:

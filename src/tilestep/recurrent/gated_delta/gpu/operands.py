@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.intmath import ceil_div
 from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Fixed, Multiple, Pointer, Typed, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
-from tilestep.recurrent.common.kernel_batch import SEARCH_WIDTH
+from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
 from tilestep.recurrent.gated_delta.tiles import block_of
 
@@ -125,22 +124,30 @@ class Drafts(NamedTuple):
 def bind(call: DeltaCall, target: Target) -> dict[str, Any]:
     """The arguments of every kernel, for tensors of any strides."""
     weights, heads, conv_states, states = call.weights, call.weights._heads, call.conv_states, call.states
-    blocks = block_of(heads.head_k_dim), block_of(heads.head_v_dim)
-    sizes = (heads.num_k_heads, heads.num_v_heads, heads.group, heads.head_k_dim, heads.head_v_dim, *blocks)
-    filter_strides = (Fixed(weights.conv_weight.stride(axis)) for axis in (0, 1))
-    bias = _own_vector(weights.conv_bias)
+    sizes = dict(
+        k_heads=heads.num_k_heads, v_heads=heads.num_v_heads, group=heads.group, K=heads.head_k_dim, V=heads.head_v_dim,
+        BLOCK_K=block_of(heads.head_k_dim), BLOCK_V=block_of(heads.head_v_dim), key_dim=heads.key_dim,
+        conv_dim=heads.conv_dim, interleaved=heads.interleaved, **heads.columns._asdict(),
+    )  # fmt: skip
     return {
         "qkvz": matrix(call.qkvz),
         "out": matrix(call.out),
-        "sizes": Sizes(*map(Fixed, (*sizes, heads.key_dim, heads.conv_dim, heads.interleaved, *heads.columns))),
-        "conv": Conv._make(
-            (_own(weights.conv_weight), *filter_strides, *bias, Fixed(weights._width), *_pool(conv_states))
+        "sizes": Sizes(**{name: Fixed(size) for name, size in sizes.items()}),
+        "conv": Conv(
+            weight_ptr=_own(weights.conv_weight),
+            weight_stride=Fixed(weights.conv_weight.stride(0)),
+            tap_stride=Fixed(weights.conv_weight.stride(1)),
+            bias_ptr=_own(weights.conv_bias),
+            bias_stride=Fixed(stride_of(weights.conv_bias)),
+            width=Fixed(weights._width),
+            pool_ptr=_own(conv_states),
+            **_pool_strides(conv_states, "channel_stride", "column_stride"),
         ),
         "gates": Gates(
             matrix(call.ba), _own_vector(weights.A_log), _own_vector(weights.dt_bias), Fixed(heads.max_beta)
         ),
         "norm": Norm(_own_vector(weights.norm_weight), Fixed(heads.eps), Fixed(heads.gate == "silu")),
-        "pool": Pool(*_pool(states)),
+        "pool": Pool(ptr=_own(states), **_pool_strides(states, "head_stride", "v_stride", "k_stride")),
         "batch": _batch(call),
         "has_initial": None if call.has_initial_state is None else _entries(call.has_initial_state),
         "drafts": _drafts(call),
@@ -154,11 +161,9 @@ def bind_prefill(call: DeltaCall, pipeline: Pipeline) -> dict[str, Any]:
     """A prefill's kernels are slow to compile, so the same ones serve it with and without these arguments."""
 
     def entries(tensor: Tensor | None, dtype: torch.dtype) -> Entries:
-        return (
-            Entries(pipeline.scratch(dtype, 1, aligned=False), 0, Typed(0, "i32"))
-            if tensor is None
-            else _entries(tensor)
-        )
+        if tensor is None:
+            return Entries(pipeline.scratch(dtype, 1, aligned=False), 0, Typed(0, "i32"))
+        return _entries(tensor)
 
     checkpoints = (entries(tensor, torch.int32) for tensor in (call.checkpoint_offsets, call.checkpoint_indices))
     return {"has_initial": entries(call.has_initial_state, torch.bool), "checkpoints": Checkpoints(*checkpoints)}
@@ -191,23 +196,26 @@ def _entries(tensor: Tensor) -> Entries:
     return Entries(pointer(tensor), stride_of(tensor), Typed(tensor.shape[0], "i32"))
 
 
-def _pool(pool: Tensor) -> tuple[Any, ...]:
-    """A pool of one line keeps its stride, so that a larger one finds the same kernel."""
-    strides = (pool.stride(0), *(stride_of(pool, axis) for axis in range(1, pool.dim())))
-    return _own(pool), *(Fixed(exact(stride)) for stride in strides)
+def _pool_strides(pool: Tensor, *inner: str) -> dict[str, Fixed]:
+    """Name a pool's strides. A pool of one line keeps its line stride, so that a larger one finds the same kernel."""
+    strides = {"line_stride": pool.stride(0), **{name: stride_of(pool, axis) for axis, name in enumerate(inner, 1)}}
+    return {name: Fixed(exact(stride)) for name, stride in strides.items()}
 
 
 def _batch(call: DeltaCall) -> Batch:
-    batch = call.batch
-    # The smallest step that covers every segment, so that the search's first load caches what its second needs.
-    counts = batch.num_seqs, batch.num_tokens, call.qkvz.shape[0], ceil_div(batch.num_seqs + 2, SEARCH_WIDTH.value)
-    vectors = map(_vector, (call.query_start_loc, call.state_indices, call.token_indices))
-    null = Typed(batch.kernel_args()["null_block_id"], "i32")
-    return Batch._make((*vectors, *(Typed(count, "i32") for count in counts), batch.num_lines, null))
+    args = call.batch.kernel_args()
+    return Batch(
+        starts=_vector(call.query_start_loc),
+        state_indices=_vector(call.state_indices),
+        rows=_vector(call.token_indices),
+        num_rows=Typed(call.qkvz.shape[0], "i32"),
+        num_lines=args["num_lines"],
+        **{name: Typed(args[name], "i32") for name in ("num_seqs", "num_tokens", "search_step", "null_block_id")},
+    )
 
 
 def _drafts(call: DeltaCall) -> Drafts | None:
     if call.num_accepted_tokens is None:
         return None
-    column_stride = stride_of(call.state_indices, 1) if call.state_indices.dim() == 2 else 0
-    return Drafts(_vector(call.num_accepted_tokens), column_stride, call.num_columns, call.max_conv_accepted)
+    args, most = call.batch.kernel_args(), max_accepted(call.conv_states, call.weights.conv_weight)
+    return Drafts(_vector(call.num_accepted_tokens), args["indices_column_stride"], args["num_columns"], most)
