@@ -67,9 +67,11 @@ def tune(
         raise ValueError(f'there is nothing to tune: the "torch" back end has no tiles ({machine.reason})')
     if target.ascend:
         raise ValueError('there is nothing to tune: the "ascend" back end derives its tiles from on-chip memory')
-    batches = tokens or [1, 4, 16, 64, 256, 4096]
-    moe, heads = (hidden, intermediate, experts, ep, top_k, key, batches), (k_heads, v_heads, head_k_dim, head_v_dim)
-    sizes = TuneSizes(getattr(torch, dtype.value), dim, width, *moe, heads)
+    sizes = TuneSizes(
+        dtype=getattr(torch, dtype.value), dim=dim, width=width, hidden=hidden, intermediate=intermediate,
+        experts=experts, ep=ep, top_k=top_k, format=key, tokens=tokens or [1, 4, 16, 64, 256, 4096],
+        heads=(k_heads, v_heads, head_k_dim, head_v_dim),
+    )  # fmt: skip
     wanted = [
         search for name, each in FAMILIES.items() if family in (None, name) for search in each.searches(sizes, target)
     ]

@@ -152,7 +152,7 @@ def group_of(call: OneGroupCall) -> Group:
     sharding = check_sharding(call.cp_size, call.cp_rank, call.cp_interleave)
     block = check_blocks(("block_size", "kernel_block_size"), call.block_size, call.kernel_block_size, sharding)
     (rows, columns), (row_stride, column_stride) = call.block_table.shape, call.block_table.stride()
-    return Group(0, rows, columns, row_stride, column_stride, block, sharding)
+    return Group(0, rows, columns, row_stride, column_stride, kernel_block=block, sharding=sharding)
 
 
 def new_slots(positions: Tensor) -> Tensor:

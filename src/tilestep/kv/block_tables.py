@@ -227,6 +227,9 @@ def _lay_out(requests: int, sharding: Sharding, *settings: Sequence[Any]) -> tup
         kernel_block = check_blocks((f"block_sizes[{index}]", f"kernel_block_sizes[{index}]"), block, kernel_block, own)
         ratio = int(block) // kernel_block
         columns = check_int(f"max_num_blocks_per_group[{index}]", capacity, 0, MAX_COUNT // ratio) * ratio
-        groups.append(Group(size, requests, columns, columns, 1, kernel_block, own, enabled))
+        groups.append(Group(
+            offset=size, rows=requests, columns=columns, row_stride=columns, column_stride=1,
+            kernel_block=kernel_block, sharding=own, enabled=enabled,
+        ))  # fmt: skip
         size += round_up(requests * columns, _ALIGNED_ENTRIES)
     return groups, size

@@ -111,7 +111,7 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
     matrices: list[_Matrix] = []
     for projection, out in pairs:
         rows = min(max(8 * tiles.weight_bytes // (_bits(projection) * block), 1), min(BLOCK_SIDES))
-        matrices.append(_matrix(projection, out, target, matrices, 1, rows, block))
+        matrices.append(_matrix(projection, out, target, matrices, 1, ROWS=rows, BLOCK_K=block))
     args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
     return Launch(
@@ -136,8 +136,9 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         input_bits = format.input_bits(format.inputs.dtype if format.inputs else call.x.dtype)
         shape = MatmulShape(projection.weight.shape[0], k // splits, bits, input_bits, format.max_block_k)
         fit, columns = MatmulTiles.fit(wanted, shape, target), min(8 * prefetched // bits, next_pow2(shape.k))
-        loop = (fit.stages, fit.unroll if fit.unroll > 1 else None, columns and floor_pow2(columns))
-        matrices.append(_matrix(projection, out, target, matrices, splits, fit.block_n, fit.block_k, *loop))
+        unroll, prefetch = fit.unroll if fit.unroll > 1 else None, columns and floor_pow2(columns)
+        loop = {"BLOCK_K": fit.block_k, "STAGES": fit.stages, "UNROLL": unroll, "PREFETCH": prefetch}
+        matrices.append(_matrix(projection, out, target, matrices, splits, ROWS=fit.block_n, **loop))
     last, common = matrices[-1], {"SPLITS": splits, "PDL": target.supports_pdl}
     if splits > 1:
         matrices[-1] = last._replace(out_ptr=pipeline.scratch(torch.float32, tokens * splits * n), out_stride=Fixed(n))
@@ -183,9 +184,13 @@ def _vector(vector: Tensor | None) -> tuple[Any, Fixed]:
 
 def _norm(call: LinearCall) -> _Norm:
     hidden = exact(call.x.shape[1])
-    constants = map(Fixed, (float(call.eps), bool(call.gemma), hidden, next_pow2(hidden)))
-    tensors = (*_rows(call.x), *_rows(call.residual), *_rows(call.residual_out), *_vector(call.norm_weight))
-    return _Norm._make((*tensors, *constants))
+    (x_ptr, x_stride), (residual_ptr, residual_stride) = _rows(call.x), _rows(call.residual)
+    (sum_ptr, sum_stride), (weight_ptr, weight_stride) = _rows(call.residual_out), _vector(call.norm_weight)
+    return _Norm(
+        x_ptr=x_ptr, x_stride=x_stride, residual_ptr=residual_ptr, residual_stride=residual_stride, sum_ptr=sum_ptr,
+        sum_stride=sum_stride, weight_ptr=weight_ptr, WEIGHT_STRIDE=weight_stride, EPS=Fixed(float(call.eps)),
+        GEMMA=Fixed(bool(call.gemma)), HIDDEN=Fixed(hidden), BLOCK=Fixed(next_pow2(hidden)),
+    )  # fmt: skip
 
 
 def _new_copy(pipeline: Pipeline, x: Tensor, format: InputFormat | None) -> _Copy:
@@ -198,21 +203,24 @@ def _new_copy(pipeline: Pipeline, x: Tensor, format: InputFormat | None) -> _Cop
 
 
 def _matrix(
-    projection: Projection,
-    out: Tensor,
-    target: Target,
-    before: Sequence[_Matrix],
-    splits: int,
-    rows: int,
-    *loop: int | None,
+    projection: Projection, out: Tensor, target: Target, before: Sequence[_Matrix], splits: int, **tiles: Any
 ) -> _Matrix:
+    """Describe a projection whose programs follow those of the matrices `before` it."""
+
     def part(tensor: Tensor) -> PartArgs:
         column_stride = stride_of(tensor, 1) if tensor.dim() > 1 else 0
         split_stride = column_stride and tensor.shape[1] // splits * column_stride
-        constants = (0, False, split_stride, 0, stride_of(tensor), column_stride, False)
-        return PartArgs(pointer(tensor, is_aligned(tensor)), *map(Fixed, constants))
+        return PartArgs(
+            ptr=pointer(tensor, is_aligned(tensor)), shared_ptr=Fixed(0), has_shared=Fixed(False),
+            expert_stride=Fixed(split_stride), table_offset=Fixed(0), row_stride=Fixed(stride_of(tensor)),
+            column_stride=Fixed(column_stride), aligned=Fixed(False),
+        )  # fmt: skip
 
     (n, k), first = projection.weight.shape, before[-1].END.value if before else 0
     weights = WeightArgs(tuple(map(part, projection._parts)), None, Fixed(0), Fixed(False))
-    constants = (projection._format.matmul_steps(target), n, k // splits, first, first + ceil_div(n, rows), rows, *loop)
-    return _Matrix(weights, *_rows(out), *_vector(projection.bias), *map(Fixed, constants))
+    (out_ptr, out_stride), (bias_ptr, bias_stride) = _rows(out), _vector(projection.bias)
+    return _Matrix(
+        weights=weights, out_ptr=out_ptr, out_stride=out_stride, bias_ptr=bias_ptr, BIAS_STRIDE=bias_stride,
+        FORMAT=Fixed(projection._format.matmul_steps(target)), N=Fixed(n), K=Fixed(k // splits), FIRST=Fixed(first),
+        END=Fixed(first + ceil_div(n, tiles["ROWS"])), **{name: Fixed(value) for name, value in tiles.items()},
+    )  # fmt: skip
