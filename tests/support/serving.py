@@ -16,8 +16,8 @@ from tilestep import (
     route,
     warmup,
 )
+from tilestep._runtime import plans
 from tilestep._runtime.compiler import watch_compiles
-from tilestep._runtime.plans import count_plans
 from tilestep.harness.families.block.cases import BlockCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.delta import cases as delta_cases
@@ -188,6 +188,10 @@ def whole_layer(device):
         gated_delta_update(qkvz[:sequences], ba[:sequences], *pools, lines, backend="triton")
 
     return step
+
+
+def count_plans():
+    return sum(len(classes.plans) for cache in list(plans._caches) for classes in cache._signatures.values())
 
 
 def plans_over_random_steps(device, operators=conv_slots_and_experts, steps=10_000):

@@ -112,9 +112,6 @@ class PlanCache(Generic[Plan]):
         self._storing = threading.Lock()
         _caches.add(self)
 
-    def __len__(self) -> int:
-        return sum(len(classes.plans) for classes in list(self._signatures.values()))
-
     def find(self, signature: tuple[object, ...], sizes: Sequence[int]) -> Plan | None:
         classes = self._signatures.get(signature)
         found = classes and classes.plans.get(classes.classify(sizes))
@@ -129,9 +126,6 @@ class PlanCache(Generic[Plan]):
                 classes = self._signatures[signature] = _with_guards(classes, guards)
             classes.plans[classes.classify(sizes)] = plan, sizes
 
-    def clear(self) -> None:
-        self._signatures.clear()
-
 
 def _with_guards(old: _SizeClasses | None, added: Guards) -> _SizeClasses:
     """The same plans, filed under more guards. A plan still serves every call that agrees with its example on all."""
@@ -143,12 +137,7 @@ def _with_guards(old: _SizeClasses | None, added: Guards) -> _SizeClasses:
     return _SizeClasses(guards, classify, plans)
 
 
-def count_plans() -> int:
-    """The number of plans that all operators hold."""
-    return sum(map(len, list(_caches)))
-
-
 def forget_plans() -> None:
     """Drop every plan, after a change to something that planning reads."""
     for plans in list(_caches):
-        plans.clear()
+        plans._signatures.clear()

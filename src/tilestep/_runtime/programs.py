@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from tilestep._runtime import compiler, triton_compat
 from tilestep._runtime.codegen import Function
@@ -43,10 +44,8 @@ def build_program(
             call = _interpreter_call(function, launch, ", ".join([f"({grid[0]}) * {launch.cluster}", *grid[1:]]))
         elif target.index is None:
             continue  # Tests assume a target with no device in order to compile for it.
-        elif target.vendor == "npu":
-            call = _npu_call(function, launch, binary, ", ".join(grid))
         else:
-            call = _gpu_call(function, launch, binary, ", ".join(grid))
+            call = _device_call(function, launch, binary, ", ".join(grid), target)
         function.add(f"if {grid[0]}: {call}")
     function.add("return None")
     return function.compile()
@@ -64,22 +63,16 @@ def _device_argument(function: Function, value: Any) -> str:
     return function.expression(value.value if isinstance(value, Multiple | Typed) else value)
 
 
-def _gpu_call(function: Function, launch: Launch, binary: Any, grid: str) -> str:
+def _device_call(function: Function, launch: Launch, binary: Any, grid: str, target: Target) -> str:
     given = [(parameter, launch.args[parameter.name]) for parameter in launch.kernel.params]
-    arguments = ", ".join(
-        "None" if compiler.is_constant(*pair) else _device_argument(function, pair[1]) for pair in given
-    )
+    sources = [None if compiler.is_constant(*pair) else _device_argument(function, pair[1]) for pair in given]
+    if target.vendor == "npu":  # Triton 3.2 takes only the run-time arguments.
+        return f"{function.expression(binary)}[{grid}]({', '.join(filter(None, sources))})"
+    arguments = ", ".join(source or "None" for source in sources)
     if not triton_compat.has_tested_launcher():
         return f"{function.expression(binary)}[{grid}]({arguments}, stream=stream)"
     run, header = triton_compat.launcher(binary)
     return f"{function.expression(run)}({grid}, stream, {', '.join(map(function.expression, header))}, {arguments})"
-
-
-def _npu_call(function: Function, launch: Launch, binary: Any, grid: str) -> str:
-    """Triton 3.2 takes only the run-time arguments."""
-    given = [(parameter, launch.args[parameter.name]) for parameter in launch.kernel.params]
-    arguments = ", ".join(_device_argument(function, pair[1]) for pair in given if not compiler.is_constant(*pair))
-    return f"{function.expression(binary)}[{grid}]({arguments})"
 
 
 def _interpreter_call(function: Function, launch: Launch, grid: str) -> str:
@@ -93,7 +86,7 @@ def _interpreter_call(function: Function, launch: Launch, grid: str) -> str:
                 return f"scratch.narrow(0, {source(value.offset)}, {source(value.nbytes)}).view({dtype})"
             return f"values[{value.operand}].detach().view({dtype})"
         if isinstance(value, tuple):
-            items = (source(triton_compat.constant(v.value)) if isinstance(v, Fixed) else argument(v) for v in value)
+            items = (source(tl.constexpr(v.value)) if isinstance(v, Fixed) else argument(v) for v in value)
             return f"{source(partial(same_kind, value))}([{', '.join(items)}])"
         return source(value.value if isinstance(value, Fixed | Multiple | Typed) else value)
 

@@ -116,11 +116,6 @@ def launcher(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     return binary.run, (binary.function, binary.packed_metadata, None, None, None)
 
 
-def constant(value: Any) -> Any:
-    """A compile-time value inside a tuple argument, as the interpreter takes it."""
-    return tl.constexpr(value)
-
-
 def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
     # The interpreter patches Triton's modules while it runs, and NumPy would warn of NaN in masked lanes.
     with _interpreting, np.errstate(all="ignore"), _mended_interpreter():

@@ -25,7 +25,9 @@ class Mismatch(AssertionError):
 class Case(ABC):
     family: ClassVar[str]
     takes_static_weights: ClassVar[bool] = False
+    per_token: ClassVar[Sequence[str]] = ("x",)  # The arguments that have a row for each token.
     label: str
+    tokens: int
 
     @abstractmethod
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
@@ -53,14 +55,9 @@ class Case(ABC):
         """If not, the "ascend" back end must refuse it."""
         return True
 
-    @property
-    def num_tokens(self) -> int:
-        """Only a case that a family lists as `changing` needs this, and `shortened`."""
-        raise NotImplementedError
-
     def shortened(self, arguments: Arguments, tokens: int) -> tuple["Case", Arguments]:
-        """The same layer with only its first `tokens`."""
-        raise NotImplementedError
+        """Cut the batch to its first `tokens`. Only a case that a family lists as `changing` needs this."""
+        return self, arguments | {name: arguments[name][:tokens] for name in self.per_token if name in arguments}
 
     def verify(self, device: torch.device, backend: str | None = None, seed: int = 0) -> None:
         arguments = self.arguments(device, backend, seed)
@@ -68,6 +65,16 @@ class Case(ABC):
         with poisoned_allocations():
             result = self.run(arguments)
         self.compare(arguments, result, expected)
+
+
+class PackedCase(Case):
+    """A case whose tokens belong to sequences of these `lengths`."""
+
+    lengths: Sequence[int]
+
+    @property
+    def tokens(self) -> int:  # type: ignore[override]
+        return sum(self.lengths)
 
 
 class poisoned_allocations(TorchFunctionMode):

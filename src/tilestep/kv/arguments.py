@@ -5,15 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import (
-    INDICES,
-    MAX_COUNT,
-    Unsupported,
-    check_int,
-    check_optional,
-    check_tensor,
-    refuse_values,
-)
+from tilestep._core.checks import INDICES, MAX_COUNT, Unsupported, check_int, check_optional, check_tensor
 
 PAD_SLOT = -1
 GATHERS = ("direct", "windowed")
@@ -133,10 +125,6 @@ def check_gather_call(max_num_reqs: int, call: GatherCall) -> None:
     check_tensor("idx_mapping", call.idx_mapping, INDICES, ("rows",), device=call.tables.device)
     num_reqs = check_int("the length of idx_mapping", call.idx_mapping.shape[0], 0, max_num_reqs)
     check_int("num_reqs_padded", call.num_reqs_padded, num_reqs, max_num_reqs)
-
-
-def check_gather_values(max_num_reqs: int, call: GatherCall) -> None:
-    refuse_values("idx_mapping", call.idx_mapping, call.idx_mapping >= max_num_reqs, f"a row below {max_num_reqs}")
 
 
 def check_one_group(call: OneGroupCall) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import INDICES, MAX_COUNT, check_flag, check_int, check_tensor
+from tilestep._core.checks import INDICES, MAX_COUNT, check_flag, check_int, check_tensor, refuse_values
 from tilestep._core.intmath import round_up
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import Target, kernel_target
@@ -24,7 +24,6 @@ from tilestep.kv.arguments import (
     check_blocks,
     check_gather,
     check_gather_call,
-    check_gather_values,
     check_sharding,
 )
 from tilestep.kv.staging import UNSET, Records
@@ -182,7 +181,7 @@ class BlockTables:
 
 
 def _check_gather_values(max_num_reqs: int, records: Records, call: GatherCall) -> None:
-    check_gather_values(max_num_reqs, call)
+    refuse_values("idx_mapping", call.idx_mapping, call.idx_mapping >= max_num_reqs, f"a row below {max_num_reqs}")
     records.check_applied("idx_mapping", call.idx_mapping)
 
 

@@ -20,7 +20,7 @@ def test_a_changing_case_is_right_when_it_is_cut_short(case):
     shorter, arguments = case.shortened(case.arguments(CPU), 3)
     expected = shorter.expected(arguments)
     shorter.compare(arguments, result := shorter.run(arguments), expected)
-    assert all(3 in each.shape and case.num_tokens not in each.shape for each in tree_leaves(result))
+    assert all(3 in each.shape and case.tokens not in each.shape for each in tree_leaves(result))
 
 
 def test_a_new_token_count_is_timed_beside_one_that_was_just_seen(monkeypatch):

@@ -92,7 +92,7 @@ def measure(case: Case | Changing, device: torch.device, backend: str | None = N
 
 def _measure_changing(result: Result, case: Case, device: torch.device, backend: str | None) -> Result:
     """The host's time for a call whose token count is new, beside that of a call whose count was seen a moment ago."""
-    whole, most = case.timed_arguments(device, backend), case.num_tokens
+    whole, most = case.timed_arguments(device, backend), case.tokens
     warm_up = {min(2**power, most) for power in range(most.bit_length() + 1)}
     counts = random.Random(0).sample(sorted(set(range(1, most)) - warm_up), min(_NEW_COUNTS, most // 2))
     try:

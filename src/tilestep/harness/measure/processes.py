@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -64,15 +64,12 @@ def _serve(pipe: Connection) -> None:
             pipe.send(reply)
 
 
-class Worker:
+class Worker(AbstractContextManager["Worker"]):
     """Calls `function` in a child process. The child is kept while jobs succeed, and replaced after any failure."""
 
     def __init__(self, function: Callable[..., Any], timeout: float) -> None:
         self._function, self._timeout = function, timeout
         self._child: _Child | None = None
-
-    def __enter__(self) -> "Worker":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._child is not None:
@@ -92,7 +89,7 @@ class Worker:
             raise
 
 
-class Team:
+class Team(AbstractContextManager["Team"]):
     """`size` child processes in one group, over loopback. No wait on them is unbounded."""
 
     def __init__(self, size: int, device_type: str = "cpu", timeout: float = 120) -> None:
@@ -101,9 +98,6 @@ class Team:
         for rank, member in enumerate(self._members):
             member.send(_join_on_loopback, rank, size, device_type, timeout, store)
         self._raise_first(self._collect(_START_SECONDS))
-
-    def __enter__(self) -> "Team":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         for member in self._members:

@@ -15,7 +15,7 @@ from tilestep._core.version import __version__
 from tilestep.harness.measure.machine import Machine
 from tilestep.harness.serving.busy_time import summarise
 from tilestep.harness.serving.random_weights import redraw
-from tilestep.harness.serving.step_watchers import HostTimer, RouteWatcher
+from tilestep.harness.serving.step_watchers import HostTimer, RouteWatcher, commonest_step
 from tilestep.integrations.vllm import counts
 
 _PACKAGES = ("torch", "triton", "python")
@@ -89,7 +89,7 @@ class Probe:
 
     def tilestep_stop_routes(self) -> dict[str, Any]:
         with vars(self).pop("_tilestep_routes") as watcher:
-            return watcher.commonest_step()
+            return commonest_step(watcher.calls)
 
     def tilestep_start_profile(self) -> None:
         execute = self.execute_model

@@ -12,7 +12,7 @@ import urllib.error
 import urllib.request
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ class ServerFailed(ValueError):
     """The server ended, refused a request or did not answer."""
 
 
-class Server:
+class Server(AbstractContextManager["Server"]):
     """It starts at once, and ends with the `with` block or with this process. `timeout` bounds each wait for it."""
 
     def __init__(
@@ -71,9 +71,6 @@ class Server:
                 env={**environment, **hub, **_LOOPBACK, **guarded, _SECRETS: json.dumps([HIDDEN, *self._secrets])},
                 start_new_session=True,
             )
-
-    def __enter__(self) -> "Server":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._keeper.communicate()

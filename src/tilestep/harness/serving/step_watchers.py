@@ -50,7 +50,7 @@ class RouteWatcher(ExitStack):
 
     def __init__(self, routers: Sequence[Any], graphs: Any) -> None:
         super().__init__()
-        self._calls: list[tuple[int, int]] = []
+        self.calls: list[tuple[int, int]] = []
         for router in routers:
             self.callback(router.set_capture_fn, router.capture_fn)
             router.set_capture_fn(self._count)
@@ -59,10 +59,7 @@ class RouteWatcher(ExitStack):
 
     def _count(self, ids: Tensor) -> None:
         ids = ids[ids[:, 0] >= 0]  # Padding has no expert.
-        self._calls.append((len(ids), len(ids.unique())))
-
-    def commonest_step(self) -> dict[str, Any]:
-        return commonest_step(self._calls)
+        self.calls.append((len(ids), len(ids.unique())))
 
 
 def commonest_step(calls: Sequence[tuple[int, int]]) -> dict[str, Any]:

@@ -64,10 +64,6 @@ class RouteCase(Case):
     dtype: torch.dtype = torch.bfloat16
     ragged: bool = False  # Some tokens are masked, and some others hold a NaN.
 
-    @property
-    def num_tokens(self) -> int:
-        return self.tokens
-
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
         random = Random(device, seed)
         x = random.normal(self.tokens, self.hidden, dtype=self.dtype)
@@ -87,9 +83,6 @@ class RouteCase(Case):
     def compare(self, arguments: Arguments, result: Any, expected: Any) -> None:
         require_close("topk_ids", result[0], expected.ids)
         require_close("topk_weights", result[1], expected.weights, rtol=_NEAR_TIE)
-
-    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        return self, {**arguments, "x": arguments["x"][:tokens]}
 
 
 @dataclass(frozen=True)
@@ -114,6 +107,3 @@ class BlockCase(MoeCase):
 
     def expected(self, arguments: Arguments) -> Any:
         return oracle.block(**for_oracle(arguments))
-
-    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        return self, {**arguments, "x": arguments["x"][:tokens]}

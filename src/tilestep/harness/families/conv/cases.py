@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tilestep.harness.cases import Arguments, Case, Random, for_oracle, require_close, starts_of
+from tilestep.harness.cases import Arguments, Case, PackedCase, Random, for_oracle, require_close, starts_of
 from tilestep.harness.families.conv import oracle
 from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
 
 
 @dataclass(frozen=True)
-class ConvCase(Case):
+class ConvCase(PackedCase):
     family: ClassVar[str] = "conv"
     state_name: ClassVar[str]
 
@@ -33,10 +33,6 @@ class ConvCase(Case):
     margin: int = 0  # x is a slice of a tensor with this many more channels on each side.
     channel_first_state: bool = False
     index_dtype: torch.dtype = torch.int32
-
-    @property
-    def num_tokens(self) -> int:
-        return sum(self.lengths)
 
     def _common(self, random: Random, backend: str | None) -> tuple[Tensor, Tensor, Arguments]:
         """Token-major x, the lines, and the arguments that both operators take."""
@@ -103,6 +99,7 @@ class PrefillCase(ConvCase):
 @dataclass(frozen=True)
 class UpdateCase(ConvCase):
     state_name: ClassVar[str] = "conv_state"
+    per_token = ("x", "conv_state_indices")
 
     form: str = "single"  # x as [batch, dim]; or "batched", [batch, dim, length]; or "packed", [tokens, dim].
     accepted: Sequence[int] | None = None
@@ -126,6 +123,3 @@ class UpdateCase(ConvCase):
 
     def expected(self, arguments: Arguments) -> Any:
         return oracle.conv_update(**for_oracle(arguments))
-
-    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        return self, {**arguments, **{name: arguments[name][:tokens] for name in ("x", "conv_state_indices")}}

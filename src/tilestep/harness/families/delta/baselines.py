@@ -26,7 +26,7 @@ def compare(case: DeltaCase, arguments: Arguments) -> Comparison:
     """The limit is a copy of as many bytes: the projections, the result, and each state that is read or stored."""
     qkvz, states, count = arguments["qkvz"], arguments["states"], len(case.lengths)
     speculative = "num_accepted_tokens" in arguments
-    reads, stores = count - len(case.fresh), case.num_tokens if speculative else count
+    reads, stores = count - len(case.fresh), case.tokens if speculative else count
     moved = qkvz.nbytes + arguments["ba"].nbytes + len(qkvz) * states[0, :, :, 0].numel() * qkvz.itemsize
     moved += (reads + stores) * states[0].nbytes + (reads + count) * arguments["conv_states"][0].nbytes
     copies = rotation_count(qkvz.device, moved // 2)
@@ -126,6 +126,6 @@ def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
             **packed,
         )
         y = require(_FLA_NORM).rms_norm_gated(o, z.reshape(o.shape), weights.norm_weight, None, eps=weights.eps)
-        return y.reshape(case.num_tokens, -1)
+        return y.reshape(case.tokens, -1)
 
     return call

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tilestep.harness.cases import Arguments, Case, Mismatch, Random, for_oracle, require_close, starts_of
+from tilestep.harness.cases import Arguments, Case, Mismatch, PackedCase, Random, for_oracle, require_close, starts_of
 from tilestep.harness.families.delta import oracle
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
 from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
@@ -18,7 +18,7 @@ _FP32_ERROR, _16_BIT_ERROR = 1e-3, 0.015
 
 
 @dataclass(frozen=True)
-class DeltaCase(Case):
+class DeltaCase(PackedCase):
     family: ClassVar[str] = "delta"
 
     label: str
@@ -38,10 +38,6 @@ class DeltaCase(Case):
     other_rows: int | None = None  # If given, the tokens are shuffled among this many more rows, which hold NaN.
     margin: int = 0  # qkvz and ba are slices of one tensor, with this many more columns on each side.
     index_dtype: torch.dtype = torch.int32
-
-    @property
-    def num_tokens(self) -> int:
-        return sum(self.lengths)
 
     def weights(self, random: Random) -> GatedDeltaWeights:
         """The heads' memories range from a few tokens to a few hundred."""
@@ -128,12 +124,9 @@ def require_close_rows(name: str, got: Tensor, want: Tensor, bound: float) -> No
 @dataclass(frozen=True)
 class PrefillCase(DeltaCase):
     takes_static_weights: ClassVar[bool] = True
+    runs_on_ascend = False
 
     checkpoints: Sequence[int] | None = None  # An offset for each sequence.
-
-    @property
-    def runs_on_ascend(self) -> bool:
-        return False
 
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
         lines, arguments = self._common(Random(device, seed), backend, 1 if self.checkpoints is None else 2)
@@ -159,6 +152,7 @@ class PrefillCase(DeltaCase):
 class UpdateCase(DeltaCase):
     """It is packed unless every sequence has one token and none has an accepted count."""
 
+    per_token = ("qkvz", "ba", "state_indices")
     accepted: Sequence[int] | None = None
 
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
@@ -180,9 +174,6 @@ class UpdateCase(DeltaCase):
 
     def expected(self, arguments: Arguments) -> Any:
         return oracle.gated_delta(**for_oracle(arguments), resumes_by_default=True)
-
-    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        return self, {**arguments, **{name: arguments[name][:tokens] for name in ("qkvz", "ba", "state_indices")}}
 
 
 @dataclass(frozen=True)

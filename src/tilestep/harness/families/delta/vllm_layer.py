@@ -75,7 +75,7 @@ def _layer(case: DeltaCase, given: Arguments) -> Any:
 def metadata_of(case: DeltaCase, given: Arguments, prefill_backend: str) -> Any:
     """A prefill case's one-token sequences come first, as an engine's decodes do."""
     build, lines = require(MODULE).GDNAttentionMetadata, given["state_indices"]
-    count, tokens = len(case.lengths), case.num_tokens
+    count, tokens = len(case.lengths), case.tokens
     if "num_accepted_tokens" in given:
         return build(
             0, 0, 0, 0, count, tokens, tokens, spec_query_start_loc=given["query_start_loc"],

@@ -21,6 +21,8 @@ class LinearCase(Case):
 
     family: ClassVar[str] = "linear"
     takes_static_weights: ClassVar[bool] = True
+    runs_on_ascend = False
+    per_token = ("x", "residual")
 
     label: str
     tokens: int
@@ -31,14 +33,6 @@ class LinearCase(Case):
     added: bool = True
     gemma: bool = True
     biased: bool = False
-
-    @property
-    def runs_on_ascend(self) -> bool:
-        return False
-
-    @property
-    def num_tokens(self) -> int:
-        return self.tokens
 
     def projection(self, random: Random, outputs: int, key: str) -> Projection:
         """Rows and columns have sizes of their own, so that a kernel which reads the wrong scale shows."""
@@ -81,9 +75,3 @@ class LinearCase(Case):
             unquantized = self.expected({**arguments, "quantize_inputs": False})[0]
             for got, want in zip(result[0], unquantized.split(widths, 1), strict=True):
                 require_close_tokens(got, want, "float")
-
-    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        return self, {
-            **arguments,
-            **{name: arguments[name][:tokens] for name in ("x", "residual") if name in arguments},
-        }

@@ -87,6 +87,7 @@ def require_close_tokens(got: Tensor, want: Tensor, *formats: str) -> None:
 class MoeCase(Case):
     family: ClassVar[str] = "moe"
     takes_static_weights: ClassVar[bool] = True
+    per_token = BATCH
 
     label: str
     tokens: int
@@ -117,10 +118,6 @@ class MoeCase(Case):
     @property
     def formats(self) -> tuple[str, str]:
         return self.format, self.shared_format or self.format
-
-    @property
-    def num_tokens(self) -> int:
-        return self.tokens
 
     def weights(self, device: torch.device) -> ExpertWeights:
         weights = self._experts(self.experts, self.intermediate, self.format, device)
@@ -181,9 +178,6 @@ class MoeCase(Case):
             require_close_tokens(result, self.expected({**arguments, "quantize_inputs": False})[0], "float")
         if "counts" in arguments:
             require_close("counts", arguments["counts"], expected[1])
-
-    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        return self, {**arguments, **{name: arguments[name][:tokens] for name in BATCH}}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from tilestep.moe.router.router import Rule
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 
 MODULE = "vllm.model_executor.layers.fused_moe.layer"
-MOE_BACKEND = "auto"  # As `vllm serve --moe-backend` takes it.
 _LAYERS = "vllm.model_executor.layers"
 _NAMES = {"w13": ("gate_proj", "up_proj"), "w2": ("down_proj",)}
 
@@ -31,11 +30,6 @@ def takes(weights: ExpertWeights, activation: str) -> bool:
         return activation == "swigluoai" and weights.interleaved and weights._layout.biased
     plain = weights.gated and activation == "silu" and not (weights.interleaved or weights._layout.biased)
     return plain and weights.format in ("float", "int8", "fp8", "fp8_block", "int4", "nvfp4")
-
-
-class _Layer(NamedTuple):
-    config: Any
-    runner: Any
 
 
 def bind_experts(given: Arguments) -> Callable[[], Tensor]:
@@ -99,11 +93,10 @@ def _join_one_rank(device: torch.device) -> None:
 
 
 @lru_cache(maxsize=2)
-def _build(weights: ExpertWeights, dtype: torch.dtype, rule: Rule, block: Any = None) -> _Layer:
+def _build(weights: ExpertWeights, dtype: torch.dtype, rule: Rule, block: Any = None) -> tuple[Any, Any]:
     config, options = find("vllm.config:VllmConfig")(), {}
     config.scheduler_config.max_num_batched_tokens = 8192
     config.compilation_config.custom_ops = ["all"]
-    config.kernel_config.moe_backend = MOE_BACKEND
     if weights.format == "mxfp4":
         experts = find("vllm.model_executor.models.gpt_oss:GptOssRoutedExperts")
         options = {"activation": "swigluoai", "has_bias": True, "routed_experts_cls": experts}
@@ -115,7 +108,7 @@ def _build(weights: ExpertWeights, dtype: torch.dtype, rule: Rule, block: Any = 
             quant_config=_quant_config(weights._format), prefix="model.layers.0.mlp.experts", **options,
         )  # fmt: skip
         _load_routed(runner.routed_experts, weights)
-    return _Layer(config, runner)
+    return config, runner
 
 
 def _block_options(config: Any, weights: ExpertWeights, rule: Rule, corrected: bool, shared: Any) -> dict[str, Any]:

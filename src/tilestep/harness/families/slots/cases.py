@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div
-from tilestep.harness.cases import Arguments, Case, Random, require_close, starts_of
+from tilestep.harness.cases import Arguments, Case, PackedCase, Random, require_close, starts_of
 from tilestep.harness.families.slots import oracle
 from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
 
 
 @dataclass(frozen=True)
-class SlotCase(Case):
+class SlotCase(PackedCase):
     family: ClassVar[str] = "slots"
 
     label: str
@@ -32,10 +32,6 @@ class SlotCase(Case):
     scattered: bool = False  # Positions in any order.
     slot_dtype: torch.dtype = torch.int64
     gather: str | None = None
-
-    @property
-    def num_tokens(self) -> int:
-        return sum(self.lengths)
 
     @property
     def capacities(self) -> list[int]:
