@@ -36,7 +36,7 @@ class Unsupported(ValueError):
 
 
 class UnsupportedType(Unsupported, TypeError):
-    """The reason is an argument's type or dtype, for which Python's callers expect a TypeError."""
+    """An `Unsupported` whose reason is an argument's type or dtype. It is a TypeError too, as callers expect."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -92,13 +92,13 @@ def check_flag(name: str, value: Any) -> bool:
 
 
 def check_device(device: object) -> None:
-    """`Tensor.to` would also take a dtype or a tensor."""
+    """Require a device. Without this check, `Tensor.to` would also take a dtype or a tensor."""
     if not isinstance(device, torch.device | str | int):
         raise UnsupportedType(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
 
 
 def env_flag(name: str) -> bool:
-    """An environment switch, which is off unless set."""
+    """Read an on/off environment variable, which is off unless it is set."""
     given = os.environ.get(name, "")
     if (word := given.strip().lower()) not in SWITCH_WORDS:
         raise ValueError(f"{name} is {given!r}; expected 1 or 0")
@@ -111,20 +111,20 @@ def checking_values() -> bool:
 
 
 def refuse_values(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:
-    """Raise for the first element of `values` that `wrong` marks. Reads the device."""
+    """Raise for the first element of `values` that `wrong` marks. This check synchronises with the device."""
     if wrong.any():
         where = wrong.nonzero()[0].tolist()
         raise ValueError(f"{name}{where} is {values[tuple(where)].item()}; expected {expected}")
 
 
 def refuse_repeats(name: str, values: Tensor, used: Tensor, expected: str) -> None:
-    """Raise if two of the values that `used` marks are equal. Reads the device."""
+    """Raise if two of the values that `used` marks are equal. This check synchronises with the device."""
     _, owner, uses = torch.where(used, values, -1).unique(return_inverse=True, return_counts=True)
     refuse_values(name, values, used & (uses[owner] > 1), expected)
 
 
 def check_start_values(starts: Tensor, tokens: int) -> None:
-    """Require `query_start_loc` to rise within 0 to `tokens`, before any padding. Reads the device."""
+    """Require `query_start_loc` to rise within 0 to `tokens`, before any padding. This check reads the device."""
     padding = (starts == -1).flip(0).cumprod(0).flip(0).bool()
     padding[:1] = False
     wrong = ~padding & ((starts < 0) | (starts > tokens) | (starts < starts.cummax(0).values))

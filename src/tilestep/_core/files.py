@@ -25,14 +25,14 @@ def expanded(name: str | os.PathLike[str]) -> Path:
 def check_writable(path: Path) -> None:
     """Refuse a hopeless destination before the work that would fill it."""
     try:
-        problem = _obstacle(path)
+        problem = _why_unwritable(path)
     except OSError as error:
         problem = error.strerror or str(error)
     if problem:
         raise FileError(f"cannot write {path}: {problem}")
 
 
-def _obstacle(path: Path) -> str:
+def _why_unwritable(path: Path) -> str:
     with suppress(FileNotFoundError, NotADirectoryError):
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode):
@@ -45,7 +45,7 @@ def _obstacle(path: Path) -> str:
 
 
 def has_content(path: Path) -> bool:
-    """An empty file, as `touch` and `mktemp` make, counts as no file."""
+    """Return whether the file exists and is not empty. `touch` and `mktemp` make empty ones, which we may replace."""
     return path.exists() and path.stat().st_size > 0
 
 
@@ -61,7 +61,7 @@ def check_replaceable(path: Path, kind: str, read: Callable[[Path], object]) -> 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which becomes `path` only if the block ends well."""
+    """Write a file atomically: yield a temporary path, which becomes `path` only if the block raises nothing."""
     check_writable(path)
     final = path.resolve()
     temporary = final.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -106,7 +106,7 @@ def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> 
 
 
 def parse_json(path: Path, source: str | None = None) -> Any:
-    """Any JSON file, in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Errors call it `source`."""
+    """Parse a JSON file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Errors call it `source`."""
     data = read_bytes(path)
     try:
         return json.loads(data)
@@ -117,7 +117,7 @@ def parse_json(path: Path, source: str | None = None) -> Any:
 
 
 def read_json(path: Path, kind: str, newest: int, schema: type[Schema]) -> tuple[Schema, int]:
-    """One of our own files as the dataclass `schema`, and its version. A dataclass may raise ValueError for a value."""
+    """Read one of our files as the dataclass `schema`, with its version. `schema` may raise ValueError for a value."""
     import msgspec  # Imported here, so that a server which reads no file does not pay for it.
 
     content = parse_json(path)

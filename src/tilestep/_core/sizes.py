@@ -79,12 +79,12 @@ def exact(value: int) -> int:
 
 
 def at_least(value: Any, floor: Any) -> int:
-    """`max`, worked out at each launch. The built-in would make a plan for each side of the comparison."""
+    """Return `max(value, floor)`, computed at each launch. The built-in would make a plan for each outcome."""
     return value.at_least(floor) if isinstance(value, Size) else max(value, floor)  # type: ignore[return-value]
 
 
 def at_most(value: Any, ceiling: Any) -> int:
-    """`min`, worked out at each launch."""
+    """Return `min(value, ceiling)`, computed at each launch."""
     return value.at_most(ceiling) if isinstance(value, Size) else min(value, ceiling)  # type: ignore[return-value]
 
 

@@ -38,12 +38,12 @@ class TunedKey(NamedTuple):
 
     @classmethod
     def of(cls, card: str, kernel: str, shape: object) -> "TunedKey":
-        """From a dataclass of what the tiles depend on."""
+        """Build the key from `shape`, a dataclass of the sizes that the tiles depend on."""
         return cls(card, kernel, " ".join(f"{name}={value}" for name, value in vars(shape).items()))
 
     @property
     def folded(self) -> "TunedKey":
-        """What keys are compared by. People type a card's name in any letter case."""
+        """The key with its card's name in lower case, for comparing. People type that name in any letter case."""
         return self._replace(card=self.card.casefold())
 
 

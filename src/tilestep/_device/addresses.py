@@ -40,7 +40,7 @@ def locate(
 
 @triton.jit
 def locate_part(part: "tl.tuple", table_ptr: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, ...]:
-    """`locate`, from a `PartArgs`. Triton for Ascend has no tuples, so its kernels call `locate` themselves.
+    """Call `locate` with a `PartArgs`. Triton for Ascend has no tuples, so its kernels call `locate` themselves.
 
     If the part `has_shared`, a negative expert is the shared one.
     """

@@ -18,7 +18,7 @@ def place_in_cluster(SIZE: tl.constexpr, PTX: tl.constexpr) -> tuple[tl.tensor, 
 
 @triton.jit
 def cluster_arrive(SIZE: tl.constexpr, PTX: tl.constexpr) -> None:
-    """This flushes no store. It tells the others only that the loads whose values were used are over."""
+    """Tell the cluster that this program has finished the loads whose values it used. No store is flushed."""
     if SIZE > 1 and PTX:
         _run("barrier.cluster.arrive.relaxed.aligned; // $0")
 

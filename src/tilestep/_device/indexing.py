@@ -39,7 +39,7 @@ def divide(values: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def gather_int32(values: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """Ascend gathers only floats. A bitcast keeps every bit, where a conversion would round above 2**24."""
+    """Gather int32 values through a bitcast, since Ascend gathers only floats and a cast rounds above 2**24."""
     return tl.gather(values.to(tl.float32, bitcast=True), places, 0).to(tl.int32, bitcast=True)
 
 

@@ -18,13 +18,13 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def pdl_release(PDL: tl.constexpr) -> None:
-    """Let the next kernel start. It runs as far as its own wait."""
+    """Trigger the next kernel's launch (`gdc_launch_dependents`). That kernel runs as far as its own wait."""
     if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
 def pdl_wait_then_release(PDL: tl.constexpr) -> None:
-    """In this order, the next kernel may read our predecessors' outputs before it waits, but not ours."""
+    """Wait, then trigger. The next kernel may then read our predecessors' outputs before it waits, but not ours."""
     pdl_wait(PDL)
     pdl_release(PDL)

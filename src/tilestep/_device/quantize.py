@@ -11,7 +11,7 @@ _ROUNDER = tl.constexpr(12582912.0)
 
 @triton.jit
 def peak_bits(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The largest magnitudes, as bits. Compared so, NaN is the largest, where a float maximum would drop it."""
+    """Return the bits of the largest magnitudes. As bits a NaN is the largest, where a float maximum would drop it."""
     return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
 
 

@@ -13,10 +13,10 @@ def load_tile(
     column_stride: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, COLUMNS] from the corner at `ptr`, with zeros past the first `rows` and `columns`."""
-    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    """Load [BLOCK_M, BLOCK_N] from the corner at `ptr`, with zeros past the first `rows` and `columns`."""
+    down, across = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
     ptrs = ptr + down.to(tl.int64) * row_stride + across.to(tl.int64) * column_stride
     return dot_operand(tl.load(ptrs, mask=(down < rows) & (across < columns), other=0))

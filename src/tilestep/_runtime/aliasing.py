@@ -31,7 +31,7 @@ class _Layout(NamedTuple):
         return self.itemsize + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     def at(self, address: int) -> Any:
-        """An array with this layout, for NumPy to reason about. It is never read."""
+        """Return an array with this layout at `address`, for NumPy's overlap test. Its memory is never read."""
         interface = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.itemsize}", "version": 3}
         return np.asarray(SimpleNamespace(__array_interface__={**interface, "data": (address, True)}))
 
@@ -65,8 +65,8 @@ def overlap_check(
     function = Function("check_overlaps", "values, sizes, addresses")
     source = function.expression
     for i in (i for i in layouts if names[i] in written):
-        for doubt in _doubts_of_itself(layouts[i]):
-            function.add(f"if {source(doubt)}: {source(_refuse_expanded)}({names[i]!r}, values[{i}])")
+        for condition in _self_overlap_conditions(layouts[i]):
+            function.add(f"if {source(condition)}: {source(_refuse_expanded)}({names[i]!r}, values[{i}])")
         for j in (j for j in layouts if names[j] not in written or j < i):
             meet = f"{source(-layouts[j].span)} < addresses[{j}] - addresses[{i}] < {source(layouts[i].span)}"
             if {names[i], names[j]} == set(in_place):
@@ -78,7 +78,7 @@ def overlap_check(
     return function.compile()
 
 
-def _doubts_of_itself(layout: _Layout) -> Iterator[Any]:
+def _self_overlap_conditions(layout: _Layout) -> Iterator[Any]:
     """Conditions that are all false if each axis steps over everything that the axes inside it span."""
     inside = layout.itemsize
     for size, stride in sorted(zip(layout.shape, layout.strides, strict=True), key=lambda axis: example_of(axis[1])):

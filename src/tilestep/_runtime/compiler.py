@@ -37,7 +37,7 @@ _watchers: list[list[Any]] = []
 
 @contextmanager
 def watch_compiles() -> Iterator[list[Any]]:
-    """Collects the kernels that are compiled, or read from Triton's disk cache, inside the block."""
+    """Collect the kernels that are compiled, or read from Triton's disk cache, inside the block. Tests use this."""
     seen: list[Any] = []
     _watchers.append(seen)
     try:
@@ -101,7 +101,7 @@ def _signature_of(launch: Launch, target: Target) -> triton_compat.Signature:
 
 
 def _check_order(items: tuple[Any, ...]) -> None:
-    """Triton 3.6 turns the constants of a nested tuple into None, unless a constant follows it or only tuples do."""
+    """Refuse a tuple whose nested constants Triton 3.6 would turn into None: a constant or only tuples must follow."""
 
     def has_constant(value: Any) -> bool:
         return any(map(has_constant, value)) if isinstance(value, tuple) else isinstance(value, Fixed)

@@ -119,7 +119,7 @@ def step(function: Any, args: Mapping[str, Any] | None) -> Step:
 
 
 def pointer(tensor: Any, aligned: bool = False) -> Any:
-    """The Pointer for one of the tensors that a planner was given, or None for None."""
+    """Return the Pointer for one of the tensors that a planner was given, or None for None."""
     return None if tensor is None else Pointer(tensor.operand, tensor.dtype, aligned)
 
 
@@ -133,7 +133,7 @@ def pointers_in(value: Any) -> Iterator[Pointer]:
 
 
 def is_aligned(tensor: Any) -> bool:
-    """Whether a tensor that a planner was given starts on a multiple of 16 bytes. An absent one does."""
+    """Return whether a planner's tensor starts on a multiple of 16 bytes. None counts as aligned."""
     return tensor is None or tensor.aligned
 
 
@@ -143,5 +143,5 @@ def stride_of(tensor: Tensor | None, axis: int = 0) -> int:
 
 
 def same_kind(model: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
-    """`items` as a tuple of `model`'s type, so that a NamedTuple keeps its names."""
+    """Return `items` as a tuple of `model`'s type, so that a NamedTuple keeps its field names."""
     return getattr(type(model), "_make", tuple)(items)

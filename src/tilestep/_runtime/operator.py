@@ -36,7 +36,7 @@ def planning() -> Iterator[None]:
 
 
 class _Plan(NamedTuple):
-    """Both functions take what `read_call` gives: the values, the changing sizes and the addresses."""
+    """What an operator runs for one size class. Both functions take a call's values, changing sizes and addresses."""
 
     check_overlaps: Callable[..., None]
     run: Callable[..., object]

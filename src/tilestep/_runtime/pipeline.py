@@ -17,7 +17,7 @@ _SCRATCH_ALIGNMENT = 128
 
 
 class Pipeline:
-    """A planner adds launches to it. Grids, scratch and run-time arguments may depend on the sizes of the batch.
+    """The launches and scratch that a planner builds for a call. Grids and arguments may depend on the batch's sizes.
 
     `static_weights` is the caller's word that no kernel which may still be running writes the weights.
     """
@@ -30,7 +30,7 @@ class Pipeline:
         self._writes: list[set[object]] = []  # For each launch, what it declared.
 
     def scratch(self, dtype: torch.dtype, count: int, aligned: bool = True) -> Pointer:
-        """Room for `count` elements. All of a call's scratch is one allocation."""
+        """Reserve scratch for `count` elements. All of a call's scratch is one allocation."""
         offset, nbytes = self.scratch_bytes, round_up(at_least(count, 1) * dtype.itemsize, _SCRATCH_ALIGNMENT)
         self.scratch_bytes = offset + nbytes
         return Pointer(None, dtype, aligned, offset, nbytes)
@@ -85,7 +85,7 @@ def grid_stride_launch(
 
 
 def _identity(region: Pointer) -> object:
-    """A tensor may have several Pointers, and a region of scratch has one."""
+    """Return a key for the memory behind a Pointer. A tensor may have several Pointers, and scratch has one."""
     return region if region.operand is None else region.operand
 
 

@@ -1,4 +1,4 @@
-"""Finding the plan for a call. A plan holds no tensor, and serves a whole size class.
+"""The cache of plans, and the look-up of a call's plan. A plan serves a whole size class, and keeps no tensor alive.
 
 The look-up has two levels. A call's signature is what never changes for a layer: dtypes, devices, options and the
 shapes of the weights. Within a signature, the guards that the planner recorded tell the size classes apart.
@@ -26,14 +26,14 @@ class Bundle:
     """An argument that holds tensors of its own, as `ExpertWeights` does."""
 
     def _operands(self) -> Sequence[Any]:
-        """Its tensors, and whatever else a plan depends on."""
+        """Return the bundle's tensors, and every other value that a plan depends on."""
         raise NotImplementedError
 
     def _operand_names(self) -> Sequence[str]:
         raise NotImplementedError
 
     def _for_planner(self, operands: Sequence[Any]) -> "Bundle":
-        """A copy that holds these stand-ins for its `_operands`."""
+        """Return a copy of the bundle that holds these stand-ins in place of its `_operands`."""
         raise NotImplementedError
 
     def _pack(self) -> Packed:
@@ -105,7 +105,7 @@ class _SizeClasses(NamedTuple):
 
 
 class PlanCache(Generic[Plan]):
-    """Finding a plan takes no lock, so it never waits for a thread that is planning or compiling."""
+    """One operator's plans. A look-up takes no lock, so it never waits for a thread that is planning or compiling."""
 
     def __init__(self) -> None:
         self._signatures: dict[tuple[object, ...], _SizeClasses] = {}

@@ -24,7 +24,7 @@ class BackendError(Unsupported):
 
 @dataclass(frozen=True)
 class Target:
-    """What tiles are chosen for, and kernels compiled for."""
+    """The device that tiles are chosen for and kernels are compiled for."""
 
     name: str
     vendor: str  # Triton's "cuda", "hip" or "npu", or "interpreter".
@@ -142,7 +142,7 @@ def _import_triton(backend: str, oldest: tuple[int, int]) -> ModuleType:
 
 
 def _triton_compat() -> ModuleType:
-    """Imported late, since it imports Triton."""
+    """Import `triton_compat` on first use, since it imports Triton and tilestep must load without that."""
     return importlib.import_module("tilestep._runtime.triton_compat")
 
 

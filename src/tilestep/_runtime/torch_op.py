@@ -42,7 +42,7 @@ class TorchOp:
         self._op = getattr(torch.ops.tilestep, name).default
 
     def trace(self, values: Sequence[Any]) -> None:
-        """Record a call in the graph that torch.compile is building. Its outputs must be allocated."""
+        """Record a call, whose outputs are already allocated, in the graph that torch.compile is building."""
         arguments: list[Any] = []
         for value, bundle in zip(values, self._bundles, strict=True):
             if bundle is None:

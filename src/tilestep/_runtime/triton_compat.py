@@ -75,13 +75,13 @@ def compile_kernel(kernel: Any, signature: Signature, target: Any, options: dict
 
 
 def claim_shared_memory(binary: Any, nbytes: int) -> None:
-    """Launch a binary that is not yet loaded with at least this much. It only affects speed, so it may do nothing."""
+    """Make a binary that is not yet loaded take at least `nbytes` of shared memory. An untested Triton skips this."""
     if has_tested_launcher() and binary.metadata.shared < nbytes:
         _change_launch(binary, shared=nbytes)
 
 
 def launch_in_clusters(binary: Any, size: int) -> None:
-    """Start `size` programs for each place in the grid. Compiling for that would split each tensor among them."""
+    """Make a binary start `size` programs for each place in the grid. Compiling with `num_ctas` would split tensors."""
     _change_launch(binary, num_ctas=size)
 
 
@@ -107,24 +107,24 @@ def report_compilation(kernel: Any, signature: Signature, device: int | None, op
 
 
 def has_tested_launcher() -> bool:
-    """Any other release takes Triton's public path, `binary[grid](*arguments)`, which costs the host a little more."""
+    """Return whether we may call this Triton's launcher directly. Others take the slower `binary[grid](*arguments)`."""
     return release(triton.__version__) in TESTED_LAUNCHERS
 
 
 def launcher(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """A binary's launcher, and what that takes between the stream and the kernel's arguments. It gets no hooks."""
+    """Return a binary's launcher, and its arguments between the stream and the kernel's own. Launch hooks are None."""
     return binary.run, (binary.function, binary.packed_metadata, None, None, None)
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
     # The interpreter patches Triton's modules while it runs, and NumPy would warn of NaN in masked lanes.
-    with _interpreting, np.errstate(all="ignore"), _mended_interpreter():
+    with _interpreting, np.errstate(all="ignore"), _patched_interpreter():
         kernel[grid](*arguments)
 
 
 @contextmanager
-def _mended_interpreter() -> Iterator[None]:
-    """Three changes to the interpreter, for one launch. A Triton without these private names runs as it is."""
+def _patched_interpreter() -> Iterator[None]:
+    """Patch three faults of Triton's interpreter for one launch. A Triton without these private names is left alone."""
     from triton.runtime import interpreter
 
     if not all(hasattr(interpreter, name) for name in ("_patch_lang", "_implicit_cvt", "interpreter_builder")):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from tilestep._core.files import FileError
-from tilestep.cli.console import SPEAKS, err, out, progress_bar, ready, step
+from tilestep.cli.console import IS_RANK_ZERO, err, out, progress_bar, ready, step
 from tilestep.cli.options import FORMAT_HELP, Backend, Device, Family, OneFamily, RankCount, chosen_format, path_option
 from tilestep.cli.outputs import check_outputs, refuse
 from tilestep.cli.runner import runner
@@ -90,12 +90,12 @@ def bench(
         cases = _chosen([(getattr(c, "family", ""), c.label, c) for c in cases], None if ranks else family, match)
         run = _time(cases, family, ranks, machine, draft)
     _show(run)  # The table comes first, since the disk may be full.
-    if json is not None and SPEAKS:
+    if json is not None and IS_RANK_ZERO:
         report.write_results(json, machine, run.results)
         if draft is not None and draft != json:
             draft.unlink(missing_ok=True)
     wrong = any(OURS in result.failures for result in run.results)
-    if plot is not None and SPEAKS and not wrong:  # A picture has no place for the cases that failed.
+    if plot is not None and IS_RANK_ZERO and not wrong:  # A picture has no place for the cases that failed.
         save_figure(plot, draw(run))
         out.print(f"drew {plot}")
     raise typer.Exit(1 if wrong else 0)
@@ -115,7 +115,7 @@ def _cases(on_gpu: bool, quick: bool, layer: Path | None, ranks: int | None) -> 
 
 
 def _chosen(rows: Sequence[tuple[str, str, Row]], family: Family | None, match: str) -> list[Row]:
-    """Each row comes after its family and its name."""
+    """Select rows by family and by `--match`. Each of `rows` is a family, a case's name and the row itself."""
     if not (rows := [row for row in rows if family in (None, row[0])]) and family is not None:
         raise ValueError(f"there is no {family.value} case")
     if not (chosen := [row for _, name, row in rows if match.lower() in name.lower()]):
@@ -130,7 +130,7 @@ def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machin
             step(progress, case.label)
             job = (parallel.bench_job, case, machine) if ranks else (measure, case, machine.device, machine.backend)
             results.append(run(*job)[0])
-            if draft is not None and SPEAKS:
+            if draft is not None and IS_RANK_ZERO:
                 with suppress(FileError):  # The run goes on, and the last attempt to store it reports the fault.
                     report.write_results(draft, machine, results, complete=False)
             step(progress, advance=1)

@@ -12,18 +12,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from tilestep._runtime.tuned import active_table
 from tilestep.harness.measure.machine import Machine
 
-# Under torchrun every rank runs the command, and the first speaks for all.
-SPEAKS = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+# Under torchrun every rank runs the command, and only rank 0 prints.
+IS_RANK_ZERO = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
 # A name that the user chose, such as "16:100:64" or "[bold]", is only text.
 _PLAIN: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
-out = Console(**_PLAIN, quiet=not SPEAKS, width=None if sys.stdout.isatty() else 140)
+out = Console(**_PLAIN, quiet=not IS_RANK_ZERO, width=None if sys.stdout.isatty() else 140)
 err = Console(**_PLAIN, stderr=True, soft_wrap=True)
 
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Progress]:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=err, transient=True, disable=not (err.is_terminal and SPEAKS)) as progress:
+    with Progress(*columns, console=err, transient=True, disable=not (err.is_terminal and IS_RANK_ZERO)) as progress:
         progress.add_task("", total=total)
         yield progress
 

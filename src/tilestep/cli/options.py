@@ -28,12 +28,12 @@ FORMAT_HELP = f"The experts' weights: {', '.join(FORMATS)}."
 
 
 def path_option(*names: str, help: str) -> Any:
-    """A shell does not expand the ~ in `--json=~/run.json`."""
+    """Declare a path option that expands ~, which a shell does not do in `--json=~/run.json`."""
     return typer.Option(*names, help=help, parser=expanded, metavar="PATH")
 
 
 def format_option(name: str, **sizes: Any) -> WeightFormat:
-    """Every command takes bf16, which is serve-bench's word for unquantised weights."""
+    """Parse --format. Every command also takes bf16, which is serve-bench's word for unquantised weights."""
     return format_named("float" if name.lower() == "bf16" else name, "--format", **sizes)
 
 

@@ -11,7 +11,7 @@ from tilestep.harness.measure.machine import Machine
 
 @contextmanager
 def runner(ranks: int | None, family: Family | None, machine: Machine) -> Iterator[Callable[..., list[Any]]]:
-    """Runs a job here, or on every rank, and lists the results."""
+    """Yield a function that runs a job here, or on every rank, and lists the results."""
     if ranks is None:
         yield lambda job, *arguments: [job(*arguments)]
         return

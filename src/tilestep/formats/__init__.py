@@ -42,7 +42,7 @@ def format_of(codes: Tensor, block_shape: Sequence[int] | None = None) -> Weight
 
 
 def format_named(name: object, argument: str = "format", **options: Any) -> WeightFormat:
-    """From a user's word. It takes those of the `options` that are its fields."""
+    """Return the format that a user's word names, with those of the `options` that are its fields."""
     format = FORMATS.get(_ALIASES.get(name.lower(), name.lower())) if isinstance(name, str) else None
     if format is None:
         raise Unsupported(f"{argument} is {name!r}; expected one of {', '.join(map(repr, [*FORMATS, *_ALIASES]))}")

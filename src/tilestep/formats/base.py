@@ -1,4 +1,4 @@
-"""What the MoE needs to know of a weight format."""
+"""`WeightFormat`, the interface through which the experts and the projections store and multiply quantised weights."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -47,7 +47,7 @@ class RowGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """How a matrix is stored and multiplied. A format holds no tensor, and its fields are integers.
+    """How a matrix is stored and multiplied. A format only describes tensors, and its fields are integer sizes.
 
     A matrix is stored as one or more parts: the codes, with a row for each output, and then perhaps their scales.
     `suffixes` names the parts, so that with ("", "_scale") a layer has the tensors w13, w2, w13_scale and w2_scale.
@@ -97,7 +97,7 @@ class WeightFormat(ABC):
             )
 
     def check_scales(self, name: str, scales: Tensor) -> None:
-        """Raise ValueError if a finite scale is too large for the kernels. It may wait for the device."""
+        """Raise Unsupported if a finite scale is too large for the kernels. This check may wait for the device."""
         if self.scale_limit_log2 is None or scales.is_meta:
             return
         sizes = self.scale_values(scales).abs()

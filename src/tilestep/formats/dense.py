@@ -34,7 +34,7 @@ class Dense(WeightFormat):
         return parts[0].to(dtype)
 
     def grouped_matmul(self, rows: Tensor, scales: Tensor | None, groups: Sequence[RowGroup], matrix: Matrix) -> Tensor:
-        """A CPU multiplies a few rows fastest if it widens no 16-bit weight, but then rounds the sums to 16 bits.
+        """Multiply the groups. A CPU is fastest on a few rows if it widens no weight, but then rounds sums to 16 bits.
 
         So it rounds them in every batch, unless a bias is still to be added. Those beyond fp16's range are kept, since
         a gate may be that large.

@@ -23,7 +23,7 @@ def _encode(scaled: Tensor, k: int) -> Tensor:
 
 
 def _decode(words: Tensor, k: int, dtype: torch.dtype) -> Tensor:
-    """An e2m1's bits, moved into an fp16, are 2**-14 of it."""
+    """Return the values of packed e2m1 codes. An e2m1's bits, moved into an fp16, are 2**-14 of it."""
     codes = unpack(words, k).short()
     return ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16).to(dtype).mul_(2**14)
 
@@ -36,7 +36,7 @@ class _E2m1(FourBit):
 
 
 class Mxfp4(_E2m1):
-    """A scale is a byte e that stands for 2**(e - 127)."""
+    """MXFP4: e2m1 weights in groups of 32, whose scale is a byte e that stands for 2**(e - 127)."""
 
     name = "mxfp4"
     group_size = 32
@@ -63,7 +63,7 @@ class Mxfp4(_E2m1):
 
 
 class Nvfp4(_E2m1):
-    """The second scale is one number for a projection. It is kept for each row, since gate and up have their own."""
+    """NVFP4: e2m1 in groups of 16 with e4m3 scales. A second scale is kept by row, since gate and up have their own."""
 
     name = "nvfp4"
     group_size = 16

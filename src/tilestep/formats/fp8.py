@@ -18,7 +18,7 @@ _TOLERANCE, _MEDIAN_TOLERANCE = 0.04, 0.015
 
 
 def widen(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    """`codes.to(dtype)`, which is slow on a CPU. An e4m3's bits, moved into an fp16, are 1/256 of it."""
+    """Return `codes.to(dtype)`, but faster on a CPU. An e4m3's bits, moved into an fp16, are 1/256 of it."""
     if not codes.is_cpu:
         return codes.to(dtype)
     bits = codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
@@ -39,7 +39,7 @@ class Fp8(RowScaled):
 
 @dataclass(frozen=True)
 class Fp8Block(WeightFormat):
-    """Gate and up have their own blocks, gate's first. Two times 192 rows in blocks of 128 have 4 rows of scales."""
+    """e4m3 with a scale for each block, gate's before up's. 2 x 192 rows in blocks of 128 have 4 rows of scales."""
 
     name = "fp8_block"
     code_dtypes = (E4M3,)

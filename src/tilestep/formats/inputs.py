@@ -46,5 +46,5 @@ def in_groups(values: Tensor, size: int) -> Tensor:
 
 
 def scale_groups(values: Tensor, scales: Tensor, size: int) -> Tensor:
-    """Each group of `size` columns times its scale. It may overwrite `values`."""
+    """Multiply each group of `size` columns by its scale, in place where `values` needs no padding."""
     return in_groups(values, size).mul_(scales[..., None].to(values.dtype)).flatten(1)[:, : values.shape[1]]

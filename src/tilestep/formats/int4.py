@@ -21,13 +21,13 @@ GROUP_SIZES = (16, 32, 64, 128, WHOLE_ROW)
 
 
 def our_group_size(size: int) -> int:
-    """A checkpoint's group of another size, such as 96, becomes several of a size that we have."""
+    """Return the group size that serves a checkpoint's. A group of 96, for example, becomes three of 32."""
     return size if size == WHOLE_ROW else math.gcd(size, 128)
 
 
 @dataclass(frozen=True)
 class Int4(FourBit):
-    """A weight is (nibble - zero) x scale. A row's last group may be short."""
+    """int4 in groups, where a weight is (nibble - zero) x scale. A row's last group may be short."""
 
     name = "int4"
     scale_limit_log2 = 26

@@ -44,7 +44,7 @@ class Int8(RowScaled):
     tolerance = 1 / 127
 
     def grouped_matmul(self, rows: Tensor, scales: Tensor | None, groups: Sequence[RowGroup], matrix: Matrix) -> Tensor:
-        """Most codes are far below 127, so rows of several thousand are usually exact in fp32 too."""
+        """Multiply in fp32 where that is exact. Most codes are far below 127, so it usually is even for long rows."""
         if not (rows.is_cpu and _has_int8_dot()):
             floats = rows.float()
             if matrix.k <= _EXACT_TERMS or floats.abs().sum(1).max() <= _EXACT_SUM // 128:
@@ -52,7 +52,7 @@ class Int8(RowScaled):
         return super().grouped_matmul(rows, scales, groups, matrix)
 
     def matmul(self, rows: Tensor, parts: Sequence[Tensor], matrix: Matrix, out: Tensor, spare: Tensor) -> None:
-        """The rows are int8, or fp32 if all their sums are exact in it."""
+        """Store the scaled product in `out`. The rows are int8, or fp32 if all their sums are exact in it."""
         codes, scales = parts
         multiply = widened_matmul if rows.is_floating_point() else _exact_matmul
         torch.mul(multiply(rows, codes, out, spare), scales.flatten().float(), out=out)
@@ -60,12 +60,12 @@ class Int8(RowScaled):
 
 @cache
 def _has_int8_dot() -> bool:
-    """Without VNNI, `torch._int_mm` is several times slower than an fp32 matmul of the widened operands."""
+    """Return whether the CPU has VNNI. Without it, `torch._int_mm` is several times slower than an fp32 matmul."""
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_vnni_supported", bool)())
 
 
 def _exact_matmul(rows: Tensor, codes: Tensor, out: Tensor, spare: Tensor) -> Tensor:
-    """The integer product, as a new int32 tensor. It overwrites `out` and `spare`."""
+    """Return the integer product as a new int32 tensor, using `out` and `spare` as scratch."""
     if rows.is_cpu and _has_int8_dot() and codes.is_contiguous() and min(codes.shape) > 1:
         return torch._int_mm(rows, codes.t())
     acc = torch.zeros_like(out, dtype=torch.int32)

@@ -16,7 +16,7 @@ from tilestep.formats.int8 import RowScaled
 
 
 class WeightOnly(WeightFormat):
-    """The kernels widen the codes to the activations' dtype, which holds them exactly, and scale the sums in fp32."""
+    """A format whose kernels widen the codes exactly to the activations' dtype, and scale the sums in fp32."""
 
     tolerance: ClassVar[float] = 0
     median_tolerance: ClassVar[float] = 0
@@ -33,7 +33,7 @@ class _RowsWeightOnly(WeightOnly):
 
 
 class Int8W8A16(_RowsWeightOnly, RowScaled):
-    """The kernels for a few tokens would spill registers as they widened its codes, so it takes the tiled ones."""
+    """Weight-only int8 with a scale for each row. It has no matvec kernels, which would spill as they widened it."""
 
     name = "int8_w8a16"
     code_dtypes = (torch.int8,)
@@ -49,7 +49,7 @@ class Fp8BlockW8A16(WeightOnly, Fp8Block):
 
 @dataclass(frozen=True)
 class Int8GroupW8A16(WeightOnly):
-    """Each row has a scale for each group of inputs. Its last group may be short."""
+    """Weight-only int8 with a scale for each group of inputs in a row. A row's last group may be short."""
 
     name = "int8_group_w8a16"
     code_dtypes = (torch.int8,)

@@ -44,7 +44,7 @@ class Case(ABC):
 
     @abstractmethod
     def expected(self, arguments: Arguments) -> Any:
-        """The oracle's answer. Ask before `run`, which may change its arguments."""
+        """Return the oracle's answer. Call this before `run`, which may change its arguments."""
 
     @abstractmethod
     def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
@@ -52,7 +52,7 @@ class Case(ABC):
 
     @property
     def runs_on_ascend(self) -> bool:
-        """If not, the "ascend" back end must refuse it."""
+        """Whether the "ascend" back end serves the case. If it does not, it must refuse it."""
         return True
 
     def shortened(self, arguments: Arguments, tokens: int) -> tuple["Case", Arguments]:

@@ -12,7 +12,7 @@ GATHERS = ("direct", "windowed")
 
 
 class Sharding(NamedTuple):
-    """Context parallelism. The ranks store `interleave` tokens each, in turn."""
+    """How context parallelism shards a sequence: the ranks store `interleave` tokens each, in turn."""
 
     size: int = 1
     rank: int = 0

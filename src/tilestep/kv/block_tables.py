@@ -26,7 +26,7 @@ from tilestep.kv.arguments import (
     check_gather_call,
     check_sharding,
 )
-from tilestep.kv.staging import UNSET, Records
+from tilestep.kv.staging import UNSET, StagedWrites
 
 _MAX_GROUPS = 256
 # Tables and rows of slots start on 128 bytes, which some attention kernels assume.
@@ -90,8 +90,8 @@ class BlockTables:
         slots = torch.full((count, room), PAD_SLOT, dtype=slot_dtype, device=self.device)
         self.slot_mappings = slots[:, : self.max_num_batched_tokens]
 
-        self._records = Records(self.max_num_reqs, capacities, self._ratios)
-        self._write: Callable[[Records], None]
+        self._records = StagedWrites(self.max_num_reqs, capacities, self._ratios)
+        self._write: Callable[[StagedWrites], None]
         self._layout: Tensor | None = None
         if target is None or not count:
             target, self._write = None, partial(torch_backend.write_tables, self._groups, self._ratios, self._storage)
@@ -180,12 +180,12 @@ class BlockTables:
         return self.slot_mappings.fill_(PAD_SLOT)[:, :num_tokens]
 
 
-def _check_gather_values(max_num_reqs: int, records: Records, call: GatherCall) -> None:
+def _check_gather_values(max_num_reqs: int, records: StagedWrites, call: GatherCall) -> None:
     refuse_values("idx_mapping", call.idx_mapping, call.idx_mapping >= max_num_reqs, f"a row below {max_num_reqs}")
     records.check_applied("idx_mapping", call.idx_mapping)
 
 
-def _check_slot_values(groups: Sequence[Group], records: Records, call: AllGroupsCall) -> None:
+def _check_slot_values(groups: Sequence[Group], records: StagedWrites, call: AllGroupsCall) -> None:
     records.check_applied("idx_mapping, by token, ", torch.from_numpy(torch_backend.token_requests(call)))
     torch_backend.check_slot_values(groups, call)
 
@@ -219,7 +219,7 @@ def _flags(name: str, values: Sequence[bool] | None, count: int) -> list[bool]:
 
 
 def _lay_out(requests: int, sharding: Sharding, *settings: Sequence[Any]) -> tuple[list[Group], int]:
-    """Place every group's table in one buffer. Returns the groups and the buffer's size."""
+    """Place every group's table in one buffer, and return the groups and the buffer's size."""
     groups, size = [], 0
     for index, (block, kernel_block, capacity, enabled, sharded) in enumerate(zip(*settings, strict=True)):
         own = sharding if sharded else Sharding()

@@ -28,7 +28,7 @@ def write_tables(
     GROUPS_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A job applies one record of a `Records` message to one group.
+    """Write staged block ids into the tables. A job applies one record of a `StagedWrites` message to one group.
 
     With two groups, job 3 is record 1 for group 1. If that group splits a block in two, and the record brings ids
     [5, 9] from column 3, the job writes [10, 11, 18, 19] from entry 6 of the request's row.

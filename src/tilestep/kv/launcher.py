@@ -15,7 +15,7 @@ MakeLaunch = Callable[[Sequence[Group], dict[str, Any], SlotTiles, Target], Laun
 def plan_slots(
     make: MakeLaunch, groups: Sequence[Group], call: SlotCall, gather: str | None, target: Target
 ) -> Pipeline:
-    """The variants for other sizes and strides are compiled too."""
+    """Plan the slot kernel's launch, and compile its variants for other sizes and strides too."""
     launches = {}
     for size, unit_strides in [*((size, True) for size in SIZES), ("small", False)]:
         tiles = choose_tiles(size, target)

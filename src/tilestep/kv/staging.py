@@ -16,7 +16,7 @@ from tilestep._core.intmath import next_pow2
 UNSET = -(2**31)
 
 
-class Records:
+class StagedWrites:
     """Staged appends, as the int32 message that applies them.
 
     The message is a header per append, then all the ids. A header holds the request (-1 if the append was
@@ -42,7 +42,7 @@ class Records:
         return len(self.headers) // self.header_size
 
     def check_applied(self, name: str, requests: Tensor) -> None:
-        """Refuse requests whose newest blocks have not reached the tables. Reads the device."""
+        """Refuse requests whose newest blocks have not reached the tables. This check reads the device."""
         staged = torch.tensor(list(self._pending), dtype=requests.dtype, device=requests.device)
         expected = "a request with no staged blocks; call apply_staged_writes first"
         refuse_values(name, requests, torch.isin(requests, staged), expected)
@@ -120,7 +120,7 @@ def _splits(ids: Sequence[int], ratio: int) -> bool:
     return int(min(ids)) * ratio >= UNSET and (int(max(ids)) + 1) * ratio - 1 <= INT32_MAX
 
 
-class Mailbox:
+class PinnedBufferPool:
     """Pinned buffers that a GPU reads directly. One is reused only after the launch that read it has finished."""
 
     def __init__(self, device: torch.device) -> None:

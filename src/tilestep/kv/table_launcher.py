@@ -14,7 +14,7 @@ from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep._runtime.target import Target
 from tilestep.kv import kernel_tables
 from tilestep.kv.arguments import GatherCall, Group
-from tilestep.kv.staging import Mailbox, Records
+from tilestep.kv.staging import PinnedBufferPool, StagedWrites
 
 _BLOCK = 1024
 _MAX_JOBS_PER_ROW = 64
@@ -28,7 +28,7 @@ class _WriteCall(NamedTuple):
 
 
 class TableWriter:
-    """Applies staged records to the tables of one `BlockTables`."""
+    """The launcher that applies staged writes to the tables of one `BlockTables`."""
 
     def __init__(self, groups: Sequence[Group], ratios: Sequence[int], tables: Tensor, target: Target) -> None:
         layout = [
@@ -36,22 +36,22 @@ class TableWriter:
             for group, ratio in zip(groups, ratios, strict=True)
         ]
         self._tables, self.layout = tables, torch.tensor(layout, dtype=torch.int64, device=tables.device)
-        self._mailbox = Mailbox(tables.device) if tables.is_cuda else None
+        self._pinned = PinnedBufferPool(tables.device) if tables.is_cuda else None
         self._write = Operator(_WriteCall, plan=partial(_plan_write, target), varying=("message", "num_records"))
         # This compiles now, since a warm-up step may have nothing to write.
         with planning():
             self._write(_WriteCall(tables, self.layout, torch.empty(0, dtype=torch.int32, device="cpu"), 0))
 
-    def __call__(self, records: Records) -> None:
-        if self._mailbox is not None:
-            message = self._mailbox.fill(records.message())
+    def __call__(self, records: StagedWrites) -> None:
+        if self._pinned is not None:
+            message = self._pinned.fill(records.message())
         else:
             message = torch.frombuffer(records.message(), dtype=torch.int32)
             if not self._tables.is_cpu:  # An NPU's kernels cannot read host memory.
                 message = message.pin_memory().to(self._tables.device, non_blocking=True)
         self._write(_WriteCall(self._tables, self.layout, message, records.count))
-        if self._mailbox is not None:
-            self._mailbox.sent()
+        if self._pinned is not None:
+            self._pinned.sent()
 
 
 def _plan_write(target: Target, call: _WriteCall) -> Pipeline:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilestep._core.checks import INT32_MAX, check_start_values, refuse_values
 from tilestep.kv.arguments import PAD_SLOT, GatherCall, Group, SlotCall, batch_rows
-from tilestep.kv.staging import UNSET, Records
+from tilestep.kv.staging import UNSET, StagedWrites
 
 Array = NDArray[Any]
 
@@ -26,7 +26,7 @@ class _Lookup(NamedTuple):
 
 
 def _on_host(indices: Tensor) -> Array:
-    """A copy, since a tensor that NumPy has seen can never be resized."""
+    """Copy indices into a NumPy array. Sharing their memory would keep the tensor from ever being resized."""
     return indices.to("cpu", torch.int64, copy=True).numpy()
 
 
@@ -90,7 +90,7 @@ def check_slot_values(groups: Sequence[Group], call: SlotCall) -> None:
         refuse("positions", position, too_large, f"one whose block id fits int32 and whose slot fits {dtype}")
 
 
-def write_tables(groups: Sequence[Group], ratios: Sequence[int], storage: Tensor, records: Records) -> None:
+def write_tables(groups: Sequence[Group], ratios: Sequence[int], storage: Tensor, records: StagedWrites) -> None:
     message = torch.frombuffer(records.message(), dtype=torch.int32).to(storage.device, torch.int64)
     headers = message[: records.count * records.header_size].view(records.count, -1)
     headers = headers[headers[:, 0] >= 0]

@@ -103,7 +103,7 @@ def _plan(call: LinearCall) -> Implementation:
 
 @torch.no_grad()
 def _run_packed(call: LinearCall) -> None:
-    """Activations in an odd layout pass through packed copies, so that a layer needs only one set of kernels."""
+    """Pass activations of an odd layout through contiguous copies, so that a layer needs only one set of kernels."""
     inputs = [None if rows is None else packed_like(rows).copy_(rows) for rows in (call.x, call.residual)]
     packed: Any = {"x": inputs[0], "residual": inputs[1], **dict.fromkeys(_DESTINATIONS)}
     for name, result in zip(_DESTINATIONS, _operator(call._replace(**packed)), strict=True):

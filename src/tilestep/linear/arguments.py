@@ -23,7 +23,7 @@ MAX_PROJECTIONS = 4
 
 
 class LinearCall(NamedTuple):
-    """With no projections, `out` gets the norm's result. Destinations may be None until the operator allocates them."""
+    """A call of `norm_linear` or, with no projections, `add_rms_norm`. The operator allocates outputs that are None."""
 
     x: Tensor
     residual: Tensor | None

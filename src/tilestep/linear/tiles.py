@@ -13,7 +13,7 @@ LONGEST_MATVEC = 8192  # Longer rows would not fit a program's registers.
 
 @dataclass(frozen=True)
 class MatvecTiles(Tiles):
-    """For one token. A program holds `weight_bytes` of whole rows, and never more than a block of scales has."""
+    """The tiles for one token. A program holds `weight_bytes` of whole rows, within one block of scales."""
 
     weight_bytes: int = tile_field(1024, 2**17)
     warps: int = tile_field(1, 16)
@@ -21,7 +21,7 @@ class MatvecTiles(Tiles):
 
 @dataclass(frozen=True)
 class MatmulTiles(Tiles):
-    """A program takes `block_n` outputs, `block_k_bytes` of each row a step."""
+    """The tiles for a batch. A program computes `block_n` outputs, and reads `block_k_bytes` of each row in a step."""
 
     block_n: int = tile_field(16, 256)
     block_k_bytes: int = tile_field(32, 1024)
@@ -34,7 +34,7 @@ class MatmulTiles(Tiles):
 
 @dataclass(frozen=True)
 class LinearShape:
-    """What the tiles depend on. The names of the tiles' fields are part of the tuned table's format."""
+    """The sizes that a projection's tiles depend on. Tuned tables store these field names, and those of the tiles."""
 
     outputs: int
     inputs: int
@@ -45,13 +45,13 @@ class LinearShape:
         return TunedKey.of(target.name, "linear-matvec" if self.tokens == 1 else "linear", self)
 
     def matvec_tiles(self, target: Target) -> MatvecTiles:
-        """A thread has 16 inputs, and up to 32 registers of weights. A small matrix still gives each core work."""
+        """Choose tiles in which a thread has 16 inputs and up to 32 registers of weights, and each core has work."""
         warps, nbytes = min(max(next_pow2(self.inputs) // 512, 2), 16), self.outputs * self.inputs * self.bits // 8
         share = floor_pow2(max(2 * nbytes // (3 * target.cores), 1024))
         return tuned_or(MatvecTiles(min(4096 * warps, share), warps), self.key(target))
 
     def matmul_tiles(self, target: Target) -> MatmulTiles:
-        """Two programs fit a core. A matrix with few rows splits its sums, so that no core is idle."""
+        """Choose tiles of which two programs fit a core. A matrix with few rows uses split-K, so no core is idle."""
         splits = min(floor_pow2(max(64 * target.cores // self.outputs, 1)), 8)
         stages = 4 if self.tokens <= 32 else 3
         if splits > 1 and self.bits == 8 and self.tokens == 32:  # A split of 1,024 inputs is then loaded all at once.
@@ -64,5 +64,5 @@ def block_tokens(tokens: int) -> int:
 
 
 def norm_warps(hidden: int) -> int:
-    """A thread has 8 values, or in a long row more."""
+    """Choose the norm's warps, so that a thread has 8 values, or more in a long row."""
     return min(max(next_pow2(hidden) // 256, 1), 16)

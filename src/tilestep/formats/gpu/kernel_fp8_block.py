@@ -13,7 +13,7 @@ from tilestep.formats.gpu.kernel_float import load_columns
 
 @triton.jit
 def _locate(weights: tl.tuple, expert_id: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
-    """With 192 gate rows and blocks of 128, rows 0, 128, 192 and 320 start the scales' rows 0, 1, 2 and 3."""
+    """Find the rows and their scales. With 192 gate rows and blocks of 128, rows 0, 128, 192 and 320 start blocks."""
     side: tl.constexpr = FORMAT.format.block_n
     half: tl.constexpr = weights.gate_rows
     if half == 0:

@@ -15,7 +15,7 @@ _SYMMETRIC_ZERO, _SMALL = tl.constexpr(SYMMETRIC_ZERO), tl.constexpr(2.0**-32)
 
 @triton.jit
 def _dot(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr) -> tl.tensor:
-    """A nibble q in the low bits of 0x4300 is the bf16 128 + q, and in those of 0x6400 it is the fp16 1024 + q."""
+    """Add a tile's product. A nibble q in the low bits of 0x4300 is the bf16 128 + q; in 0x6400, the fp16 1024 + q."""
     half: tl.constexpr = inputs.dtype == tl.float16
     pairs: tl.tuple = ()
     for j in tl.static_range(4):

@@ -11,7 +11,7 @@ from tilestep.formats.gpu import kernel_float
 
 @triton.jit
 def _locate(weights: tl.tuple, expert_id: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
-    """The scales are loaded here, so that their latency is hidden behind the product."""
+    """Find the expert's weights and load its scales, early enough that the product hides their latency."""
     ptr, row_stride, column_stride = locate_part(weights.parts[0], weights.table_ptr, expert_id)
     scales_ptr, scale_stride, _ = locate_part(weights.parts[1], weights.table_ptr, expert_id)
     return ptr, row_stride, column_stride, tl.load(scales_ptr + rows * scale_stride)

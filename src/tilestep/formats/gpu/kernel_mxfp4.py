@@ -11,7 +11,7 @@ from tilestep.formats.gpu.kernel_nibbles import dot_e2m1
 
 @triton.jit
 def _dot(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr) -> tl.tensor:
-    """A scale's byte is a bf16's exponent. Above 2**33 it becomes infinite."""
+    """Add a tile's product. A scale's byte is used as a bf16's exponent, so a scale above 2**33 becomes infinite."""
     exponents = tl.minimum((tiles[1].to(tl.int32) & 255) + (126 - 32), 255)
     return dot_e2m1(acc, tiles[0], (exponents << 7).to(tl.int16), inputs, FORMAT)
 

@@ -51,7 +51,7 @@ def _load_groups(
 
 @triton.jit
 def _start(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
-    """Scales are too narrow for Triton's own pipelining, so the cursor holds those of a long step a step ahead.
+    """Return the first cursor, which holds a long step's scales a step ahead. They are too narrow to be pipelined.
 
     A short step's would be passed through shared memory, as would a single column of them.
     """

@@ -10,7 +10,7 @@ _STEPS = ("locate", "find_rows", "start", "load", "dot", "advance", "finish", "b
 
 @dataclass(frozen=True, repr=False)
 class MatmulSteps:
-    """The kernel takes this as a constexpr, and calls the steps in this order:
+    """One format's jitted steps. The matmul kernel takes this object as a constexpr, and calls them in this order:
 
         expert = locate(weights, expert_id, rows, FORMAT)
         cursor = start(find_rows(expert, rows), K, BLOCK_K, FORMAT)

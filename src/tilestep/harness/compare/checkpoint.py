@@ -69,7 +69,7 @@ def _some(names: Collection[str]) -> str:
 
 
 def _check_folder(folder: Path) -> None:
-    """transformers seldom says which file it cannot parse, and passes over a damaged generation_config.json."""
+    """Name any JSON file that is damaged. transformers seldom does, and passes over a bad generation_config.json."""
     if folder.is_file():
         raise ValueError("it is a file; expected the model's folder")
     if not folder.is_dir():
@@ -93,7 +93,7 @@ def _load_tokenizer(name: str) -> Any:
 
 
 def _check_weights(name: str, config: Any) -> None:
-    """Despite `use_safetensors`, transformers unpickles a file that a config, an index or an adapter names."""
+    """Refuse pickled weights. Despite `use_safetensors`, transformers loads any that a config or an index names."""
 
     def fetch(file: str) -> str | None:
         return import_extra("transformers.utils").cached_file(name, file, _raise_exceptions_for_missing_entries=False)

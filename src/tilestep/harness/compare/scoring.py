@@ -54,7 +54,7 @@ def compare(
     machine: Machine,
     step: Callable[[str], None],
 ) -> ModelScores:
-    """`step` is told of each of the four stages as it starts."""
+    """Score the model as it is and patched. `step` is called as each of the four stages starts."""
     step("loading the model")
     model, tokenizer, unused = load_model(name, machine.device)
     tokens = tokenizer(text, return_tensors="pt").input_ids[0, :max_tokens].to(machine.device)
@@ -84,7 +84,7 @@ def compare(
 
 
 def _quantize(model: Any, format: str, machine: Machine) -> Patch:
-    """A patch holds the new experts beside the float ones until it is done. The host may have room for that."""
+    """Patch the model, on the host if the card lacks room for the new experts beside the float ones."""
     backend = None if machine.backend == choose_backend(None, machine.device) else machine.backend
     with suppress(torch.OutOfMemoryError):
         return patch(model, format, backend=backend)
@@ -116,7 +116,7 @@ class _Trial:
 
     @torch.no_grad()
     def run(self, who: str) -> Scores:
-        """Raises for NaN, whose argmax would pass for a token on which two broken models agree."""
+        """Score and generate. A NaN raises, since its argmax would pass for a token on which broken models agree."""
         if self.tokens.is_cuda:  # Compilation and the libraries' start-up are not the model's speed.
             self._score()
             self._generate(2)

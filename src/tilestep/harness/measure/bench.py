@@ -22,7 +22,7 @@ _EAGER_BELOW_US = 50  # A longer kernel hides the host's time.
 
 @dataclass
 class Result:
-    """Times are microseconds a call: on a GPU from a replayed graph, and elsewhere by the wall clock."""
+    """One case's times, in microseconds a call: on a GPU from a replayed graph, and elsewhere by the wall clock."""
 
     family: str
     case: str

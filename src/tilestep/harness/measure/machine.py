@@ -42,7 +42,7 @@ class Machine:
 
     @property
     def target(self) -> Target | None:
-        """Raises if the back end cannot serve the device."""
+        """The kernels' target, or None for PyTorch. Reading it raises if the back end cannot serve the device."""
         return kernel_target(self.backend, self.device)
 
     @property
@@ -67,7 +67,7 @@ class Machine:
 
 
 def _has_npu() -> bool:
-    """Where torch-npu is installed, torch has loaded it by itself."""
+    """Return whether there is an NPU. Where torch-npu is installed, torch has loaded it by itself."""
     return hasattr(torch, "npu") and torch.npu.is_available()
 
 

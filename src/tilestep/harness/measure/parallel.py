@@ -68,7 +68,7 @@ def bench_cases(ranks: int, on_gpu: bool, quick: bool) -> list[ParallelCase]:
 
 
 def bench_job(case: ParallelCase, machine: Machine) -> Result:
-    """Every method is checked, then timed by its slowest rank. All ranks make the same number of calls."""
+    """Check every method, and then time it by its slowest rank. All ranks make the same number of calls."""
     device, ranks, result = _own_device(machine), Ranks.of(None), Result("moe", case.label)
     on_gpu = device.type == "cuda"
     for method in CommMethod:

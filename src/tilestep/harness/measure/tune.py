@@ -30,7 +30,7 @@ class Outcome:
 
 
 def run_search(search: Search, machine: Machine, trial: Callable[..., float], tried: Callable[[], None]) -> Outcome:
-    """`trial` is `time_candidate` in a `Worker`. `tried` is called once per candidate, the starting one included."""
+    """Find the fastest tiles. `trial` is `time_candidate` in a `Worker`, and `tried` is called for each candidate."""
     time = partial(trial, search.case, machine, search.key)
     start = asdict(search.start)
     try:

@@ -46,7 +46,7 @@ class Config:
 
     @classmethod
     def find(cls, name: str) -> "Config":
-        """A file or a folder, else a preset, else a name on the hub."""
+        """Read the config that `name` means: a file or a folder, else a preset, else a model on the hub."""
         if name and os.path.lexists(path := expanded(name)):
             path = path / _FILE if path.is_dir() else path
             return cls._read(path, str(path), partial(_beside, path))
@@ -134,7 +134,7 @@ def _json_object(path: Path, source: str, kind: str) -> dict[str, Any]:
 
 
 def _beside(config: Path, file: str) -> Path | None:
-    """A config under another name is not in its model's folder."""
+    """Find `file` in the model's folder. A config that is not called config.json is taken to have no folder."""
     return config.with_name(file) if config.name == _FILE and config.with_name(file).exists() else None
 
 

@@ -60,7 +60,7 @@ def _heads(config: Config) -> HeadSizes:
 
 
 def _mentions_a_conv(values: object) -> bool:
-    """Whether a key at any depth does. A quantised model's "modules_to_not_convert" does not count."""
+    """Return whether a key at any depth names a conv. A quantised model's "modules_to_not_convert" does not count."""
     return isinstance(values, dict) and any(
         value is not None and (bool(re.search("conv(?!er)", key)) or _mentions_a_conv(value))
         for key, value in values.items()
@@ -99,7 +99,7 @@ def _gated_delta(config: Config) -> tuple[int, int]:
 
 
 def _kimi_delta(config: Config) -> tuple[int, int]:
-    """q, k and v are equally wide. The published configs nest their sizes, and transformers' own do not."""
+    """Size Kimi's conv, whose q, k and v are equally wide. Published configs nest the sizes; transformers' do not."""
     keys = ("linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim")
     if config.has(_KIMI):
         config, keys = config.section(_KIMI), ("num_heads", "head_dim", "short_conv_kernel_size")
@@ -117,7 +117,7 @@ def _mamba(config: Config) -> tuple[int, int]:
 
 
 def _mamba2(config: Config) -> tuple[int, int]:
-    """B and C pass through the conv too."""
+    """Size Mamba 2's conv, through which B and C pass too."""
     if config.family == "nemotron_h":
         inner = config.number("mamba_num_heads") * config.number("mamba_head_dim")
     elif config.family == "falcon_h1":

@@ -48,7 +48,7 @@ class Share:
 
     @classmethod
     def of(cls, config: Config, tp: int = 1, ep: int = 1) -> "Share":
-        """`tp` divides the channels and heads, and `ep` the experts. What is left of `tp` divides each expert."""
+        """Divide a model. `tp` divides channels and heads, `ep` the experts, and the rest of `tp` each expert."""
         mixers, (experts, experts_left_out) = read_mixers(config), read_experts(config)
         if tp % ep and ep % tp:
             raise ValueError(f"--tp is {tp} and --ep is {ep}; expected one to be a multiple of the other")
@@ -84,7 +84,7 @@ class Share:
         return [*lines, *(f"left out: {what}" for what in self.left_out)]
 
     def check_room(self, device: torch.device) -> None:
-        """A GPU that runs out of memory says so, but a host kills the process."""
+        """Refuse a layer that the host's memory cannot hold. A GPU would say so, but a host kills the process."""
         if device.type != "cpu" or self.experts is None or not hasattr(os, "sysconf"):
             return
         # The layer in int8, and in bf16 for the baselines, with room to make it.
@@ -96,7 +96,7 @@ class Share:
             )
 
     def parts(self, requests: int, length: int, format: str | Mapping[str, int]) -> list[StepCall]:
-        """`format` is the key of the experts' format, or the number of layers that have each."""
+        """List the calls of both steps. `format` is the experts' format, or the number of layers that have each."""
         if requests * length > _MOST_TOKENS:
             raise ValueError(f"--requests times --prompt-tokens is {requests * length}; expected up to {_MOST_TOKENS}")
         parts = []
@@ -145,7 +145,7 @@ def totals(parts: Sequence[StepCall], results: Sequence[Result]) -> list[Result]
 
 
 def _summed(label: str, terms: Sequence[tuple[int, Result]]) -> Result:
-    """Only a baseline that ran every term has a sum. A tuned one runs as it comes where there is nothing to tune."""
+    """Add up each baseline that ran every term. A tuned one counts its plain time where there is nothing to tune."""
     total = Result(TOTALS, label)
     for name in dict.fromkeys(name for _, result in terms for name in result.times):
         times = [result.times.get(name, result.times.get(name.removesuffix(" tuned"))) for _, result in terms]

@@ -47,7 +47,7 @@ def save_figure(path: Path, figure: Any) -> None:
 
 
 def draw(run: Run) -> Any:
-    """A matplotlib figure. It needs no display, and leaves pyplot's state alone."""
+    """Draw a run as a matplotlib figure, which needs no display and leaves pyplot's state alone."""
     panels = _panels(run.results)
     if not 0 < sum(map(len, panels)) <= _MOST_ROWS:
         raise ValueError(f"there are {sum(map(len, panels))} timed cases to draw; expected 1 to {_MOST_ROWS}")
@@ -72,7 +72,7 @@ def draw(run: Run) -> Any:
 
 
 def _panels(results: Sequence[Result]) -> list[Panel]:
-    """Cases with a limit and those without cannot share an axis."""
+    """Group the results into panels by family. Cases with a limit and those without cannot share an axis."""
     panels: dict[tuple[str, bool], Panel] = {}
     for result in results:
         if result.times:
@@ -115,7 +115,7 @@ def _draw_panel(axis: Any, rows: Panel, styles: dict[str, tuple[str, str]]) -> N
 
 
 def _scale(axis: Any) -> None:
-    """Logarithmic, with plain numbers, and more of them where the range is short."""
+    """Make the x axis logarithmic, with plain numbers, and more of them where the range is short."""
     ticker = import_extra("matplotlib.ticker")
     axis.set_xscale("log")
     low, high = axis.get_xlim()

@@ -35,7 +35,7 @@ class Row:
 
     @property
     def speedups(self) -> list[float]:
-        """For each repeat, in which both sides had the same prompts. Above 1, the plugin is better."""
+        """The speed-up in each repeat, in which both sides had the same prompts. Above 1, the plugin is better."""
         pairs = list(zip(self.values.get(STOCK, ()), self.values.get(PLUGIN, ()), strict=False))
         if self.label in (_CACHED, _LAUNCHES, LAYER_LAUNCHES) or not all(map(all, pairs)):
             return []

@@ -21,7 +21,7 @@ _SMALLEST_EFFECT = 0.02
 
 @dataclass
 class LogProbs:
-    """Those of some fixed tokens, at each step of a few requests whose next token is dictated."""
+    """The log probabilities of some fixed tokens, at each step of a few requests whose next token is dictated."""
 
     together: list[float]
     alone: list[float]  # The same requests, one at a time. The difference is the server's own rounding.
@@ -55,7 +55,7 @@ class Verdict(NamedTuple):
 
 
 def ask_log_probs(server: Server, vocabulary: int, accepts_any_draft: bool) -> LogProbs:
-    """With synthetic acceptance a draft may be any token, so only the steps before any draft count."""
+    """Collect a server's log probabilities. If it accepts any draft, only the steps before the first draft count."""
     counted = 2 if accepts_any_draft else _STEPS
     tokens = partial(random_tokens, random.Random(0), vocabulary)
     watched, (dictated,) = sorted(set(tokens(_WATCHED_TOKENS))), tokens(1)

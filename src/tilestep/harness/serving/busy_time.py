@@ -52,7 +52,7 @@ def _total(kernels: list[tuple[str, int]]) -> int:
 
 
 def _delta_rule_layer(step: list[tuple[str, int]]) -> dict[str, float]:
-    """From one recurrence to the next is one whole layer, unless an attention layer lies between and adds launches."""
+    """Measure one layer, from one recurrence to the next. Spans that an attention layer lengthens are left out."""
     places = [place for place, (name, _) in enumerate(step) if _RECURRENCE.search(name)]
     if not (layers := [step[first:end] for first, end in pairwise(places)]):
         return {}

@@ -34,7 +34,7 @@ class Driver:
         return cls(server, client, server.call("tilestep_describe"), round(seconds, 1))
 
     def check_lengths(self, loads: list[Load]) -> None:
-        """`vllm bench serve` would report only "Bad Request"."""
+        """Refuse a load that is too long for the server. `vllm bench serve` would report only "Bad Request"."""
         for load in loads:
             if load.tokens > (most := self.about["max_model_len"]):
                 raise ValueError(f"the load {load.name} needs {load.tokens} tokens, and --max-model-len is {most}")
@@ -81,7 +81,7 @@ class Driver:
         return profile if profile.launches else None  # Another profiler, or the driver, may keep the card from us.
 
     def routing(self, load: Load) -> Routing | None:
-        """None for a model with no experts, or with a kernel that routes for itself."""
+        """Count the experts that a step takes, or return None if there are none or a kernel routes for itself."""
         if not self.server.call("tilestep_start_routes")["layers"]:
             return None
         shorter = load.cut_to(_WATCHED_STEPS * (1 + self.about["drafts"]))

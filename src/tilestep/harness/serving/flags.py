@@ -25,7 +25,7 @@ _SHARE_ACCEPTED = 2 / 3  # Of the drafts, which is about what this family's own 
 
 
 def has_flag(arguments: Sequence[str], *flags: str) -> bool:
-    """vLLM also takes `--a_b`, `--a-b=value` and, for a JSON flag, `--a-b.key value`."""
+    """Return whether any of `flags` is given, in any of vLLM's spellings: `--a_b`, `--a-b=value` or `--a-b.key`."""
     return any(argument.partition("=")[0].partition(".")[0].replace("_", "-") in flags for argument in arguments)
 
 

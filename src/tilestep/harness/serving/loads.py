@@ -37,7 +37,7 @@ class Load:
         return self.input_tokens + self.output_tokens
 
     def seed(self, purpose: str) -> int:
-        """Both sides get the same prompts, and no server sees a prompt twice, so its prefix cache gives it nothing."""
+        """Return a seed that both sides share and no other purpose has, so that a prefix cache never gets a hit."""
         return zlib.crc32(f"{self.name} {purpose}".encode())
 
     def cut_to(self, output_tokens: int) -> "Load":
@@ -48,7 +48,7 @@ class Load:
 
 
 def random_tokens(draw: random.Random, vocabulary: int, count: int) -> list[int]:
-    """Special tokens lie at the ends of a vocabulary, so these come from between."""
+    """Draw tokens from the middle of a vocabulary, since special tokens lie at its ends."""
     return [draw.randrange(vocabulary // 16, vocabulary // 2) for _ in range(count)]
 
 

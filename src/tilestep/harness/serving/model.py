@@ -32,7 +32,7 @@ class Model:
 
     @classmethod
     def find(cls, name: str, layers: int | None = None, format: str | None = None) -> "Model":
-        """A folder with weights or a hub name is a checkpoint. A config.json or a preset gets random weights."""
+        """Find a model. A folder with weights or a hub name is a checkpoint; a config or preset gets random weights."""
         path = expanded(name)
         if path.is_file() and path.suffix in _WEIGHT_SUFFIXES:
             raise FileError(f"{path} is one file of a checkpoint; pass its folder")
@@ -115,7 +115,7 @@ def _random_config(config: Config, layers: int | None, format: str | None) -> di
 
 
 def _quantization_config(given: str, layers: int) -> dict[str, Any] | None:
-    """FP8 covers the projections too. The integer formats cover only the routed experts."""
+    """Describe a random model's scheme. FP8 covers the projections too, and integers only the routed experts."""
     format = _FORMAT_ALIASES.get(given.lower(), given.lower())
     if format not in FORMATS:
         raise ValueError(f"--format is {given!r}; expected one of {', '.join(FORMATS)}")

@@ -35,7 +35,7 @@ class RandomModelLoader(DummyModelLoader):  # type: ignore[misc]
 
 
 class Probe:
-    """vLLM mixes this class into its worker, and `/collective_rpc` calls these methods by name."""
+    """The worker extension. vLLM mixes it into its worker, and `/collective_rpc` calls these methods by name."""
 
     device: torch.device
     model_config: Any
@@ -66,7 +66,7 @@ class Probe:
         return counts()
 
     def tilestep_log_compiles(self) -> None:
-        """vLLM does so itself only after its own slow warm-up."""
+        """Switch on vLLM's JIT monitor, which vLLM itself does only after its own slow warm-up."""
         jit_monitor.activate()
 
     def tilestep_process(self) -> dict[str, int]:
@@ -80,7 +80,7 @@ class Probe:
             return {"step_ms": timer.median_ms()}
 
     def tilestep_start_routes(self) -> dict[str, int]:
-        """A drafter is a model of its own, and is left out."""
+        """Start watching the target model's routers. A drafter is a model of its own, and is left out."""
         runner = self.model_runner
         routers = [layer.router for layer in runner.get_model().modules() if isinstance(layer, MoERunner)]
         if routers:

@@ -24,13 +24,13 @@ def redacted(arguments: Sequence[str]) -> list[str]:
 
 
 def secrets_in(arguments: Sequence[str]) -> list[str]:
-    """The longest come first, so that replacing one never leaves a part of another."""
+    """List the secrets among the arguments, longest first, so that replacing one never leaves a part of another."""
     found = {arguments[index][start:end] for index, start, end in _secret_spans(arguments)}
     return sorted(found, key=len, reverse=True)
 
 
 def without_hub_token(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Any local user can read a command line, so the hub's token goes to the server in its environment instead."""
+    """Move the hub's token from the arguments to the environment, since any local user can read a command line."""
     kept = list(arguments)
     variables: dict[str, str] = {}
     for index, start, _ in sorted(_secret_spans(arguments), reverse=True):
@@ -42,7 +42,7 @@ def without_hub_token(arguments: Sequence[str]) -> tuple[list[str], dict[str, st
 
 
 def _is_hub_flag(flag: str) -> bool:
-    """vLLM's parser takes any prefix that is not ambiguous."""
+    """Return whether `flag` is --hf-token, or a prefix of it that vLLM's parser would take."""
     return len(flag) > len("--hf-") and _HUB_TOKEN.startswith(flag.replace("_", "-"))
 
 

@@ -49,7 +49,7 @@ class Job:
             )
 
     def count_steps(self) -> int:
-        """Each server starts and is checked, and each load is warmed up, repeated and profiled."""
+        """Count the progress steps: a server starts and is checked, and a load is warmed up, repeated and profiled."""
         servers = len(self.sides) + (self.tries_variants and STOCK in self.sides)
         return servers * (2 + len(self.setup.loads) * (self.setup.repeats + 2))
 
@@ -107,7 +107,7 @@ def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Si
 
 @contextmanager
 def _log_folder(given: Path | None) -> Iterator[Path]:
-    """A temporary folder is kept only if a server failed, since the message then names it."""
+    """Yield the folder for the logs. A temporary one is kept only if a server failed, as the message names it."""
     folder, keep = given or Path(tempfile.mkdtemp(prefix="tilestep-serve-bench-")), given is not None
     folder.mkdir(parents=True, exist_ok=True)
     try:

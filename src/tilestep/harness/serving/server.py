@@ -44,7 +44,7 @@ class ServerFailed(ValueError):
 
 
 class Server(AbstractContextManager["Server"]):
-    """It starts at once, and ends with the `with` block or with this process. `timeout` bounds each wait for it."""
+    """A server that starts at once, and ends with the `with` block or this process. `timeout` bounds each wait."""
 
     def __init__(
         self, side: str, arguments: Sequence[str], environment: Mapping[str, str], log: Path, timeout: float

@@ -12,7 +12,7 @@ _SECONDS, _SECONDS_A_REQUEST, _SECONDS_A_TOKEN = 0.1, 2e-3, 5e-6
 
 
 def send_wave(server: Server, load: Load, vocabulary: int, purpose: str) -> None:
-    """Both sides then take the same steps.
+    """Queue one prompt for each request while the server is paused, so that both sides take the same steps.
 
     If the prompts trickled in, the faster host would take more and smaller steps, and each step reads most experts.
     """

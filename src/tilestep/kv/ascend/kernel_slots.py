@@ -120,7 +120,7 @@ def ascend_slot_mappings(
     BLOCK_T: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """A job is one tile of the destination for one group. With no layout, the `only_` arguments give the one group.
+    """Map positions to slots, one tile of one group in each job. With no layout, the `only_` arguments give the group.
 
     With BLOCK_T = 128, two groups and starts [0, 100, 200], job 0 is tokens 0-127 of group 0. It gathers from request
     0's row for tokens 0-99 and from request 1's for 100-127. Job 1 is the same tile of group 1.

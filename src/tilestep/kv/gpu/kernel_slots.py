@@ -12,7 +12,7 @@ _NEAR = tl.constexpr(32)  # One warp can count this many starts, with no barrier
 
 @triton.jit
 def _load_starts(starts_ptr: tl.tensor, places: tl.tensor, stride: tl.tensor, num_reqs: tl.tensor) -> tl.tensor:
-    """Engines pad the list with -1. Taking that for a start past every token keeps the list in order."""
+    """Load entries of `query_start_loc`. Its padding of -1 reads as a start past every token, to keep the order."""
     starts = tl.load(starts_ptr + places.to(tl.int64) * stride, mask=places <= num_reqs, other=_INT32_MAX)
     return tl.where((starts < 0) & (places > 0), _INT32_MAX, starts)
 

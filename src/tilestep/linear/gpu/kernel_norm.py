@@ -39,17 +39,17 @@ def add_and_normalise(norm: "tl.tuple", weight: tl.tensor, token: tl.tensor, sto
 
 @triton.jit
 def linear_norm(
-    norm: "tl.tuple", copies: "tl.tuple", COUNT: tl.constexpr, RELEASE_FIRST: tl.constexpr, PDL: tl.constexpr
+    norm: "tl.tuple", copies: "tl.tuple", COUNT: tl.constexpr, EARLY_TRIGGER: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    """Program t stores token t's result in each of the COUNT `copies`, quantised if that has scales.
+    """Add and normalise. Program t stores token t in each of the COUNT `copies`, quantised if that has scales.
 
     For an FP8 and a bf16 projection of 2,048 inputs there are two: e4m3 codes with 16 scales a token, and bf16 values.
-    With RELEASE_FIRST, the matmul after it can fetch its weights while the kernel ahead of it is still running.
+    With EARLY_TRIGGER, the matmul after it can fetch its weights while the kernel ahead of it is still running.
     """
-    pdl_release(PDL and RELEASE_FIRST)
+    pdl_release(PDL and EARLY_TRIGGER)
     weight, token = load_norm_weight(norm), tl.program_id(0).to(tl.int64)
     pdl_wait(PDL)
-    pdl_release(PDL and not RELEASE_FIRST)
+    pdl_release(PDL and not EARLY_TRIGGER)
     y, columns = add_and_normalise(norm, weight, token, True), tl.arange(0, norm.BLOCK)[None, :]
     for i in tl.static_range(COUNT):
         _store_copy(copies[i], y, token, columns, norm.HIDDEN)

@@ -1,4 +1,4 @@
-"""A call's projections in one launch. Each of the COUNT `matrices` has the programs from its FIRST to its END."""
+"""The kernels that run a call's projections in one launch. Each matrix has the programs from PID_START to PID_END."""
 
 import triton
 import triton.language as tl
@@ -24,8 +24,8 @@ def _load_bias(matrix: "tl.tuple", rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _project_token(norm: "tl.tuple", matrix: "tl.tuple", FORMAT: tl.constexpr, PDL: tl.constexpr) -> None:
-    first = (tl.program_id(0) - matrix.FIRST) * matrix.ROWS
-    outputs = first + tl.arange(0, matrix.ROWS)
+    first = (tl.program_id(0) - matrix.PID_START) * matrix.BLOCK_N
+    outputs = first + tl.arange(0, matrix.BLOCK_N)
     rows = tl.minimum(outputs, matrix.N - 1)
     fetched = fetch_rows(matrix, tl.zeros([1], tl.int32), first, rows, FORMAT)
     weight, bias = load_norm_weight(norm), _load_bias(matrix, rows)
@@ -36,13 +36,13 @@ def _project_token(norm: "tl.tuple", matrix: "tl.tuple", FORMAT: tl.constexpr, P
 
 @triton.jit
 def linear_matvec(norm: "tl.tuple", matrices: "tl.tuple", COUNT: tl.constexpr, PDL: tl.constexpr) -> None:
-    """For one token. A program loads a few whole rows before it waits, and then repeats the add and the norm.
+    """Project one token. A program loads a few whole rows before it waits, and then repeats the add and the norm.
 
     With 64 bf16 and 12,288 FP8 rows of 2,048, programs 0-15 have 4 bf16 rows each, and the other 1,536 have 8 FP8 rows.
     Program 0 also stores the sum, which is why that cannot overwrite the residual.
     """
     for i in tl.static_range(COUNT):
-        if (tl.program_id(0) >= matrices[i].FIRST) & (tl.program_id(0) < matrices[i].END):
+        if (tl.program_id(0) >= matrices[i].PID_START) & (tl.program_id(0) < matrices[i].PID_END):
             _project_token(norm, matrices[i], matrices[i].FORMAT, PDL)
 
 
@@ -58,7 +58,7 @@ def _project_tile(
     SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    outputs = (program - matrix.FIRST) * matrix.ROWS + tl.arange(0, matrix.ROWS)
+    outputs = (program - matrix.PID_START) * matrix.BLOCK_N + tl.arange(0, matrix.BLOCK_N)
     rows = tl.minimum(outputs, matrix.N - 1).to(tl.int64)
     located, bias = FORMAT.locate(matrix.weights, split, rows, FORMAT), _load_bias(matrix, rows)
     starts = FORMAT.find_rows(located, rows)
@@ -95,7 +95,7 @@ def linear_matmul(
     BLOCK_M: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each BLOCK_M tokens have PROGRAMS x SPLITS programs, and each matrix has its own copy of the inputs.
+    """Project a batch. Each BLOCK_M tokens have PROGRAMS x SPLITS programs, and each matrix has its own `inputs`.
 
     With 64 and 12,288 rows in tiles of 64, program 0 has the first matrix and programs 1-192 the second. A program
     asks L2 for the first PREFETCH weights of its rows before it waits. A matrix's K is that of one split. Its
@@ -105,7 +105,7 @@ def linear_matmul(
     tokens = (tl.program_id(0) // (PROGRAMS * SPLITS) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     live = tokens < num_tokens
     for i in tl.static_range(COUNT):
-        if (program >= matrices[i].FIRST) & (program < matrices[i].END):
+        if (program >= matrices[i].PID_START) & (program < matrices[i].PID_END):
             _project_tile(matrices[i], inputs[i], program, split, tokens, live, matrices[i].FORMAT, SPLITS, PDL)
 
 

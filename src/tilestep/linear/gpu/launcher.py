@@ -53,7 +53,7 @@ class _Copy(NamedTuple):
 
 
 class _Matrix(NamedTuple):
-    """One projection. A program takes ROWS of its N outputs."""
+    """One projection as a kernel argument. A program computes BLOCK_N of its N outputs."""
 
     weights: WeightArgs
     out_ptr: Pointer
@@ -63,9 +63,9 @@ class _Matrix(NamedTuple):
     FORMAT: Fixed
     N: Fixed
     K: Fixed
-    FIRST: Fixed
-    END: Fixed
-    ROWS: Fixed
+    PID_START: Fixed
+    PID_END: Fixed
+    BLOCK_N: Fixed
     BLOCK_K: Fixed
     STAGES: Fixed = Fixed(None)
     UNROLL: Fixed = Fixed(None)
@@ -73,7 +73,7 @@ class _Matrix(NamedTuple):
 
 
 def plan(call: LinearCall, target: Target) -> Pipeline:
-    """The other size classes are compiled too, so that no later batch compiles while serving."""
+    """Plan the call, and compile the other size classes too, so that no later batch compiles while serving."""
     # The small matrices go first, so that their programs are not the last to end.
     pairs = sorted(zip(call.projections.each, call.outputs, strict=False), key=lambda pair: pair[0].weight.shape[0])
     for projection, _ in pairs:
@@ -99,7 +99,7 @@ def _norm_launch(call: LinearCall, copies: Sequence[_Copy], target: Target, wait
         "norm": _norm(call),
         "copies": tuple(copies),
         "COUNT": len(copies),
-        "RELEASE_FIRST": wait is Wait.AFTER_TRIGGER,
+        "EARLY_TRIGGER": wait is Wait.AFTER_TRIGGER,
         "PDL": target.supports_pdl,
     }
     warps, early = norm_warps(exact(call.x.shape[1])), Early(weights=pointer(call.norm_weight))
@@ -111,11 +111,17 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
     matrices: list[_Matrix] = []
     for projection, out in pairs:
         rows = min(max(8 * tiles.weight_bytes // (_bits(projection) * block), 1), min(BLOCK_SIDES))
-        matrices.append(_matrix(projection, out, target, matrices, 1, ROWS=rows, BLOCK_K=block))
+        matrices.append(_matrix(projection, out, target, matrices, 1, BLOCK_N=rows, BLOCK_K=block))
     args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
     return Launch(
-        linear_matvec, (matrices[-1].END.value,), args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True
+        linear_matvec,
+        (matrices[-1].PID_END.value,),
+        args,
+        tiles.warps,
+        wait=Wait.BEFORE_TRIGGER,
+        early=early,
+        fuses=True,
     )
 
 
@@ -138,7 +144,7 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         fit, columns = MatmulTiles.fit(wanted, shape, target), min(8 * prefetched // bits, next_pow2(shape.k))
         unroll, prefetch = fit.unroll if fit.unroll > 1 else None, columns and floor_pow2(columns)
         loop = {"BLOCK_K": fit.block_k, "STAGES": fit.stages, "UNROLL": unroll, "PREFETCH": prefetch}
-        matrices.append(_matrix(projection, out, target, matrices, splits, ROWS=fit.block_n, **loop))
+        matrices.append(_matrix(projection, out, target, matrices, splits, BLOCK_N=fit.block_n, **loop))
     last, common = matrices[-1], {"SPLITS": splits, "PDL": target.supports_pdl}
     if splits > 1:
         matrices[-1] = last._replace(out_ptr=pipeline.scratch(torch.float32, tokens * splits * n), out_stride=Fixed(n))
@@ -147,10 +153,10 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         "matrices": tuple(matrices),
         "num_tokens": tokens,
         "COUNT": len(matrices),
-        "PROGRAMS": last.END.value,
+        "PROGRAMS": last.PID_END.value,
         "BLOCK_M": block_m,
     }
-    grid = (ceil_div(tokens, block_m) * (splits * last.END.value),)
+    grid = (ceil_div(tokens, block_m) * (splits * last.PID_END.value),)
     early = Early(weights=_weights_of(matrices))
     pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early))
     if splits > 1:
@@ -216,11 +222,11 @@ def _matrix(
             column_stride=Fixed(column_stride), aligned=Fixed(False),
         )  # fmt: skip
 
-    (n, k), first = projection.weight.shape, before[-1].END.value if before else 0
+    (n, k), first = projection.weight.shape, before[-1].PID_END.value if before else 0
     weights = WeightArgs(tuple(map(part, projection._parts)), None, Fixed(0), Fixed(False))
     (out_ptr, out_stride), (bias_ptr, bias_stride) = _rows(out), _vector(projection.bias)
     return _Matrix(
         weights=weights, out_ptr=out_ptr, out_stride=out_stride, bias_ptr=bias_ptr, BIAS_STRIDE=bias_stride,
-        FORMAT=Fixed(projection._format.matmul_steps(target)), N=Fixed(n), K=Fixed(k // splits), FIRST=Fixed(first),
-        END=Fixed(first + ceil_div(n, tiles["ROWS"])), **{name: Fixed(value) for name, value in tiles.items()},
+        FORMAT=Fixed(projection._format.matmul_steps(target)), N=Fixed(n), K=Fixed(k // splits), PID_START=Fixed(first),
+        PID_END=Fixed(first + ceil_div(n, tiles["BLOCK_N"])), **{name: Fixed(value) for name, value in tiles.items()},
     )  # fmt: skip

@@ -39,7 +39,7 @@ class LiveSequence(NamedTuple):
 
 
 def check_starts(query_start_loc: Tensor, device: torch.device) -> None:
-    """This comes before a `StateBatch`, whose number of sequences follows from it."""
+    """Check `query_start_loc`. Call this before building a `StateBatch`, whose number of sequences follows from it."""
     check_tensor("query_start_loc", query_start_loc, INDICES, ("sequences + 1",), device=device)
     check_int("the length of query_start_loc", query_start_loc.shape[0], 1, MAX_COUNT)
 
@@ -61,7 +61,7 @@ class StateBatch(NamedTuple):
 
     @property
     def is_update(self) -> bool:
-        """An update's sequences have a state by default, and its indices may have a column for each draft."""
+        """Whether this is an update, whose sequences have a state by default and may have a line for each draft."""
         return self.max_query_len is not None
 
     @property
@@ -91,7 +91,7 @@ class StateBatch(NamedTuple):
                 check_int(name, marker, -INT32_MAX - 1)
 
     def check_values(self, device: torch.device) -> None:
-        """This reads the device."""
+        """Raise for a wrong start, or a line that is repeated or outside the pool. This check reads the device."""
         lines, name = self._lines(device), self.indices_name
         used = self.is_real(lines)
         if self.query_start_loc is not None:
@@ -108,7 +108,7 @@ class StateBatch(NamedTuple):
         refuse_repeats(name, lines, used, "a line that no other sequence uses")
 
     def live_sequences(self) -> list[LiveSequence]:
-        """For the "torch" back end. This reads the device."""
+        """List the sequences that have tokens and a line, for the "torch" back end. This reads the device."""
         count, longest, indices = self.num_seqs, self.max_query_len, self.state_indices
 
         def listed(vector: Tensor | None, default: Any) -> Any:
@@ -127,12 +127,12 @@ class StateBatch(NamedTuple):
         ]
 
     def is_line(self, line: int) -> bool:
-        """Whether it is within the pool, and marks no padding."""
+        """Return whether `line` lies within the pool and is no padding marker."""
         in_pool = line >= 0 and (self.num_lines is None or line < self.num_lines)
         return in_pool and line != self.pad_slot_id and line != self.null_block_id
 
     def kernel_args(self) -> dict[str, Any]:
-        """By the names that the steps in `kernel_batch.py` use."""
+        """Return the batch as kernel arguments, under the names that the steps in `kernel_batch.py` use."""
         indices = self.state_indices
         vectors = {
             "starts": self.query_start_loc,

@@ -29,7 +29,7 @@ def token_axis(call: Update) -> int | None:
 
 
 def bind(call: ConvCall, multiple: int | None) -> dict[str, Any]:
-    """With `multiple`, the kernel is compiled for `is_channel_last` tensors, and above 1 for aligned ones too."""
+    """Return the kernel's arguments. A `multiple` compiles it for channel-last tensors, which above 1 are aligned."""
     state, aligned = call.state, (multiple or 0) > 1
     return {
         **call.batch.kernel_args(),

@@ -44,7 +44,7 @@ class ConvShape:
 
 
 def most_small_rows(kernel: str, dim: int, target: Target) -> int:
-    """Up to this many tokens (sequences, for the update), a call is bound by latency rather than by memory."""
+    """Return the most tokens (sequences, in an update) at which a call is bound by latency and not by memory."""
     return target.cores * (2048 if kernel == "update" else 24576) // dim
 
 

@@ -20,7 +20,7 @@ _UNIFORM_ELEMENTS = 2**19
 
 class Filter:
     def __init__(self, weight: Tensor, bias: Tensor | None, silu: bool, sources: Sequence[Tensor | None]) -> None:
-        """`sources` are the tensors whose values it will be given: x and the state."""
+        """Prepare the taps in fp32. `sources` are the tensors that the filter will be applied to: x and the state."""
         self.taps = weight.new_empty(weight.shape[::-1], dtype=torch.float32).copy_(weight.t()).unbind()
         self.bias = torch.zeros_like(self.taps[0]) if bias is None else bias.float().contiguous()
         self.silu = silu
@@ -109,7 +109,7 @@ def _convolve_one_token(call: Update, line: Tensor) -> None:
 
 
 def _convolve_uniform(call: ConvCall, found: list[LiveSequence], x: Tensor, out: Tensor) -> None:
-    """x and out are [sequences, tokens, dim]."""
+    """Convolve sequences of one length as a batch. x and out are [sequences, tokens, dim]."""
     (count, length, dim), conv = x.shape, Filter(call.weight, call.bias, call.silu, (x, call.state))
     lines, first = [each.line for each in found], found[0].line
     pool = None if call.state is None else call.state.mT[:, : conv.history]
@@ -123,7 +123,7 @@ def _convolve_uniform(call: ConvCall, found: list[LiveSequence], x: Tensor, out:
 
 
 def _convolve(call: ConvCall, live: list[LiveSequence], x: Tensor, out: Tensor) -> None:
-    """x and out are token-major, [tokens, dim]."""
+    """Convolve sequences of any lengths. x and out are token-major, [tokens, dim]."""
     if not live or not x.numel():
         out.zero_()
         return

@@ -76,7 +76,7 @@ class Heads(NamedTuple):
         )
 
     def checked(self) -> "Heads":
-        """The same in plain Python values."""
+        """Check the options, and return them as plain Python values."""
         keys = check_int("num_k_heads", self.num_k_heads, 1, MAX_HEADS)
         values = check_int("num_v_heads", self.num_v_heads, 1, MAX_HEADS)
         if values % keys:

@@ -49,7 +49,7 @@ def gated_norm(
     PTX: tl.constexpr,
     squares: tl.tensor = None,
 ) -> tl.tensor:
-    """The last axis is one head, and o is zero past its V values. The caller may have summed their `squares`."""
+    """Return the gated RMS norm of o, whose last axis is one head, zero past V. The caller may pass its `squares`."""
     z = z.to(tl.float32)
     gate = sigmoid(z, PTX)
     if SILU_GATE:

@@ -35,7 +35,7 @@ def block_of(size: int) -> int:
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """What the tiles depend on. `itemsize` is that of the projections."""
+    """The sizes that the delta rule's tiles depend on. `itemsize` is that of the projections."""
 
     heads: Heads
     itemsize: int
@@ -61,7 +61,7 @@ class DeltaShape:
         return min(block_of(self.heads.head_v_dim), MMA_ROWS, 16384 // self.key_bytes)
 
     def most_few_sequences(self, target: Target) -> int:
-        """Up to this many, the smallest slices of all their states each get a core."""
+        """Return the most sequences for which each of the smallest slices of their states gets a core of its own."""
         return target.cores * self.group_rows // self.heads.value_dim
 
     def cluster(self, target: Target) -> int:
@@ -69,7 +69,7 @@ class DeltaShape:
         return max(size for size in range(1, target.largest_cluster + 1) if self.heads.group % size == 0)
 
     def update_tiles(self, target: Target) -> UpdateTiles:
-        """A thread holds 64 numbers of a head's state. With 8 warps, 128 registers let two programs share a core."""
+        """Choose warps so that a thread holds 64 numbers of a state. At 8 warps, 128 registers fit two programs."""
         elements = block_of(self.heads.head_k_dim) * block_of(self.heads.head_v_dim)
         warps = min(max(elements // (64 * target.warp_size), 1), 16)
         return tuned_or(UpdateTiles(warps, 128), self.key("update", target))
@@ -79,7 +79,7 @@ class DeltaShape:
         return self.scan_tiles(size, target).groups * self.group_rows
 
     def scan_tiles(self, size: str, target: Target) -> ScanTiles:
-        """With many sequences on Hopper, two groups share each load of q and k. Blackwell lacks the tensor memory.
+        """Choose the scan's tiles. On Hopper many sequences share loads of q and k; Blackwell lacks the tensor memory.
 
         Triton starts a chunk's loads at the end of an earlier chunk, so it takes three stages to hide them.
         """

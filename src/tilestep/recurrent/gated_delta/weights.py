@@ -127,7 +127,7 @@ class GatedDeltaWeights(Bundle):
 
     @classmethod
     def _unchecked(cls, *operands: Any) -> "GatedDeltaWeights":
-        """From `_operands`, for a caller on a hot path. An operator checks the weights whenever it makes a plan."""
+        """Build weights from `_operands` with no checks, for hot paths. An operator checks them when it plans."""
         new = cls.__new__(cls)
         new.conv_weight, new.A_log, new.dt_bias, new.norm_weight, new.conv_bias, new._heads = operands
         return new

@@ -87,7 +87,7 @@ class RouteCase(Case):
 
 @dataclass(frozen=True)
 class BlockCase(MoeCase):
-    """`shared_weighted` gives the shared expert a gate. The routes are the router's own, so `skew` does nothing."""
+    """A call of `moe_block`. `shared_weighted` gates the shared expert. The router routes, so `skew` is unused."""
 
     family: ClassVar[str] = "block"
 

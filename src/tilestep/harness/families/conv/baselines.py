@@ -78,7 +78,7 @@ def _without_backend(given: Arguments) -> Arguments:
 
 
 def _vllm_prefill(arguments: Arguments) -> Callable[[Arguments], Callable[[], Tensor]]:
-    """vLLM's chunk table is built beforehand, as its engine does once a step."""
+    """Bind vLLM's prefill. Its chunk table is built beforehand, as its engine does once a step."""
     build = require(_VLLM_METADATA).compute_causal_conv1d_metadata
     nums, batches, offsets = build(arguments["query_start_loc"].cpu(), device=arguments["x"].device)
     metadata = SimpleNamespace(nums_dict=nums, batch_ptr=batches, token_chunk_offset_ptr=offsets)
@@ -94,7 +94,7 @@ def _vllm_update_transposed(given: Arguments) -> Callable[[], Tensor]:
 
 
 def _fla_prefill(arguments: Arguments) -> Callable[[Arguments], Callable[[], Tensor]]:
-    """fla has no state pool. It is given each sequence's history ready, and is not asked for the new one."""
+    """Bind fla's prefill. fla has no state pool, so it gets each history ready and is not asked for the new one."""
     starts = arguments["query_start_loc"].long()
     history = F.pad(arguments["conv_states"][arguments["cache_indices"]], (1, 0)).contiguous()
     options = {"weight": arguments["weight"], "bias": arguments["bias"], "activation": arguments["activation"]}
@@ -110,7 +110,7 @@ def _fla_prefill(arguments: Arguments) -> Callable[[Arguments], Callable[[], Ten
 
 
 def _fla_update(given: Arguments) -> Callable[[], Tensor]:
-    """fla is given a state that is already in batch order."""
+    """Bind fla's update, with a state that is already in batch order."""
     cache = F.pad(given["conv_state"][given["conv_state_indices"]], (1, 0)).contiguous()
     options = {"weight": given["weight"], "bias": given["bias"], "activation": given["activation"]}
     update = partial(require(_FLA).causal_conv1d_update, given["x"], cache, **options)

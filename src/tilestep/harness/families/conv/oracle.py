@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def _convolve(z: Tensor, weight: Tensor, bias: Tensor | None, activation: object) -> Tensor:
-    """z is [dim, history + tokens], in float64."""
+    """Convolve z, which is [dim, history + tokens] in float64."""
     width = weight.shape[1]
     tokens = z.shape[1] - width + 1
     y = torch.zeros_like(z[:, :tokens])

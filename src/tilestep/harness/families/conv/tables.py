@@ -86,7 +86,7 @@ CHANGING: list[Case] = [
 
 
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
-    """A CPU gets fewer and smaller cases, since the float64 oracle runs there too."""
+    """List the timed cases. A CPU gets fewer and smaller ones, since the float64 oracle runs there too."""
     if quick:
         return [prefill(8192, 40, 64), update(8192, 40)] if on_gpu else [prefill(2048, 8, 64), update(2048, 40)]
     if on_gpu:

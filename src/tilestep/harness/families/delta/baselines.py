@@ -23,7 +23,7 @@ _OWN_COPY = ("qkvz", "ba", "conv_states", "states")
 
 
 def compare(case: DeltaCase, arguments: Arguments) -> Comparison:
-    """The limit is a copy of as many bytes: the projections, the result, and each state that is read or stored."""
+    """List a case's baselines. Its limit copies as many bytes as the projections, the result and the states have."""
     qkvz, states, count = arguments["qkvz"], arguments["states"], len(case.lengths)
     speculative = "num_accepted_tokens" in arguments
     reads, stores = count - len(case.fresh), case.tokens if speculative else count
@@ -63,7 +63,7 @@ def _rule_inputs(case: DeltaCase, weights: Any, mixed: Tensor, b: Tensor, a: Ten
 
 
 def _transformers(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
-    """What its layer runs with no kernel package. Sequences of one length go as one batch, and the conv is in fp32."""
+    """Bind transformers' PyTorch fallback. Sequences of one length go as one batch, and the conv is in fp32."""
     module, weights, group = require(_TRANSFORMERS), given["weights"], case.heads[1] // case.heads[0]
     step, chunked = (
         inspect.unwrap(getattr(module, f"torch_{name}_gated_delta_rule")) for name in ("recurrent", "chunk")
@@ -94,12 +94,12 @@ def _transformers(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
 
 @lru_cache(maxsize=1)
 def _sequence_starts(starts: Tensor) -> dict[str, Tensor]:
-    """All of a case's calls share these. fla remembers its plans for only a few tensors, and cannot plan in a graph."""
+    """Return starts that all of a case's calls share. fla caches plans for few tensors, and cannot plan in a graph."""
     return {"cu_seqlens": starts.long(), "cu_seqlens_cpu": starts.long().cpu()}
 
 
 def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
-    """Its conv, its delta rule and its gated norm, as its own layer calls them."""
+    """Bind fla's conv, delta rule and gated norm, as its own layer calls them."""
     weights, conv, rule = given["weights"], require(_FLA_CONV), require(_FLA_RULE)
     history, state = _in_batch_order(case, given)
     history, options = F.pad(history, (1, 0)), {"weight": weights.conv_weight, "activation": "silu"}

@@ -40,7 +40,7 @@ class DeltaCase(PackedCase):
     index_dtype: torch.dtype = torch.int32
 
     def weights(self, random: Random) -> GatedDeltaWeights:
-        """The heads' memories range from a few tokens to a few hundred."""
+        """Draw weights whose heads remember from a few tokens to a few hundred."""
         k_heads, v_heads, key, value = self.heads
         dim = 2 * k_heads * key + v_heads * value
         return GatedDeltaWeights(
@@ -150,7 +150,7 @@ class PrefillCase(DeltaCase):
 
 @dataclass(frozen=True)
 class UpdateCase(DeltaCase):
-    """It is packed unless every sequence has one token and none has an accepted count."""
+    """A call of `gated_delta_update`, which is packed unless every sequence has one token and no accepted count."""
 
     per_token = ("qkvz", "ba", "state_indices")
     accepted: Sequence[int] | None = None
@@ -178,7 +178,7 @@ class UpdateCase(DeltaCase):
 
 @dataclass(frozen=True)
 class CommitCase(DeltaCase):
-    """`lengths` are those of the verify step before it. Its result is the pool of states."""
+    """A call of `gated_delta_commit` after a verify step of these `lengths`. Its result is the pool of states."""
 
     accepted: Sequence[int] = ()
 

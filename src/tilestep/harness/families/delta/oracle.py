@@ -73,7 +73,7 @@ def gated_delta(
     token_indices: Tensor | None = None,
     null_block_id: int | None = None,
 ) -> Answer:
-    """Either function. They differ in the arguments that they take, and in `resumes_by_default`."""
+    """Define `gated_delta_fn` and `gated_delta_update`, which differ in their arguments and `resumes_by_default`."""
 
     def listed(values: Tensor | None, default: Any) -> list[Any]:
         return list(default) if values is None else values.tolist()

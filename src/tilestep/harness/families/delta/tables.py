@@ -74,7 +74,7 @@ CHANGING: list[Case] = [
 
 
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
-    """A CPU gets fewer and smaller cases, since the float64 oracle runs there too."""
+    """List the timed cases. A CPU gets fewer and smaller ones, since the float64 oracle runs there too."""
     if quick:
         return [prefill(QWEN, 40, 64), update(QWEN, 32)] if on_gpu else [update(QWEN, 4)]
     if not on_gpu:

@@ -15,7 +15,7 @@ _THREADS = [*grid(warps=(2, 4, 8), registers=(128, 168, 255)), *grid(warps=(16,)
 
 
 def searches(sizes: TuneSizes, target: Target) -> list[Search]:
-    """The update has one size class, since its warps decide the order of its sums."""
+    """List the searches. The update has one size class, since its warps decide the order of its sums."""
     decode = replace(update(sizes.heads, 32), width=sizes.width, dtype=sizes.dtype)
     shape = DeltaShape(decode.weights(Random(torch.device("cpu"), 0))._heads, sizes.dtype.itemsize)
     found = [Search(decode, shape.key("update", target), shape.update_tiles(target), [_THREADS])]

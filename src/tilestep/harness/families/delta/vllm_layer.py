@@ -17,7 +17,7 @@ _NAME = "layer"
 
 
 def bind(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
-    """The metadata is built beforehand, as the engine does once a step."""
+    """Bind a step of vLLM's layer. The metadata is built beforehand, as the engine does once a step."""
     layer, qkvz, ba, weights = _layer(case, given), given["qkvz"], given["ba"], given["weights"]
     context = SimpleNamespace(attn_metadata={_NAME: metadata_of(case, given, layer.gdn_prefill_backend)})
     override = require("vllm.forward_context").override_forward_context
@@ -44,7 +44,7 @@ def bind(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
 
 @cache
 def _prefill_op(key: int, value: int, dtype: torch.dtype) -> Any:
-    """It picks FlashInfer or Triton by the card and the heads."""
+    """Build vLLM's prefill op, which picks FlashInfer or Triton by the card and the heads."""
     configs = require("vllm.config")
     config, text = configs.VllmConfig(), SimpleNamespace(linear_key_head_dim=key, linear_value_head_dim=value)
     config.model_config = SimpleNamespace(hf_text_config=text, dtype=dtype, model="")
@@ -73,7 +73,7 @@ def _layer(case: DeltaCase, given: Arguments) -> Any:
 
 
 def metadata_of(case: DeltaCase, given: Arguments, prefill_backend: str) -> Any:
-    """A prefill case's one-token sequences come first, as an engine's decodes do."""
+    """Build vLLM's metadata for a case. A prefill's one-token sequences come first, as an engine's decodes do."""
     build, lines = require(MODULE).GDNAttentionMetadata, given["state_indices"]
     count, tokens = len(case.lengths), case.tokens
     if "num_accepted_tokens" in given:

@@ -15,7 +15,7 @@ from tilestep.harness.measure.timing import Calls, rotation_count
 
 
 def compare(case: LinearCase, arguments: Arguments) -> Comparison:
-    """The limit is a read of the weights or, for the norm alone, a copy of x and the residual."""
+    """List a case's baselines. Its limit reads the weights or, for the norm alone, copies x and the residual."""
     x, weights = arguments["x"], sum(part.nbytes for each in arguments.get("projections", ()) for part in each._parts)
     count = min(rotation_count(x.device, weights or 4 * x.nbytes), 256)
     rotation = [arguments, *(deepcopy(arguments) for _ in range(count - 1))]

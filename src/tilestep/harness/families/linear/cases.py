@@ -17,7 +17,7 @@ from tilestep.linear.projection import Projection
 
 @dataclass(frozen=True)
 class LinearCase(Case):
-    """With no projections it calls `add_rms_norm`."""
+    """A call of `norm_linear` or, with no projections, of `add_rms_norm`."""
 
     family: ClassVar[str] = "linear"
     takes_static_weights: ClassVar[bool] = True
@@ -35,7 +35,7 @@ class LinearCase(Case):
     biased: bool = False
 
     def projection(self, random: Random, outputs: int, key: str) -> Projection:
-        """Rows and columns have sizes of their own, so that a kernel which reads the wrong scale shows."""
+        """Draw a projection whose rows and columns differ in size, so that a kernel which reads a wrong scale shows."""
         rows, columns = (sizes_in_runs(random, 1, count) for count in (outputs, self.hidden))
         weight = (random.normal(outputs, self.hidden) * rows.t() * columns / self.hidden**0.5).to(self.dtype)
         format, bias = format_with_key(key), random.normal(outputs, dtype=self.dtype) if self.biased else None

@@ -50,7 +50,7 @@ def around_delta_rule(hidden: int, heads: tuple[int, int, int, int], format: str
 
 
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
-    """At Qwen3.5-35B's sizes, which are also Qwen3-Next's. A CPU gets a quarter of each."""
+    """List the timed cases, at the sizes of Qwen3.5-35B and Qwen3-Next. A CPU gets a quarter of each size."""
     layer = (2048, (16, 32, 128, 128)) if on_gpu else (512, (4, 8, 128, 128))
     formats, batches = (("fp8_block", "float", "int8"), (1, 4, 32, 64)) if on_gpu else (("float",), (1, 32))
     cases: list[Case] = [case for f in formats for n in batches for case in around_delta_rule(*layer, f, n)]

@@ -182,7 +182,7 @@ class MoeCase(Case):
 
 @dataclass(frozen=True)
 class OneRankCase(MoeCase):
-    """The same through an `ExpertParallelMoE` of one rank or, with no `method`, through vLLM Ascend's operator."""
+    """A case that runs through an `ExpertParallelMoE` of one rank or, with no `method`, vLLM Ascend's operator."""
 
     method: CommMethod | None = None
 

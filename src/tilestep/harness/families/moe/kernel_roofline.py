@@ -43,7 +43,7 @@ def _read_experts(
 
 
 def reader(stacks: Sequence[Tensor], experts: Tensor, block: int) -> Callable[[], object]:
-    """`stacks` are a layer's tensors, with w2 second."""
+    """Return a call that only reads these `experts` of `stacks`, which are a layer's tensors with w2 second."""
     words, sink = tuple(stack[0].nbytes // 4 for stack in stacks), experts.new_zeros(1, dtype=torch.int32)
     banks = tuple(stack.flatten().view(torch.uint8)[: stack.nbytes // 4 * 4].view(torch.int32) for stack in stacks)
     programs = ceil_div(words[1], block)

@@ -35,7 +35,7 @@ def as_input(rows: Tensor, weights: Any, dtype: torch.dtype, quantize: bool) -> 
 
 
 def _linear(rows: Tensor, weights: Any, projection: str, index: int) -> Tensor:
-    """Float and int8 weights are spelled out here. Any other format is defined by its own `dequantize`."""
+    """Apply one expert's projection. Float and int8 are spelled out here, and other formats use their `dequantize`."""
     parts, bias = weights._expert(projection, index), getattr(weights, f"{projection}_bias")
     if weights.format in ("float", "int8"):
         matrix = parts[0].double() * (parts[1].double().reshape(-1, 1) if parts[1:] else 1)

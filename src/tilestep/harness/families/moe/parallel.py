@@ -54,7 +54,7 @@ class ParallelCase:
         return whole, arguments, layer
 
     def verify(self, device: torch.device, backend: str | None, **options: Any) -> list[CommMethod]:
-        """Collective. Returns the method of each step. A mismatch is raised only after the last, to stay in step."""
+        """Check each step on all ranks, and return its method. A mismatch is raised at the end, to stay in step."""
         ranks = Ranks.of(None)
         whole, _, layer = self.build(device, backend, **options)
         methods, mismatches = [], []

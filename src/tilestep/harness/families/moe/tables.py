@@ -128,7 +128,7 @@ CHANGING: list[Case] = [
 
 
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
-    """A CPU gets fewer and smaller cases, since the float64 oracle runs there too."""
+    """List the timed cases. A CPU gets fewer and smaller ones, since the float64 oracle runs there too."""
     if on_gpu:
         return [moe("Qwen3-Next", MOE_SHAPES["Qwen3-Next"], tokens) for tokens in (1, 16)] if quick else _ON_GPU
     return _ON_CPU[:2] if quick else _ON_CPU

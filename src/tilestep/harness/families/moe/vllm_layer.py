@@ -25,7 +25,7 @@ _NAMES = {"w13": ("gate_proj", "up_proj"), "w2": ("down_proj",)}
 
 
 def takes(weights: ExpertWeights, activation: str) -> bool:
-    """SwiGLU experts that a compressed-tensors or ModelOpt checkpoint holds, and gpt-oss's."""
+    """Return whether vLLM can load these experts: compressed-tensors' or ModelOpt's SwiGLU ones, or gpt-oss's."""
     if weights.format == "mxfp4":
         return activation == "swigluoai" and weights.interleaved and weights._layout.biased
     plain = weights.gated and activation == "silu" and not (weights.interleaved or weights._layout.biased)
@@ -33,7 +33,7 @@ def takes(weights: ExpertWeights, activation: str) -> bool:
 
 
 def bind_experts(given: Arguments) -> Callable[[], Tensor]:
-    """A kernel that routes for itself, as gpt-oss's does, gets logits which give the same routes."""
+    """Bind vLLM's experts. A kernel that routes for itself, as gpt-oss's does, gets logits for the same routes."""
     x, ids, factors, weights = given["x"], given["topk_ids"], given["topk_weights"], given["weights"]
     config, runner = _build(weights, x.dtype, Rule(ids.shape[1], "softmax", True, 1, 1, 1.0))
     if not runner.routed_experts.quant_method.is_monolithic and runner.moe_config.hidden_dim == x.shape[1]:

@@ -16,7 +16,7 @@ _VLLM = "vllm.v1.worker.gpu.block_table"
 
 
 def compare(case: SlotCase, arguments: Arguments) -> Comparison:
-    """There is one input, which stays in the cache, since an engine has just written the positions."""
+    """List a case's baselines. Its one input stays in the cache, since an engine has just written the positions."""
     device, step = arguments["positions"].device, isinstance(case, StepCase)
     source = torch.arange(len(case.block_sizes) * case.slots, device=device)
     limit = partial(torch.add, source, 1, out=torch.empty_like(source))

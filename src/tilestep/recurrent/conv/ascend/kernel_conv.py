@@ -77,7 +77,7 @@ def ascend_conv_prefill(
     BLOCK_T: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    """A job is one chunk of one sequence on one block of channels.
+    """Convolve packed sequences. A job is one chunk of one sequence on one block of channels.
 
     With WIDTH = 4, BLOCK_T = 32 and 40 tokens, the first job writes outputs 3-34 and the second writes 35-39, each as
     one tile. Outputs 0-2 need the history, so the first job also writes those, one at a time, and stores the new state.
@@ -170,7 +170,7 @@ def ascend_conv_update(
     BLOCK_W: tl.constexpr,
     ROUNDS_HISTORY: tl.constexpr,
 ) -> None:
-    """A job is one whole sequence on one block of channels. Its state is stored first, since `out` may be x.
+    """Advance each sequence, one block of its channels in each job. The state is stored first, since `out` may be x.
 
     With DIM = 1024 and BLOCK_D = 512, jobs 0 and 1 are the two halves of sequence 0, and jobs 2 and 3 of sequence 1.
     """

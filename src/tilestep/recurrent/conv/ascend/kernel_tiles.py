@@ -17,11 +17,11 @@ def tile_at(
     first: tl.tensor,
     end: tl.tensor,
     channels: tl.tensor,
-    ROWS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Pointers to ROWS rows from `first`, and the mask of those before `end`."""
-    rows, lanes = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    """Pointers to BLOCK_ROWS rows from `first`, and the mask of those before `end`."""
+    rows, lanes = tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK_D)[None, :]
     ptr += tl.cast(first, tl.int64) * row_stride
     ptrs = ptr + rows.to(tl.int64) * row_stride + lanes.to(tl.int64) * channel_stride
     return ptrs, (rows < end - first) & (lanes < channels)
@@ -153,7 +153,7 @@ def convolve_tokens(
 ) -> None:
     """Store the first `count` outputs, one at a time. They go from the last backwards, so `out` may be x.
 
-    If it ROUNDS_HISTORY, a token sees those before it as the pool would hold them.
+    With ROUNDS_HISTORY, a token sees those before it as the pool would hold them.
     """
     for done in range(count):
         token = count - 1 - done

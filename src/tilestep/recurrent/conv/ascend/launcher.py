@@ -10,7 +10,7 @@ from tilestep.recurrent.conv.bindings import bind, has_packed_weight, is_channel
 
 
 def plan(call: ConvCall, target: Target) -> Pipeline:
-    """Both layouts are compiled, so that no later slice compiles while serving."""
+    """Plan the call, and compile both layouts, so that no later slice compiles while serving."""
     pipeline = Pipeline(target, call.x.device)
     if call.weight.shape[0]:
         launches = {channel_last: launch_of(call, target, channel_last) for channel_last in (True, False)}

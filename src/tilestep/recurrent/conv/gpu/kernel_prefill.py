@@ -33,7 +33,7 @@ def _convolve_chunk(
     SILU: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """Threads run along the channels, and the history rolls through registers."""
+    """Convolve a chunk of channel-last x. Threads run along the channels, and the history rolls through registers."""
     count, first = length - offset, offset.to(tl.int64)
     rows = load_rows(x_ptrs + first * x_stride, x_stride, mask, count, BLOCK_T)
     earlier_ptrs = x_ptrs + (first - WIDTH + 1) * x_stride
@@ -71,7 +71,7 @@ def _convolve_tile(
     SILU: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """For channel-first x: threads run along the tokens, and each tap loads its own shifted tile."""
+    """Convolve a tile of channel-first x. Threads run along the tokens, and each tap loads its own shifted tile."""
     tokens = (offset + tl.arange(0, BLOCK_T))[None, :]
     inside = mask[:, None] & (tokens < length)
     x_tile = x_ptrs[:, None] + tokens
@@ -93,7 +93,7 @@ def _convolve_tile(
 
 @triton.jit
 def _splice_history(window: tl.tuple, history: tl.tuple, tokens: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """Tap j of token t reads column t + j of concat(history, x)."""
+    """Put the history into the first tokens' windows: tap j of token t reads column t + j of concat(history, x)."""
     spliced: tl.tuple = ()
     for j in tl.static_range(WIDTH):
         tile = window[j]

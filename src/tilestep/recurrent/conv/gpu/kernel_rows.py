@@ -7,20 +7,22 @@ from tilestep.recurrent.conv.gpu.kernel_filter import apply_filter
 
 
 @triton.jit
-def load_rows(ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+def load_rows(
+    ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, count: tl.tensor, NUM_ROWS: tl.constexpr
+) -> tl.tuple:
     """Start the loads of `count` rows, so that all are in flight before the first is used. The rest are undefined."""
     rows: tl.tuple = ()
-    for i in tl.static_range(ROWS):
+    for i in tl.static_range(NUM_ROWS):
         rows += (tl.load(ptrs, mask=mask & (i < count)),)
         ptrs += stride
     return rows
 
 
 @triton.jit
-def load_history(ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """ROWS fp32 rows, which are zeros where `mask` is false."""
+def load_history(ptrs: tl.tensor, stride: tl.tensor, mask: tl.tensor, NUM_ROWS: tl.constexpr) -> tl.tuple:
+    """NUM_ROWS fp32 rows, which are zeros where `mask` is false."""
     rows: tl.tuple = ()
-    for _ in tl.static_range(ROWS):
+    for _ in tl.static_range(NUM_ROWS):
         rows += (tl.load(ptrs, mask=mask, other=0.0).to(tl.float32),)
         ptrs += stride
     return rows
@@ -34,10 +36,10 @@ def store_rows(
     mask: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
-    ROWS: tl.constexpr,
+    NUM_ROWS: tl.constexpr,
 ) -> None:
     """Store rows `first` to `count`. `ptrs` is where row 0 would go."""
-    for i in tl.static_range(ROWS):
+    for i in tl.static_range(NUM_ROWS):
         tl.store(ptrs, rows[i].to(tl.float32), mask=mask & (i >= first) & (i < count))
         ptrs += stride
 
@@ -59,13 +61,13 @@ def convolve_rows(
     history: tl.tuple,
     taps: tl.tuple,
     bias: tl.tensor,
-    ROWS: tl.constexpr,
+    NUM_ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     SILU: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tuple:
     """Store the outputs of `count` rows, and return the history that follows them."""
-    for i in tl.static_range(ROWS):
+    for i in tl.static_range(NUM_ROWS):
         # With a mask in place of this branch, a one-token sequence would pay for a whole chunk's arithmetic.
         if i < count:
             window = history + (rows[i].to(tl.float32),)

@@ -18,7 +18,7 @@ _VECTOR = 8  # Elements in the widest access to a 16-bit tensor.
 
 
 def plan(call: ConvCall, target: Target) -> Pipeline:
-    """The layer's other variants are compiled too, so that no later size, slice or layout compiles while serving.
+    """Plan the call, and compile the layer's other variants, so that no later size or layout compiles while serving.
 
     A vectorised variant moves 16 bytes a thread, and needs aligned channel-last tensors. The others take any strides.
     """

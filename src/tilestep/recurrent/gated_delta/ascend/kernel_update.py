@@ -158,11 +158,11 @@ def ascend_delta_update(
     SPECULATIVE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-    ROWS: tl.constexpr,
+    SLICE_V: tl.constexpr,
 ) -> None:
-    """A job is one value head of one sequence, whose state does not fit on chip whole.
+    """Run the recurrence and the norm. A job is one value head of one sequence, whose state does not fit on chip.
 
-    With V = 128 and ROWS = 32, it takes four slices of the state in turn through all the tokens. Each replaces its
+    With V = 128 and SLICE_V = 32, it takes four slices of the state in turn through all the tokens. Each replaces its
     share of v in `mixed` with the outputs. Then it normalises each token's head, or writes zeros for padding.
     """
     first_job, end, step = grid_stride_range(jobs)
@@ -180,11 +180,11 @@ def ascend_delta_update(
         a_log = load_vector(a_log_ptr + head * A_LOG_STRIDE, 1, 1, 8)
         dt_bias = load_vector(dt_bias_ptr + head * DT_BIAS_STRIDE, 1, 1, 8)
         is_first = tl.arange(0, 8) == 0  # The gates are one number each, but Ascend has exp and log only for vectors.
-        for first_row in range(0, tl.where(live, V, 0), ROWS):
+        for first_row in range(0, tl.where(live, V, 0), SLICE_V):
             head_ptr = pool_ptr + head * HEAD_STRIDE
             ptrs, mask = tile_at(
                 head_ptr + source * POOL_LINE_STRIDE, V_STRIDE, K_STRIDE, first_row, tl.where(resumes, V, first_row), K,
-                ROWS, BLOCK_K,
+                SLICE_V, BLOCK_K,
             )  # fmt: skip
             state = tl.load(ptrs, mask=mask, other=0.0).to(tl.float32)
             tl.debug_barrier()
@@ -199,7 +199,7 @@ def ascend_delta_update(
                 q = _load_unit(packed_ptr + key_head * K, K, BLOCK_K) * K**-0.5
                 k = _load_unit(packed_ptr + (K_HEADS + key_head) * K, K, BLOCK_K)
                 v_ptr = packed_ptr + 2 * K_HEADS * K + head * V + first_row
-                v = load_vector(v_ptr, 1, V - first_row, ROWS)
+                v = load_vector(v_ptr, 1, V - first_row, SLICE_V)
                 state *= decay
                 state += (beta * (v - tl.sum(state * k[None, :], 1)))[:, None] * k[None, :]
                 tl.debug_barrier()
@@ -211,7 +211,7 @@ def ascend_delta_update(
                     stores = (target >= 0) & (target < num_lines) & (target != null_block_id)
                 if stores:
                     new_ptrs, new_mask = tile_at(
-                        head_ptr + target * POOL_LINE_STRIDE, V_STRIDE, K_STRIDE, first_row, V, K, ROWS, BLOCK_K
+                        head_ptr + target * POOL_LINE_STRIDE, V_STRIDE, K_STRIDE, first_row, V, K, SLICE_V, BLOCK_K
                     )
                     tl.store(new_ptrs, narrow(state, pool_ptr.dtype.element_ty), mask=new_mask)
                 state = as_stored(state, pool_ptr)

@@ -18,7 +18,7 @@ from tilestep.recurrent.gated_delta.tiles import block_of
 
 
 def plan(call: DeltaCall, target: Target) -> Pipeline:
-    """Both layouts are compiled, so that no later slice compiles while serving."""
+    """Plan the gather, the conv and the update. Both layouts are compiled, so no later slice compiles while serving."""
     pipeline, heads, batch = Pipeline(target, call.qkvz.device), call.weights._heads, call.batch
     scratch = {
         "mixed_ptr": pipeline.scratch(torch.float32, batch.num_tokens * heads.conv_dim),
@@ -39,7 +39,7 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
 
 
 def _bind(call: DeltaCall, target: Target, adjacent: bool) -> dict[str, Any]:
-    """If `adjacent`, the kernels are compiled for qkvz and out whose columns are."""
+    """Return the kernels' arguments. If `adjacent`, they are compiled for qkvz and out with a column stride of 1."""
     weights, heads, states = call.weights, call.weights._heads, call.states
     # The compiler refuses a stride of 0, which an axis of one element has.
     strides = [exact(states.stride(0)), *(exact(stride_of(states, axis)) or 1 for axis in (1, 2, 3))]
@@ -73,7 +73,7 @@ def _bind(call: DeltaCall, target: Target, adjacent: bool) -> dict[str, Any]:
         "SPECULATIVE": call.num_accepted_tokens is not None,
         "BLOCK_K": block_k,
         "BLOCK_V": block_v,
-        "ROWS": min(floor_pow2(target.shared_bytes // (block_k * element_bytes)), block_v),
+        "SLICE_V": min(floor_pow2(target.shared_bytes // (block_k * element_bytes)), block_v),
     }
     return args | ({"qkvz_column_stride": Fixed(1), "out_column_stride": Fixed(1)} if adjacent else {})
 

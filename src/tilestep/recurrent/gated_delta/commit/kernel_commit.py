@@ -31,21 +31,21 @@ def delta_commit(
     V_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
-    KEPT: tl.constexpr,
+    STATE_LEN: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    ROWS: tl.constexpr,
+    SLICE_V: tl.constexpr,
     CONV_JOBS: tl.constexpr,
     HEAD_JOBS: tl.constexpr,
     SEQUENCE_JOBS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A sequence's first CONV_JOBS jobs each move BLOCK_D conv channels. The others each copy ROWS rows of a head.
+    """Move the accepted states. A sequence has CONV_JOBS jobs of BLOCK_D channels, and the rest copy SLICE_V rows.
 
-    With lines [4, 5, 6], 3 tokens accepted and KEPT = 3, line 6's state is copied to line 4, and columns 2, 3 and 4
-    of conv line 4 move to 0, 1 and 2. With 1 token accepted, both are in place already.
+    With lines [4, 5, 6], 3 tokens accepted and STATE_LEN = 3, line 6's state is copied to line 4, and columns 2, 3 and
+    4 of conv line 4 move to 0, 1 and 2. With 1 token accepted, both are in place already.
     """
     pdl_wait_then_release(PDL)
     first_job, end, step = grid_stride_range(jobs)
@@ -63,15 +63,15 @@ def delta_commit(
             channels, shift = tl.arange(0, BLOCK_D), tl.minimum(column, max_conv_accepted - 1)
             inside = channels < DIM - part * BLOCK_D
             block_ptr = conv_ptr + line * CONV_LINE_STRIDE + part.to(tl.int64) * BLOCK_D * CHANNEL_STRIDE
-            for past in tl.static_range(KEPT):
+            for past in tl.static_range(STATE_LEN):
                 column_ptr = block_ptr + tl.full([], past, tl.int64) * COLUMN_STRIDE
                 inputs = tl.load(column_ptr + shift * COLUMN_STRIDE + channels.to(tl.int64) * CHANNEL_STRIDE, inside)
                 tl.debug_barrier()  # Every thread must have read a column before another overwrites it.
                 tl.store(column_ptr + channels.to(tl.int64) * CHANNEL_STRIDE, inputs, inside)
         if moves & (part >= CONV_JOBS):
-            head, first_row = (part - CONV_JOBS) // HEAD_JOBS, (part - CONV_JOBS) % HEAD_JOBS * ROWS
+            head, first_row = (part - CONV_JOBS) // HEAD_JOBS, (part - CONV_JOBS) % HEAD_JOBS * SLICE_V
             corner_ptr = pool_ptr + head.to(tl.int64) * HEAD_STRIDE + first_row.to(tl.int64) * V_STRIDE
-            rows, lanes = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_K)[None, :]
+            rows, lanes = tl.arange(0, SLICE_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
             offsets = rows.to(tl.int64) * V_STRIDE + lanes.to(tl.int64) * K_STRIDE
             mask = (rows < V - first_row) & (lanes < K)
             state = tl.load(corner_ptr + source * POOL_LINE_STRIDE + offsets, mask)

@@ -17,7 +17,7 @@ _STRIDED_BYTES = 192  # What an element costs on Ascend's chip, where a transfer
 
 
 def plan(call: CommitCall, target: Target) -> Pipeline:
-    """One kernel serves every batch."""
+    """Plan the commit's one launch, whose kernel serves every batch size."""
     heads, channels, elements = call.weights._heads, _CHANNELS, _STATE_ELEMENTS
     if target.ascend:
         channels = floor_pow2(target.shared_bytes // (_STRIDED_BYTES * call.weights._width))
@@ -35,12 +35,12 @@ def plan(call: CommitCall, target: Target) -> Pipeline:
         "pool_ptr": pointer(call.states, is_aligned(call.states)),
         "max_conv_accepted": max_accepted(call.conv_states, call.weights.conv_weight),
         "DIM": heads.conv_dim,
-        "KEPT": call.weights._width - 1,
+        "STATE_LEN": call.weights._width - 1,
         "K": heads.head_k_dim,
         "V": heads.head_v_dim,
         "BLOCK_D": block_d,
         "BLOCK_K": block_k,
-        "ROWS": rows,
+        "SLICE_V": rows,
         "CONV_JOBS": conv_jobs,
         "HEAD_JOBS": head_jobs,
         "SEQUENCE_JOBS": sequence_jobs,
@@ -54,5 +54,5 @@ def plan(call: CommitCall, target: Target) -> Pipeline:
 
 
 def _strides(pool: Tensor, *names: str) -> dict[str, int]:
-    """A pool's strides are compiled in. Ascend's compiler refuses the 0 that an axis of one element may have."""
+    """Name a pool's strides as constants. A 0, which an axis of one element may have, becomes 1 for Ascend."""
     return {name: exact(pool.stride(axis)) or 1 for axis, name in enumerate(names)}

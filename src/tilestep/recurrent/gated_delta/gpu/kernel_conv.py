@@ -58,12 +58,12 @@ def _history_after(
     history: tl.tuple,
     start: tl.tensor,
     tokens: tl.tensor,
-    KEPT: tl.constexpr,
+    STATE_LEN: tl.constexpr,
 ) -> tl.tuple:
-    """The last KEPT inputs after a sequence's first `tokens`. If those are fewer, some of its `history` remains."""
-    count = tl.minimum(tokens, KEPT)
-    last = _load_tokens(qkvz, batch, column_ptrs, mask, start + tokens - count, count, KEPT)
-    for i in tl.static_range(KEPT):
+    """The last STATE_LEN inputs after a sequence's first `tokens`. If those are fewer, some `history` remains."""
+    count = tl.minimum(tokens, STATE_LEN)
+    last = _load_tokens(qkvz, batch, column_ptrs, mask, start + tokens - count, count, STATE_LEN)
+    for i in tl.static_range(STATE_LEN):
         if i < count:
             history = history[1:] + (last[i].to(tl.float32),)
     return history

@@ -66,7 +66,7 @@ def store_normed(
     count: tl.tensor,
     PTX: tl.constexpr,
 ) -> None:
-    """o and z are [tokens, BLOCK_V]. Both kernels that call this get the same bits."""
+    """Store the gated norm of o, where o and z are [tokens, BLOCK_V]. Both kernels that call this get the same bits."""
     lanes, o = tl.arange(0, sizes.BLOCK_V), o.to(tl.float32)
     weight = tl.load(norm.weight.ptr + lanes[None, :].to(tl.int64) * norm.weight.stride, mask=lanes[None, :] < sizes.V)
     y = gated_norm(o, z, weight, norm.eps, sizes.V, norm.silu_gate, PTX, _sum_in_pairs(o * o))
@@ -76,7 +76,7 @@ def store_normed(
 
 @triton.jit
 def _await_scan(progress_ptr: tl.tensor, tokens: tl.tensor, SLICES: tl.constexpr, PDL: tl.constexpr) -> None:
-    """Wait until the scan has stored that many outputs of a head. Without PDL it has ended."""
+    """Wait until the scan has stored `tokens` outputs of a head. Without PDL the scan has already ended."""
     if PDL:
         for part in tl.static_range(SLICES):
             while tl.atomic_add(progress_ptr + part, 0, sem="acquire") < tokens:
@@ -98,7 +98,7 @@ def delta_norm(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes BLOCK_T tokens of one value head.
+    """Apply the gated norm to the scan's outputs. A program takes BLOCK_T tokens of one value head.
 
     With BLOCK_T = 32 and 32 heads, a sequence of 40 tokens has 64 programs, and the second 32 of them have 8 tokens.
 

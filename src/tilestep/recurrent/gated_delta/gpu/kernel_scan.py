@@ -47,7 +47,7 @@ def _chunk(
     count: tl.tensor,
     state: tl.tensor,
     CHUNK: tl.constexpr,
-    NORMS: tl.constexpr,
+    FUSE_NORM: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
     """Store the outputs of up to `count` tokens from `first`, and return the state after them."""
@@ -67,7 +67,7 @@ def _chunk(
     inverse = tl.load(square_ptrs, mask=square_mask, other=0.0)
     attention = tl.load(square_ptrs + CHUNK, mask=square_mask, other=0.0)
     decay = tl.load(scale_ptr + CHUNK_DECAY)
-    if NORMS and PTX:
+    if FUSE_NORM and PTX:
         lines = tl.arange(0, (sizes.BLOCK_V + 63) // 64) * 64
         prefetch(
             *head_rows(qkvz, batch, sizes.z_offset + value_column(sizes, head), first, count, lines, sizes.V, CHUNK)
@@ -82,12 +82,12 @@ def _chunk(
     written, u = narrow(u * write_scale[None, :], dtype), narrow(u, dtype)
     o = matmul(u, tl.trans(attention), matmul(old, tl.trans(q), None, PTX) * query_scale[None, :], PTX)
     o = tl.trans(narrow(o, dtype))
-    if not NORMS:
+    if not FUSE_NORM:
         # With v's own pointers, the compiler would keep those of every chunk in flight in registers.
         o_ptr = mixed_ptr + (first * sizes.conv_dim + (2 * sizes.key_dim + head * sizes.V + first_row))
         tl.store(token_tile(o_ptr, sizes.conv_dim, sizes.V, CHUNK, o.shape[1])[0], o, mask=value_mask & inside[:, None])
     state = matmul(written, k, state * decay, PTX)
-    if NORMS:
+    if FUSE_NORM:
         if count > 0:  # It always is. A load in a branch is not buffered in shared memory, which is full.
             z = load_gate(qkvz, sizes, batch, head, first, count, CHUNK)
             # This is o. Triton then spreads it over the threads as z is, in which a token's sum stays within a warp.
@@ -112,26 +112,26 @@ def delta_scan(
     checkpoints: tl.tuple,
     span: tl.int32,
     CHUNK: tl.constexpr,
-    ROWS: tl.constexpr,
+    SLICE_V: tl.constexpr,
     STAGES: tl.constexpr,
-    NORMS: tl.constexpr,
+    FUSE_NORM: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Replace v in `mixed` with the outputs or, if it NORMS them, store them in `out`. See `kernel_solve.py`.
+    """Replace v in `mixed` with the outputs or, with FUSE_NORM, store their norm in `out`. See `kernel_solve.py`.
 
-    A program takes ROWS rows of one head's [V, K] state. With 32 heads, V = 128 and ROWS = 64, programs 0 to 63 take
-    the last sequence and programs 64 to 127 the one before it: engines put their prefills after their decodes.
+    A program takes SLICE_V rows of one head's [V, K] state. With 32 heads, V = 128 and SLICE_V = 64, programs 0-63
+    take the last sequence and programs 64-127 the one before it: engines put their prefills after their decodes.
 
-    Every tile here is [ROWS, tokens] or [ROWS, K]. So each matmul's result is the next one's left operand, and stays
-    in registers. With 16-bit inputs the operands are bf16, since a state can exceed fp16's range.
+    Every tile here is [SLICE_V, tokens] or [SLICE_V, K]. So each matmul's result is the next one's left operand, and
+    stays in registers. With 16-bit inputs the operands are bf16, since a state can exceed fp16's range.
 
     With a `span`, it reports in `progress` how many tokens it has done, so that the norm can follow on other cores. A
     report stalls its loads, so each comes after half of the remaining tokens, and at least `span` of them.
     """
     pdl_wait_then_release(PDL)
-    slices: tl.constexpr = (sizes.V + ROWS - 1) // ROWS
-    first_row, head = tl.program_id(0) % slices * ROWS, tl.program_id(0) // slices % sizes.v_heads
+    slices: tl.constexpr = (sizes.V + SLICE_V - 1) // SLICE_V
+    first_row, head = tl.program_id(0) % slices * SLICE_V, tl.program_id(0) // slices % sizes.v_heads
     sequence = batch.num_seqs - 1 - tl.program_id(0) // (slices * sizes.v_heads)
     start, length, valid = chunked_bounds(batch, sequence + 1)
     line, live, resumes = open_sequence(batch, has_initial, sequence, start, valid, False)
@@ -139,7 +139,7 @@ def delta_scan(
     if ~live | (checkpoint < 0):  # It never is negative. Asking starts its loads with the others, before the branch.
         return
 
-    state_ptrs, mask = state_tile(pool, sizes, line, head, first_row, ROWS)
+    state_ptrs, mask = state_tile(pool, sizes, line, head, first_row, SLICE_V)
     state = tl.load(state_ptrs, mask=mask & resumes, other=0.0).to(tl.float32)
     done = 0
     # A store of the state inside the loop over chunks would cost it registers, so a span ends at the checkpoint.
@@ -151,13 +151,13 @@ def delta_scan(
         for offset in tl.range(done, end, CHUNK, num_stages=STAGES):
             state = _chunk(
                 mixed_ptr, squares_ptr, scales_ptr, qkvz, out, sizes, norm, batch, head, first_row,
-                (start + offset).to(tl.int64), end - offset, state, CHUNK, NORMS, PTX,
+                (start + offset).to(tl.int64), end - offset, state, CHUNK, FUSE_NORM, PTX,
             )  # fmt: skip
         if span > 0:
             tl.debug_barrier()  # One thread makes the atomic, and its release must cover the stores of all.
-            entry = (sequence * sizes.v_heads + head) * slices + first_row // ROWS
+            entry = (sequence * sizes.v_heads + head) * slices + first_row // SLICE_V
             tl.atomic_xchg(progress_ptr + entry, end, sem="release")
         for is_last in range(tl.where(end == checkpoint, 0, 1), tl.where(end == length, 2, 1)):
-            ptrs, _ = state_tile(pool, sizes, tl.where(is_last == 1, line, checkpoint_line), head, first_row, ROWS)
+            ptrs, _ = state_tile(pool, sizes, tl.where(is_last == 1, line, checkpoint_line), head, first_row, SLICE_V)
             tl.store(ptrs, narrow(state, pool.ptr.dtype.element_ty), mask=mask)
         done = end

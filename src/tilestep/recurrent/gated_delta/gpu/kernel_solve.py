@@ -83,7 +83,7 @@ def _zero_outputs(
 
 @triton.jit
 def _inverse_lengths(products: tl.tensor) -> tl.tensor:
-    """From the products of every pair of vectors."""
+    """Return the vectors' inverse lengths, from the diagonal of the matrix of their products."""
     lanes = tl.arange(0, products.shape[0])
     return inverse_length(tl.sum(tl.where(lanes[:, None] == lanes[None, :], products, 0.0), 1))
 
@@ -165,7 +165,7 @@ def delta_solve(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes one chunk of HEADS value heads, which share their q and k. If it is padding, it zeroes `out`.
+    """Solve each chunk's system, for HEADS value heads that share q and k in each program. Padding zeroes `out`.
 
     With 32 heads and HEADS = 2, program 17 has heads 2 and 3 of the second chunk number.
 

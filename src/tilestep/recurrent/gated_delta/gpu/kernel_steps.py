@@ -101,12 +101,12 @@ def value_column(sizes: tl.tuple, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _down_rows(ptrs: tl.tensor, row_stride: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """ROWS rows of pointers from one.
+def _down_rows(ptrs: tl.tensor, row_stride: tl.constexpr, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    """BLOCK_ROWS rows of pointers from one.
 
     A thread's rows differ in their high bits. Added one by one, those become constants and take no registers.
     """
-    rows = tl.arange(0, ROWS)[:, None]
+    rows = tl.arange(0, BLOCK_ROWS)[:, None]
     ptrs += (rows % 4).to(tl.int64) * row_stride
     for bit in tl.static_range(2, 8):
         ptrs += (rows & 1 << bit).to(tl.int64) * row_stride
@@ -115,22 +115,22 @@ def _down_rows(ptrs: tl.tensor, row_stride: tl.constexpr, ROWS: tl.constexpr) ->
 
 @triton.jit
 def state_tile(
-    pool: tl.tuple, sizes: tl.tuple, line: tl.tensor, head: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr
+    pool: tl.tuple, sizes: tl.tuple, line: tl.tensor, head: tl.tensor, first_row: tl.tensor, SLICE_V: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Pointers to ROWS rows of one head's [V, K] state, and their mask."""
+    """Pointers to SLICE_V rows of one head's [V, K] state, and their mask."""
     corner = line * pool.line_stride + head.to(tl.int64) * pool.head_stride + first_row.to(tl.int64) * pool.v_stride
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, sizes.BLOCK_K)[None, :]
-    ptrs = _down_rows(pool.ptr + corner + columns.to(tl.int64) * pool.k_stride, pool.v_stride, ROWS)
+    rows, columns = tl.arange(0, SLICE_V)[:, None], tl.arange(0, sizes.BLOCK_K)[None, :]
+    ptrs = _down_rows(pool.ptr + corner + columns.to(tl.int64) * pool.k_stride, pool.v_stride, SLICE_V)
     return ptrs, (first_row + rows < sizes.V) & (columns < sizes.K)
 
 
 @triton.jit
 def token_tile(
-    ptr: tl.tensor, row_stride: tl.constexpr, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    ptr: tl.tensor, row_stride: tl.constexpr, width: tl.tensor, BLOCK_ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Pointers to ROWS tokens' rows of scratch from `ptr`, and the mask of their first `width` columns."""
+    """Pointers to BLOCK_ROWS tokens' rows of scratch from `ptr`, and the mask of their first `width` columns."""
     columns = tl.arange(0, COLUMNS)[None, :]
-    return _down_rows(ptr + columns, row_stride, ROWS), columns < width
+    return _down_rows(ptr + columns, row_stride, BLOCK_ROWS), columns < width
 
 
 @triton.jit

@@ -213,7 +213,7 @@ def delta_update(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A cluster of programs takes one key head of one sequence, so nobody else touches that head's conv state.
+    """Run the conv, the recurrence and the norm. A cluster owns one key head of one sequence, and its conv state.
 
     With 16 key heads and 32 value heads, cluster 17 has key head 1 of sequence 1, and so value heads 2 and 3. With
     CLUSTER = 2 each has a program, and with CLUSTER = 1 one program takes them in turn. A value head goes through all

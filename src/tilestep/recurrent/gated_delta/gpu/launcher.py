@@ -28,7 +28,7 @@ _SPAN = 1024  # The fewest tokens between two of the scan's reports.
 
 
 def plan(call: DeltaCall, target: Target) -> Pipeline:
-    """The layer's other variants are compiled too, so that no later size, slice or layout compiles while serving."""
+    """Plan the call, and compile the layer's other variants, so that no later size or layout compiles while serving."""
     pipeline, args = Pipeline(target, call.qkvz.device, call.static_weights), bind(call, target)
     shape = DeltaShape(call.weights._heads, call.qkvz.element_size())
     if call.is_update:
@@ -63,7 +63,7 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     pipeline.add(_solve(call, args), writes=[pointer(call.out)])
     pipeline.add(scan)  # What it writes is for other sequences than the update's, and the norm follows its reports.
     pipeline.add(_update(call, shape, target, args))
-    if not scan.args["NORMS"]:
+    if not scan.args["FUSE_NORM"]:
         pipeline.add(norms[vectorized])
     first = pipeline.launches[0].wait
     pipeline.variants += [*(replace(conv, wait=first) for conv in convs.values()), *scans.values(), *norms.values()]
@@ -71,7 +71,7 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
 
 
 def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, Any], few: bool = False) -> Launch:
-    """`few` programs each have a core, and so all of its registers. They also gain by fetching their states early."""
+    """Return the update's launch. If the programs are `few`, each has a core's registers and prefetches its state."""
     packed, tiles = call.query_start_loc is not None, shape.update_tiles(target)
     longest = call.max_query_len if call.is_update and packed else Fixed(1)
     args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "PREFETCH": few and target.supports_pdl}
@@ -115,7 +115,7 @@ def _solve(call: DeltaCall, args: dict[str, Any]) -> Launch:
 def _scan(call: DeltaCall, shape: DeltaShape, size: str, target: Target, args: dict[str, Any], norms: bool) -> Launch:
     heads, tiles, rows = shape.heads, shape.scan_tiles(size, target), shape.scan_rows(size, target)
     grid = (call.batch.num_seqs * (heads.num_v_heads * ceil_div(heads.head_v_dim, rows)),)
-    args = {**args, **_projection_and_result(call, norms), "ROWS": rows, "STAGES": tiles.stages, "NORMS": norms}
+    args = {**args, **_projection_and_result(call, norms), "SLICE_V": rows, "STAGES": tiles.stages, "FUSE_NORM": norms}
     # Programs of the norm would slow the scan, if they shared its cores.
     alone = size == "few" and rows == MMA_ROWS and target.supports_pdl
     return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.BEFORE_TRIGGER, alone=alone)
@@ -132,7 +132,7 @@ def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
 
 
 def _beside_the_scan(call: DeltaCall) -> Early:
-    """Most programs of a prefill's last two launches never wait, so they touch any of the call's tensors early."""
+    """Declare every tensor as read early, since most programs of a prefill's last two launches never wait."""
     return Early(weights=_pointers(*call.weights._operands()), inputs=_pointers(*call))
 
 

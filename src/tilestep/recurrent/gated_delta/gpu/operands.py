@@ -36,7 +36,7 @@ class Matrix(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """The layer's heads. The offsets and steps are `Columns`'."""
+    """The layer's heads as constants. `Columns` explains the offsets and steps."""
 
     k_heads: Fixed
     v_heads: Fixed
@@ -113,7 +113,7 @@ class Checkpoints(NamedTuple):
 
 
 class Drafts(NamedTuple):
-    """Speculation. The columns are those of `state_indices`."""
+    """The arguments of speculative decoding. The columns are those of `state_indices`."""
 
     accepted: Vector
     column_stride: int
@@ -158,7 +158,7 @@ def bind(call: DeltaCall, target: Target) -> dict[str, Any]:
 
 
 def bind_prefill(call: DeltaCall, pipeline: Pipeline) -> dict[str, Any]:
-    """A prefill's kernels are slow to compile, so the same ones serve it with and without these arguments."""
+    """Bind a prefill's optional tensors so that the same kernels, which compile slowly, serve with and without them."""
 
     def entries(tensor: Tensor | None, dtype: torch.dtype) -> Entries:
         if tensor is None:
