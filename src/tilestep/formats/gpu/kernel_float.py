@@ -67,4 +67,7 @@ def _block_scales(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, 
     return tl.full([row_starts[0].shape[0], 1], 1.0, tl.float32)
 
 
-STEPS = MatmulSteps("float", _locate, _find_rows, _start, _load, _dot, _advance, _finish, _block_scales)
+STEPS = MatmulSteps(
+    name="float", locate=_locate, find_rows=_find_rows, start=_start, load=_load, dot=_dot, advance=_advance,
+    finish=_finish, block_scales=_block_scales,
+)  # fmt: skip

@@ -114,15 +114,8 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
         matrices.append(_matrix(projection, out, target, matrices, 1, BLOCK_N=rows, BLOCK_K=block))
     args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
-    return Launch(
-        linear_matvec,
-        (matrices[-1].PID_END.value,),
-        args,
-        tiles.warps,
-        wait=Wait.BEFORE_TRIGGER,
-        early=early,
-        fuses=True,
-    )
+    grid = (matrices[-1].PID_END.value,)
+    return Launch(linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
 
 
 def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], block_m: int) -> None:
@@ -161,9 +154,8 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
     pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early))
     if splits > 1:
         args = {"sums_ptr": matrices[-1].out_ptr, **last._asdict(), "N": n, "BLOCK": _SUM_BLOCK}
-        pipeline.add(
-            Launch(linear_matmul_sum, (tokens * ceil_div(n, _SUM_BLOCK),), args | common, wait=Wait.BEFORE_TRIGGER)
-        )
+        grid = (tokens * ceil_div(n, _SUM_BLOCK),)
+        pipeline.add(Launch(linear_matmul_sum, grid, args | common, wait=Wait.BEFORE_TRIGGER))
 
 
 def _weights_of(matrices: Sequence[_Matrix]) -> tuple[Any, ...]:

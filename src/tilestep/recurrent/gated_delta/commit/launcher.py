@@ -46,10 +46,8 @@ def plan(call: CommitCall, target: Target) -> Pipeline:
         "SEQUENCE_JOBS": sequence_jobs,
         "PDL": target.supports_pdl,
     }
-    pipeline = Pipeline(target, call.states.device)
-    pipeline.add(
-        grid_stride_launch(delta_commit, call.batch.num_seqs * sequence_jobs, args, target, wait=Wait.BEFORE_TRIGGER)
-    )
+    pipeline, jobs = Pipeline(target, call.states.device), call.batch.num_seqs * sequence_jobs
+    pipeline.add(grid_stride_launch(delta_commit, jobs, args, target, wait=Wait.BEFORE_TRIGGER))
     return pipeline
 
 

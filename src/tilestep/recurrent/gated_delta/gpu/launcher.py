@@ -126,9 +126,8 @@ def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
     tokens = min(_NORM_ELEMENTS // block_of(heads.head_v_dim), 64)
     args = {**args, **_projection_and_result(call, vectorized), "BLOCK_T": tokens}
     early = _beside_the_scan(call)._replace(racing=(args["mixed_ptr"], args["progress_ptr"]))
-    return Launch(
-        delta_norm, (call.batch.num_chunks(tokens) * heads.num_v_heads,), args, wait=Wait.BEFORE_TRIGGER, early=early
-    )
+    grid = (call.batch.num_chunks(tokens) * heads.num_v_heads,)
+    return Launch(delta_norm, grid, args, wait=Wait.BEFORE_TRIGGER, early=early)
 
 
 def _beside_the_scan(call: DeltaCall) -> Early:
