@@ -20,19 +20,23 @@ from serving import compiled_while_serving, plans_over_random_steps, whole_layer
 from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe, gated_delta_fn, moe_block
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
-from tilestep._runtime import programs, triton_compat
+from tilestep._runtime import compiler, triton_compat
 from tilestep._runtime.compiler import compile_launch, watch_compiles
+from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
 from tilestep.formats import FORMATS, format_of
 from tilestep.harness.cases import Random
 from tilestep.harness.families import CHECKS
+from tilestep.harness.families.block.cases import BlockCase, RouteCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.delta import tables as delta
 from tilestep.harness.families.linear.tables import around_delta_rule
+from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
+from tilestep.harness.families.slots.cases import SlotCase
 from tilestep.moe.weights.layout import Layout
 
 TARGETS = {
@@ -42,11 +46,32 @@ TARGETS = {
     "sm_100": Target("B200", "cuda", 100, 148, 232448),
     "gfx942": Target("MI300X", "hip", "gfx942", 304, 65536, warp_size=64),
 }
-EVERY_KERNEL = ("ragged", "packed and speculative", "mixed groups", "shared expert and", "int8, a tensor per expert")
-EVERY_KERNEL += ("route, 3 groups", "int8, a gated shared expert")
 TENSOR_MEMORY_COLUMNS = 512  # Beyond Blackwell's, Triton compiles a kernel that only traps.
 HOPPER_MMA = (r"wgmma\S*e4m3\.e4m3", r"wgmma\S*bf16\.bf16")  # With quantised inputs, and without.
 INT8_MMA = {"cuda": r"mma\S*\.s32\.s8\.s8|kind::i8", "hip": r"v_mfma_i32\w+_i8"}
+
+
+def first_check(kind, suits):
+    """The first case of `tilestep check` that has exactly this type, and whose fields suit."""
+    return next(case for case in CHECKS if type(case) is kind and suits(case))
+
+
+# Between them, these launch the kernels of the conv, the slots, the experts, the router and the delta rule's update.
+ON_EVERY_BACKEND = [
+    first_check(PrefillCase, lambda case: case.fresh and case.spare_tokens),
+    first_check(UpdateCase, lambda case: case.form == "packed" and case.accepted),
+    first_check(SlotCase, lambda case: case.disabled and case.gather == "windowed"),
+    first_check(MoeCase, lambda case: case.format == "int8" and case.shared and case.swiglu_limit),
+    first_check(BlockCase, lambda case: case.format == "int8" and case.shared_weighted),
+    first_check(delta.UpdateCase, lambda case: case.accepted),
+]
+EVERY_KERNEL = [
+    *ON_EVERY_BACKEND,
+    first_check(SlotCase, lambda case: case.disabled and case.gather == "direct"),
+    first_check(MoeCase, lambda case: case.format == "int8" and case.listed),
+    first_check(RouteCase, lambda case: case.routing.groups[0] == 3),
+    first_check(delta.PrefillCase, lambda case: case.padding and case.fresh),
+]
 
 
 def run(case):
@@ -76,8 +101,8 @@ def real_moe(shape, tokens, dtype, format=None):
 
 
 def only_the_variant_that_runs():
-    build = programs.build_program
-    programs.build_program = lambda pipeline: pipeline.variants.clear() or build(pipeline)
+    build = Pipeline.build
+    Pipeline.build = lambda pipeline: pipeline.variants.clear() or build(pipeline)
 
 
 def _run_all(cases):
@@ -188,8 +213,8 @@ def real_block(tokens, format, shared_format, **rule):
         for name, count in ((format, 256), (shared_format, 1))
     ]
     x, weight, gate = (empty(rows, 2048, dtype=torch.bfloat16) for rows in (tokens, 256, 1))
-    router, pipelines, build = Router(rule.pop("weight", weight), 8, **rule), [], programs.build_program
-    with mock.patch.object(programs, "build_program", lambda one: pipelines.append(one) or build(one)):
+    router, pipelines, build = Router(rule.pop("weight", weight), 8, **rule), [], Pipeline.build
+    with mock.patch.object(Pipeline, "build", lambda one: pipelines.append(one) or build(one)):
         moe_block(x, router, experts[0], shared=experts[1], shared_gate=gate, backend="triton")
     return [compile_launch(launch, pipelines[0].target) for launch in pipelines[0].launches]
 
@@ -211,17 +236,13 @@ def whole_block(target):
 def ascend_kernels(target):
     """A GPU runs them too, to show that their programs do not race."""
     with assume(replace(target, ascend=True, cores=48, shared_bytes=UNIFIED_BUFFER)):
-        for case in CHECKS:
-            if case.runs_on_ascend and any(
-                label in case.label
-                for label in ("ragged", "and speculative", "groups, windowed", "and limit", "gated sh")
-            ):
-                case.run(case.arguments(CPU, "ascend"))
+        for case in ON_EVERY_BACKEND:
+            case.run(case.arguments(CPU, "ascend"))
 
 
 def every_kernel(target):
-    for case in CHECKS:
-        if case.family != "delta" and any(label in case.label for label in EVERY_KERNEL):
+    for case in EVERY_KERNEL:
+        if case.family != "delta":
             run(case)
     with watch_compiles() as compiled:
         for tokens in (1, 64, 4096):
@@ -316,7 +337,7 @@ def no_delta_kernel_while_serving(target):
 def flat_plan_cache(target):
     warm, later = plans_over_random_steps(CPU)
     assert later == warm < 200, (warm, later)
-    with mock.patch.object(programs, "compile_launch"):  # Other checks compile these.
+    with mock.patch.object(compiler, "compile_launch"):  # Other checks compile these.
         warm, later = plans_over_random_steps(CPU, whole_layer)
     assert later == warm < 400, (warm, later)
 
@@ -324,14 +345,13 @@ def flat_plan_cache(target):
 def launch_paths(target):
     """Triton's own launcher gets the same from our direct call as from its public path, which other releases take."""
     only_the_variant_that_runs()
-    cases = [case for case in CHECKS if any(label in case.label for label in EVERY_KERNEL)]
-    inputs = [case.arguments(CPU, "triton") for case in cases]
+    inputs = [case.arguments(CPU, "triton") for case in EVERY_KERNEL]
     with TemporaryDirectory() as folder, watch_compiles() as compiled:
         launches, runs, decodes = stub_cuda.install(target, Path(folder), compiled), [], []
         for tested in ([release(triton.__version__)], []):
             triton_compat.TESTED_LAUNCHERS = tested
             with assume(replace(target, index=0)), mock.patch.object(Target, "largest_cluster", 1):
-                for case, arguments in zip(cases, inputs, strict=True):
+                for case, arguments in zip(EVERY_KERNEL, inputs, strict=True):
                     case.run(arguments)
             runs.append(launches.copy())
             launches.clear()
@@ -341,7 +361,7 @@ def launch_paths(target):
     given = {value.data_ptr() for arguments in inputs for value in arguments.values() if torch.is_tensor(value)}
     weights = [arguments["weights"].w13 for arguments in inputs if "x" in arguments and "weights" in arguments]
     given |= {(w13 if torch.is_tensor(w13) else w13[0]).data_ptr() for w13 in weights}
-    assert len(runs[0]) > len(cases)
+    assert len(runs[0]) > len(EVERY_KERNEL)
     for direct, public in zip(*runs, strict=True):
         # Results and scratch are allocated anew. Triton adds two pointers of its own, which are null.
         for launch in (direct, public):

@@ -49,11 +49,14 @@ class Typed:
 
 
 class Wait(Enum):
-    """Where a kernel waits for the one before it, under programmatic dependent launch (PDL)."""
+    """Where a kernel waits for the one before it, under programmatic dependent launch (PDL).
+
+    The trigger is CUDA's name for the instruction that lets the next kernel start.
+    """
 
     NONE = auto()  # A plain launch, which starts after the kernel before it has ended.
-    FIRST = auto()  # It waits, and only then lets the next kernel start.
-    LATE = auto()  # It lets the next kernel start at once, and waits just before it reads its predecessor's results.
+    BEFORE_TRIGGER = auto()  # The kernel waits, and only then lets the next one start.
+    AFTER_TRIGGER = auto()  # The kernel lets the next one start at once, and waits when it needs earlier results.
 
 
 class Early(NamedTuple):
@@ -116,7 +119,7 @@ def step(function: Any, args: Mapping[str, Any] | None) -> Step:
 
 
 def pointer(tensor: Any, aligned: bool = False) -> Any:
-    """The Pointer for one of the tensors that a planner was given, or None for None."""
+    """Return the Pointer for one of the tensors that a planner was given, or None for None."""
     return None if tensor is None else Pointer(tensor.operand, tensor.dtype, aligned)
 
 
@@ -130,7 +133,7 @@ def pointers_in(value: Any) -> Iterator[Pointer]:
 
 
 def is_aligned(tensor: Any) -> bool:
-    """Whether a tensor that a planner was given starts on a multiple of 16 bytes. An absent one does."""
+    """Return whether a planner's tensor starts on a multiple of 16 bytes. None counts as aligned."""
     return tensor is None or tensor.aligned
 
 
@@ -140,5 +143,5 @@ def stride_of(tensor: Tensor | None, axis: int = 0) -> int:
 
 
 def same_kind(model: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
-    """`items` as a tuple of `model`'s type, so that a NamedTuple keeps its names."""
+    """Return `items` as a tuple of `model`'s type, so that a NamedTuple keeps its field names."""
     return getattr(type(model), "_make", tuple)(items)

@@ -5,22 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import (
-    INDICES,
-    MAX_COUNT,
-    Unsupported,
-    check_int,
-    check_optional,
-    check_tensor,
-    refuse_values,
-)
+from tilestep._core.checks import INDICES, MAX_COUNT, Unsupported, check_int, check_optional, check_tensor
 
 PAD_SLOT = -1
 GATHERS = ("direct", "windowed")
 
 
 class Sharding(NamedTuple):
-    """Context parallelism. The ranks store `interleave` tokens each, in turn."""
+    """How context parallelism shards a sequence: the ranks store `interleave` tokens each, in turn."""
 
     size: int = 1
     rank: int = 0
@@ -135,10 +127,6 @@ def check_gather_call(max_num_reqs: int, call: GatherCall) -> None:
     check_int("num_reqs_padded", call.num_reqs_padded, num_reqs, max_num_reqs)
 
 
-def check_gather_values(max_num_reqs: int, call: GatherCall) -> None:
-    refuse_values("idx_mapping", call.idx_mapping, call.idx_mapping >= max_num_reqs, f"a row below {max_num_reqs}")
-
-
 def check_one_group(call: OneGroupCall) -> None:
     check_tensor("block_table", call.block_table, INDICES, ("requests", "blocks"))
     for size in call.block_table.shape:
@@ -152,7 +140,7 @@ def group_of(call: OneGroupCall) -> Group:
     sharding = check_sharding(call.cp_size, call.cp_rank, call.cp_interleave)
     block = check_blocks(("block_size", "kernel_block_size"), call.block_size, call.kernel_block_size, sharding)
     (rows, columns), (row_stride, column_stride) = call.block_table.shape, call.block_table.stride()
-    return Group(0, rows, columns, row_stride, column_stride, block, sharding)
+    return Group(0, rows, columns, row_stride, column_stride, kernel_block=block, sharding=sharding)
 
 
 def new_slots(positions: Tensor) -> Tensor:

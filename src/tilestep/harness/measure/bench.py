@@ -22,7 +22,7 @@ _EAGER_BELOW_US = 50  # A longer kernel hides the host's time.
 
 @dataclass
 class Result:
-    """Times are microseconds a call: on a GPU from a replayed graph, and elsewhere by the wall clock."""
+    """One case's times, in microseconds a call: on a GPU from a replayed graph, and elsewhere by the wall clock."""
 
     family: str
     case: str
@@ -92,7 +92,7 @@ def measure(case: Case | Changing, device: torch.device, backend: str | None = N
 
 def _measure_changing(result: Result, case: Case, device: torch.device, backend: str | None) -> Result:
     """The host's time for a call whose token count is new, beside that of a call whose count was seen a moment ago."""
-    whole, most = case.timed_arguments(device, backend), case.num_tokens
+    whole, most = case.timed_arguments(device, backend), case.tokens
     warm_up = {min(2**power, most) for power in range(most.bit_length() + 1)}
     counts = random.Random(0).sample(sorted(set(range(1, most)) - warm_up), min(_NEW_COUNTS, most // 2))
     try:

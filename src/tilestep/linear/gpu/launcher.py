@@ -53,7 +53,7 @@ class _Copy(NamedTuple):
 
 
 class _Matrix(NamedTuple):
-    """One projection. A program takes ROWS of its N outputs."""
+    """One projection as a kernel argument. A program computes BLOCK_N of its N outputs."""
 
     weights: WeightArgs
     out_ptr: Pointer
@@ -63,9 +63,9 @@ class _Matrix(NamedTuple):
     FORMAT: Fixed
     N: Fixed
     K: Fixed
-    FIRST: Fixed
-    END: Fixed
-    ROWS: Fixed
+    PID_START: Fixed
+    PID_END: Fixed
+    BLOCK_N: Fixed
     BLOCK_K: Fixed
     STAGES: Fixed = Fixed(None)
     UNROLL: Fixed = Fixed(None)
@@ -73,7 +73,7 @@ class _Matrix(NamedTuple):
 
 
 def plan(call: LinearCall, target: Target) -> Pipeline:
-    """The other size classes are compiled too, so that no later batch compiles while serving."""
+    """Plan the call, and compile the other size classes too, so that no later batch compiles while serving."""
     # The small matrices go first, so that their programs are not the last to end.
     pairs = sorted(zip(call.projections.each, call.outputs, strict=False), key=lambda pair: pair[0].weight.shape[0])
     for projection, _ in pairs:
@@ -81,7 +81,7 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
     new_pipeline = partial(Pipeline, target, call.x.device, call.static_weights)
     if not pairs:
         pipeline = new_pipeline()
-        pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.FIRST))
+        pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.BEFORE_TRIGGER))
         return pipeline
     pipelines = {size: new_pipeline() for size in BLOCK_TOKENS}
     for size, pipeline in pipelines.items():
@@ -99,7 +99,7 @@ def _norm_launch(call: LinearCall, copies: Sequence[_Copy], target: Target, wait
         "norm": _norm(call),
         "copies": tuple(copies),
         "COUNT": len(copies),
-        "RELEASE_FIRST": wait is Wait.LATE,
+        "EARLY_TRIGGER": wait is Wait.AFTER_TRIGGER,
         "PDL": target.supports_pdl,
     }
     warps, early = norm_warps(exact(call.x.shape[1])), Early(weights=pointer(call.norm_weight))
@@ -111,10 +111,11 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
     matrices: list[_Matrix] = []
     for projection, out in pairs:
         rows = min(max(8 * tiles.weight_bytes // (_bits(projection) * block), 1), min(BLOCK_SIDES))
-        matrices.append(_matrix(projection, out, target, matrices, 1, rows, block))
+        matrices.append(_matrix(projection, out, target, matrices, 1, BLOCK_N=rows, BLOCK_K=block))
     args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
-    return Launch(linear_matvec, (matrices[-1].END.value,), args, tiles.warps, wait=Wait.FIRST, early=early, fuses=True)
+    grid = (matrices[-1].PID_END.value,)
+    return Launch(linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
 
 
 def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], block_m: int) -> None:
@@ -122,7 +123,7 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
     formats, unchanged = [each._format.inputs for each, _ in pairs], call.residual is None and call.norm_weight is None
     copies = {each: _new_copy(pipeline, call.x, each) for each in dict.fromkeys(formats) if each or not unchanged}
     if copies:
-        pipeline.add(_norm_launch(call, list(copies.values()), target, Wait.LATE))
+        pipeline.add(_norm_launch(call, list(copies.values()), target, Wait.AFTER_TRIGGER))
     (n, k), tiles = pairs[-1][0].weight.shape, _shape_of(pairs[-1][0], block_m).matmul_tiles(target)
     splits = math.gcd(tiles.splits, k // _SPLIT_UNIT) if len(pairs) == 1 and k % _SPLIT_UNIT == 0 else 1
     wanted = WantedTiles(block_m, tiles.block_n, tiles.block_k_bytes, tiles.warps, tiles.stages)
@@ -134,8 +135,9 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         input_bits = format.input_bits(format.inputs.dtype if format.inputs else call.x.dtype)
         shape = MatmulShape(projection.weight.shape[0], k // splits, bits, input_bits, format.max_block_k)
         fit, columns = MatmulTiles.fit(wanted, shape, target), min(8 * prefetched // bits, next_pow2(shape.k))
-        loop = (fit.stages, fit.unroll if fit.unroll > 1 else None, columns and floor_pow2(columns))
-        matrices.append(_matrix(projection, out, target, matrices, splits, fit.block_n, fit.block_k, *loop))
+        unroll, prefetch = fit.unroll if fit.unroll > 1 else None, columns and floor_pow2(columns)
+        loop = {"BLOCK_K": fit.block_k, "STAGES": fit.stages, "UNROLL": unroll, "PREFETCH": prefetch}
+        matrices.append(_matrix(projection, out, target, matrices, splits, BLOCK_N=fit.block_n, **loop))
     last, common = matrices[-1], {"SPLITS": splits, "PDL": target.supports_pdl}
     if splits > 1:
         matrices[-1] = last._replace(out_ptr=pipeline.scratch(torch.float32, tokens * splits * n), out_stride=Fixed(n))
@@ -144,15 +146,16 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         "matrices": tuple(matrices),
         "num_tokens": tokens,
         "COUNT": len(matrices),
-        "PROGRAMS": last.END.value,
+        "PROGRAMS": last.PID_END.value,
         "BLOCK_M": block_m,
     }
-    grid = (ceil_div(tokens, block_m) * (splits * last.END.value),)
+    grid = (ceil_div(tokens, block_m) * (splits * last.PID_END.value),)
     early = Early(weights=_weights_of(matrices))
-    pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.FIRST, early=early))
+    pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early))
     if splits > 1:
         args = {"sums_ptr": matrices[-1].out_ptr, **last._asdict(), "N": n, "BLOCK": _SUM_BLOCK}
-        pipeline.add(Launch(linear_matmul_sum, (tokens * ceil_div(n, _SUM_BLOCK),), args | common, wait=Wait.FIRST))
+        grid = (tokens * ceil_div(n, _SUM_BLOCK),)
+        pipeline.add(Launch(linear_matmul_sum, grid, args | common, wait=Wait.BEFORE_TRIGGER))
 
 
 def _weights_of(matrices: Sequence[_Matrix]) -> tuple[Any, ...]:
@@ -179,9 +182,13 @@ def _vector(vector: Tensor | None) -> tuple[Any, Fixed]:
 
 def _norm(call: LinearCall) -> _Norm:
     hidden = exact(call.x.shape[1])
-    constants = map(Fixed, (float(call.eps), bool(call.gemma), hidden, next_pow2(hidden)))
-    tensors = (*_rows(call.x), *_rows(call.residual), *_rows(call.residual_out), *_vector(call.norm_weight))
-    return _Norm._make((*tensors, *constants))
+    (x_ptr, x_stride), (residual_ptr, residual_stride) = _rows(call.x), _rows(call.residual)
+    (sum_ptr, sum_stride), (weight_ptr, weight_stride) = _rows(call.residual_out), _vector(call.norm_weight)
+    return _Norm(
+        x_ptr=x_ptr, x_stride=x_stride, residual_ptr=residual_ptr, residual_stride=residual_stride, sum_ptr=sum_ptr,
+        sum_stride=sum_stride, weight_ptr=weight_ptr, WEIGHT_STRIDE=weight_stride, EPS=Fixed(float(call.eps)),
+        GEMMA=Fixed(bool(call.gemma)), HIDDEN=Fixed(hidden), BLOCK=Fixed(next_pow2(hidden)),
+    )  # fmt: skip
 
 
 def _new_copy(pipeline: Pipeline, x: Tensor, format: InputFormat | None) -> _Copy:
@@ -194,21 +201,24 @@ def _new_copy(pipeline: Pipeline, x: Tensor, format: InputFormat | None) -> _Cop
 
 
 def _matrix(
-    projection: Projection,
-    out: Tensor,
-    target: Target,
-    before: Sequence[_Matrix],
-    splits: int,
-    rows: int,
-    *loop: int | None,
+    projection: Projection, out: Tensor, target: Target, before: Sequence[_Matrix], splits: int, **tiles: Any
 ) -> _Matrix:
+    """Describe a projection whose programs follow those of the matrices `before` it."""
+
     def part(tensor: Tensor) -> PartArgs:
         column_stride = stride_of(tensor, 1) if tensor.dim() > 1 else 0
         split_stride = column_stride and tensor.shape[1] // splits * column_stride
-        constants = (0, False, split_stride, 0, stride_of(tensor), column_stride, False)
-        return PartArgs(pointer(tensor, is_aligned(tensor)), *map(Fixed, constants))
+        return PartArgs(
+            ptr=pointer(tensor, is_aligned(tensor)), shared_ptr=Fixed(0), has_shared=Fixed(False),
+            expert_stride=Fixed(split_stride), table_offset=Fixed(0), row_stride=Fixed(stride_of(tensor)),
+            column_stride=Fixed(column_stride), aligned=Fixed(False),
+        )  # fmt: skip
 
-    (n, k), first = projection.weight.shape, before[-1].END.value if before else 0
+    (n, k), first = projection.weight.shape, before[-1].PID_END.value if before else 0
     weights = WeightArgs(tuple(map(part, projection._parts)), None, Fixed(0), Fixed(False))
-    constants = (projection._format.matmul_steps(target), n, k // splits, first, first + ceil_div(n, rows), rows, *loop)
-    return _Matrix(weights, *_rows(out), *_vector(projection.bias), *map(Fixed, constants))
+    (out_ptr, out_stride), (bias_ptr, bias_stride) = _rows(out), _vector(projection.bias)
+    return _Matrix(
+        weights=weights, out_ptr=out_ptr, out_stride=out_stride, bias_ptr=bias_ptr, BIAS_STRIDE=bias_stride,
+        FORMAT=Fixed(projection._format.matmul_steps(target)), N=Fixed(n), K=Fixed(k // splits), PID_START=Fixed(first),
+        PID_END=Fixed(first + ceil_div(n, tiles["BLOCK_N"])), **{name: Fixed(value) for name, value in tiles.items()},
+    )  # fmt: skip

@@ -17,10 +17,12 @@ from tilestep.linear.projection import Projection
 
 @dataclass(frozen=True)
 class LinearCase(Case):
-    """With no projections it calls `add_rms_norm`."""
+    """A call of `norm_linear` or, with no projections, of `add_rms_norm`."""
 
     family: ClassVar[str] = "linear"
     takes_static_weights: ClassVar[bool] = True
+    runs_on_ascend = False
+    per_token = ("x", "residual")
 
     label: str
     tokens: int
@@ -32,16 +34,8 @@ class LinearCase(Case):
     gemma: bool = True
     biased: bool = False
 
-    @property
-    def runs_on_ascend(self) -> bool:
-        return False
-
-    @property
-    def num_tokens(self) -> int:
-        return self.tokens
-
     def projection(self, random: Random, outputs: int, key: str) -> Projection:
-        """Rows and columns have sizes of their own, so that a kernel which reads the wrong scale shows."""
+        """Draw a projection whose rows and columns differ in size, so that a kernel which reads a wrong scale shows."""
         rows, columns = (sizes_in_runs(random, 1, count) for count in (outputs, self.hidden))
         weight = (random.normal(outputs, self.hidden) * rows.t() * columns / self.hidden**0.5).to(self.dtype)
         format, bias = format_with_key(key), random.normal(outputs, dtype=self.dtype) if self.biased else None
@@ -81,9 +75,3 @@ class LinearCase(Case):
             unquantized = self.expected({**arguments, "quantize_inputs": False})[0]
             for got, want in zip(result[0], unquantized.split(widths, 1), strict=True):
                 require_close_tokens(got, want, "float")
-
-    def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        return self, {
-            **arguments,
-            **{name: arguments[name][:tokens] for name in ("x", "residual") if name in arguments},
-        }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,26 +20,20 @@ from tilestep.moe.router.router import Rule
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 
 MODULE = "vllm.model_executor.layers.fused_moe.layer"
-MOE_BACKEND = "auto"  # As `vllm serve --moe-backend` takes it.
 _LAYERS = "vllm.model_executor.layers"
 _NAMES = {"w13": ("gate_proj", "up_proj"), "w2": ("down_proj",)}
 
 
 def takes(weights: ExpertWeights, activation: str) -> bool:
-    """SwiGLU experts that a compressed-tensors or ModelOpt checkpoint holds, and gpt-oss's."""
+    """Return whether vLLM can load these experts: compressed-tensors' or ModelOpt's SwiGLU ones, or gpt-oss's."""
     if weights.format == "mxfp4":
         return activation == "swigluoai" and weights.interleaved and weights._layout.biased
     plain = weights.gated and activation == "silu" and not (weights.interleaved or weights._layout.biased)
     return plain and weights.format in ("float", "int8", "fp8", "fp8_block", "int4", "nvfp4")
 
 
-class _Layer(NamedTuple):
-    config: Any
-    runner: Any
-
-
 def bind_experts(given: Arguments) -> Callable[[], Tensor]:
-    """A kernel that routes for itself, as gpt-oss's does, gets logits which give the same routes."""
+    """Bind vLLM's experts. A kernel that routes for itself, as gpt-oss's does, gets logits for the same routes."""
     x, ids, factors, weights = given["x"], given["topk_ids"], given["topk_weights"], given["weights"]
     config, runner = _build(weights, x.dtype, Rule(ids.shape[1], "softmax", True, 1, 1, 1.0))
     if not runner.routed_experts.quant_method.is_monolithic and runner.moe_config.hidden_dim == x.shape[1]:
@@ -99,11 +93,10 @@ def _join_one_rank(device: torch.device) -> None:
 
 
 @lru_cache(maxsize=2)
-def _build(weights: ExpertWeights, dtype: torch.dtype, rule: Rule, block: Any = None) -> _Layer:
+def _build(weights: ExpertWeights, dtype: torch.dtype, rule: Rule, block: Any = None) -> tuple[Any, Any]:
     config, options = find("vllm.config:VllmConfig")(), {}
     config.scheduler_config.max_num_batched_tokens = 8192
     config.compilation_config.custom_ops = ["all"]
-    config.kernel_config.moe_backend = MOE_BACKEND
     if weights.format == "mxfp4":
         experts = find("vllm.model_executor.models.gpt_oss:GptOssRoutedExperts")
         options = {"activation": "swigluoai", "has_bias": True, "routed_experts_cls": experts}
@@ -115,7 +108,7 @@ def _build(weights: ExpertWeights, dtype: torch.dtype, rule: Rule, block: Any = 
             quant_config=_quant_config(weights._format), prefix="model.layers.0.mlp.experts", **options,
         )  # fmt: skip
         _load_routed(runner.routed_experts, weights)
-    return _Layer(config, runner)
+    return config, runner
 
 
 def _block_options(config: Any, weights: ExpertWeights, rule: Rule, corrected: bool, shared: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ _SPAN = 1024  # The fewest tokens between two of the scan's reports.
 
 
 def plan(call: DeltaCall, target: Target) -> Pipeline:
-    """The layer's other variants are compiled too, so that no later size, slice or layout compiles while serving."""
+    """Plan the call, and compile the layer's other variants, so that no later size or layout compiles while serving."""
     pipeline, args = Pipeline(target, call.qkvz.device, call.static_weights), bind(call, target)
     shape = DeltaShape(call.weights._heads, call.qkvz.element_size())
     if call.is_update:
@@ -63,30 +63,25 @@ def plan(call: DeltaCall, target: Target) -> Pipeline:
     pipeline.add(_solve(call, args), writes=[pointer(call.out)])
     pipeline.add(scan)  # What it writes is for other sequences than the update's, and the norm follows its reports.
     pipeline.add(_update(call, shape, target, args))
-    if not scan.args["NORMS"]:
+    if not scan.args["FUSE_NORM"]:
         pipeline.add(norms[vectorized])
     first = pipeline.launches[0].wait
     pipeline.variants += [*(replace(conv, wait=first) for conv in convs.values()), *scans.values(), *norms.values()]
     return pipeline
 
 
-def _chunks(call: DeltaCall, tokens: int) -> int:
-    """The tokens before and after the sequences are two more segments."""
-    return call.num_tokens // tokens + call.batch.num_seqs + 2
-
-
 def _update(call: DeltaCall, shape: DeltaShape, target: Target, args: dict[str, Any], few: bool = False) -> Launch:
-    """`few` programs each have a core, and so all of its registers. They also gain by fetching their states early."""
+    """Return the update's launch. If the programs are `few`, each has a core's registers and prefetches its state."""
     packed, tiles = call.query_start_loc is not None, shape.update_tiles(target)
     longest = call.max_query_len if call.is_update and packed else Fixed(1)
     args = {**args, "max_query_len": longest, "IN_PREFILL": not call.is_update, "PREFETCH": few and target.supports_pdl}
     args["CLUSTER"] = cluster = shape.cluster(target) if call.is_update else 1
-    grid = ((call.batch.num_seqs + 2 * packed) * shape.heads.num_k_heads,)
+    grid = (call.batch.num_segments * shape.heads.num_k_heads,)
     if call.is_update:
         hints = _pointers(call.state_indices, call.num_accepted_tokens) if args["PREFETCH"] else ()
-        wait, early = Wait.FIRST, Early(racing=hints)
+        wait, early = Wait.BEFORE_TRIGGER, Early(racing=hints)
     else:
-        wait, early = Wait.LATE, _beside_the_scan(call)
+        wait, early = Wait.AFTER_TRIGGER, _beside_the_scan(call)
     # Where a program has several heads and drafts, spilling costs more than sharing a core gains.
     uncapped = few or (call.num_accepted_tokens is not None and cluster < shape.heads.group)
     registers = None if uncapped else tiles.registers
@@ -106,24 +101,24 @@ def _conv(call: DeltaCall, target: Target, args: dict[str, Any], vectorized: boo
         "THREAD_CHANNELS": max(channels // (warps * target.warp_size), 1) if vectorized and packed_weight else 1,
         "RUN": math.gcd(heads.head_k_dim, heads.head_v_dim, VECTOR),
     }
-    grid = (_chunks(call, _CONV_TOKENS) * ceil_div(heads.conv_dim, channels),)
-    return Launch(delta_conv, grid, args, warps, wait=Wait.FIRST)
+    grid = (call.batch.num_chunks(_CONV_TOKENS) * ceil_div(heads.conv_dim, channels),)
+    return Launch(delta_conv, grid, args, warps, wait=Wait.BEFORE_TRIGGER)
 
 
 def _solve(call: DeltaCall, args: dict[str, Any]) -> Launch:
     heads = call.weights._heads
     each = next(count for count in (2, 3, 1) if heads.group % count == 0)  # Four would spill.
-    grid = (_chunks(call, args["CHUNK"]) * (heads.num_v_heads // each),)
-    return Launch(delta_solve, grid, {**args, "HEADS": each}, wait=Wait.FIRST, registers=_SOLVE_REGISTERS)
+    grid = (call.batch.num_chunks(args["CHUNK"]) * (heads.num_v_heads // each),)
+    return Launch(delta_solve, grid, {**args, "HEADS": each}, wait=Wait.BEFORE_TRIGGER, registers=_SOLVE_REGISTERS)
 
 
 def _scan(call: DeltaCall, shape: DeltaShape, size: str, target: Target, args: dict[str, Any], norms: bool) -> Launch:
     heads, tiles, rows = shape.heads, shape.scan_tiles(size, target), shape.scan_rows(size, target)
     grid = (call.batch.num_seqs * (heads.num_v_heads * ceil_div(heads.head_v_dim, rows)),)
-    args = {**args, **_projection_and_result(call, norms), "ROWS": rows, "STAGES": tiles.stages, "NORMS": norms}
+    args = {**args, **_projection_and_result(call, norms), "SLICE_V": rows, "STAGES": tiles.stages, "FUSE_NORM": norms}
     # Programs of the norm would slow the scan, if they shared its cores.
     alone = size == "few" and rows == MMA_ROWS and target.supports_pdl
-    return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.FIRST, alone=alone)
+    return Launch(delta_scan, grid, args, 4 * tiles.groups, tiles.stages, Wait.BEFORE_TRIGGER, alone=alone)
 
 
 def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
@@ -131,11 +126,12 @@ def _norm(call: DeltaCall, args: dict[str, Any], vectorized: bool) -> Launch:
     tokens = min(_NORM_ELEMENTS // block_of(heads.head_v_dim), 64)
     args = {**args, **_projection_and_result(call, vectorized), "BLOCK_T": tokens}
     early = _beside_the_scan(call)._replace(racing=(args["mixed_ptr"], args["progress_ptr"]))
-    return Launch(delta_norm, (_chunks(call, tokens) * heads.num_v_heads,), args, wait=Wait.FIRST, early=early)
+    grid = (call.batch.num_chunks(tokens) * heads.num_v_heads,)
+    return Launch(delta_norm, grid, args, wait=Wait.BEFORE_TRIGGER, early=early)
 
 
 def _beside_the_scan(call: DeltaCall) -> Early:
-    """Most programs of a prefill's last two launches never wait, so they touch any of the call's tensors early."""
+    """Declare every tensor as read early, since most programs of a prefill's last two launches never wait."""
     return Early(weights=_pointers(*call.weights._operands()), inputs=_pointers(*call))
 
 
