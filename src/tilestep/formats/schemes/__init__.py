@@ -45,7 +45,7 @@ def read_quantization(config: Any, model: Mapping[str, Any] | None = None) -> Qu
     """From config.json's entry, a quantiser's own file, or one of transformers' objects.
 
     `model` is the rest of config.json, where DeepSeek keeps `expert_dtype`. A malformed config or an unknown method
-    raises ValueError here. A scheme that we do not serve raises only for the modules that have it.
+    raises Unsupported here. A scheme that we do not serve raises only for the modules that have it.
     """
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if config is not None and not isinstance(config, Mapping):

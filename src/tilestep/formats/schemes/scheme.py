@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tilestep._core.checks import Unsupported
 from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp8 import Fp8Block
@@ -25,13 +26,13 @@ class Scheme(NamedTuple):
 
     def require_served(self) -> None:
         if self.refusal:
-            raise ValueError(self.refusal)
+            raise Unsupported(self.refusal)
 
     def weight_format(self) -> WeightFormat:
         """The format in which we hold such a module. A size that the config leaves out is taken as 128."""
         self.require_served()
         if self.codes is None:
-            raise ValueError("quantization_config does not say how the weights are stored")
+            raise Unsupported("quantization_config does not say how the weights are stored")
         if self.codes == "int4":
             return Int4(our_group_size(self.group_size or 128), int(self.symmetric is False))
         if self.codes == "fp8" and self.block_shape:

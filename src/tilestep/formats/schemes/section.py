@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+from tilestep._core.checks import Unsupported
 from tilestep.formats.schemes.scheme import Scheme
 
 
-class _NotServed(ValueError):
+class _NotServed(Unsupported):
     """The config is well formed, but describes weights that we do not serve."""
 
 
@@ -93,13 +94,13 @@ class Section:
         try:
             return re.compile(pattern)
         except re.error as error:
-            raise ValueError(
+            raise Unsupported(
                 f"quantization_config has the pattern {pattern!r} in {self.path}{key}, "
                 f"which is no regular expression: {error}"
             ) from error
 
     def malformed(self, key: str, expected: str) -> NoReturn:
-        raise ValueError(f"quantization_config has {self._describe(key)}; expected {expected}")
+        raise Unsupported(f"quantization_config has {self._describe(key)}; expected {expected}")
 
     def refuse(self, key: str, served: str, shown: str | None = None) -> NoReturn:
         raise _NotServed(

@@ -9,8 +9,8 @@ import torch
 
 from tilestep._core.extras import import_extra
 from tilestep._core.files import FileError, read_bytes
+from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.transformers.experts.layout import is_experts_layer
-from tilestep.integrations.transformers.handle import new_tally
 from tilestep.integrations.transformers.survey import Survey
 
 _JSON_FILES = (
@@ -55,7 +55,7 @@ def load_model(name: str, device: torch.device) -> tuple[Any, Any, str]:
             raise ValueError(f"its weights and config.json disagree on the shape of {_some(resized)}")
     except Exception as error:  # The hub, the config, the tokenizer and the weights each have errors of their own.
         raise ValueError(f"cannot use the model {name}: {error}") from error
-    survey = Survey.of(model, new_tally(), None)
+    survey = Survey.of(model, Tally("transformers"), None)
     if not survey.experts:
         reason = next(
             why for layer, why in survey.declined.items() if is_experts_layer(layer, model.get_submodule(layer))

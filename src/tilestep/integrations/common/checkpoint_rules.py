@@ -7,6 +7,7 @@ policy also asks the config, by the rules of the library that wrote it.
 from collections.abc import Callable, Iterator
 from itertools import product
 
+from tilestep._core.checks import Unsupported
 from tilestep.formats.schemes import Quantization, Scheme, read_quantization
 from tilestep.integrations.common.layers import ExpertsLayer
 
@@ -19,7 +20,7 @@ def first_objection(layer: ExpertsLayer, objection: Callable[[Scheme], str | Non
         return None
     try:
         quantization = read_quantization(layer.quantization_config)
-    except ValueError as error:
+    except Unsupported as error:
         return str(error)
     objections = {scheme: objection(scheme) for scheme in quantization.schemes()}
     if not any(objections.values()):  # This is usual, and spares matching thousands of names.

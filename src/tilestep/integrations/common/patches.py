@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any
 
 
@@ -46,6 +47,18 @@ class Patches(ExitStack):
     def set_methods(self, owner: type, *methods: Callable[..., Any]) -> None:
         for method in methods:
             self.set(owner, method.__name__, method)
+
+    def after(self, owner: type, name: str, then: Callable[[Any], object]) -> None:
+        """Make a method call `then` with its object, before it returns."""
+        stock = getattr(owner, name)
+
+        @wraps(stock)
+        def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = stock(self, *arguments, **keywords)
+            then(self)
+            return result
+
+        self.set(owner, name, method)
 
     def rebind(self, original: object, replacement: object) -> None:
         rebind(original, replacement)

@@ -4,12 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tilestep.integrations.common.tally import Tally
 from tilestep.moe.parallel.selector import CommMethod
-
-
-def new_tally() -> Tally:
-    return Tally("transformers", ("conv", "moe"))
 
 
 @dataclass

@@ -17,7 +17,7 @@ from tilestep.integrations.transformers.experts.layer import PatchedExperts, rem
 from tilestep.integrations.transformers.experts.layout import is_experts_layer
 from tilestep.integrations.transformers.experts.owner import take_over_owners
 from tilestep.integrations.transformers.experts.sharding import ExpertSplit, together
-from tilestep.integrations.transformers.handle import Patch, new_tally
+from tilestep.integrations.transformers.handle import Patch
 from tilestep.integrations.transformers.survey import Survey
 from tilestep.integrations.transformers.swap import restore_methods, swap_methods
 from tilestep.moe.parallel.ranks import Ranks
@@ -44,7 +44,7 @@ def patch(
     With a process `group`, each rank keeps only its own experts, and this call and every forward pass are collective;
     `max_decode_tokens` and `fused_mode` then go to each layer's `ExpertParallelMoE`.
     """
-    ranks, tally = None if group is None else Ranks.of(group), new_tally()
+    ranks, tally = None if group is None else Ranks.of(group), Tally("transformers", ["conv", "moe"])
     with together(ranks) as layers:
         format = _check_arguments(model, quantize, group_size)
         import_extra("transformers")  # This checks its version.
@@ -78,8 +78,10 @@ def patch(
     replaced = {**dict.fromkeys(survey.convs, "conv"), **dict.fromkeys(experts, "moe")}
     methods = {name: layer.methods for name, layer in experts.items() if split is not None}
     return Patch(
-        tally.served, tally.handed_back, replaced, survey.declined, methods, restorers, permanent, list(blocks),
-        block_tally.served, block_tally.handed_back, list(deltas), delta_tally.served, delta_tally.handed_back,
+        calls=tally.served, handed_back=tally.handed_back, replaced=replaced, declined=survey.declined, methods=methods,
+        blocks=list(blocks), block_calls=block_tally.served, blocks_handed_back=block_tally.handed_back,
+        delta_layers=list(deltas), delta_calls=delta_tally.served, deltas_handed_back=delta_tally.handed_back,
+        _restorers=restorers, _permanent=permanent,
     )  # fmt: skip
 
 

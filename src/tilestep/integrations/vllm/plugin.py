@@ -131,15 +131,7 @@ def _allow_the_rust_front_end() -> None:
 
 
 def _hook_workers(patches: Patches) -> None:
-    wrapper = symbols.WORKER_WRAPPER.get()
-    stock = wrapper.init_device
-
-    @wraps(stock)
-    def init_device(self: Any) -> None:
-        stock(self)
-        start_worker()
-
-    patches.set(wrapper, "init_device", init_device)
+    patches.after(symbols.WORKER_WRAPPER.get(), "init_device", lambda _: start_worker())
     # A method that `collective_rpc` can call by name, which needs no pickling.
     patches.set(symbols.WORKER_BASE.get(), "tilestep_counts", staticmethod(counts))
 

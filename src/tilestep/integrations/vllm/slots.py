@@ -32,11 +32,10 @@ def install(settings: Settings, patches: Patches) -> None:
     """Replace the methods of vLLM's class."""
     tally.watch("slot_layers", _OPERATOR)
     stock, backend = symbols.BLOCK_TABLES.get(), settings.backend
-    stock_layout, stock_compute = stock.init_block_table_layout_tensors, stock.compute_slot_mappings
+    stock_compute = stock.compute_slot_mappings
 
-    def init_block_table_layout_tensors(self: Any) -> None:
+    def record_tables(self: Any) -> None:
         """vLLM records its tables' addresses here, so ours are good for as long as its own."""
-        stock_layout(self)
         try:
             self._tilestep_slots = _Slots(self, backend)
         except Unsupported as error:
@@ -63,7 +62,8 @@ def install(settings: Settings, patches: Patches) -> None:
             return result
         return stock_compute(self, idx_mapping, query_start_loc, positions, num_tokens_padded, out)
 
-    patches.set_methods(stock, init_block_table_layout_tensors, compute_slot_mappings)
+    patches.after(stock, "init_block_table_layout_tensors", record_tables)
+    patches.set_methods(stock, compute_slot_mappings)
 
 
 def count_layers(layers: Iterable[Any]) -> None:

@@ -90,11 +90,15 @@ CONV_UPDATE = _declare(
     "validate_data=False, out=None$conv_launch_hints)",
     only="gpu",
 )
-CPU_CONV_PREFILL = _declare(f"{_CPU_CONV}:causal_conv1d_fn_cpu", "conv", _CPU_PREFILL, only="cpu")
-CPU_CONV_UPDATE = _declare(f"{_CPU_CONV}:causal_conv1d_update_cpu", "conv", _CPU_UPDATE, only="cpu")
-# Some models call these, which choose between the two above and C++ kernels.
-CPU_CONV_PREFILL_ENTRY = _declare(f"{_CPU_CONV}:$cpu_conv_prefill_entry", "conv", _CPU_PREFILL, only="cpu")
-CPU_CONV_UPDATE_ENTRY = _declare(f"{_CPU_CONV}:$cpu_conv_update_entry", "conv", _CPU_UPDATE, only="cpu")
+# Some models call the second of each pair, which chooses between the first and a C++ kernel.
+CPU_CONV_PREFILLS = [
+    _declare(f"{_CPU_CONV}:{name}", "conv", _CPU_PREFILL, only="cpu")
+    for name in ("causal_conv1d_fn_cpu", "$cpu_conv_prefill_entry")
+]
+CPU_CONV_UPDATES = [
+    _declare(f"{_CPU_CONV}:{name}", "conv", _CPU_UPDATE, only="cpu")
+    for name in ("causal_conv1d_update_cpu", "$cpu_conv_update_entry")
+]
 
 # Slots.
 

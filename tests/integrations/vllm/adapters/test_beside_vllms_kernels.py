@@ -1,6 +1,7 @@
 """The adapters beside vLLM's own kernels, on vLLM's layouts."""
 
 import importlib
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,10 +16,6 @@ from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 
 DIM, WIDTH, LINES, DRAFTS = 328, 4, 9, 2
-
-
-def never(*arguments):
-    pytest.fail("the call was handed back to vLLM")
 
 
 @pytest.fixture
@@ -69,8 +66,8 @@ def test_conv_prefill_matches_vllm(gpu_kernels, stock_conv, monkeypatch):
         "has_initial_state": gpu_kernels.flags([True, True, False, True, False, False]),
         "metadata": SimpleNamespace(nums_dict=nums, batch_ptr=batches, token_chunk_offset_ptr=offsets),
     }
-    ours = conv.gpu_prefill(never, gpu_kernels.backend)
-    assert parameters(ours) == parameters(stock_conv.causal_conv1d_fn)
+    ours = partial(conv.prefill, gpu_kernels.backend, True)
+    assert parameters(ours).replace(", **others", "") == parameters(stock_conv.causal_conv1d_fn)
     want = stock_conv.causal_conv1d_fn(x, layer.weight, layer.bias, layer.state(layer.stock_pages), **options)
     got = ours(x, layer.weight, layer.bias, layer.state(layer.pages), **options)
     assert got.stride() == want.stride()
@@ -95,7 +92,7 @@ def update_arguments(where, speculating):
 @pytest.mark.parametrize("speculating", [False, True])
 def test_conv_update_matches_vllm(gpu_kernels, stock_conv, speculating):
     layer, (tokens, padding, options) = Layer(gpu_kernels), update_arguments(gpu_kernels, speculating)
-    ours = conv.gpu_update(never, gpu_kernels.backend)
+    ours = partial(conv.gpu_update, gpu_kernels.backend)
     assert parameters(stock_conv.causal_conv1d_update).startswith(parameters(ours).removesuffix(", **launch_hints)"))
     for _ in range(2):
         projection = layer.uniform(tokens, 2 * DIM)
@@ -143,7 +140,7 @@ def test_a_captured_step_follows_new_indices(gpu, stock_conv):
     layer, (tokens, _, options) = Layer(gpu), update_arguments(gpu, speculating=False)
     (stock, tables), batch = block_tables(gpu), slot_batch(gpu, [4, -1, 0, 2])
     x, twin = (layer.uniform(tokens, 2 * DIM)[:, DIM:] for _ in range(2))
-    update, shared = conv.gpu_update(never), (layer.weight, layer.bias, "silu")
+    update, shared = partial(conv.gpu_update, None), (layer.weight, layer.bias, "silu")
 
     def step():
         update(x, layer.state(layer.pages), *shared, **options)

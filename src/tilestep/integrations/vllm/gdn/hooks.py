@@ -1,7 +1,6 @@
 """Putting our core in the place of a delta-rule layer's own, as vLLM builds the layer."""
 
 import logging
-from functools import wraps
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ _LAYERS = "gdn_layers"
 def install(settings: Settings, patches: Patches) -> None:
     """Make each new layer ask us."""
     stock = symbols.GDN_LAYER.get()
-    build = stock.__init__
 
     def bind_kv_cache(self: Any, kv_cache: Tensor) -> None:
         stock.bind_kv_cache(self, kv_cache)
@@ -34,23 +32,15 @@ def install(settings: Settings, patches: Patches) -> None:
     methods = {method.__name__: method for method in (bind_kv_cache, _forward_core_fused_norm_packed)}
     ours = same_name_subclass(stock, methods)
 
-    @wraps(build)
-    def build_and_ask(self: Any, *arguments: Any, **keywords: Any) -> None:
-        build(self, *arguments, **keywords)
-        try:
-            if type(self) is not stock:
-                raise Unsupported(f"the model has its own kind of layer, {type(self).__name__}")
-            self._tilestep = VllmMixer(self, settings)
-        except Unsupported as reason:
-            tally.hand_back(_LAYERS, str(reason), logging.INFO)
-        else:
-            self.__class__ = ours
-            # With these, every step reaches the method above, on every platform.
-            self.enable_fused_gdn_spec_decode, self._forward_method = True, self.forward_cuda
-            tally.serve(_LAYERS)
+    def take_over(layer: Any) -> None:
+        if type(layer) is not stock:
+            raise Unsupported(f"the model has its own kind of layer, {type(layer).__name__}")
+        layer._tilestep, layer.__class__ = VllmMixer(layer, settings), ours
+        # With these, every step reaches the method above, on every platform.
+        layer.enable_fused_gdn_spec_decode, layer._forward_method = True, layer.forward_cuda
 
     tally.watch(_LAYERS, *STEPS, CHECKPOINTS, metadata.REUSED)
-    patches.set(stock, "__init__", build_and_ask)
+    patches.after(stock, "__init__", lambda layer: tally.attempt(_LAYERS, lambda: take_over(layer), logging.INFO))
     metadata.install(patches)
 
 

@@ -1,7 +1,7 @@
 """Putting our block in the place of a `MoERunner`'s forward, when vLLM builds one whose experts we serve."""
 
 import logging
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ _BLOCKS, _CALLS = "moe_blocks", "moe_block"
 def install(settings: Settings, patches: Patches) -> None:
     """Make each new runner ask us."""
     stock = symbols.RUNNER.get()
-    build = stock.__init__
 
     def forward(
         self: Any,
@@ -37,9 +36,7 @@ def install(settings: Settings, patches: Patches) -> None:
 
     ours = same_name_subclass(stock, {"forward": forward})
 
-    @wraps(build)
-    def build_and_ask(self: Any, *arguments: Any, **keywords: Any) -> None:
-        build(self, *arguments, **keywords)
+    def take_over(self: Any) -> None:
         if not hasattr(self.routed_experts.quant_method, "_tilestep"):
             return
         try:
@@ -64,7 +61,7 @@ def install(settings: Settings, patches: Patches) -> None:
             tally.serve(_BLOCKS)
 
     tally.watch(_BLOCKS, _CALLS)
-    patches.set(stock, "__init__", build_and_ask)
+    patches.after(stock, "__init__", take_over)
 
 
 @cache

@@ -1,7 +1,5 @@
 """Our exchange of tokens in the place of vLLM's all-to-all, under data and expert parallelism."""
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 from weakref import WeakSet
 
@@ -25,17 +23,7 @@ _in_use: "WeakSet[ExpertParallelMoE]" = WeakSet()
 def install(settings: Settings, patches: Patches) -> None:
     """A failed exchange in a replayed graph can only give NaN. So a step's results are released only after a check."""
     for output in [name.get() for name in symbols.STEP_OUTPUTS if settings.fused_mode]:
-        patches.set(output, "get_output", _then_checking(output.get_output))
-
-
-def _then_checking(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    @wraps(stock)
-    def get_output(self: Any) -> Any:
-        output = stock(self)  # This waits for the step's kernels.
-        check_exchanges()
-        return output
-
-    return get_output
+        patches.after(output, "get_output", lambda _: check_exchanges())  # That method waits for the step's kernels.
 
 
 def check_exchanges() -> None:
