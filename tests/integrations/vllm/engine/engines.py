@@ -22,6 +22,8 @@ ON_CPU = {
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_CPU_KVCACHE_SPACE": "1",
+    # vLLM 0.36's own CPU linear layers replace their weights, which its default kind of reload refuses.
+    "VLLM_RELOAD_MODE": "layerwise",
     "PYTHONPATH": os.pathsep.join(filter(None, (str(HERE / "avx2_only"), os.environ.get("PYTHONPATH")))),
 }
 # Several ranks share one NUMA node.
