@@ -32,7 +32,7 @@ def test_check_passes_here():
 @pytest.mark.parametrize("command", [("check", "conv"), ("bench", "conv", "--quick")])
 def test_a_wrong_result_fails_the_command(monkeypatch, command):
     right = conv_cases.causal_conv1d_update
-    monkeypatch.setattr(conv_cases, "causal_conv1d_update", lambda **arguments: right(**arguments) * 1.02)
+    monkeypatch.setattr(conv_cases.UpdateCase, "operator", staticmethod(lambda **arguments: right(**arguments) * 1.02))
     code, text = tilestep(*command, "--device", "cpu")
     assert code == 1 and "the oracle says" in text
 

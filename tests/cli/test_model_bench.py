@@ -394,7 +394,7 @@ def test_nemotrons_experts_are_not_gated(tmp_path):
 
 def test_a_wrong_result_gets_no_total(tmp_path, monkeypatch, one_call_each):
     right = moe_cases.fused_moe
-    monkeypatch.setattr(moe_cases, "fused_moe", lambda **arguments: right(**arguments) * 1.1)
+    monkeypatch.setattr(moe_cases.MoeCase, "operator", staticmethod(lambda **arguments: right(**arguments) * 1.1))
     code, text = tilestep("bench", "--model", written(tmp_path), "--float", "--device", "cpu")
     assert code == 1 and "differs from the oracle" in text and ": total" not in text
 

@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -24,6 +24,8 @@ class Mismatch(AssertionError):
 
 class Case(ABC):
     family: ClassVar[str]
+    operator: ClassVar[Callable[..., Any]]  # The public function. A case that is no plain call overrides `run`.
+    definition: ClassVar[Callable[..., Any]]  # Its oracle. One that takes other arguments needs its own `expected`.
     takes_static_weights: ClassVar[bool] = False
     per_token: ClassVar[Sequence[str]] = ("x",)  # The arguments that have a row for each token.
     label: str
@@ -38,13 +40,13 @@ class Case(ABC):
         arguments = self.arguments(device, backend)
         return {**arguments, "static_weights": True} if self.takes_static_weights else arguments
 
-    @abstractmethod
-    def run(self, arguments: Arguments) -> Tensor:
+    def run(self, arguments: Arguments) -> Any:
         """Call the public function."""
+        return self.operator(**arguments)
 
-    @abstractmethod
     def expected(self, arguments: Arguments) -> Any:
         """Return the oracle's answer. Call this before `run`, which may change its arguments."""
+        return self.definition(**for_oracle(arguments))
 
     @abstractmethod
     def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:

@@ -34,7 +34,7 @@ def test_a_new_token_count_is_timed_beside_one_that_was_just_seen(monkeypatch):
         call()
         return 9.0 if seen.count(seen[-1]) == 1 else 3.0
 
-    monkeypatch.setattr(conv_cases, "causal_conv1d_update", update)
+    monkeypatch.setattr(conv_cases.UpdateCase, "operator", staticmethod(update))
     monkeypatch.setattr(bench, "host_time", time)
     result = bench.measure(bench.Changing(conv_cases.UpdateCase("update", [1] * 40, 8)), CPU)
     assert result.eager == {"tilestep": 9, "same count again": 3} and not result.failures

@@ -54,6 +54,8 @@ def redraw_near_ties(arguments: Arguments, random: Random) -> None:
 @dataclass(frozen=True)
 class RouteCase(Case):
     family: ClassVar[str] = "block"
+    operator = staticmethod(route)
+    definition = staticmethod(oracle.route)
 
     label: str
     tokens: int
@@ -74,12 +76,6 @@ class RouteCase(Case):
             arguments["active_mask"] = random.uniform(self.tokens) < 0.75
         return arguments
 
-    def run(self, arguments: Arguments) -> Any:
-        return route(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.route(**for_oracle(arguments))
-
     def compare(self, arguments: Arguments, result: Any, expected: Any) -> None:
         require_close("topk_ids", result[0], expected.ids)
         require_close("topk_weights", result[1], expected.weights, rtol=_NEAR_TIE)
@@ -90,6 +86,8 @@ class BlockCase(MoeCase):
     """A call of `moe_block`. `shared_weighted` gates the shared expert. The router routes, so `skew` is unused."""
 
     family: ClassVar[str] = "block"
+    operator = staticmethod(moe_block)
+    definition = staticmethod(oracle.block)
 
     routing: Routing = field(default_factory=Routing)
 
@@ -101,9 +99,3 @@ class BlockCase(MoeCase):
             arguments["shared_gate"] = (random.normal(1, self.hidden) * self.hidden**-0.5).to(self.dtype)
         redraw_near_ties(arguments, random)
         return arguments
-
-    def run(self, arguments: Arguments) -> Tensor:
-        return moe_block(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.block(**for_oracle(arguments))

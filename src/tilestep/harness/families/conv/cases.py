@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tilestep.harness.cases import Arguments, Case, PackedCase, Random, for_oracle, require_close, starts_of
+from tilestep.harness.cases import Arguments, Case, PackedCase, Random, require_close, starts_of
 from tilestep.harness.families.conv import oracle
 from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
 
@@ -72,6 +72,8 @@ class ConvCase(PackedCase):
 @dataclass(frozen=True)
 class PrefillCase(ConvCase):
     state_name: ClassVar[str] = "conv_states"
+    operator = staticmethod(causal_conv1d_fn)
+    definition = staticmethod(oracle.conv_prefill)
 
     channel_first: bool = False
     stateless: bool = False
@@ -81,12 +83,6 @@ class PrefillCase(ConvCase):
         if self.stateless:
             arguments.update(conv_states=None, has_initial_state=None)
         return {**arguments, "x": x.t().contiguous() if self.channel_first else x.t(), "cache_indices": lines}
-
-    def run(self, arguments: Arguments) -> Tensor:
-        return causal_conv1d_fn(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.conv_prefill(**for_oracle(arguments))
 
     def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
         starts = arguments["query_start_loc"]
@@ -99,6 +95,8 @@ class PrefillCase(ConvCase):
 @dataclass(frozen=True)
 class UpdateCase(ConvCase):
     state_name: ClassVar[str] = "conv_state"
+    operator = staticmethod(causal_conv1d_update)
+    definition = staticmethod(oracle.conv_update)
     per_token = ("x", "conv_state_indices")
 
     form: str = "single"  # x as [batch, dim]; or "batched", [batch, dim, length]; or "packed", [tokens, dim].
@@ -117,9 +115,3 @@ class UpdateCase(ConvCase):
         if self.accepted is not None:
             arguments["num_accepted_tokens"] = torch.tensor(self.accepted, dtype=self.index_dtype, device=device)
         return {**arguments, "x": x, "conv_state_indices": lines}
-
-    def run(self, arguments: Arguments) -> Tensor:
-        return causal_conv1d_update(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.conv_update(**for_oracle(arguments))

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tilestep.harness.cases import Arguments, Case, Mismatch, PackedCase, Random, for_oracle, require_close, starts_of
+from tilestep.harness.cases import Arguments, Case, Mismatch, PackedCase, Random, require_close, starts_of
 from tilestep.harness.families.delta import oracle
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
 from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
@@ -123,6 +124,8 @@ def require_close_rows(name: str, got: Tensor, want: Tensor, bound: float) -> No
 
 @dataclass(frozen=True)
 class PrefillCase(DeltaCase):
+    operator = staticmethod(gated_delta_fn)
+    definition = staticmethod(partial(oracle.gated_delta, resumes_by_default=False))
     takes_static_weights: ClassVar[bool] = True
     runs_on_ascend = False
 
@@ -133,12 +136,6 @@ class PrefillCase(DeltaCase):
         if self.checkpoints is not None:
             arguments.update(checkpoint_offsets=lines.new_tensor(self.checkpoints), checkpoint_indices=lines[:, 1])
         return {**arguments, "state_indices": lines[:, 0]}
-
-    def run(self, arguments: Arguments) -> Tensor:
-        return gated_delta_fn(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.gated_delta(**for_oracle(arguments), resumes_by_default=False)
 
     def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
         starts = arguments["query_start_loc"]
@@ -152,6 +149,8 @@ class PrefillCase(DeltaCase):
 class UpdateCase(DeltaCase):
     """A call of `gated_delta_update`, which is packed unless every sequence has one token and no accepted count."""
 
+    operator = staticmethod(gated_delta_update)
+    definition = staticmethod(partial(oracle.gated_delta, resumes_by_default=True))
     per_token = ("qkvz", "ba", "state_indices")
     accepted: Sequence[int] | None = None
 
@@ -169,17 +168,12 @@ class UpdateCase(DeltaCase):
             del arguments["has_initial_state"]
         return {**arguments, "state_indices": lines[:, 0] if self.accepted is None else lines}
 
-    def run(self, arguments: Arguments) -> Tensor:
-        return gated_delta_update(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.gated_delta(**for_oracle(arguments), resumes_by_default=True)
-
 
 @dataclass(frozen=True)
 class CommitCase(DeltaCase):
     """A call of `gated_delta_commit` after a verify step of these `lengths`. Its result is the pool of states."""
 
+    definition = staticmethod(oracle.commit)
     accepted: Sequence[int] = ()
 
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
@@ -191,9 +185,6 @@ class CommitCase(DeltaCase):
     def run(self, arguments: Arguments) -> Tensor:
         gated_delta_commit(**arguments)
         return arguments["states"]
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.commit(**for_oracle(arguments))
 
     def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
         for name, want in zip(("conv_states", "states"), expected, strict=True):

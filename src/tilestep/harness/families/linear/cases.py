@@ -8,7 +8,7 @@ import torch
 
 from tilestep.formats import format_with_key
 from tilestep.formats.base import Matrix
-from tilestep.harness.cases import Arguments, Case, Mismatch, Random, for_oracle, require_close
+from tilestep.harness.cases import Arguments, Case, Mismatch, Random, require_close
 from tilestep.harness.families.linear import oracle
 from tilestep.harness.families.moe.cases import require_close_tokens, sizes_in_runs
 from tilestep.linear.api import add_rms_norm, norm_linear
@@ -20,6 +20,7 @@ class LinearCase(Case):
     """A call of `norm_linear` or, with no projections, of `add_rms_norm`."""
 
     family: ClassVar[str] = "linear"
+    definition = staticmethod(oracle.norm_linear)
     takes_static_weights: ClassVar[bool] = True
     runs_on_ascend = False
     per_token = ("x", "residual")
@@ -55,9 +56,6 @@ class LinearCase(Case):
 
     def run(self, arguments: Arguments) -> Any:
         return norm_linear(**arguments) if self.projections else add_rms_norm(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.norm_linear(**for_oracle(arguments))
 
     def compare(self, arguments: Arguments, result: Any, expected: Any) -> None:
         require_close("the sum", result[1], expected[1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilestep.formats import format_with_key
-from tilestep.harness.cases import Arguments, Case, Mismatch, Random, for_oracle, require_close
+from tilestep.harness.cases import Arguments, Case, Mismatch, Random, require_close
 from tilestep.harness.families.moe import oracle
 from tilestep.moe.api import fused_moe
 from tilestep.moe.matvec.tiles import MAX_TOKENS
@@ -86,6 +86,8 @@ def require_close_tokens(got: Tensor, want: Tensor, *formats: str) -> None:
 @dataclass(frozen=True)
 class MoeCase(Case):
     family: ClassVar[str] = "moe"
+    operator = staticmethod(fused_moe)
+    definition = staticmethod(oracle.moe)
     takes_static_weights: ClassVar[bool] = True
     per_token = BATCH
 
@@ -160,12 +162,6 @@ class MoeCase(Case):
         if self.activation != "silu":
             arguments["activation"] = self.activation
         return arguments
-
-    def run(self, arguments: Arguments) -> Tensor:
-        return fused_moe(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.moe(**for_oracle(arguments))
 
     def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
         try:
