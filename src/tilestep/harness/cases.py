@@ -124,6 +124,14 @@ def starts_of(lengths: Sequence[int]) -> list[int]:
     return [0, *accumulate(lengths)]
 
 
+def first_sequences(arguments: Arguments, tokens: int, *per_sequence: str) -> Arguments:
+    """The arguments, with `query_start_loc` and those named cut to the sequences among the first `tokens`."""
+    starts = arguments["query_start_loc"]
+    count = int((starts < tokens).sum())
+    cut = {name: arguments[name][:count] for name in per_sequence}
+    return {**arguments, **cut, "query_start_loc": starts[: count + 1].clamp(max=tokens)}
+
+
 def ragged_lengths(count: int, total: int) -> list[int]:
     cuts = sorted(random.Random(0).sample(range(1, total), count - 1))
     return [end - start for start, end in zip([0, *cuts], [*cuts, total], strict=True)]

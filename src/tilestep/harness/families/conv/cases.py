@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tilestep.harness.cases import Arguments, Case, PackedCase, Random, require_close, starts_of
+from tilestep.harness.cases import Arguments, Case, PackedCase, Random, first_sequences, require_close, starts_of
 from tilestep.harness.families.conv import oracle
 from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
 
@@ -85,11 +85,8 @@ class PrefillCase(ConvCase):
         return {**arguments, "x": x.t().contiguous() if self.channel_first else x.t(), "cache_indices": lines}
 
     def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        starts = arguments["query_start_loc"]
-        count = int((starts < tokens).sum())
-        cut = {name: arguments[name][:count] for name in ("cache_indices", "has_initial_state")}
-        cut.update(x=arguments["x"][:, :tokens], query_start_loc=starts[: count + 1].clamp(max=tokens))
-        return self, {**arguments, **cut}
+        cut = first_sequences(arguments, tokens, "cache_indices", "has_initial_state")
+        return self, {**cut, "x": arguments["x"][:, :tokens]}
 
 
 @dataclass(frozen=True)

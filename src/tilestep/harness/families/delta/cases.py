@@ -8,7 +8,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tilestep.harness.cases import Arguments, Case, Mismatch, PackedCase, Random, require_close, starts_of
+from tilestep.harness.cases import (
+    Arguments,
+    Case,
+    Mismatch,
+    PackedCase,
+    Random,
+    first_sequences,
+    require_close,
+    starts_of,
+)
 from tilestep.harness.families.delta import oracle
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
 from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
@@ -128,6 +137,7 @@ class PrefillCase(DeltaCase):
     definition = staticmethod(partial(oracle.gated_delta, resumes_by_default=False))
     takes_static_weights: ClassVar[bool] = True
     runs_on_ascend = False
+    per_token = ("qkvz", "ba")
 
     checkpoints: Sequence[int] | None = None  # An offset for each sequence.
 
@@ -138,11 +148,7 @@ class PrefillCase(DeltaCase):
         return {**arguments, "state_indices": lines[:, 0]}
 
     def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        starts = arguments["query_start_loc"]
-        count = int((starts < tokens).sum())
-        cut = {name: arguments[name][:count] for name in ("state_indices", "has_initial_state")}
-        cut.update({name: arguments[name][:tokens] for name in ("qkvz", "ba")})
-        return self, {**arguments, **cut, "query_start_loc": starts[: count + 1].clamp(max=tokens)}
+        return super().shortened(first_sequences(arguments, tokens, "state_indices", "has_initial_state"), tokens)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div
-from tilestep.harness.cases import Arguments, Case, PackedCase, Random, require_close, starts_of
+from tilestep.harness.cases import Arguments, Case, PackedCase, Random, first_sequences, require_close, starts_of
 from tilestep.harness.families.slots import oracle
 from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
@@ -103,13 +103,9 @@ class SlotCase(PackedCase):
 
     def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
         starts = [start for start in starts_of(self.lengths) if start < tokens]
-        cut = {
-            "idx_mapping": arguments["idx_mapping"][: len(starts)],
-            "query_start_loc": arguments["query_start_loc"][: len(starts) + 1].clamp(max=tokens),
-            "positions": arguments["positions"][:tokens],
-        }
+        cut = first_sequences(arguments, tokens, "idx_mapping") | {"positions": arguments["positions"][:tokens]}
         lengths = [*self.lengths[: len(starts) - 1], tokens - starts[-1]]
-        return replace(self, lengths=lengths, padded=0), {**arguments, **cut}
+        return replace(self, lengths=lengths, padded=0), cut
 
 
 @dataclass(frozen=True)
