@@ -20,6 +20,8 @@ from tilestep.recurrent.gated_delta.torch_backend import split_projections
 _TRANSFORMERS = "transformers.models.qwen3_5.modeling_qwen3_5"
 _FLA_CONV, _FLA_NORM, _FLA_RULE = "fla.modules.causal_conv1d", "fla.modules.fused_norm_gate", "fla.ops.gated_delta_rule"
 _OWN_COPY = ("qkvz", "ba", "conv_states", "states")
+# transformers' rules take these as fla's do.
+_RULE_OPTIONS = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
 
 
 def compare(case: DeltaCase, arguments: Arguments) -> Comparison:
@@ -78,10 +80,8 @@ def _transformers(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
         window = torch.cat([history[batch], x.mT], 2).float()
         mixed = F.silu(F.conv1d(window, weights.conv_weight[:, None].float(), groups=x.shape[2])).mT.to(x.dtype)
         q, k, v, g, beta = _rule_inputs(case, weights, mixed, b, a)
-        o, _ = (step if length == 1 else chunked)(
-            q.repeat_interleave(group, 2), k.repeat_interleave(group, 2), v, g=g, beta=beta, initial_state=state[batch],
-            output_final_state=True, use_qk_l2norm_in_kernel=True,
-        )  # fmt: skip
+        q, k = (each.repeat_interleave(group, 2) for each in (q, k))
+        o, _ = (step if length == 1 else chunked)(q, k, v, g=g, beta=beta, initial_state=state[batch], **_RULE_OPTIONS)
         y = F.rms_norm(o, o.shape[-1:], weights.norm_weight, weights.eps)
         return (y.flatten(2) * F.silu(z)).flatten(0, 1)
 
@@ -100,12 +100,11 @@ def _sequence_starts(starts: Tensor) -> dict[str, Tensor]:
 
 def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
     """Bind fla's conv, delta rule and gated norm, as its own layer calls them."""
-    weights, conv, rule = given["weights"], require(_FLA_CONV), require(_FLA_RULE)
+    weights, conv, rules = given["weights"], require(_FLA_CONV), require(_FLA_RULE)
     history, state = _in_batch_order(case, given)
     history, options = F.pad(history, (1, 0)), {"weight": weights.conv_weight, "activation": "silu"}
-    packed = {}
-    if not isinstance(case, UpdateCase):
-        packed = _sequence_starts(given["query_start_loc"])
+    packed = {} if isinstance(case, UpdateCase) else _sequence_starts(given["query_start_loc"])
+    rule = rules.chunk_gated_delta_rule if packed else rules.fused_recurrent_gated_delta_rule
 
     def call() -> Tensor:
         x, z, b, a = (each.unsqueeze(0 if packed else 1) for each in _projections(given))
@@ -114,17 +113,7 @@ def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
         else:
             mixed = conv.causal_conv1d_update(x[:, 0], history, **options)[0][:, None]
         q, k, v, g, beta = _rule_inputs(case, weights, mixed, b, a)
-        o, _ = (rule.chunk_gated_delta_rule if packed else rule.fused_recurrent_gated_delta_rule)(
-            q,
-            k,
-            v,
-            g=g,
-            beta=beta,
-            initial_state=state,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-            **packed,
-        )
+        o, _ = rule(q, k, v, g=g, beta=beta, initial_state=state, **_RULE_OPTIONS, **packed)
         y = require(_FLA_NORM).rms_norm_gated(o, z.reshape(o.shape), weights.norm_weight, None, eps=weights.eps)
         return y.reshape(case.tokens, -1)
 
