@@ -50,7 +50,3 @@ def peer(name: str) -> ModuleType | None:
         if not (isinstance(error, ModuleNotFoundError) and error.name == package):
             import_failures[package] = f"{type(error).__name__}: {error}"
         return None
-
-
-# For a peer that `peer` has already found.
-require = importlib.import_module

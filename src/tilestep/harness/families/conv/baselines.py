@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer, require
+from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.conv.cases import ConvCase, PrefillCase, UpdateCase
 from tilestep.harness.measure.timing import rotation_count
+from tilestep.integrations.common.patches import find
 
 _VLLM_CONV = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
 _VLLM_METADATA = "vllm.v1.attention.backends.utils"
@@ -79,14 +80,14 @@ def _without_backend(given: Arguments) -> Arguments:
 
 def _vllm_prefill(arguments: Arguments) -> Callable[[Arguments], Callable[[], Tensor]]:
     """Bind vLLM's prefill. Its chunk table is built beforehand, as its engine does once a step."""
-    build = require(_VLLM_METADATA).compute_causal_conv1d_metadata
+    build = find(_VLLM_METADATA).compute_causal_conv1d_metadata
     nums, batches, offsets = build(arguments["query_start_loc"].cpu(), device=arguments["x"].device)
     metadata = SimpleNamespace(nums_dict=nums, batch_ptr=batches, token_chunk_offset_ptr=offsets)
-    return lambda given: partial(require(_VLLM_CONV).causal_conv1d_fn, **_without_backend(given), metadata=metadata)
+    return lambda given: partial(find(_VLLM_CONV).causal_conv1d_fn, **_without_backend(given), metadata=metadata)
 
 
 def _vllm_update(given: Arguments) -> Callable[[], Tensor]:
-    return partial(require(_VLLM_CONV).causal_conv1d_update, **_without_backend(given))
+    return partial(find(_VLLM_CONV).causal_conv1d_update, **_without_backend(given))
 
 
 def _vllm_update_transposed(given: Arguments) -> Callable[[], Tensor]:
@@ -99,7 +100,7 @@ def _fla_prefill(arguments: Arguments) -> Callable[[Arguments], Callable[[], Ten
     history = F.pad(arguments["conv_states"][arguments["cache_indices"]], (1, 0)).contiguous()
     options = {"weight": arguments["weight"], "bias": arguments["bias"], "activation": arguments["activation"]}
     conv = partial(
-        require(_FLA).causal_conv1d, **options, initial_state=history, cu_seqlens=starts, cu_seqlens_cpu=starts.cpu()
+        find(_FLA).causal_conv1d, **options, initial_state=history, cu_seqlens=starts, cu_seqlens_cpu=starts.cpu()
     )
 
     def bind(given: Arguments) -> Callable[[], Tensor]:
@@ -113,5 +114,5 @@ def _fla_update(given: Arguments) -> Callable[[], Tensor]:
     """Bind fla's update, with a state that is already in batch order."""
     cache = F.pad(given["conv_state"][given["conv_state_indices"]], (1, 0)).contiguous()
     options = {"weight": given["weight"], "bias": given["bias"], "activation": given["activation"]}
-    update = partial(require(_FLA).causal_conv1d_update, given["x"], cache, **options)
+    update = partial(find(_FLA).causal_conv1d_update, given["x"], cache, **options)
     return lambda: update()[0]

@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer, require
+from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.delta import vllm_layer
 from tilestep.harness.families.delta.cases import DeltaCase, UpdateCase
 from tilestep.harness.measure.timing import rotation_count
+from tilestep.integrations.common.patches import find
 from tilestep.recurrent.gated_delta.torch_backend import split_projections
 
 _TRANSFORMERS = "transformers.models.qwen3_5.modeling_qwen3_5"
@@ -66,7 +67,7 @@ def _rule_inputs(case: DeltaCase, weights: Any, mixed: Tensor, b: Tensor, a: Ten
 
 def _transformers(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
     """Bind transformers' PyTorch fallback. Sequences of one length go as one batch, and the conv is in fp32."""
-    module, weights, group = require(_TRANSFORMERS), given["weights"], case.heads[1] // case.heads[0]
+    module, weights, group = find(_TRANSFORMERS), given["weights"], case.heads[1] // case.heads[0]
     step, chunked = (
         inspect.unwrap(getattr(module, f"torch_{name}_gated_delta_rule")) for name in ("recurrent", "chunk")
     )
@@ -100,7 +101,7 @@ def _sequence_starts(starts: Tensor) -> dict[str, Tensor]:
 
 def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
     """Bind fla's conv, delta rule and gated norm, as its own layer calls them."""
-    weights, conv, rules = given["weights"], require(_FLA_CONV), require(_FLA_RULE)
+    weights, conv, rules = given["weights"], find(_FLA_CONV), find(_FLA_RULE)
     history, state = _in_batch_order(case, given)
     history, options = F.pad(history, (1, 0)), {"weight": weights.conv_weight, "activation": "silu"}
     packed = {} if isinstance(case, UpdateCase) else _sequence_starts(given["query_start_loc"])
@@ -114,7 +115,7 @@ def _fla(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
             mixed = conv.causal_conv1d_update(x[:, 0], history, **options)[0][:, None]
         q, k, v, g, beta = _rule_inputs(case, weights, mixed, b, a)
         o, _ = rule(q, k, v, g=g, beta=beta, initial_state=state, **_RULE_OPTIONS, **packed)
-        y = require(_FLA_NORM).rms_norm_gated(o, z.reshape(o.shape), weights.norm_weight, None, eps=weights.eps)
+        y = find(_FLA_NORM).rms_norm_gated(o, z.reshape(o.shape), weights.norm_weight, None, eps=weights.eps)
         return y.reshape(case.tokens, -1)
 
     return call

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilestep.harness.baselines import require
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.delta.cases import DeltaCase, UpdateCase
+from tilestep.integrations.common.patches import find
 
 MODULE = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
 _NAME = "layer"
@@ -20,8 +20,8 @@ def bind(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
     """Bind a step of vLLM's layer. The metadata is built beforehand, as the engine does once a step."""
     layer, qkvz, ba, weights = _layer(case, given), given["qkvz"], given["ba"], given["weights"]
     context = SimpleNamespace(attn_metadata={_NAME: metadata_of(case, given, layer.gdn_prefill_backend)})
-    override = require("vllm.forward_context").override_forward_context
-    norm = require("vllm.models.qwen3_5.common.fused_gdn_gated_norm").fused_gdn_gated_rms_norm
+    override = find("vllm.forward_context").override_forward_context
+    norm = find("vllm.models.qwen3_5.common.fused_gdn_gated_norm").fused_gdn_gated_rms_norm
 
     def call() -> Tensor:
         out = qkvz.new_empty((len(qkvz), weights.num_v_heads, weights.head_v_dim))
@@ -45,15 +45,15 @@ def bind(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
 @cache
 def _prefill_op(key: int, value: int, dtype: torch.dtype) -> Any:
     """Build vLLM's prefill op, which picks FlashInfer or Triton by the card and the heads."""
-    configs = require("vllm.config")
+    configs = find("vllm.config")
     config, text = configs.VllmConfig(), SimpleNamespace(linear_key_head_dim=key, linear_value_head_dim=value)
     config.model_config = SimpleNamespace(hf_text_config=text, dtype=dtype, model="")
     with configs.set_current_vllm_config(config):
-        return require(MODULE).ChunkGatedDeltaRule()
+        return find(MODULE).ChunkGatedDeltaRule()
 
 
 def _layer(case: DeltaCase, given: Arguments) -> Any:
-    module, weights, (k_heads, v_heads, key, value) = require(MODULE), given["weights"], case.heads
+    module, weights, (k_heads, v_heads, key, value) = find(MODULE), given["weights"], case.heads
     layer = object.__new__(module.QwenGatedDeltaNetAttention)
     nn.Module.__init__(layer)
     chunked, conv_states = _prefill_op(key, value, case.dtype), given["conv_states"]
@@ -74,7 +74,7 @@ def _layer(case: DeltaCase, given: Arguments) -> Any:
 
 def metadata_of(case: DeltaCase, given: Arguments, prefill_backend: str) -> Any:
     """Build vLLM's metadata for a case. A prefill's one-token sequences come first, as an engine's decodes do."""
-    build, lines = require(MODULE).GDNAttentionMetadata, given["state_indices"]
+    build, lines = find(MODULE).GDNAttentionMetadata, given["state_indices"]
     count, tokens = len(case.lengths), case.tokens
     if "num_accepted_tokens" in given:
         return build(
@@ -90,12 +90,12 @@ def metadata_of(case: DeltaCase, given: Arguments, prefill_backend: str) -> Any:
         )
     starts, resumes, decodes = given["query_start_loc"], given["has_initial_state"], case.lengths.count(1)
     prompts = starts[decodes:] - decodes
-    conv_plan = require("vllm.v1.attention.backends.utils").compute_causal_conv1d_metadata(
+    conv_plan = find("vllm.v1.attention.backends.utils").compute_causal_conv1d_metadata(
         starts.cpu(), device=lines.device
     )
     plans = dict(zip(("nums_dict", "batch_ptr", "token_chunk_offset_ptr"), conv_plan, strict=True))
     if prefill_backend != "flashinfer":
-        index, chunk = require("vllm.third_party.flash_linear_attention.ops.index"), require(MODULE).FLA_CHUNK_SIZE
+        index, chunk = find("vllm.third_party.flash_linear_attention.ops.index"), find(MODULE).FLA_CHUNK_SIZE
         plans["chunk_indices"] = index.prepare_chunk_indices(prompts, chunk)
         plans["chunk_offsets"] = index.prepare_chunk_offsets(prompts, chunk)
     return build(

@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer, require
+from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer
 from tilestep.harness.cases import Arguments, Random
 from tilestep.harness.families.moe import vllm_layer
 from tilestep.harness.families.moe.cases import MoeCase, copy_of
 from tilestep.harness.measure.timing import Calls, rotation_count
+from tilestep.integrations.common.patches import find
 from tilestep.moe.activations import Activation
 from tilestep.moe.weights import ExpertWeights
 
@@ -131,7 +132,7 @@ def _transformers(implementation: str, given: Arguments) -> Callable[[], Tensor]
         _experts_implementation=implementation,
     )
     with torch.device("meta"):
-        module = require(_TRANSFORMERS).GraniteMoeExperts(config)
+        module = find(_TRANSFORMERS).GraniteMoeExperts(config)
     module.gate_up_proj, module.down_proj = (torch.nn.Parameter(bank, False) for bank in _floats(weights, x.dtype))
     return partial(module, x, given["topk_ids"].long(), given["topk_weights"].to(x.dtype))
 
@@ -150,7 +151,7 @@ def _vllm(tiling: tuple[int, ...] | None, given: Arguments) -> Callable[[], Tens
             "SPLIT_K": 1,
         }
     operands = (given["x"], weights.w13, weights.w2, given["topk_weights"].float(), given["topk_ids"].int())
-    experts, override = require(f"{_VLLM}.fused_moe").fused_experts_impl, require(_VLLM).override_config
+    experts, override = find(f"{_VLLM}.fused_moe").fused_experts_impl, find(_VLLM).override_config
 
     def call() -> Tensor:
         with override(config) if config else nullcontext():

@@ -8,9 +8,10 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer, require
+from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.slots.cases import SlotCase, StepCase, filled
+from tilestep.integrations.common.patches import find
 
 _VLLM = "vllm.v1.worker.gpu.block_table"
 
@@ -53,7 +54,5 @@ def _windowed(case: SlotCase, given: Arguments) -> Callable[[], Tensor]:
 def _vllm(case: SlotCase, given: Arguments) -> Callable[[], Tensor]:
     capacities = case.room if isinstance(case, StepCase) else case.capacities
     sizes = (list(case.block_sizes), len(case.lengths), case.slots, capacities, given["positions"].device)
-    tables = require(_VLLM).BlockTables(
-        *sizes, **dict(zip(("cp_size", "cp_rank", "cp_interleave"), case.cp, strict=True))
-    )
+    tables = find(_VLLM).BlockTables(*sizes, **dict(zip(("cp_size", "cp_rank", "cp_interleave"), case.cp, strict=True)))
     return partial(case.run, {**given, "steps": count(), "tables": filled(tables, given["blocks"])})
