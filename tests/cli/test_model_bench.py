@@ -210,7 +210,7 @@ def test_a_baseline_has_a_total_only_if_it_ran_every_operator(tmp_path):
 @pytest.fixture
 def one_call_each(monkeypatch):
     """Run each timed call once. These tests are not about the times."""
-    monkeypatch.setattr("tilestep.harness.measure.bench.wall_time", lambda calls, device: [calls[0](), 5.0][1])
+    monkeypatch.setattr("tilestep.harness.measure.bench.time_calls", lambda calls, device: [calls[0](), 5.0][1])
 
 
 def test_bench_totals_a_prefill_and_a_decode_step(tmp_path, one_call_each):

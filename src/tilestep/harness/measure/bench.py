@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tilestep.harness.baselines import Baseline, Comparison
-from tilestep.harness.cases import Arguments, Case, Mismatch
+from tilestep.harness.cases import Case, Mismatch
 from tilestep.harness.families import FAMILIES
-from tilestep.harness.measure.timing import Calls, device_time, host_time, wall_time, wall_times
+from tilestep.harness.measure.timing import Calls, host_time, time_calls, wall_times
 
 OURS = "tilestep"
 REPEATED = "same count again"
@@ -48,27 +48,24 @@ class Changing:
         return f"{self.whole.label}, changing token counts"
 
 
-def comparison_of(case: Case, arguments: Arguments) -> Comparison:
-    return FAMILIES[case.family].compare(case, arguments)
-
-
-def time_calls(calls: Calls, device: torch.device) -> float:
-    return device_time(calls) if device.type == "cuda" else wall_time(calls, device)
-
-
 def measure(case: Case | Changing, device: torch.device, backend: str | None = None) -> Result:
     result = Result(case.family, case.label)
-    if isinstance(case, Changing):
-        return _measure_changing(result, case.whole, device, backend)
-    comparison = comparison_of(case, case.timed_arguments(device, backend))
+    try:
+        if isinstance(case, Changing):
+            _measure_changing(result, case.whole, device, backend)
+        else:
+            _measure_fixed(result, case, device, backend)
+    except Mismatch as error:
+        result.failures[OURS] = str(error)
+    return result
+
+
+def _measure_fixed(result: Result, case: Case, device: torch.device, backend: str | None) -> None:
+    comparison = FAMILIES[case.family].compare(case, case.timed_arguments(device, backend))
     probe = comparison.rotation[0]
     pristine = {name: value.clone() for name, value in probe.items() if isinstance(value, Tensor)}
     expected = case.expected(probe)
-    try:
-        case.compare(probe, case.run(probe), expected)
-    except Mismatch as error:
-        result.failures[OURS] = str(error)
-        return result
+    case.compare(probe, case.run(probe), expected)
     if comparison.rooflines:
         result.limit = min(time_calls(calls, device) for calls in comparison.rooflines)
     ours = Baseline(OURS, lambda given: partial(case.run, given))
@@ -87,22 +84,17 @@ def measure(case: Case | Changing, device: torch.device, backend: str | None = N
         # A card's clocks drift, and a baseline with several settings was timed several times. So time ours again.
         _enter(result, eager, comparison, ours, device)
     result.eager.update(wall_times(eager, device))
-    return result
 
 
-def _measure_changing(result: Result, case: Case, device: torch.device, backend: str | None) -> Result:
+def _measure_changing(result: Result, case: Case, device: torch.device, backend: str | None) -> None:
     """The host's time for a call whose token count is new, beside that of a call whose count was seen a moment ago."""
     whole, most = case.timed_arguments(device, backend), case.tokens
     warm_up = {min(2**power, most) for power in range(most.bit_length() + 1)}
     counts = random.Random(0).sample(sorted(set(range(1, most)) - warm_up), min(_NEW_COUNTS, most // 2))
-    try:
-        for tokens in (*sorted(warm_up, reverse=True), counts[0]):
-            shorter, arguments = case.shortened(whole, tokens)
-            expected = shorter.expected(arguments)
-            shorter.compare(arguments, shorter.run(arguments), expected)
-    except Mismatch as error:
-        result.failures[OURS] = str(error)
-        return result
+    for tokens in (*sorted(warm_up, reverse=True), counts[0]):
+        shorter, arguments = case.shortened(whole, tokens)
+        expected = shorter.expected(arguments)
+        shorter.compare(arguments, shorter.run(arguments), expected)
 
     def time(tokens: int) -> float:
         shorter, arguments = case.shortened(whole, tokens)
@@ -110,7 +102,6 @@ def _measure_changing(result: Result, case: Case, device: torch.device, backend:
 
     pairs = [(time(new), time(seen)) for seen, new in pairwise(counts)]
     result.eager = dict(zip((OURS, REPEATED), map(statistics.median, zip(*pairs, strict=True)), strict=True))
-    return result
 
 
 def _check_baseline(got: Tensor, want: Tensor, tolerance: float) -> None:

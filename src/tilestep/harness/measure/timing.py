@@ -75,8 +75,8 @@ def wall_times(contenders: Mapping[str, Calls], device: torch.device, budget: fl
     return {name: statistics.median(times) * 1e6 for name, times in loops.items()}
 
 
-def wall_time(calls: Calls, device: torch.device) -> float:
-    return wall_times({"": calls}, device)[""]
+def time_calls(calls: Calls, device: torch.device) -> float:
+    return device_time(calls) if device.type == "cuda" else wall_times({"": calls}, device)[""]
 
 
 def host_time(call: Callable[[], object], device: torch.device) -> float:

@@ -13,10 +13,11 @@ from tilestep._core.files import has_content
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.tuned import TunedTable, use_table
 from tilestep.harness.cases import Case, poisoned_allocations
+from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import Change, Search
-from tilestep.harness.measure.bench import comparison_of, time_calls
 from tilestep.harness.measure.machine import Machine
 from tilestep.harness.measure.processes import JobFailed
+from tilestep.harness.measure.timing import time_calls
 
 _WORTHWHILE = 0.99  # A smaller gain is noise.
 
@@ -74,7 +75,8 @@ def time_candidate(case: Case, machine: Machine, key: TunedKey, tiles: Change) -
     if not _prepared or _prepared[0] != case:
         _prepared.clear()
         arguments = case.timed_arguments(machine.device, machine.backend)
-        _prepared.extend((case, arguments, case.expected(arguments), comparison_of(case, arguments).rotation))
+        expected = case.expected(arguments)
+        _prepared.extend((case, arguments, expected, FAMILIES[case.family].compare(case, arguments).rotation))
     _, arguments, expected, rotation = _prepared
     fresh = {name: value.clone() if isinstance(value, Tensor) else value for name, value in arguments.items()}
     with poisoned_allocations():
