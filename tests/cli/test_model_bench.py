@@ -10,7 +10,8 @@ from tilestep import FileError
 from tilestep.harness.families.moe import cases as moe_cases
 from tilestep.harness.measure.bench import Result
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import ExpertSizes, read_formats
+from tilestep.harness.models.experts import ExpertSizes
+from tilestep.harness.models.formats import read_formats
 from tilestep.harness.models.mixers import ConvSizes
 from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.models.steps import Share, totals

@@ -20,7 +20,7 @@ from tilestep.harness.measure import parallel
 from tilestep.harness.measure.bench import OURS, Changing, Result, measure
 from tilestep.harness.measure.machine import Machine
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import read_formats
+from tilestep.harness.models.formats import read_formats
 from tilestep.harness.models.steps import Share, totals
 from tilestep.harness.results import report
 from tilestep.harness.results.plot import draw, save_figure

@@ -1,10 +1,8 @@
 """A config's routed experts."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.formats import formats_of_layers
 from tilestep.harness.models.mixers import layer_count
 from tilestep.moe.activations import ACTIVATIONS
 from tilestep.moe.router.router import MAX_TOP_K
@@ -65,17 +63,12 @@ def read_experts(config: Config) -> tuple[ExpertSizes | None, str]:
     sizes = (_SIZE, "intermediate_size") if family.startswith(_SIZED_AS_DENSE) else (_SIZE,)
     widths = ("moe_latent_size",) if config.has("moe_latent_size") else ("hidden_size",)
     hidden, intermediate = (config.number(*keys, most=MAX_FEATURES - 1) for keys in (widths, sizes))
-    top_k, layers = config.number(*_TOP_K, most=min(experts, MAX_TOP_K)), len(_sparse_layers(config))
+    top_k, layers = config.number(*_TOP_K, most=min(experts, MAX_TOP_K)), len(sparse_layers(config))
     found = ExpertSizes(layers, hidden, intermediate, experts, top_k, activation, family != "nemotron_h")
     return found if layers else None, ""
 
 
-def read_formats(config: Config) -> Counter[str]:
-    """How many layers have experts of each format, by its key. It is empty if the config has no scheme."""
-    return formats_of_layers(config, _sparse_layers(config))
-
-
-def _sparse_layers(config: Config) -> list[int]:
+def sparse_layers(config: Config) -> list[int]:
     """The numbers of the layers that have experts."""
     count = layer_count(config)
     if config.has("mlp_layer_types"):

@@ -8,6 +8,7 @@ from tilestep.formats.base import WeightFormat
 from tilestep.formats.checkpoints import common_format
 from tilestep.formats.schemes import UNQUANTIZED, Quantization, read_quantization
 from tilestep.harness.models.config import Config
+from tilestep.harness.models.experts import sparse_layers
 
 _USUAL, _MIXTRAL = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 # What checkpoints call a layer's experts and their projections, with the families that do, by the start of their names.
@@ -26,11 +27,12 @@ _ROOTS = ("model.", "backbone.", "")
 _NESTED_ROOTS = ("model.language_model.", "language_model.model.", "thinker.model.", "language_model.backbone.")
 
 
-def formats_of_layers(config: Config, layers: list[int]) -> Counter[str]:
-    """How many of these layers have experts of each format, by its key. It is empty if the config has no scheme.
+def read_formats(config: Config) -> Counter[str]:
+    """How many layers have experts of each format, by its key. It is empty if the config has no scheme.
 
     A layer counts by its first expert.
     """
+    layers = sparse_layers(config)
     try:
         quantization = read_quantization(config.values.get("quantization_config"), config.values)
         if quantization.method is None:
