@@ -53,11 +53,7 @@ class Config:
         for key, preset in PRESETS.items():
             if name.lower() in (key, preset.hub_name.lower()):
                 return cls(preset.hub_name, preset.config)
-        if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-            raise FileError(
-                f"--model is {name!r}, and there is no such file or folder; "
-                f"expected one, or an owner/name on the Hugging Face hub, or one of {', '.join(PRESETS)}"
-            )
+        check_hub_name("--model", name)
         return cls._read(_from_hub(name, _FILE), name, partial(_from_hub, name))
 
     @classmethod
@@ -123,6 +119,15 @@ class Config:
 
     def _first(self, *keys: str) -> tuple[str, Any]:
         return next(((key, self.values[key]) for key in keys if self.has(key)), None) or self.missing(*keys)
+
+
+def check_hub_name(argument: str, name: str) -> None:
+    """Refuse a model that is neither a path nor a preset, unless it could be on the hub."""
+    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise FileError(
+            f"{argument} is {name!r}, and there is no such file or folder; "
+            f"expected one, or an owner/name on the Hugging Face hub, or one of {', '.join(PRESETS)}"
+        )
 
 
 def _json_object(path: Path, source: str, kind: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilestep._core.extras import import_extra
 from tilestep._core.files import FileError, expanded
-from tilestep.harness.models.config import Config
+from tilestep.harness.models.config import Config, check_hub_name
 from tilestep.harness.models.mixers import layer_count
 from tilestep.harness.models.presets import PRESETS
 
@@ -41,11 +41,9 @@ class Model:
             name = str(path)
         elif name.lower() in PRESETS:
             is_checkpoint, name = False, name.lower()
-        elif not (is_checkpoint := bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not name.endswith(".json")):
-            raise FileError(
-                f"the model is {name!r}, and there is no such file or folder; "
-                f"expected one, or an owner/name on the Hugging Face hub, or one of {', '.join(PRESETS)}"
-            )
+        else:
+            check_hub_name("the model", name)
+            is_checkpoint = True
         if not is_checkpoint:
             return cls(name, _random_config(Config.find(name), layers, format))
         if layers is not None or format is not None:
