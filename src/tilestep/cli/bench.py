@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from tilestep._core.files import FileError
-from tilestep.cli.console import IS_RANK_ZERO, err, out, progress_bar, ready, step
+from tilestep.cli.console import IS_RANK_ZERO, err, out, progress_bar, ready
 from tilestep.cli.options import FORMAT_HELP, Backend, Device, Family, OneFamily, RankCount, chosen_format, path_option
 from tilestep.cli.outputs import check_outputs, refuse
 from tilestep.cli.runner import runner
@@ -125,15 +125,15 @@ def _chosen(rows: Sequence[tuple[str, str, Row]], family: Family | None, match: 
 
 def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machine: Machine, draft: Path | None) -> Run:
     results: list[Result] = []
-    with runner(ranks, family, machine) as run, progress_bar(len(cases)) as progress:
+    with runner(ranks, family, machine) as run, progress_bar(len(cases)) as show:
         for case in cases:
-            step(progress, case.label)
+            show(case.label)
             job = (parallel.bench_job, case, machine) if ranks else (measure, case, machine.device, machine.backend)
             results.append(run(*job)[0])
             if draft is not None and IS_RANK_ZERO:
                 with suppress(FileError):  # The run goes on, and the last attempt to store it reports the fault.
                     report.write_results(draft, machine, results, complete=False)
-            step(progress, advance=1)
+            show(advance=1)
     return Run(machine.describe()["device"], results)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import typer
 
-from tilestep.cli.console import err, out, progress_bar, ready, step
+from tilestep.cli.console import err, out, progress_bar, ready
 from tilestep.cli.options import Backend, Device, OneFamily, RankCount
 from tilestep.cli.runner import runner
 from tilestep.harness.cases import Case, Mismatch
@@ -44,9 +44,9 @@ def check(family: OneFamily = None, ranks: RankCount = None, device: Device = No
             if _is_served(name, case.layer, machine)
         }
     outcomes = []
-    with runner(ranks, family, machine) as run, progress_bar(len(jobs)) as progress:
+    with runner(ranks, family, machine) as run, progress_bar(len(jobs)) as show:
         for name, job in jobs.items():
-            step(progress, name)
+            show(name)
             problems = run(*job, machine)
             if None in problems:
                 err.print(f"skipped {name}: these ranks have no peer memory")
@@ -54,6 +54,6 @@ def check(family: OneFamily = None, ranks: RankCount = None, device: Device = No
                 outcomes.append(not any(problems))
             for problem in filter(None, problems):
                 err.print(f"MISMATCH {name}: {problem}", style="red")
-            step(progress, advance=1)
+            show(advance=1)
     out.print(f"{sum(outcomes)} of {len(outcomes)} cases match the oracle")
     raise typer.Exit(0 if all(outcomes) else 1)

@@ -1,6 +1,7 @@
 """`tilestep compare`."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from rich.table import Table
 from tilestep._core.checks import dtype_name
 from tilestep._core.extras import import_extra
 from tilestep._core.files import check_replaceable, expanded
-from tilestep.cli.console import out, progress_bar, ready, step
+from tilestep.cli.console import out, progress_bar, ready
 from tilestep.cli.options import Backend, Device, format_option, path_option
 from tilestep.formats import FORMATS
 from tilestep.harness.compare import scoring
@@ -38,11 +39,10 @@ def compare(
         check_replaceable(save_layer, "a saved layer", Layer.read)
         import_extra("safetensors")
     machine = ready(device, backend)
-    with progress_bar(4) as progress:
-        step(progress, advance=-1)
-        result = scoring.compare(
-            model, format, content, prompt, new_tokens, max_tokens, machine, lambda stage: step(progress, stage, 1)
-        )
+    with progress_bar(4) as show:
+        show(advance=-1)
+        begin = partial(show, advance=1)
+        result = scoring.compare(model, format, content, prompt, new_tokens, max_tokens, machine, begin)
     both = {
         f"stock ({dtype_name(result.dtype)})": result.stock,
         f"tilestep ({result.layer.weights.format})": result.ours,

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,15 +21,12 @@ err = Console(**_PLAIN, stderr=True, soft_wrap=True)
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Progress]:
+def progress_bar(total: int) -> Iterator[Callable[..., None]]:
+    """Yield a function that updates the bar. It takes a `description`, and how many steps to `advance`."""
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=err, transient=True, disable=not (err.is_terminal and IS_RANK_ZERO)) as progress:
-        progress.add_task("", total=total)
-        yield progress
-
-
-def step(progress: Progress, description: str | None = None, advance: int = 0) -> None:
-    progress.update(progress.task_ids[0], description=description, advance=advance)
+        task = progress.add_task("", total=total)
+        yield lambda description=None, advance=0: progress.update(task, description=description, advance=advance)
 
 
 def ready(device: str | None, backend: str | None) -> Machine:

@@ -10,7 +10,7 @@ import torch
 import typer
 
 from tilestep._core.files import FileError
-from tilestep.cli.console import err, out, progress_bar, step
+from tilestep.cli.console import err, out, progress_bar
 from tilestep.cli.options import path_option
 from tilestep.cli.outputs import check_outputs, refuse
 from tilestep.harness.results import serving_report
@@ -112,12 +112,12 @@ def serve_bench(
 
 def _time(job: Job, draft: Path | None) -> ServingRun:
     done: dict[Any, Any] = {}
-    with progress_bar(job.count_steps()) as progress:
+    with progress_bar(job.count_steps()) as show:
         start = time.monotonic()
 
         def begin(description: str) -> None:
-            step(progress, description, advance=1)
-            if progress.disable:  # A run takes minutes, so a log shows its steps too.
+            show(description, advance=1)
+            if not err.is_terminal:  # A run takes minutes, so a log shows its steps too.
                 err.print(f"{time.monotonic() - start:4.0f} s  {description}")
 
         with closing(run_sides(job, begin)) as results:

@@ -9,7 +9,7 @@ import typer
 
 from tilestep._core.checks import check_int
 from tilestep._core.files import check_writable
-from tilestep.cli.console import err, out, progress_bar, ready, step
+from tilestep.cli.console import err, out, progress_bar, ready
 from tilestep.cli.options import FORMAT_HELP, Backend, Device, OneFamily, chosen_format, path_option
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import TuneSizes
@@ -76,10 +76,10 @@ def tune(
         search for name, each in FAMILIES.items() if family in (None, name) for search in each.searches(sizes, target)
     ]
     total = sum(1 + sum(map(len, search.rounds)) for search in wanted)
-    with Worker(tuning.time_candidate, timeout) as worker, progress_bar(total) as progress:
+    with Worker(tuning.time_candidate, timeout) as worker, progress_bar(total) as show:
         for search in wanted:
-            step(progress, search.case.label)
-            outcome = tuning.run_search(search, machine, worker, lambda: step(progress, advance=1))
+            show(search.case.label)
+            outcome = tuning.run_search(search, machine, worker, lambda: show(advance=1))
             tuning.store(output, search.key, outcome.tiles)
             before, after = map(report.format_time, (outcome.before, outcome.after))
             out.print(f"{search.case.label}: {before} -> {after} us")
