@@ -11,8 +11,7 @@ import typer
 from tilestep._core.files import FileError
 from tilestep.cli.console import IS_RANK_ZERO, err, out, progress_bar, ready
 from tilestep.cli.options import FORMAT_HELP, Backend, Device, Family, OneFamily, RankCount, chosen_format, path_option
-from tilestep.cli.outputs import check_outputs, refuse
-from tilestep.cli.runner import runner
+from tilestep.cli.outputs import check_outputs, check_ranks, refuse
 from tilestep.harness.baselines import import_failures
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.moe.layer_file import Layer
@@ -83,12 +82,12 @@ def bench(
         run = _time_model(share, requests or usual[0], prompt_tokens or usual[1], key, machine, draft)
     else:
         machine = ready(device, backend)
+        check_ranks(ranks, family)
         cases = _cases(machine.device.type == "cuda", quick, layer, ranks)
         if machine.backend == "ascend" and layer is None:
             cases = [case for case in cases if getattr(case, "runs_on_ascend", True)]
-        # With --ranks every case is a MoE's, and the runner refuses another family.
-        cases = _chosen([(getattr(c, "family", ""), c.label, c) for c in cases], None if ranks else family, match)
-        run = _time(cases, family, ranks, machine, draft)
+        cases = _chosen([(case.family, case.label, case) for case in cases], family, match)
+        run = _time(cases, ranks, machine, draft)
     _show(run)  # The table comes first, since the disk may be full.
     if json is not None and IS_RANK_ZERO:
         report.write_results(json, machine, run.results)
@@ -123,9 +122,9 @@ def _chosen(rows: Sequence[tuple[str, str, Row]], family: Family | None, match: 
     return chosen
 
 
-def _time(cases: Sequence[Any], family: Family | None, ranks: int | None, machine: Machine, draft: Path | None) -> Run:
+def _time(cases: Sequence[Any], ranks: int | None, machine: Machine, draft: Path | None) -> Run:
     results: list[Result] = []
-    with runner(ranks, family, machine) as run, progress_bar(len(cases)) as show:
+    with parallel.on_ranks(ranks, machine) as run, progress_bar(len(cases)) as show:
         for case in cases:
             show(case.label)
             job = (parallel.bench_job, case, machine) if ranks else (measure, case, machine.device, machine.backend)
@@ -143,7 +142,7 @@ def _time_model(
     share.check_room(machine.device)
     parts = share.parts(requests, length, format)
     out.print(f"One rank of {share.source}", *share.describe(), sep="\n  ")
-    run = _time([part.case for part in parts], None, None, machine, draft)
+    run = _time([part.case for part in parts], None, machine, draft)
     if not any("vLLM" in result.times for result in run.results):
         out.print("vLLM was not timed: that needs a GPU, and vLLM installed")
     run.results.extend(totals(parts, run.results))

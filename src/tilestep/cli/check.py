@@ -1,12 +1,13 @@
 """`tilestep check`."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import typer
 
 from tilestep.cli.console import err, out, progress_bar, ready
 from tilestep.cli.options import Backend, Device, OneFamily, RankCount
-from tilestep.cli.runner import runner
+from tilestep.cli.outputs import check_ranks
 from tilestep.harness.cases import Case, Mismatch
 from tilestep.harness.families import CHECKS
 from tilestep.harness.families.moe.parallel import parallel_cases
@@ -22,38 +23,31 @@ def _mismatch(case: Case, machine: Machine) -> str:
     return ""
 
 
-def _is_served(name: str, case: Case, machine: Machine) -> bool:
-    if machine.backend == "ascend" and not case.runs_on_ascend:
-        err.print(f'skipped {name}: the "ascend" back end does not serve it')
-        return False
-    return True
+def _jobs(family: str | None, ranks: int | None) -> list[tuple[str, Case, Callable[[Machine], str | None]]]:
+    """Each check's name, its case, and the job that says what is wrong."""
+    if ranks is None:
+        cases = [case for case in CHECKS if family in (None, case.family)]
+        return [(f"{case.family}: {case.label}", case, partial(_mismatch, case)) for case in cases]
+    pairs = parallel_cases(ranks)
+    return [(f"{how.name}: {case.label}", case.layer, partial(parallel.check_job, case, how)) for case, how in pairs]
 
 
 def check(family: OneFamily = None, ranks: RankCount = None, device: Device = None, backend: Backend = None) -> None:
     """Run the correctness cases against the oracle. Exits 1 on a mismatch."""
     machine = ready(device, backend)
-    jobs: dict[str, tuple[Any, ...]]
-    if ranks is None:
-        cases = {f"{case.family}: {case.label}": case for case in CHECKS if family in (None, case.family)}
-        jobs = {name: (_mismatch, case) for name, case in cases.items() if _is_served(name, case, machine)}
-    else:
-        pairs = {f"{how.name}: {case.label}": (case, how) for case, how in parallel_cases(ranks)}
-        jobs = {
-            name: (parallel.check_job, case, how)
-            for name, (case, how) in pairs.items()
-            if _is_served(name, case.layer, machine)
-        }
-    outcomes = []
-    with runner(ranks, family, machine) as run, progress_bar(len(jobs)) as show:
-        for name, job in jobs.items():
+    check_ranks(ranks, family)
+    jobs, outcomes = _jobs(family, ranks), []
+    with parallel.on_ranks(ranks, machine) as run, progress_bar(len(jobs)) as show:
+        for name, case, job in jobs:
             show(name)
-            problems = run(*job, machine)
-            if None in problems:
+            if machine.backend == "ascend" and not case.runs_on_ascend:
+                err.print(f'skipped {name}: the "ascend" back end does not serve it')
+            elif None in (problems := run(job, machine)):
                 err.print(f"skipped {name}: these ranks have no peer memory")
             else:
                 outcomes.append(not any(problems))
-            for problem in filter(None, problems):
-                err.print(f"MISMATCH {name}: {problem}", style="red")
+                for problem in filter(None, problems):
+                    err.print(f"MISMATCH {name}: {problem}", style="red")
             show(advance=1)
     out.print(f"{sum(outcomes)} of {len(outcomes)} cases match the oracle")
     raise typer.Exit(0 if all(outcomes) else 1)

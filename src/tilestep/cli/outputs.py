@@ -13,6 +13,11 @@ def refuse(why: str, **options: object) -> None:
             raise ValueError(f"--{name.replace('_', '-')} {why}")
 
 
+def check_ranks(ranks: int | None, family: str | None) -> None:
+    if ranks is not None and family not in (None, "moe"):
+        raise ValueError("--ranks is for the MoE; use it with `moe` or with no family")
+
+
 def check_outputs(
     json: Path | None, plot: Path | None, sources: Sequence[Path], read: Callable[[Path], object], command: str
 ) -> Path | None:

@@ -26,9 +26,12 @@ _ROTATION = 32
 
 
 @contextmanager
-def on_ranks(count: int, machine: Machine) -> Iterator[Callable[..., list[Any]]]:
-    """Yields a function that runs a job on every rank and returns all their results. Under torchrun, we are a rank."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
+def on_ranks(count: int | None, machine: Machine) -> Iterator[Callable[..., list[Any]]]:
+    """Yield a function that runs a job on every rank, or here if there are none, and lists the results."""
+    if count is None:
+        yield lambda job, *arguments: [job(*arguments)]
+        return
+    if "TORCHELASTIC_RUN_ID" not in os.environ:  # Under torchrun, we are one of the ranks.
         with Team(count, machine.device.type, _TIMEOUT) as team:
             yield team.run
         return
@@ -69,7 +72,7 @@ def bench_cases(ranks: int, on_gpu: bool, quick: bool) -> list[ParallelCase]:
 
 def bench_job(case: ParallelCase, machine: Machine) -> Result:
     """Check every method, and then time it by its slowest rank. All ranks make the same number of calls."""
-    device, ranks, result = _own_device(machine), Ranks.of(None), Result("moe", case.label)
+    device, ranks, result = _own_device(machine), Ranks.of(None), Result(case.family, case.label)
     on_gpu = device.type == "cuda"
     for method in CommMethod:
         failures = ranks.share(check_job(case, method, machine))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -23,6 +23,8 @@ def share_of(weights: ExpertWeights, part: int, parts: int) -> ExpertWeights:
 
 @dataclass(frozen=True)
 class ParallelCase:
+    family: ClassVar[str] = "moe"
+
     label: str
     layer: MoeCase  # Its `experts` is each rank's share.
     steps: Sequence[Sequence[int]]  # The ranks' token counts in each call. They repeat if there are more ranks.
