@@ -1,10 +1,9 @@
 """Measuring one server that is ready."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from tilestep.harness.measure.processes import JobFailed, Worker
-from tilestep.harness.results.serving_file import PLUGIN, Profile, Repeat, Routing
+from tilestep.harness.results.serving_file import PLUGIN, Profile, Repeat, Routing, Timings
 from tilestep.harness.serving.client import LATENCIES, client_arguments
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.server import Server, ServerFailed
@@ -17,25 +16,17 @@ _LEAST_SHARE = 0.5
 _WATCHED_STEPS = 16
 
 
-@dataclass
 class Driver:
-    """A server, with what it said of itself."""
+    """A server that has become ready, with what it said of itself and its timings so far under each load."""
 
-    server: Server
-    client: Worker
-    about: dict[str, Any]
-    start_seconds: float
-
-    @classmethod
-    def ready(cls, server: Server, client: Worker) -> "Driver":
-        seconds = server.wait_until_ready()
+    def __init__(self, server: Server, client: Worker, loads: list[Load]) -> None:
+        self.server, self.client = server, client
+        self.start_seconds = round(server.wait_until_ready(), 1)
         if server.side == PLUGIN:
             _require_serving(server)
-        return cls(server, client, server.call("tilestep_describe"), round(seconds, 1))
-
-    def check_lengths(self, loads: list[Load]) -> None:
-        """Refuse a load that is too long for the server. `vllm bench serve` would report only "Bad Request"."""
-        for load in loads:
+        self.about: dict[str, Any] = server.call("tilestep_describe")
+        self.timings = {load.name: Timings([], None) for load in loads}
+        for load in loads:  # For a load that is too long, `vllm bench serve` would report only "Bad Request".
             if load.tokens > (most := self.about["max_model_len"]):
                 raise ValueError(f"the load {load.name} needs {load.tokens} tokens, and --max-model-len is {most}")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from tilestep._core.extras import MissingExtra
 from tilestep._core.intmath import round_up
 from tilestep.harness.measure.processes import JobFailed, Worker
-from tilestep.harness.results.serving_file import PLUGIN, STOCK, Setup, Side, Timings, Variant
+from tilestep.harness.results.serving_file import PLUGIN, STOCK, Setup, Side, Variant
 from tilestep.harness.serving.agreement import ask_log_probs
 from tilestep.harness.serving.client import bench_serve
 from tilestep.harness.serving.driver import Driver
@@ -85,20 +85,20 @@ def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Si
                 drivers = []
                 for server in servers:
                     begin(f"{server.side}: starting")
-                    drivers.append(Driver.ready(server, client))
-                    drivers[-1].check_lengths(setup.loads)
+                    drivers.append(Driver(server, client, setup.loads))
                 yield drivers
 
         done: dict[str, Side] = {}
         for group in [sides] if setup.together else [[side] for side in sides]:
             with running(group) as drivers:
-                done.update(zip(group, _measure_sides(drivers, setup, begin), strict=True))
+                done |= _measure_sides(drivers, setup, begin)
             yield from ((side, done[side]) for side in group)
         if job.tries_variants and STOCK in done:
             for flags in stock_variants(job.arguments, drivers[-1].about["has_replay_ssm"]):
                 try:
                     with running([f"{STOCK}{flags[0].removeprefix('-')}"], flags) as drivers:
-                        variant = Variant(flags, _measure_loads(drivers, setup, begin)[0])
+                        _measure_loads(drivers, setup, begin)
+                    variant = Variant(flags, drivers[0].timings)
                 except ServerFailed as error:  # Such a flag does not go with every model, release or other flag.
                     variant = Variant(flags, {}, str(error).rpartition("\nIts whole log")[0])
                 done[STOCK].variants.append(variant)
@@ -128,35 +128,34 @@ def _environment(side: str) -> dict[str, str]:
     return {**environment, "TILESTEP_VLLM": parts if side == PLUGIN else ""}
 
 
-def _measure_sides(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> list[Side]:
+def _measure_sides(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> dict[str, Side]:
     log_probs = []
     for driver in drivers:
         begin(f"{driver.server.side}: log probabilities")
         log_probs.append(ask_log_probs(driver.server, driver.about["vocabulary"], driver.about["accepts_any_draft"]))
-    sides = []
-    for driver, own, timings in zip(drivers, log_probs, _measure_loads(drivers, setup, begin), strict=True):
-        about, parts = driver.about, driver.server.call("tilestep_parts")
-        if driver.server.side == STOCK:  # The plugin's router keeps its choices to itself, and they are the same.
+    _measure_loads(drivers, setup, begin)
+    sides = {}
+    for driver, own in zip(drivers, log_probs, strict=True):
+        name, about, parts = driver.server.side, driver.about, driver.server.call("tilestep_parts")
+        if name == STOCK:  # The plugin's router keeps its choices to itself, and they are the same.
             for load in setup.loads:
-                timings[load.name].routing = driver.routing(load)
+                driver.timings[load.name].routing = driver.routing(load)
         seconds = driver.start_seconds if len(drivers) == 1 else None
         today = datetime.date.today().isoformat()
-        sides.append(Side(today, about["machine"], about["tilestep"], timings, own, parts, seconds))
+        sides[name] = Side(today, about["machine"], about["tilestep"], driver.timings, own, parts, seconds)
     return sides
 
 
-def _measure_loads(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> list[dict[str, Timings]]:
-    pairs = [(driver, {load.name: Timings([], None) for load in setup.loads}) for driver in drivers]
+def _measure_loads(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> None:
     for load in setup.loads:
         for driver in drivers:
             begin(f"{driver.server.side}: {load.name}, warming up")
             driver.send(load, "warm-up")
         for number in range(setup.repeats):
-            for driver, timings in pairs[:: -1 if number % 2 else 1]:  # Neither side always goes first.
+            for driver in drivers[:: -1 if number % 2 else 1]:  # Neither side always goes first.
                 begin(f"{driver.server.side}: {load.name}, repeat {number + 1}")
-                timings[load.name].repeats.append(driver.repeat(load, number))
-    for driver, timings in pairs:
+                driver.timings[load.name].repeats.append(driver.repeat(load, number))
+    for driver in drivers:
         for load in setup.loads:  # Profiles come last, since a profiler slows every later launch of its process.
             begin(f"{driver.server.side}: {load.name}, profiling")
-            timings[load.name].profile = driver.profile(load)
-    return [timings for _, timings in pairs]
+            driver.timings[load.name].profile = driver.profile(load)
