@@ -1,17 +1,15 @@
 """`tilestep bench`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from tilestep._core.files import FileError
 from tilestep.cli.console import IS_RANK_ZERO, err, out, progress_bar, ready
 from tilestep.cli.options import FORMAT_HELP, Backend, Device, Family, OneFamily, RankCount, chosen_format, path_option
-from tilestep.cli.outputs import check_outputs, check_ranks, refuse
+from tilestep.cli.outputs import check_outputs, check_ranks, refuse, write_draft
 from tilestep.harness.baselines import import_failures
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.moe.layer_file import Layer
@@ -129,9 +127,7 @@ def _time(cases: Sequence[Any], ranks: int | None, machine: Machine, draft: Path
             show(case.label)
             job = (parallel.bench_job, case, machine) if ranks else (measure, case, machine.device, machine.backend)
             results.append(run(*job)[0])
-            if draft is not None and IS_RANK_ZERO:
-                with suppress(FileError):  # The run goes on, and the last attempt to store it reports the fault.
-                    report.write_results(draft, machine, results, complete=False)
+            write_draft(draft, lambda path: report.write_results(path, machine, results, complete=False))
             show(advance=1)
     return Run(machine.describe()["device"], results)
 

@@ -1,9 +1,11 @@
 """The files that `--json` and `--plot` name, and the options that exclude each other."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from tilestep._core.files import check_replaceable
+from tilestep._core.files import FileError, check_replaceable
+from tilestep.cli.console import IS_RANK_ZERO
 from tilestep.harness.results.plot import check_destination
 
 
@@ -38,3 +40,9 @@ def check_outputs(
     draft = json.with_name(f"{json.name}.partial")
     check_replaceable(draft, f"a stored benchmark from `{command}`", read)
     return draft
+
+
+def write_draft(draft: Path | None, write: Callable[[Path], None]) -> None:
+    if draft is not None and IS_RANK_ZERO:
+        with suppress(FileError):  # The run goes on, and the last attempt to store it reports the fault.
+            write(draft)

@@ -1,18 +1,16 @@
 """`tilestep serve-bench`."""
 
 import time
-from contextlib import closing, suppress
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 
-from tilestep._core.files import FileError
 from tilestep.cli.console import err, out, progress_bar
 from tilestep.cli.options import path_option
-from tilestep.cli.outputs import check_outputs, refuse
+from tilestep.cli.outputs import check_outputs, refuse, write_draft
 from tilestep.harness.results import serving_report
 from tilestep.harness.results.plot import save_figure
 from tilestep.harness.results.serving_file import SIDES, ServingRun, Setup
@@ -69,15 +67,9 @@ def serve_bench(
             raise ValueError(
                 f"--from starts no server, so it takes no model such as {model}; give --from for each file"
             )
-        shaping: dict[str, object] = {
-            "load": load,
-            "repeats": repeats,
-            "layers": layers,
-            "format": format,
-            "logs": logs,
-        }
-        shaping |= {"side": side, "together": together, "drafts": drafts, "same_flags": same_flags, **drafting}
-        refuse("does not go with --from, which starts no server", **shaping)
+        why = "does not go with --from, which starts no server"
+        refuse(why, load=load, repeats=repeats, layers=layers, format=format, logs=logs)
+        refuse(why, side=side, together=together, drafts=drafts, same_flags=same_flags, **drafting)
         run = ServingRun.merged(stored)
     elif model is None or model.startswith("-"):
         raise ValueError("name a model, such as qwen3.5-35b, or a stored run with --from")
@@ -111,19 +103,12 @@ def serve_bench(
 
 
 def _time(job: Job, draft: Path | None) -> ServingRun:
-    done: dict[Any, Any] = {}
+    start = time.monotonic()
+
+    def begin(description: str) -> None:
+        show(description, advance=1)
+        if not err.is_terminal:  # A run takes minutes, so a log shows its steps too.
+            err.print(f"{time.monotonic() - start:4.0f} s  {description}")
+
     with progress_bar(job.count_steps()) as show:
-        start = time.monotonic()
-
-        def begin(description: str) -> None:
-            show(description, advance=1)
-            if not err.is_terminal:  # A run takes minutes, so a log shows its steps too.
-                err.print(f"{time.monotonic() - start:4.0f} s  {description}")
-
-        with closing(run_sides(job, begin)) as results:
-            for name, side in results:
-                done[name] = side
-                if draft is not None:
-                    with suppress(FileError):  # The run goes on, and the last attempt to store it reports the fault.
-                        ServingRun(job.setup, done).write(draft)
-    return ServingRun(job.setup, done)
+        return run_sides(job, begin, lambda run: write_draft(draft, run.write))

@@ -5,15 +5,16 @@ import importlib.util
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tilestep._core.extras import MissingExtra
 from tilestep._core.intmath import round_up
 from tilestep.harness.measure.processes import JobFailed, Worker
-from tilestep.harness.results.serving_file import PLUGIN, STOCK, Setup, Side, Variant
+from tilestep.harness.results.serving_file import PLUGIN, STOCK, ServingRun, Setup, Side, Variant
 from tilestep.harness.serving.agreement import ask_log_probs
 from tilestep.harness.serving.client import bench_serve
 from tilestep.harness.serving.driver import Driver
@@ -54,8 +55,8 @@ class Job:
         return servers * (2 + len(self.setup.loads) * (self.setup.repeats + 2))
 
 
-def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Side], None, None]:
-    """Yields a side's name and results whenever they grow. `begin` is told of each step.
+def run_sides(job: Job, begin: Callable[[str], None], keep: Callable[[ServingRun], None]) -> ServingRun:
+    """Measure the job's sides. `begin` is told of each step, and `keep` gets the results whenever they grow.
 
     The plugin's side comes first. If it cannot start or serves nothing, no time is spent on stock.
     """
@@ -72,12 +73,10 @@ def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Si
         @contextmanager
         def running(names: Sequence[str], flags: Sequence[str] = ()) -> Iterator[list[Driver]]:
             with ExitStack() as stack:
-                servers = [
-                    stack.enter_context(
-                        Server(name, [*arguments, *flags], _environment(name), logs / f"{name}.log", job.timeout)
-                    )
-                    for name in names
-                ]
+                servers = []
+                for name in names:
+                    server = Server(name, [*arguments, *flags], _environment(name), logs / f"{name}.log", job.timeout)
+                    servers.append(stack.enter_context(server))
                 try:
                     client([])  # It imports vLLM while the servers start.
                 except JobFailed as error:
@@ -88,11 +87,11 @@ def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Si
                     drivers.append(Driver(server, client, setup.loads))
                 yield drivers
 
-        done: dict[str, Side] = {}
+        done: dict[Any, Side] = {}
         for group in [sides] if setup.together else [[side] for side in sides]:
             with running(group) as drivers:
                 done |= _measure_sides(drivers, setup, begin)
-            yield from ((side, done[side]) for side in group)
+            keep(ServingRun(setup, done))
         if job.tries_variants and STOCK in done:
             for flags in stock_variants(job.arguments, drivers[-1].about["has_replay_ssm"]):
                 try:
@@ -102,7 +101,8 @@ def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Si
                 except ServerFailed as error:  # Such a flag does not go with every model, release or other flag.
                     variant = Variant(flags, {}, str(error).rpartition("\nIts whole log")[0])
                 done[STOCK].variants.append(variant)
-                yield STOCK, done[STOCK]
+                keep(ServingRun(setup, done))
+    return ServingRun(setup, done)
 
 
 @contextmanager
