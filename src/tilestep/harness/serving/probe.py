@@ -1,14 +1,12 @@
 """What `serve-bench` adds to vLLM's workers, on both sides alike, through `--worker-extension-cls`."""
 
 import importlib.metadata
-import os
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-from vllm.utils import jit_monitor
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from tilestep._core.version import __version__
@@ -64,13 +62,6 @@ class Probe:
 
     def tilestep_parts(self) -> dict[str, Any]:
         return counts()
-
-    def tilestep_log_compiles(self) -> None:
-        """Switch on vLLM's JIT monitor, which vLLM itself does only after its own slow warm-up."""
-        jit_monitor.activate()
-
-    def tilestep_process(self) -> dict[str, int]:
-        return {"pid": os.getpid(), "device_bytes": torch.cuda.memory_reserved()}
 
     def tilestep_start_timing(self) -> None:
         self._tilestep_timer = HostTimer(self, Scheduler)

@@ -6,8 +6,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
+
+from tilestep.harness.serving import server
 
 HERE = Path(__file__).parent
 ON_GPU = torch.cuda.is_available()
@@ -31,6 +34,13 @@ ON_CPU_RANKS = {**ON_CPU, "VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_NUM_OF_RESER
 def environment(**changes):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TILESTEP_")}
     return {**inherited, **LOOPBACK, **changes}
+
+
+def plugin_server(arguments, env, log):
+    """Start a server whose workers also have the methods of `ProcessProbe`."""
+    path = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(HERE / "extension"))))
+    with mock.patch.object(server, "_PROBE", "process_probe.ProcessProbe"):
+        return server.Server("plugin", arguments, {**env, "PYTHONPATH": path}, log, 900)
 
 
 def run_engine(folder, job, **changes):

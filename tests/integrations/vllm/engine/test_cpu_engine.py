@@ -17,7 +17,7 @@ from tilestep.formats.inputs import quantize_rows
 from tilestep.harness.results.serving_file import ServingRun
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.model import Model
-from tilestep.harness.serving.server import Server, ServerFailed
+from tilestep.harness.serving.server import ServerFailed
 from tilestep.harness.serving.wave import send_wave
 from tilestep.integrations.transformers import patch
 
@@ -252,7 +252,7 @@ def test_serve_bench_stops_before_stock_if_we_serve_nothing(tmp_path, sixteen_ex
 def server(tmp_path, sixteen_experts):
     arguments = [*Model.find(str(sixteen_experts), layers=4).server_arguments(tmp_path, 512), *SERVER]
     environment = engines.environment(**engines.ON_CPU, TILESTEP_VLLM="slots")
-    with Server("plugin", [*arguments, "--hf-token", "hf_hidden"], environment, tmp_path / "log", 900) as server:
+    with engines.plugin_server([*arguments, "--hf-token", "hf_hidden"], environment, tmp_path / "log") as server:
         server.wait_until_ready()
         yield server
 

@@ -16,11 +16,11 @@ from engines import (
     assert_none_of_ours_compiled_late,
     assert_served,
     environment,
+    plugin_server,
 )
 from traffic import CANCELLED, FINISHED, run_traffic
 
 from tilestep.harness.serving.model import Model
-from tilestep.harness.serving.server import Server
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 300))
 pytestmark = pytest.mark.timeout(1800 + SECONDS)
@@ -61,7 +61,7 @@ def soak(tmp_path_factory):
     if not ON_GPU:
         settings |= {**ON_CPU, "TILESTEP_VLLM_BACKEND": "torch", "VLLM_CACHE_ROOT": str(folder / "cache")}
         settings |= FEW_MATMULS
-    with Server("plugin", arguments, environment(**settings), folder / "log", 900) as server:
+    with plugin_server(arguments, environment(**settings), folder / "log") as server:
         server.wait_until_ready()
         server.call("tilestep_log_compiles")
         # The allocators and vLLM's own kernels settle in the first third. There are more clients than rows.
