@@ -4,8 +4,9 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -145,27 +146,14 @@ class _Trial:
 
     def _generate(self, count: int) -> tuple[str, float, bool]:
         """Greedy text, its tokens a second after the first, and whether any log probability was NaN."""
-        clock = _Clock()
+        ticks: list[float] = []  # When the streamer got the prompt, and then each token.
+        clock = SimpleNamespace(put=lambda tokens: ticks.append(time.perf_counter()), end=lambda: None)
         mask = torch.ones_like(self.prompt)
         # Whatever generation_config.json says.
         greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
         out = self.model.generate(
             self.prompt, attention_mask=mask, max_new_tokens=count, streamer=clock, output_logits=True, **greedy
         )
-        ticks = clock.ticks[1:]  # The first is the prompt.
-        speed = (len(ticks) - 1) / (ticks[-1] - ticks[0]) if len(ticks) > 1 else math.nan
+        speed = (len(ticks) - 2) / (ticks[-1] - ticks[1]) if len(ticks) > 2 else math.nan
         text = self.tokenizer.decode(out.sequences[0, self.prompt.shape[1] :], skip_special_tokens=True)
         return text, speed, any(logits.log_softmax(-1).isnan().any() for logits in out.logits)
-
-
-@dataclass
-class _Clock:
-    """A transformers streamer that notes when each token arrives."""
-
-    ticks: list[float] = field(default_factory=list)
-
-    def put(self, tokens: Tensor) -> None:
-        self.ticks.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass

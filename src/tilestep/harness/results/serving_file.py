@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Final, Literal, TypedDict
 
 from tilestep._core.files import FileError, read_json, write_json
 from tilestep.harness.serving.agreement import LogProbs, Verdict, judge
@@ -12,7 +12,9 @@ from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.redaction import redacted
 
 FORMAT, VERSION = "tilestep-serving", 2  # Version 2 only added fields, each with a default.
-STOCK, PLUGIN = SIDES = ("stock", "plugin")
+STOCK: Final = "stock"
+PLUGIN: Final = "plugin"
+SIDES: Final = (STOCK, PLUGIN)
 
 
 @dataclass
@@ -141,12 +143,9 @@ class ServingRun:
     def write(self, path: Path) -> None:
         write_json(path, FORMAT, VERSION, asdict(self))
 
-    def side(self, name: str) -> Side | None:
-        return next((side for key, side in self.sides.items() if key == name), None)
-
     @property
     def verdict(self) -> Verdict | None:
-        stock, plugin = map(self.side, SIDES)
+        stock, plugin = map(self.sides.get, SIDES)
         return judge(stock.log_probs, plugin.log_probs) if stock and plugin else None
 
 

@@ -67,12 +67,12 @@ def best_stock(stock: Side, load: Load) -> tuple[Choice, Choice]:
 
 
 def rows_of(run: ServingRun, load: Load) -> dict[str, Row]:
-    columns = {}
-    if stock := run.side(STOCK):
+    columns: dict[str, Timings] = {}
+    if stock := run.sides.get(STOCK):
         own, (by_wall, by_card) = stock.loads[load.name], best_stock(stock, load)
         columns[STOCK] = Timings(by_wall.timings.repeats, by_card.timings.profile, own.routing)
         columns[SAME_FLAGS] = replace(own, routing=None)
-    if plugin := run.side(PLUGIN):
+    if plugin := run.sides.get(PLUGIN):
         columns[PLUGIN] = plugin.loads[load.name]
     rows: dict[str, Row] = {}
     for name, timings in columns.items():
@@ -123,7 +123,7 @@ def heading(run: ServingRun) -> str:
 
 def table(run: ServingRun) -> Table:
     made = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False)
-    titles = {STOCK: STOCK, PLUGIN: PLUGIN}
+    titles: dict[str, str] = {STOCK: STOCK, PLUGIN: PLUGIN}
     if _has_variants(run):
         titles = {SAME_FLAGS: STOCK, STOCK: "best stock", PLUGIN: PLUGIN}
     for title in ("load", "", *titles.values(), "speed-up (range)"):
@@ -134,7 +134,7 @@ def table(run: ServingRun) -> Table:
             figures = (format_figure(row.median(column)) for column in titles)
             made.add_row(next(about, ""), label, *figures, row.describe_speedup())
         made.add_section()
-    for name, count in plugin.parts.items() if (plugin := run.side(PLUGIN)) else ():
+    for name, count in plugin.parts.items() if (plugin := run.sides.get(PLUGIN)) else ():
         made.add_row(
             "served", name, *[""] * (len(titles) - 1), f"{count['served']:,}", f"{count['declined']:,} handed back"
         )
@@ -142,7 +142,7 @@ def table(run: ServingRun) -> Table:
 
 
 def _has_variants(run: ServingRun) -> bool:
-    return bool((stock := run.side(STOCK)) and any(variant.failure is None for variant in stock.variants))
+    return bool((stock := run.sides.get(STOCK)) and any(variant.failure is None for variant in stock.variants))
 
 
 def describe_best_stock(stock: Side, load: Load) -> str:
@@ -154,7 +154,7 @@ def describe_best_stock(stock: Side, load: Load) -> str:
 
 
 def notes(run: ServingRun) -> Iterator[str]:
-    if stock := run.side(STOCK):
+    if stock := run.sides.get(STOCK):
         for load in run.setup.loads if _has_variants(run) else ():
             yield f"Under {load.name}, best stock {describe_best_stock(stock, load)}."
         for variant in stock.variants:
@@ -163,11 +163,11 @@ def notes(run: ServingRun) -> Iterator[str]:
     for which, side in run.sides.items():
         if side.start_seconds is not None:
             yield f"The {which} server took {side.start_seconds:.0f} s to start."
-    for name, count in plugin.parts.items() if (plugin := run.side(PLUGIN)) else ():
+    for name, count in plugin.parts.items() if (plugin := run.sides.get(PLUGIN)) else ():
         for reason, times in count["reasons"].items():
             yield f"Handed back to vLLM, {times:,} of {name}: {reason}"
     if verdict := run.verdict:
         yield verdict.describe()
     else:
-        missing = next(side for side in SIDES if not run.side(side))
+        missing = next(side for side in SIDES if side not in run.sides)
         yield f"The {missing} side has not run. Store it with `--side {missing} --json`, and pass both files to --from."

@@ -1,5 +1,6 @@
 """Measuring one server that is ready."""
 
+from dataclasses import replace
 from typing import Any
 
 from tilestep.harness.measure.processes import JobFailed, Worker
@@ -75,7 +76,7 @@ class Driver:
         """Count the experts that a step takes, or return None if there are none or a kernel routes for itself."""
         if not self.server.call("tilestep_start_routes")["layers"]:
             return None
-        shorter = load.cut_to(_WATCHED_STEPS * (1 + self.about["drafts"]))
+        shorter = replace(load, output_tokens=min(load.output_tokens, _WATCHED_STEPS * (1 + self.about["drafts"])))
         send_wave(self.server, shorter, self.about["vocabulary"], "routes")
         seen = self.server.call("tilestep_stop_routes")
         return Routing(**seen) if seen else None

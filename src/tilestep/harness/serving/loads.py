@@ -3,7 +3,7 @@
 import random
 import re
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,6 @@ class Load:
     def seed(self, purpose: str) -> int:
         """Return a seed that both sides share and no other purpose has, so that a prefix cache never gets a hit."""
         return zlib.crc32(f"{self.name} {purpose}".encode())
-
-    def cut_to(self, output_tokens: int) -> "Load":
-        return replace(self, output_tokens=min(self.output_tokens, output_tokens))
 
     def describe(self) -> str:
         return f"{self.concurrency} at once, {self.input_tokens} in, {self.output_tokens} out"

@@ -10,7 +10,6 @@ import sys
 import time
 import urllib.error
 import urllib.request
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from http.client import HTTPException
@@ -51,7 +50,7 @@ class Server(AbstractContextManager["Server"]):
     ) -> None:
         self.side, self.log, self._timeout, self._started = side, log, timeout, time.monotonic()
         # Requests carry this name, so another server that took the port first could not answer them.
-        self.model = f"{side}-{uuid.uuid4().hex[:8]}"
+        self.model = f"{side}-{secrets.token_hex(4)}"
         secret = secrets.token_hex()
         self.headers, self._secrets = {guard.HEADER: secret}, [secret, *secrets_in(arguments)]
         with socket.socket() as free:
