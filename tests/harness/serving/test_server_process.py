@@ -1,4 +1,4 @@
-"""A server's life as a process. A few lines of Python stand where `vllm serve` would, since only their end matters."""
+"""A server's life as a process. A few lines of Python stand where `vllm serve` would."""
 
 import asyncio
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tilestep.harness.serving import guard, server
+from tilestep.harness.serving.agreement import ask_log_probs
 from tilestep.harness.serving.server import Server, ServerFailed, cause_in_log
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM serves on Linux")
@@ -20,6 +21,26 @@ SLEEPER = """
 import os, subprocess, sys, time
 worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
 print(os.getpid(), worker.pid, flush=True)
+"""
+# It gives each token that is asked about a log probability of -1, but gives ODD for one of them in the second step.
+ANSWERER = """
+import json, sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        names = [f"token_id:{token}" for token in asked["logprob_token_ids"]]
+        steps = [dict.fromkeys(names, -1.0) for _ in range(asked["max_tokens"])]
+        steps[1][names[-1]] = json.loads("ODD")
+        self.do_GET()
+        self.wfile.write(json.dumps({"choices": [{"logprobs": {"top_logprobs": steps}}]}).encode())
+
+ThreadingHTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Handler).serve_forever()
 """
 PARENT = f"""
 import os, pathlib, sys
@@ -122,6 +143,22 @@ def test_a_server_that_never_answers_is_given_up(tmp_path, monkeypatch):
         pytest.raises(ServerFailed, match="not ready after 1 s; --timeout"),
     ):
         silent.wait_until_ready()
+
+
+def log_probs_with(odd, tmp_path, monkeypatch):
+    with started(ANSWERER.replace("ODD", odd), tmp_path, monkeypatch) as running:
+        running.wait_until_ready()
+        return ask_log_probs(running, 1000, accepts_any_draft=False)
+
+
+def test_a_servers_finite_log_probabilities_are_taken(tmp_path, monkeypatch):
+    assert set(log_probs_with("-2.5", tmp_path, monkeypatch).together) == {-1, -2.5}
+
+
+@pytest.mark.parametrize("odd", ["NaN", "-Infinity", "null"])
+def test_a_server_whose_log_probability_is_not_finite_is_refused(tmp_path, monkeypatch, odd):
+    with pytest.raises(ServerFailed, match="the stock server gave log probabilities that are not finite"):
+        log_probs_with(odd, tmp_path, monkeypatch)
 
 
 def test_the_cause_is_found_among_vllms_prefixes_and_harmless_tracebacks():
