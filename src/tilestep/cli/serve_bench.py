@@ -103,12 +103,12 @@ def serve_bench(
 
 
 def _time(job: Job, draft: Path | None) -> ServingRun:
-    start = time.monotonic()
-
-    def begin(description: str) -> None:
-        show(description, advance=1)
-        if not err.is_terminal:  # A run takes minutes, so a log shows its steps too.
-            err.print(f"{time.monotonic() - start:4.0f} s  {description}")
-
     with progress_bar(job.count_steps()) as show:
+        start = time.monotonic()
+
+        def begin(description: str) -> None:
+            show(description, advance=1)
+            if not err.is_terminal:  # A run takes minutes, so a log shows its steps too.
+                err.print(f"{time.monotonic() - start:4.0f} s  {description}")
+
         return run_sides(job, begin, lambda run: write_draft(draft, run.write))

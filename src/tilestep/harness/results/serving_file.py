@@ -145,7 +145,7 @@ class ServingRun:
 
     @property
     def verdict(self) -> Verdict | None:
-        stock, plugin = map(self.sides.get, SIDES)
+        stock, plugin = self.sides.get(STOCK), self.sides.get(PLUGIN)
         return judge(stock.log_probs, plugin.log_probs) if stock and plugin else None
 
 

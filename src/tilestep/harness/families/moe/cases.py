@@ -1,5 +1,6 @@
 """Cases for the fused MoE."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -86,8 +87,8 @@ def require_close_tokens(got: Tensor, want: Tensor, *formats: str) -> None:
 @dataclass(frozen=True)
 class MoeCase(Case):
     family: ClassVar[str] = "moe"
-    operator = staticmethod(fused_moe)
-    definition = staticmethod(oracle.moe)
+    operator: ClassVar[Callable[..., Any]] = staticmethod(fused_moe)
+    definition: ClassVar[Callable[..., Any]] = staticmethod(oracle.moe)
     takes_static_weights: ClassVar[bool] = True
     per_token = BATCH
 
