@@ -10,7 +10,8 @@ from tilestep import FileError
 from tilestep.harness.families.moe import cases as moe_cases
 from tilestep.harness.measure.bench import Result
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import ExpertSizes, read_formats
+from tilestep.harness.models.experts import ExpertSizes
+from tilestep.harness.models.formats import read_formats
 from tilestep.harness.models.mixers import ConvSizes
 from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.models.steps import Share, totals
@@ -210,7 +211,7 @@ def test_a_baseline_has_a_total_only_if_it_ran_every_operator(tmp_path):
 @pytest.fixture
 def one_call_each(monkeypatch):
     """Run each timed call once. These tests are not about the times."""
-    monkeypatch.setattr("tilestep.harness.measure.bench.wall_time", lambda calls, device: [calls[0](), 5.0][1])
+    monkeypatch.setattr("tilestep.harness.measure.bench.time_calls", lambda calls, device: [calls[0](), 5.0][1])
 
 
 def test_bench_totals_a_prefill_and_a_decode_step(tmp_path, one_call_each):
@@ -394,7 +395,7 @@ def test_nemotrons_experts_are_not_gated(tmp_path):
 
 def test_a_wrong_result_gets_no_total(tmp_path, monkeypatch, one_call_each):
     right = moe_cases.fused_moe
-    monkeypatch.setattr(moe_cases, "fused_moe", lambda **arguments: right(**arguments) * 1.1)
+    monkeypatch.setattr(moe_cases.MoeCase, "operator", staticmethod(lambda **arguments: right(**arguments) * 1.1))
     code, text = tilestep("bench", "--model", written(tmp_path), "--float", "--device", "cpu")
     assert code == 1 and "differs from the oracle" in text and ": total" not in text
 

@@ -5,15 +5,16 @@ import importlib.util
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tilestep._core.extras import MissingExtra
 from tilestep._core.intmath import round_up
 from tilestep.harness.measure.processes import JobFailed, Worker
-from tilestep.harness.results.serving_file import PLUGIN, STOCK, Setup, Side, Timings, Variant
+from tilestep.harness.results.serving_file import PLUGIN, STOCK, ServingRun, Setup, Side, Variant
 from tilestep.harness.serving.agreement import ask_log_probs
 from tilestep.harness.serving.client import bench_serve
 from tilestep.harness.serving.driver import Driver
@@ -54,8 +55,8 @@ class Job:
         return servers * (2 + len(self.setup.loads) * (self.setup.repeats + 2))
 
 
-def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Side], None, None]:
-    """Yields a side's name and results whenever they grow. `begin` is told of each step.
+def run_sides(job: Job, begin: Callable[[str], None], keep: Callable[[ServingRun], None]) -> ServingRun:
+    """Measure the job's sides. `begin` is told of each step, and `keep` gets the results whenever they grow.
 
     The plugin's side comes first. If it cannot start or serves nothing, no time is spent on stock.
     """
@@ -72,12 +73,10 @@ def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Si
         @contextmanager
         def running(names: Sequence[str], flags: Sequence[str] = ()) -> Iterator[list[Driver]]:
             with ExitStack() as stack:
-                servers = [
-                    stack.enter_context(
-                        Server(name, [*arguments, *flags], _environment(name), logs / f"{name}.log", job.timeout)
-                    )
-                    for name in names
-                ]
+                servers = []
+                for name in names:
+                    server = Server(name, [*arguments, *flags], _environment(name), logs / f"{name}.log", job.timeout)
+                    servers.append(stack.enter_context(server))
                 try:
                     client([])  # It imports vLLM while the servers start.
                 except JobFailed as error:
@@ -85,24 +84,25 @@ def run_sides(job: Job, begin: Callable[[str], None]) -> Generator[tuple[str, Si
                 drivers = []
                 for server in servers:
                     begin(f"{server.side}: starting")
-                    drivers.append(Driver.ready(server, client))
-                    drivers[-1].check_lengths(setup.loads)
+                    drivers.append(Driver(server, client, setup.loads))
                 yield drivers
 
-        done: dict[str, Side] = {}
+        done: dict[Any, Side] = {}
         for group in [sides] if setup.together else [[side] for side in sides]:
             with running(group) as drivers:
-                done.update(zip(group, _measure_sides(drivers, setup, begin), strict=True))
-            yield from ((side, done[side]) for side in group)
+                done |= _measure_sides(drivers, setup, begin)
+            keep(ServingRun(setup, done))
         if job.tries_variants and STOCK in done:
             for flags in stock_variants(job.arguments, drivers[-1].about["has_replay_ssm"]):
                 try:
                     with running([f"{STOCK}{flags[0].removeprefix('-')}"], flags) as drivers:
-                        variant = Variant(flags, _measure_loads(drivers, setup, begin)[0])
+                        _measure_loads(drivers, setup, begin)
+                    variant = Variant(flags, drivers[0].timings)
                 except ServerFailed as error:  # Such a flag does not go with every model, release or other flag.
                     variant = Variant(flags, {}, str(error).rpartition("\nIts whole log")[0])
                 done[STOCK].variants.append(variant)
-                yield STOCK, done[STOCK]
+                keep(ServingRun(setup, done))
+    return ServingRun(setup, done)
 
 
 @contextmanager
@@ -128,35 +128,34 @@ def _environment(side: str) -> dict[str, str]:
     return {**environment, "TILESTEP_VLLM": parts if side == PLUGIN else ""}
 
 
-def _measure_sides(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> list[Side]:
+def _measure_sides(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> dict[str, Side]:
     log_probs = []
     for driver in drivers:
         begin(f"{driver.server.side}: log probabilities")
         log_probs.append(ask_log_probs(driver.server, driver.about["vocabulary"], driver.about["accepts_any_draft"]))
-    sides = []
-    for driver, own, timings in zip(drivers, log_probs, _measure_loads(drivers, setup, begin), strict=True):
-        about, parts = driver.about, driver.server.call("tilestep_parts")
-        if driver.server.side == STOCK:  # The plugin's router keeps its choices to itself, and they are the same.
+    _measure_loads(drivers, setup, begin)
+    sides = {}
+    for driver, own in zip(drivers, log_probs, strict=True):
+        name, about, parts = driver.server.side, driver.about, driver.server.call("tilestep_parts")
+        if name == STOCK:  # The plugin's router keeps its choices to itself, and they are the same.
             for load in setup.loads:
-                timings[load.name].routing = driver.routing(load)
+                driver.timings[load.name].routing = driver.routing(load)
         seconds = driver.start_seconds if len(drivers) == 1 else None
         today = datetime.date.today().isoformat()
-        sides.append(Side(today, about["machine"], about["tilestep"], timings, own, parts, seconds))
+        sides[name] = Side(today, about["machine"], about["tilestep"], driver.timings, own, parts, seconds)
     return sides
 
 
-def _measure_loads(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> list[dict[str, Timings]]:
-    pairs = [(driver, {load.name: Timings([], None) for load in setup.loads}) for driver in drivers]
+def _measure_loads(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> None:
     for load in setup.loads:
         for driver in drivers:
             begin(f"{driver.server.side}: {load.name}, warming up")
             driver.send(load, "warm-up")
         for number in range(setup.repeats):
-            for driver, timings in pairs[:: -1 if number % 2 else 1]:  # Neither side always goes first.
+            for driver in drivers[:: -1 if number % 2 else 1]:  # Neither side always goes first.
                 begin(f"{driver.server.side}: {load.name}, repeat {number + 1}")
-                timings[load.name].repeats.append(driver.repeat(load, number))
-    for driver, timings in pairs:
+                driver.timings[load.name].repeats.append(driver.repeat(load, number))
+    for driver in drivers:
         for load in setup.loads:  # Profiles come last, since a profiler slows every later launch of its process.
             begin(f"{driver.server.side}: {load.name}, profiling")
-            timings[load.name].profile = driver.profile(load)
-    return [timings for _, timings in pairs]
+            driver.timings[load.name].profile = driver.profile(load)

@@ -2,12 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tilestep.harness.cases import Arguments, Case, Mismatch, PackedCase, Random, for_oracle, require_close, starts_of
+from tilestep.harness.cases import (
+    Arguments,
+    Case,
+    Mismatch,
+    PackedCase,
+    Random,
+    first_sequences,
+    require_close,
+    starts_of,
+)
 from tilestep.harness.families.delta import oracle
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
 from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
@@ -123,8 +133,11 @@ def require_close_rows(name: str, got: Tensor, want: Tensor, bound: float) -> No
 
 @dataclass(frozen=True)
 class PrefillCase(DeltaCase):
+    operator = staticmethod(gated_delta_fn)
+    definition = staticmethod(partial(oracle.gated_delta, resumes_by_default=False))
     takes_static_weights: ClassVar[bool] = True
     runs_on_ascend = False
+    per_token = ("qkvz", "ba")
 
     checkpoints: Sequence[int] | None = None  # An offset for each sequence.
 
@@ -134,24 +147,16 @@ class PrefillCase(DeltaCase):
             arguments.update(checkpoint_offsets=lines.new_tensor(self.checkpoints), checkpoint_indices=lines[:, 1])
         return {**arguments, "state_indices": lines[:, 0]}
 
-    def run(self, arguments: Arguments) -> Tensor:
-        return gated_delta_fn(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.gated_delta(**for_oracle(arguments), resumes_by_default=False)
-
     def shortened(self, arguments: Arguments, tokens: int) -> tuple[Case, Arguments]:
-        starts = arguments["query_start_loc"]
-        count = int((starts < tokens).sum())
-        cut = {name: arguments[name][:count] for name in ("state_indices", "has_initial_state")}
-        cut.update({name: arguments[name][:tokens] for name in ("qkvz", "ba")})
-        return self, {**arguments, **cut, "query_start_loc": starts[: count + 1].clamp(max=tokens)}
+        return super().shortened(first_sequences(arguments, tokens, "state_indices", "has_initial_state"), tokens)
 
 
 @dataclass(frozen=True)
 class UpdateCase(DeltaCase):
     """A call of `gated_delta_update`, which is packed unless every sequence has one token and no accepted count."""
 
+    operator = staticmethod(gated_delta_update)
+    definition = staticmethod(partial(oracle.gated_delta, resumes_by_default=True))
     per_token = ("qkvz", "ba", "state_indices")
     accepted: Sequence[int] | None = None
 
@@ -169,17 +174,12 @@ class UpdateCase(DeltaCase):
             del arguments["has_initial_state"]
         return {**arguments, "state_indices": lines[:, 0] if self.accepted is None else lines}
 
-    def run(self, arguments: Arguments) -> Tensor:
-        return gated_delta_update(**arguments)
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.gated_delta(**for_oracle(arguments), resumes_by_default=True)
-
 
 @dataclass(frozen=True)
 class CommitCase(DeltaCase):
     """A call of `gated_delta_commit` after a verify step of these `lengths`. Its result is the pool of states."""
 
+    definition = staticmethod(oracle.commit)
     accepted: Sequence[int] = ()
 
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
@@ -191,9 +191,6 @@ class CommitCase(DeltaCase):
     def run(self, arguments: Arguments) -> Tensor:
         gated_delta_commit(**arguments)
         return arguments["states"]
-
-    def expected(self, arguments: Arguments) -> Any:
-        return oracle.commit(**for_oracle(arguments))
 
     def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
         for name, want in zip(("conv_states", "states"), expected, strict=True):
