@@ -52,7 +52,6 @@ def _windowed(case: SlotCase, given: Arguments) -> Callable[[], Tensor]:
 
 
 def _vllm(case: SlotCase, given: Arguments) -> Callable[[], Tensor]:
-    capacities = case.room if isinstance(case, StepCase) else case.capacities
-    sizes = (list(case.block_sizes), len(case.lengths), case.slots, capacities, given["positions"].device)
+    sizes = (list(case.block_sizes), len(case.lengths), case.slots, case.room, given["positions"].device)
     tables = find(_VLLM).BlockTables(*sizes, **dict(zip(("cp_size", "cp_rank", "cp_interleave"), case.cp, strict=True)))
     return partial(case.run, {**given, "steps": count(), "tables": filled(tables, given["blocks"])})

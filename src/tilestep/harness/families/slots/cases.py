@@ -18,6 +18,7 @@ from tilestep.kv.block_tables import BlockTables
 @dataclass(frozen=True)
 class SlotCase(PackedCase):
     family: ClassVar[str] = "slots"
+    spare_blocks: ClassVar[int] = 0
 
     label: str
     lengths: Sequence[int]
@@ -41,13 +42,18 @@ class SlotCase(PackedCase):
     def slots(self) -> int:
         return max(sum(self.lengths), self.padded, 1)
 
+    @property
+    def room(self) -> list[int]:
+        """The blocks that each group's table has for a request."""
+        return [capacity + self.spare_blocks for capacity in self.capacities]
+
     def new_tables(self, device: torch.device, backend: str | None) -> BlockTables:
         groups = range(len(self.block_sizes))
         return BlockTables(
             self.block_sizes,
             max(len(self.lengths), 1),
             self.slots,
-            self.capacities,
+            self.room,
             device,
             self.kernel_block_sizes,
             *self.cp,
@@ -139,15 +145,8 @@ class StepCase(SlotCase):
 
     spare_blocks: ClassVar[int] = 512  # Room for every step that a benchmark takes.
 
-    def new_tables(self, device: torch.device, backend: str | None) -> BlockTables:
-        return BlockTables(self.block_sizes, len(self.lengths), self.slots, self.room, device, backend=backend)
-
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
         return {**super().arguments(device, backend, seed), "steps": count()}
-
-    @property
-    def room(self) -> list[int]:
-        return [capacity + self.spare_blocks for capacity in self.capacities]
 
     def run(self, arguments: Arguments) -> Tensor:
         tables, step = arguments["tables"], next(arguments["steps"])
