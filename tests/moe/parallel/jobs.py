@@ -16,12 +16,11 @@ from helpers import assert_same, captured, cloned, no_sync
 from ladder import Ladder
 
 from tilestep import CommMethod, ExpertParallelMoE, RankTimeout, dispatch_gmm_combine_decode, fused_moe
+from tilestep._comm.ranks import Ranks
 from tilestep.harness.cases import Random
 from tilestep.harness.families.moe.cases import MoeCase, require_close_tokens
 from tilestep.harness.families.moe.parallel import PARALLEL, ParallelCase, share_of
-from tilestep.harness.measure.processes import join_group, leave_group
 from tilestep.moe.parallel import operator
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.windows import Windows
 
 ALLGATHER, MC2, FUSED, ALLTOALL = CommMethod
@@ -163,13 +162,6 @@ def disagreeing_with_no_sync(where, method):
     for later in (layer.check, lambda: layer(**batch)):
         with pytest.raises(ValueError, match=f"^rank {1 - rank} called with another dtype of x"):
             later()
-
-
-def bypassing_the_host(where, name, config):
-    """For a CPU's tensors and a GPU's, on a group that describes itself in this way."""
-    group = dist.new_group()
-    with mock.patch.multiple(dist, get_backend=lambda group: name, get_backend_config=lambda group: config):
-        return [Ranks.of(group).bypass_host(torch.device(kind)) for kind in ("cpu", "cuda")]
 
 
 def from_two_threads(where):
@@ -395,13 +387,3 @@ def _poison(windows, rank, rows):
     for peer in windows.peers:
         peer["tokens"].view(torch.uint8).view(-1, hidden)[ours] = 77
         peer["scales"].view(-1, windows.shape.format.groups(hidden))[ours] = torch.nan
-
-
-def leave_and_rejoin(folder, times):
-    rank, size, shared = dist.get_rank(), dist.get_world_size(), []
-    for turn in range(times):
-        shared.append(Ranks.of(None).share(turn + rank))
-        leave_group()
-        assert not dist.is_initialized()
-        join_group(rank, size, "cpu", 60, (folder / str(turn)).as_uri())
-    return shared

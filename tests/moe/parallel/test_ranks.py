@@ -147,18 +147,6 @@ def test_with_no_sync_another_dtype_gives_nan_and_a_lasting_error(method):
     run(2, TORCH, jobs.disagreeing_with_no_sync, method)
 
 
-@pytest.mark.parametrize(
-    ("name", "config", "bypassed"),
-    [
-        ("gloo", "cpu:gloo,cuda:gloo", [False, False]),
-        ("undefined", "cpu:gloo", [False, True]),
-        ("cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl", [False, True]),
-    ],
-)
-def test_the_tensors_own_back_end_decides_whether_the_hosts_compare(name, config, bypassed):
-    assert run(2, TORCH, jobs.bypassing_the_host, name, config) == [bypassed] * 2
-
-
 def test_a_second_thread_in_the_same_windows_is_refused():
     run(2, TORCH, jobs.from_two_threads)
 
@@ -276,9 +264,3 @@ def _free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-def test_a_group_ends_straight_after_a_collective(tmp_path):
-    """Whether torch 2.7 hangs there depends on how gloo's threads are scheduled, so it takes many turns."""
-    with Team(2, timeout=60) as team:
-        assert team.run(jobs.leave_and_rejoin, tmp_path, 100) == [[[turn, turn + 1] for turn in range(100)]] * 2

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tilestep._comm.ranks import Ranks
 from tilestep.harness.cases import Mismatch, Random
 from tilestep.harness.families.moe.parallel import ParallelCase
 from tilestep.harness.families.moe.tables import GRANITE, MOE_SHAPES, moe
@@ -18,7 +19,6 @@ from tilestep.harness.measure.processes import Team, join_group, leave_group
 from tilestep.harness.measure.timing import loop_time, replay_time
 from tilestep.moe.api import fused_moe
 from tilestep.moe.parallel.methods import fused
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommMethod
 
 _TIMEOUT = 300

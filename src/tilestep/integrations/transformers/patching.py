@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tilestep._comm.ranks import Ranks
 from tilestep._core.extras import import_extra
 from tilestep._runtime.target import kernel_target
 from tilestep.formats import format_named
@@ -20,7 +21,6 @@ from tilestep.integrations.transformers.experts.sharding import ExpertSplit, tog
 from tilestep.integrations.transformers.handle import Patch, new_tally
 from tilestep.integrations.transformers.survey import Survey
 from tilestep.integrations.transformers.swap import restore_methods, swap_methods
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import resolve_mode
 from tilestep.moe.weights import ExpertWeights
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilestep._comm.ranks import Ranks
 from tilestep._core.checks import FLOATS, checking_values
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import require_agreement
 from tilestep.moe.parallel.step import Step
 

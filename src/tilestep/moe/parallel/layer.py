@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._comm.peer_memory import NoPeerMemory
+from tilestep._comm.ranks import Ranks
 from tilestep._core.checks import check_int
 from tilestep._runtime.target import kernel_target
 from tilestep.moe.activations import Activation
 from tilestep.moe.parallel.agreement import DtypeWatch, require_one_dtype
 from tilestep.moe.parallel.methods import allgather, alltoall, fused, mc2
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommChoice, CommMethod, resolve_mode, select_comm_method
 from tilestep.moe.parallel.shard import make_shard, require_agreement
 from tilestep.moe.parallel.step import Step, check_step
-from tilestep.moe.parallel.windows import NoPeerMemory, Windows
+from tilestep.moe.parallel.windows import Windows
 from tilestep.moe.weights import ExpertWeights
 
 MAX_CAPACITY = 2**16

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._comm.peer_memory import NoPeerMemory
+from tilestep._comm.ranks import Ranks
 from tilestep._core.checks import FLOATS, check_int
 from tilestep._runtime.target import choose_backend
 from tilestep.formats import FORMATS
@@ -15,10 +17,8 @@ from tilestep.moe import arguments
 from tilestep.moe.activations import Activation
 from tilestep.moe.parallel.agreement import DtypeWatch
 from tilestep.moe.parallel.methods import fused, mc2
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import Shard, require_agreement
 from tilestep.moe.parallel.step import Step, check_step
-from tilestep.moe.parallel.windows import NoPeerMemory
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.banks import Bank
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tilestep._comm.ranks import Ranks
 from tilestep._core.checks import check_flag, check_int
 from tilestep._runtime.target import choose_backend, kernel_target
 from tilestep.moe import arguments
 from tilestep.moe.activations import Activation
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, ExpertWeights
 

@@ -1,22 +1,19 @@
-"""Memory that every rank of a group can write: torch's symmetric memory on GPUs, and shared memory on a CPU."""
+"""FUSED_MC2 exchanges tokens through windows. A window is the peer memory that one rank receives into."""
 
-import os
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from tilestep._comm.peer_memory import NoPeerMemory, map_peer_memory
+from tilestep._comm.ranks import Ranks
 from tilestep._core.checks import FLOATS
 from tilestep._core.intmath import round_up
 from tilestep._runtime.plans import ALIGNMENT
 from tilestep.formats.inputs import InputFormat
-from tilestep.moe.parallel.ranks import Ranks
 
 # An arrival is one integer: the number of handshakes so far, and below it this many bits that describe the call.
 TAG_BITS = 20
@@ -38,10 +35,6 @@ def call_tag(rows: int, dtype_code: int) -> int:
 
 class RankTimeout(RuntimeError):
     """A rank did not arrive. The group's windows cannot be used again."""
-
-
-class NoPeerMemory(RuntimeError):
-    """The ranks cannot map each other's memory. Every rank raises it, or none does."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +70,8 @@ class Windows:
     """Every rank's window, mapped into this process. Layers of one shape on one group share them."""
 
     def __init__(self, ranks: Ranks, shape: WindowShape, device: torch.device) -> None:
-        self.shape, size = shape, shape.offsets[-1]
-        if ranks.size == 1:
-            buffers, self._handle = [torch.zeros(size, dtype=torch.uint8, device=device)], None
-        else:
-            buffers, self._handle = (_share_on_host if device.type == "cpu" else _share_on_gpus)(ranks, size, device)
+        self.shape = shape
+        buffers, self._handle = map_peer_memory(ranks, shape.offsets[-1], device)
         self.peers = [
             {
                 name: buffer[offset : offset + count * dtype.itemsize].view(dtype)
@@ -146,46 +136,3 @@ class Windows:
             f"{different} called with another dtype of x, or another max_rank_tokens or global_bs; expected the same "
             "on every rank, idle ones included. This group cannot fuse again"
         )
-
-
-def _agree(ranks: Ranks, step: Any) -> tuple[Any, list[Any]]:
-    """Run a step that may fail on some ranks, so that all go on or all raise. It returns what to keep and to share."""
-    try:
-        (kept, shared), failure = step(), None
-    except (OSError, RuntimeError, ImportError) as error:
-        kept, shared, failure = None, None, f"rank {ranks.rank}: {error}"
-    outcomes = ranks.share((shared, failure))
-    for _, failure in outcomes:
-        if failure:
-            raise NoPeerMemory(f"the windows could not be set up on {failure}")
-    return kept, [shared for shared, _ in outcomes]
-
-
-def _share_on_host(ranks: Ranks, size: int, device: torch.device) -> tuple[list[Tensor], None]:
-    with tempfile.TemporaryDirectory(
-        prefix="tilestep-", dir="/dev/shm" if Path("/dev/shm").is_dir() else None
-    ) as folder:
-
-        def create() -> tuple[None, str]:
-            path = Path(folder, "window")
-            with path.open("wb") as file:
-                # Reserved now: writing to a mapping that the file system cannot back would kill the process.
-                getattr(os, "posix_fallocate", lambda *_: file.truncate(size))(file.fileno(), 0, size)
-            return None, str(path)
-
-        _, paths = _agree(ranks, create)
-        buffers, _ = _agree(ranks, lambda: ([torch.from_file(p, True, size, dtype=torch.uint8) for p in paths], None))
-    return buffers, None  # The mappings outlive the files, so a crash leaves nothing behind.
-
-
-def _share_on_gpus(ranks: Ranks, size: int, device: torch.device) -> tuple[list[Tensor], Any]:
-    def create() -> tuple[Any, None]:
-        import torch.distributed._symmetric_memory as symmetric
-
-        buffer = symmetric.empty(size, dtype=torch.uint8, device=device).zero_()
-        torch.cuda.synchronize(device)  # The zeros must be there before any peer can write.
-        return (symmetric, buffer), None
-
-    (symmetric, buffer), _ = _agree(ranks, create)
-    handle, _ = _agree(ranks, lambda: (symmetric.rendezvous(buffer, ranks.group), None))
-    return [handle.get_buffer(rank, (size,), torch.uint8) for rank in range(ranks.size)], (handle, buffer)

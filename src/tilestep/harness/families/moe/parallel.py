@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from tilestep._comm.ranks import Ranks
 from tilestep.formats import format_with_key
 from tilestep.harness.cases import Arguments, Mismatch, Random, poisoned_allocations, require_close
 from tilestep.harness.families.moe.cases import MoeCase, require_close_tokens
 from tilestep.moe.api import fused_moe
 from tilestep.moe.parallel.layer import ExpertParallelMoE
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommMethod
 from tilestep.moe.weights import ExpertWeights
 

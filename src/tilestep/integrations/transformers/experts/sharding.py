@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from tilestep._comm.ranks import Ranks
 from tilestep.moe.activations import Activation
 from tilestep.moe.parallel.layer import ExpertParallelMoE
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.selector import CommMethod
 from tilestep.moe.weights import ExpertWeights
 

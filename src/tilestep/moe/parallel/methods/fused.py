@@ -13,21 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._comm.peer_memory import NoPeerMemory
+from tilestep._comm.ranks import Ranks
 from tilestep._runtime.target import kernel_target
 from tilestep.moe.parallel.methods import compute
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import Shard
 from tilestep.moe.parallel.step import Addresses, Step
-from tilestep.moe.parallel.windows import (
-    DIFFERENT,
-    LATE,
-    TAG_BITS,
-    Handshake,
-    NoPeerMemory,
-    Windows,
-    WindowShape,
-    call_tag,
-)
+from tilestep.moe.parallel.windows import DIFFERENT, LATE, TAG_BITS, Handshake, Windows, WindowShape, call_tag
 from tilestep.moe.torch_backend import Inputs
 from tilestep.moe.weights import ExpertWeights
 

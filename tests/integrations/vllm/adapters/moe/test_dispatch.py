@@ -8,8 +8,8 @@ from adapters.moe_layers import BACKEND, build
 from vllm.v1.worker.gpu.async_utils import AsyncOutput, AsyncPoolingOutput
 
 from tilestep import CommMethod, ExpertParallelMoE, ExpertWeights, RankTimeout
+from tilestep._comm.ranks import Ranks
 from tilestep.integrations.vllm import counts, dispatch
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.windows import LATE
 
 

@@ -1,0 +1,1 @@
+"""Communication between ranks: process groups, and memory that their ranks share."""
