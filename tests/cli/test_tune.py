@@ -14,6 +14,7 @@ from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime import tuned
 from tilestep._runtime.target import INTERPRETER, kernel_target
 from tilestep._runtime.tuned import TunedTable, active_table
+from tilestep.formats.matmul.moe_tiles import MoeShape, MoeTiles
 from tilestep.harness.cases import Mismatch
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import TuneSizes, grid
@@ -177,9 +178,9 @@ def test_version_1_keeps_every_value_when_it_is_written_as_version_2(tmp_path):
     assert json.loads(path.read_text())["version"] == 2
     load_tuned(path)
     for format, bits in (("int8", 8), ("float", 16), ("float", 32)):
-        shape = moe_tiles.MoeShape(64, 32, 8, 2, format, bits, 4)
-        assert moe_tiles.choose_tiles(shape, INTERPRETER) == moe_tiles.MoeTiles(*values)
-    another_format = moe_tiles.MoeShape(64, 32, 8, 2, "fp8", 8, 4)
+        shape = MoeShape(64, 32, 8, 2, format, bits, 4)
+        assert moe_tiles.choose_tiles(shape, INTERPRETER) == MoeTiles(*values)
+    another_format = MoeShape(64, 32, 8, 2, "fp8", 8, 4)
     assert moe_tiles.choose_tiles(another_format, INTERPRETER) == moe_tiles.default_tiles(another_format, INTERPRETER)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported
 from tilestep._runtime.target import BackendError, Target
 from tilestep.formats.inputs import InputFormat, scale_groups
+from tilestep.formats.matmul.moe_tiles import MatvecLimits, MoeShape, MoeTiles
 from tilestep.formats.matmul.torch_products import float_matmul, new_spare
 
 
@@ -60,6 +61,7 @@ class WeightFormat(ABC):
     runs_on_ascend: ClassVar[bool] = False
     # Whether its codes are floats that a GPU may multiply by unquantised activations, as it does for a few tokens.
     has_matvec: ClassVar[bool] = False
+    matvec_limits: ClassVar[MatvecLimits] = MatvecLimits()
     oldest_sm: ClassVar[int] = 0  # The first NVIDIA architecture that has the instructions of its kernels.
     # The kernels of some formats fold a power of two into each scale, so a scale must be below 2 to this power.
     scale_limit_log2: ClassVar[int | None] = None
@@ -85,6 +87,15 @@ class WeightFormat(ABC):
     def max_block_k(self) -> int | None:
         """The most inputs that one step of the matmul may take."""
         return None
+
+    @property
+    def has_prefill_matmul(self) -> bool:
+        """Whether `moe_prefill_matmul` can read these weights."""
+        return False
+
+    def moe_tiles(self, tiles: MoeTiles, shape: MoeShape, target: Target, whole_blocks: bool) -> MoeTiles:
+        """Adapt the MoE's default tiles. `whole_blocks` says that large ones will go to `moe_prefill_matmul`."""
+        return tiles
 
     def check_target(self, target: Target) -> None:
         """Raise BackendError unless this format's kernels can run there."""

@@ -1,25 +1,44 @@
 """Float weights, in the activations' own dtype."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS
+from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part, RowGroup, WeightFormat
+from tilestep.formats.matmul.moe_tiles import MatvecLimits, MoeShape, MoeTiles
 from tilestep.formats.matmul.torch_products import new_spare, widened_matmul
 
 _FEW_ROWS = 3
+_ARITHMETIC = MoeTiles(
+    128, 256, 128, 8, 4, 256, 128, 8, 4, group_m=8, prefetch_steps=0, max_halvings=1, keep_in_l2=0, discard_from_l2=0
+)
+_NO_MATRIX_UNITS = MoeTiles(
+    16, 64, 128, 4, 2, 64, 128, 4, 2, group_m=8, prefetch_steps=0, max_halvings=0, keep_in_l2=0, discard_from_l2=0
+)
 
 
 class Dense(WeightFormat):
     name = "float"
     code_dtypes = FLOATS
     runs_on_ascend = has_matvec = True
+    matvec_limits = MatvecLimits(several_tokens=False, weights=2**20, top_k=8)
 
     @property
     def suffixes(self) -> tuple[str, ...]:
         return ("",)
+
+    def moe_tiles(self, tiles: MoeTiles, shape: MoeShape, target: Target, whole_blocks: bool) -> MoeTiles:
+        if shape.bits == 32:
+            return replace(_NO_MATRIX_UNITS, block_m=min(max(tiles.block_m, 16), 32))
+        if shape.routes_per_expert < 256 or tiles.block_m != 128 or not target.supports_pdl:
+            return tiles
+        if shape.routes_per_expert < 1024:
+            return _ARITHMETIC
+        return replace(_ARITHMETIC, block_m=256, up_block_n=128, down_block_n=128, group_m=4, max_halvings=3)
 
     def activation_dtype(self, codes: Tensor) -> torch.dtype:
         return codes.dtype

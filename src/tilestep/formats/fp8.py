@@ -1,16 +1,18 @@
 """e4m3 weights with a scale for each row or for each block. Activations are quantised to e4m3 too."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from tilestep._core.checks import FLOATS, Unsupported
 from tilestep._core.intmath import ceil_div
+from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.inputs import E4M3, LARGEST, InputFormat, in_groups, scale_groups
 from tilestep.formats.int8 import RowScaled
+from tilestep.formats.matmul.moe_tiles import BLOCK_SIDE, MoeShape, MoeTiles
 
 BLOCK_SIDES = (32, 64, 128)
 # Hopper's FP8 instructions keep about 14 bits of a sum. That moves some hidden values by a whole step of e4m3.
@@ -31,6 +33,9 @@ class Fp8(RowScaled):
     code_dtypes = (E4M3,)
     has_matvec = True
     tolerance, median_tolerance = _TOLERANCE, _MEDIAN_TOLERANCE
+
+    def moe_tiles(self, tiles: MoeTiles, shape: MoeShape, target: Target, whole_blocks: bool) -> MoeTiles:
+        return tiles.for_wgmma()
 
     def dequantize(self, parts: Sequence[Tensor], matrix: Matrix, dtype: torch.dtype) -> Tensor:
         codes, scales = parts
@@ -62,6 +67,25 @@ class Fp8Block(WeightFormat):
     @property
     def max_block_k(self) -> int:
         return self.block_k
+
+    @property
+    def has_prefill_matmul(self) -> bool:
+        return self.inputs is not None and self.block_n == self.block_k == BLOCK_SIDE
+
+    def moe_tiles(self, tiles: MoeTiles, shape: MoeShape, target: Target, whole_blocks: bool) -> MoeTiles:
+        """A step ends with its group of inputs, and has a sum of its own, which takes more registers."""
+        tiles, up = tiles.for_wgmma(), (64, 256, 4, 3)
+        if tiles.block_m > 32:
+            if not whole_blocks:
+                return replace(tiles, block_m=64)
+            return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1, group_m=8)
+        if tiles.prefetch_steps:
+            return tiles
+        if shape.is_large:
+            return replace(tiles, group_m=2).with_matmuls(up, up)
+        if shape.intermediate <= BLOCK_SIDE:  # The second matmul has one step, so a program takes more rows.
+            return tiles.with_matmuls(up, (256, 128, 4, 2))
+        return replace(tiles, up_stages=3)
 
     def parts(self, codes: Tensor, matrix: Matrix) -> Sequence[Part]:
         halves = 2 if matrix.gated else 1

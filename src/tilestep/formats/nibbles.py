@@ -5,12 +5,16 @@ A row is cut into runs of 32 inputs, and each run into four int32 words. From it
 halves, and a word is just what one thread gives to a matrix instruction. Zeros fill the last run.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from tilestep._core.intmath import round_up
+from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.inputs import in_groups
+from tilestep.formats.matmul.moe_tiles import MoeShape, MoeTiles
 
 RUN = 32
 
@@ -25,6 +29,22 @@ class FourBit(WeightFormat):
 
     def bits(self, codes: Tensor) -> int:
         return 4
+
+    def moe_tiles(self, tiles: MoeTiles, shape: MoeShape, target: Target, whole_blocks: bool) -> MoeTiles:
+        """A byte of weights meets four of inputs, and is unpacked to four. Only a step of 128 loads scales ahead."""
+        tiles, narrow, wide = tiles.for_wgmma(), (64, 128, 4, 3), (128, 128, 8, 3)
+        if tiles.block_m > 32:
+            warps = 8 if tiles.block_m > 64 else 4
+            return tiles.with_matmuls((tiles.up_block_n, 32, warps, 4), (128, 32, warps, 4))
+        if tiles.prefetch_steps:
+            if shape.is_large:
+                return replace(tiles, prefetch_steps=0).with_matmuls(narrow, narrow)
+            return tiles.with_matmuls((64, 128, 4, 4), (64, 128, 4, 4))
+        if not shape.is_large:
+            return tiles.with_matmuls(narrow, (128, 64, 4, 4))
+        if shape.intermediate % 256:  # As in gpt-oss.
+            return tiles.with_matmuls(narrow, narrow)
+        return tiles.with_matmuls(wide if tiles.block_m == 32 else narrow, wide)
 
     def _words(self, matrix: Matrix) -> Part:
         return Part(self.code_dtypes, [(matrix.n, round_up(matrix.k, RUN) // 8)])

@@ -1,7 +1,7 @@
 """Weight-only 8-bit formats: int8 or e4m3 weights that meet the activations as they are."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -9,10 +9,12 @@ from torch import Tensor
 
 from tilestep._core.checks import FLOATS, Unsupported
 from tilestep._core.intmath import ceil_div
+from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.fp8 import BLOCK_SIDES, Fp8, Fp8Block
 from tilestep.formats.inputs import InputFormat, scale_groups
 from tilestep.formats.int8 import RowScaled
+from tilestep.formats.matmul.moe_tiles import MoeShape, MoeTiles
 
 
 class WeightOnly(WeightFormat):
@@ -24,6 +26,9 @@ class WeightOnly(WeightFormat):
     @property
     def inputs(self) -> None:
         return None
+
+    def moe_tiles(self, tiles: MoeTiles, shape: MoeShape, target: Target, whole_blocks: bool) -> MoeTiles:
+        return replace(tiles, block_m=min(max(tiles.block_m, 16), 64))  # The widened weights take registers.
 
 
 class _RowsWeightOnly(WeightOnly):

@@ -13,9 +13,10 @@ from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.rows import fast_stride
 from tilestep._runtime.target import Target
 from tilestep.formats.base import WeightFormat
+from tilestep.formats.matmul.moe_tiles import MoeShape, MoeTiles
 from tilestep.formats.matmul.operands import PartArgs, WeightArgs
 from tilestep.moe.activations import Activation
-from tilestep.moe.tiles import MoeShape, MoeTiles, choose_tiles, has_whole_blocks, size_class
+from tilestep.moe.tiles import choose_tiles, has_whole_blocks, size_class
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 from tilestep.moe.weights.banks import first_of
 

@@ -131,4 +131,4 @@ def test_warmup_refuses_what_would_warm_another_layer():
 @pytest.mark.parametrize(("top_k", "most_tokens"), [(8, 4), (10, 1)])
 def test_several_tokens_take_the_matrix_vector_kernels_only_with_few_hidden_values(top_k, most_tokens):
     shape = MatvecShape(hidden=2048, intermediate=512, top_k=top_k, bits=8)
-    assert [tokens for tokens in range(1, 9) if shape.suits(tokens)] == list(range(1, most_tokens + 1))
+    assert [tokens for tokens in range(1, 9) if shape.suits(FORMATS["fp8"], tokens)] == list(range(1, most_tokens + 1))

@@ -8,6 +8,7 @@ import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import Early, Launch, Pointer, Wait
+from tilestep.formats.matmul.moe_tiles import BLOCK_SIDE
 from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
 from tilestep.moe.gpu.kernel_prefill import moe_prefill_matmul
@@ -15,7 +16,6 @@ from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_count, moe_place
 from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector, suits_prefill_kernel
 from tilestep.moe.stages import MoePipeline
 from tilestep.moe.tiles import (
-    BLOCK_SIDE,
     ONE_PROGRAM_ROUTES,
     PAIRWISE_ROUTES,
     PREFILL_BLOCK_M,

@@ -36,11 +36,11 @@ class _Matrix(NamedTuple):
 def takes_matvec(routes: Routes, routed: PlannedExperts, shared: PlannedExperts | None, target: Target) -> bool:
     def suits(experts: PlannedExperts, top_k: int, tokens: int) -> bool:
         weights = experts.weights
-        if not (experts.format.has_matvec and weights.num_experts) or weights._layout.biased:
+        if not weights.num_experts or weights._layout.biased:
             return False
         parts = (*experts.weight_args("w13").parts, *experts.weight_args("w2").parts)
         alike = all(VARIES not in (part.row_stride.value, part.column_stride.value) for part in parts)
-        return alike and _shape_of(experts, top_k).suits(tokens)
+        return alike and _shape_of(experts, top_k).suits(experts.format, tokens)
 
     return not target.ascend and suits(routed, routes.top_k, routes.tokens) and (not shared or suits(shared, 1, 1))
 

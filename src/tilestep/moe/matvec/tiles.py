@@ -6,11 +6,10 @@ from tilestep._core.intmath import floor_pow2, next_pow2
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
-from tilestep.moe.tiles import LARGE_MATRIX, size_class
+from tilestep.formats.base import WeightFormat
+from tilestep.moe.tiles import size_class
 
 MAX_TOKENS = 4
-# Weights that are wider than 8 bits gain only at one token, with matrices and routes up to these.
-_SMALL_MATRIX, _FEW_ROUTES = 2**20, 8
 _LONGEST_ROW = 8192
 # With more hidden values than this for a token, several tokens are faster in the tiled kernels.
 _FEW_HIDDEN_VALUES = 4096
@@ -38,16 +37,12 @@ class MatvecShape:
     top_k: int
     bits: int  # Of one weight.
 
-    def suits(self, tokens: int) -> bool:
+    def suits(self, format: WeightFormat, tokens: int) -> bool:
         """The rows must fit a program's registers. A batch reads an expert once for each route, so it must be small."""
-        longest = max(self.hidden, self.top_k * next_pow2(self.intermediate) // 2)
-        weights = self.hidden * self.intermediate
-        if self.bits <= 8:
-            most = MAX_TOKENS if self.top_k * self.intermediate <= _FEW_HIDDEN_VALUES else 1
-            gains = size_class(tokens) <= most and weights <= LARGE_MATRIX
-        else:
-            gains = size_class(tokens) <= 1 and weights <= _SMALL_MATRIX and self.top_k <= _FEW_ROUTES
-        return gains and longest <= _LONGEST_ROW
+        limits, longest = format.matvec_limits, max(self.hidden, self.top_k * next_pow2(self.intermediate) // 2)
+        most = MAX_TOKENS if limits.several_tokens and self.top_k * self.intermediate <= _FEW_HIDDEN_VALUES else 1
+        small = self.hidden * self.intermediate <= limits.weights and self.top_k <= (limits.top_k or self.top_k)
+        return format.has_matvec and small and longest <= _LONGEST_ROW and size_class(tokens) <= most
 
     def key(self, target: Target) -> TunedKey:
         return TunedKey.of(target.name, "moe-matvec", self)

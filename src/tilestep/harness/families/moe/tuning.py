@@ -6,6 +6,7 @@ from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.target import Target
 from tilestep.formats import format_with_key
 from tilestep.formats.base import Matrix
+from tilestep.formats.matmul.moe_tiles import MoeShape
 from tilestep.harness.families.base import Search, TuneSizes, grid
 from tilestep.harness.families.moe.cases import MoeCase, in_words
 from tilestep.moe import tiles
@@ -32,10 +33,10 @@ def searches(sizes: TuneSizes, target: Target) -> list[Search]:
     few = matvec.MatvecShape(sizes.hidden, sizes.intermediate, sizes.top_k, bits)
     whole_blocks = tiles.has_whole_blocks(format, sizes.hidden, sizes.intermediate, target)
     for tokens in sorted({tiles.size_class(count) for count in sizes.tokens}):
-        shape = tiles.MoeShape(sizes.hidden, sizes.intermediate, sizes.experts, sizes.top_k, format.name, bits, tokens)
+        shape = MoeShape(sizes.hidden, sizes.intermediate, sizes.experts, sizes.top_k, format.name, bits, tokens)
         layer = (sizes.hidden, sizes.intermediate, sizes.experts // sizes.ep, sizes.top_k, sizes.dtype, format.key)
         case = MoeCase(f"moe, {in_words(tokens)}", tokens, *layer, ranks=sizes.ep)
-        if format.has_matvec and few.suits(tokens) and not target.ascend:
+        if few.suits(format, tokens) and not target.ascend:
             search = Search(case, few.key(target), matvec.choose_tiles(few, target), _MATVEC_ROUNDS)
         else:
             search = Search(case, shape.key(target), tiles.choose_tiles(shape, target, whole_blocks), rounds)
