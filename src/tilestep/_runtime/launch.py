@@ -1,10 +1,9 @@
 """Describing a kernel launch: its grid, its arguments, and what the compiler may assume of them."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -86,33 +85,41 @@ class Launch:
     fuses: bool = False  # Whether the compiler may make one fma of a product and a sum, which changes the rounding.
 
 
-def nested(function: Any, args: Mapping[str, Any]) -> tuple[Any, ...]:
-    """`args` as one tuple, with which a kernel calls `function(*arguments)`. So one launch can do the work of several.
+def nested(
+    function: Any, args: Mapping[str, Any], *, inherit: Launch | None = None, leave: Sequence[str] = ()
+) -> tuple[Any, ...]:
+    """Return the tuple with which a kernel calls `function(*arguments)`, so that one launch does the work of several.
 
-    It holds the function's parameters up to the first that `args` lacks. The calling kernel adds the rest.
+    A parameter that `args` lacks takes its value from the launch to `inherit`. `leave` names the last parameters, which
+    the calling kernel passes itself. Any other missing name, and any name that the function lacks, is a TypeError.
     """
+    parameters = inspect.signature(function.fn).parameters
+    names, values = list(parameters)[: len(parameters) - len(leave)], {**(inherit.args if inherit else {}), **args}
+    if [*names, *leave] != list(parameters):
+        raise TypeError(f"{function.fn.__name__} does not end with the parameters {', '.join(leave)}")
+    if unknown := [name for name in args if name not in names]:
+        raise TypeError(f"{function.fn.__name__} takes no argument for {', '.join(unknown)}")
+    if missing := [name for name in names if name not in values]:
+        raise TypeError(f"{function.fn.__name__} needs an argument for {', '.join(missing)}")
 
-    def argument(parameter: inspect.Parameter) -> Any:
-        value = args[parameter.name]
-        if value is None or isinstance(value, Pointer | Fixed | Multiple | tuple):
+    def argument(name: str) -> Any:
+        if (value := values[name]) is None or isinstance(value, Pointer | Fixed | Multiple | tuple):
             return value
-        scalar_type = _SCALAR_TYPES.get(str(parameter.annotation))
+        scalar_type = _SCALAR_TYPES.get(str(parameters[name].annotation))
         return Typed(value, scalar_type) if scalar_type else Fixed(value)
 
-    parameters = inspect.signature(function.fn).parameters.values()
-    return tuple(map(argument, takewhile(lambda parameter: parameter.name in args, parameters)))
+    return tuple(map(argument, names))
 
 
-class Step(NamedTuple):
-    """A call that a kernel may leave out. Triton 3.6 cannot ask `is None` of a tuple that holds a None."""
+class OptionalCall(NamedTuple):
+    """A kernel makes this call `if call.runs`. Triton 3.6 cannot ask `is None` of a tuple that holds a None."""
 
     args: tuple[Any, ...] | None
     runs: Fixed
 
-
-def step(function: Any, args: Mapping[str, Any] | None) -> Step:
-    """For `if step.runs: function(*step.args)`. With no `args` it does not run."""
-    return Step(None if args is None else nested(function, args), Fixed(args is not None))
+    @classmethod
+    def of(cls, args: tuple[Any, ...] | None) -> "OptionalCall":
+        return cls(args, Fixed(args is not None))
 
 
 def pointer(tensor: Any, aligned: bool = False) -> Any:

@@ -58,9 +58,9 @@ def _plan(call: MoeCall) -> Implementation:
         return torch_backend.fused_moe
     if not (has_fast_rows(call.x) and has_fast_rows(call.out)):
         return partial(run_packed, _operator)
-    from tilestep.moe.launcher import plan
+    from tilestep.moe.launcher import plan_moe  # It imports Triton.
 
-    return plan(call, target)
+    return plan_moe(call, target)
 
 
 @torch.no_grad()

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilestep._core.intmath import next_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Fixed, Multiple, Pointer, pointer, stride_of
+from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.rows import fast_stride
@@ -172,3 +173,38 @@ class PlannedExperts:
             self.shared._part(name).ptr if self.shared else Fixed(0),
             *map(Fixed, constants),
         )
+
+
+class Layer(NamedTuple):
+    """A regime is given one call of `fused_moe` or `moe_block` in this form."""
+
+    x: Rows
+    routes: Routes
+    topk_weights: Strided
+    routed: PlannedExperts
+    shared: PlannedExperts | None
+    out: Rows
+    counts: Strided | None
+    shared_weight: Strided | None = None
+    # Only `moe_block` has these two. The regime must run the top-k, which fills the ids and `topk_weights`, and must
+    # multiply the shared expert's result by sigmoid(x . shared_gate).
+    select: Launch | None = None
+    shared_gate: Tensor | None = None
+
+    def with_gate_scratch(self, pipeline: Pipeline) -> "Layer":
+        """Return the layer with room for its gate's results as `shared_weight`, if it has a gate."""
+        if self.shared_gate is None:
+            return self
+        return self._replace(shared_weight=Strided(pipeline.scratch(torch.float32, self.routes.tokens), (1,)))
+
+    def gate_args(self) -> dict[str, Any]:
+        """Return the arguments of `gate_token`."""
+        return {
+            "x_ptr": self.x.pointer,
+            "x_stride": self.x.stride_argument,
+            "gate_ptr": pointer(self.shared_gate, is_aligned(self.shared_gate)),
+            "shared_weight_ptr": self.shared_weight and self.shared_weight.pointer,
+            "GATE_STRIDE": stride_of(self.shared_gate, -1),
+            "HIDDEN": self.x.columns,
+            "GATE_BLOCK": min(next_pow2(self.x.columns), 2048),
+        }

@@ -11,7 +11,7 @@ from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep.formats.inputs import InputFormat
 from tilestep.moe.common.kernel_combine import moe_combine
 from tilestep.moe.common.kernel_quantize import moe_requantize
-from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector
+from tilestep.moe.operands import Grouping, Layer, PlannedExperts, Routes, Rows, Strided, optional_vector
 from tilestep.moe.tiles import combine_block, requantize_tiles, size_class
 
 
@@ -117,7 +117,7 @@ class MoePipeline(Pipeline, ABC):
             "COLUMNS": h.columns,
             "GROUP_SIZE": format.group_size,
             "num_routes": grouping.num_routes,
-            "ROWS": rows,
+            "BLOCK_M": rows,
             "BLOCK": block,
             "DISCARD": h.discard,
             "PDL": self.target.supports_pdl,
@@ -125,6 +125,12 @@ class MoePipeline(Pipeline, ABC):
         jobs, early = ceil_div(grouping.num_routes, rows), Early(inputs=route_experts)
         self.add(grid_stride_launch(moe_requantize, jobs, args, self.target, warps=warps, wait=Wait.LATE, early=early))
         return out
+
+    def final_launch(self, layer: Layer, grouping: Grouping, y: Rows, shared_y: Rows | None) -> Launch:
+        """Return the combine that writes a layer's `out`. A shared expert that is listed has the last rows of y."""
+        shared_y, routes = y.from_row(grouping.num_routes) if layer.routed.shared else shared_y, layer.routes
+        rest = (routes.tokens, routes.top_k), layer.out, shared_y, routes.mask, layer.shared_weight
+        return self.combine_launch(y, grouping.route_experts, layer.topk_weights, *rest)
 
     def combine_launch(
         self,

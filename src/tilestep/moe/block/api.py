@@ -55,9 +55,9 @@ def _plan(call: BlockCall) -> Implementation:
         return _run_in_torch
     if not (has_fast_rows(call.x) and has_fast_rows(call.out)):
         return partial(run_packed, _operator)
-    from tilestep.moe.block.launcher import plan
+    from tilestep.moe.launcher import plan_block  # It imports Triton.
 
-    return plan(call, target)
+    return plan_block(call, target)
 
 
 @torch.no_grad()

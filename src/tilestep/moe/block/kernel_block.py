@@ -30,7 +30,7 @@ def moe_block_prepare(
     num_counters: tl.int32,
     PDL: tl.constexpr,
 ) -> None:
-    """`moe_prepare`, after some more work in each program. All but `prepare` are `Step`s.
+    """`moe_prepare`, after some more work in each program. All but `prepare` are `OptionalCall`s.
 
     For 4 tokens the grid is 1 + 4 programs. Program 0 zeroes the matmuls' counters, takes the top-k of all four tokens
     and groups their routes. Program 1 gates and lists token 0 for the shared expert, and quantises it.
@@ -79,18 +79,18 @@ def requantize_when_last(
     BLOCK_M: tl.constexpr,
     GROUP_M: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
+    CHUNK_M: tl.constexpr,
     BLOCK: tl.constexpr,
     DISCARD: tl.constexpr,
 ) -> None:
-    """The last of a tile's N_BLOCKS programs quantises the tile's rows of `out`, ROWS at a time."""
+    """The last of a tile's N_BLOCKS programs quantises the tile's rows of `out`, CHUNK_M at a time."""
     tile, _ = pick_tile(first_program, max_tiles, N_BLOCKS, GROUP_M)
     _, count = read_tile(tiles_ptr, tile, num_routes, BLOCK_M)
     if count > 0:
         if _is_last(arrivals_ptr, first_counter + tile, N_BLOCKS):
-            for first in range(0, tl.minimum(count, BLOCK_M), ROWS):
-                live = first + tl.arange(0, ROWS) < count
-                routes = read_tile_routes(tile_routes_ptr, tile * BLOCK_M + first, ROWS).to(tl.int64)
+            for first in range(0, tl.minimum(count, BLOCK_M), CHUNK_M):
+                live = first + tl.arange(0, CHUNK_M) < count
+                routes = read_tile_routes(tile_routes_ptr, tile * BLOCK_M + first, CHUNK_M).to(tl.int64)
                 quantize_rows(out_ptr + routes * N, quantized_ptr, scales_ptr, routes, live, N, GROUP_SIZE, BLOCK)
                 if DISCARD:
                     discard_rows(out_ptr + routes * N, live, 0, N, BLOCK)

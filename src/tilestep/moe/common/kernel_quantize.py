@@ -85,17 +85,17 @@ def moe_requantize(
     h_stride: tl.int64,
     COLUMNS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK: tl.constexpr,
     DISCARD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A job quantises ROWS rows, so with ROWS = 8 job 1 takes routes 8-15. It skips those with a negative expert."""
+    """A job quantises BLOCK_M rows: with 8, job 1 takes routes 8-15. It skips those with a negative expert."""
     # It releases before it waits, so that the second matmul can load weights while the first still runs.
     pdl_release(PDL)
     first_job, end, step = grid_stride_range(jobs)
     for job in range(first_job, end, step):
-        routes = (job * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+        routes = (job * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
         live = routes < num_routes
         if route_experts_ptr is not None:
             live = tl.load(route_experts_ptr + routes, mask=live, other=-1, cache_modifier=".cg") >= 0

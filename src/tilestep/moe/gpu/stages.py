@@ -8,6 +8,7 @@ import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import Early, Launch, Pointer, Wait
+from tilestep._runtime.target import Target
 from tilestep.formats.matmul.moe_tiles import BLOCK_SIDE
 from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
@@ -32,6 +33,10 @@ _ROUTE_BLOCK = 128
 class _TileList(Grouping):
     tiles: Pointer  # Each tile's expert and its number of routes.
     tile_routes: Pointer  # Each tile's routes.
+
+
+def takes_prefill_kernel(experts: PlannedExperts, target: Target) -> bool:
+    return experts.tiles.block_m >= PREFILL_BLOCK_M and suits_prefill_kernel(experts.weights, target)
 
 
 class GpuPipeline(MoePipeline):
@@ -101,14 +106,11 @@ class GpuPipeline(MoePipeline):
             "HIDDEN_BLOCK": row_block(hidden),
         }
 
-    def takes_prefill_kernel(self, experts: PlannedExperts) -> bool:
-        return experts.tiles.block_m >= PREFILL_BLOCK_M and suits_prefill_kernel(experts.weights, self.target)
-
     def run_experts(
         self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
     ) -> Rows:
         format, weights = experts.format.inputs, experts.weights
-        if not (format and self.takes_prefill_kernel(experts)) or (out and out.shifts):
+        if not (format and takes_prefill_kernel(experts, self.target)) or (out and out.shifts):
             return super().run_experts(inputs, grouping, experts, dtype, out)
         h = self.quantized_rows(format, grouping.all_routes, weights.intermediate_size)
         y = out or self.scratch_rows(dtype, grouping.all_routes, weights.hidden_size)

@@ -1,1 +1,1 @@
-"""The experts for a few tokens on a GPU: two launches, with no grouping and no quantising."""
+"""These are the kernels and tiles of `regimes/matvec.py`."""

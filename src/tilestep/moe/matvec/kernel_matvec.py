@@ -33,8 +33,8 @@ def _load_vector(ptr: tl.tensor, stride: tl.constexpr, matrix: "tl.tuple") -> tl
 @triton.jit
 def _fetch_up(matrix: "tl.tuple", expert: tl.tensor, block: tl.tensor, FORMAT: tl.constexpr) -> "tl.tuple":
     """The gate rows of a block of outputs, and then its up rows if it has any."""
-    first, experts = block * matrix.ROWS, expert + tl.zeros([1], tl.int32)
-    rows = tl.minimum(first + tl.arange(0, matrix.ROWS), matrix.N - 1)
+    first, experts = block * matrix.BLOCK_N, expert + tl.zeros([1], tl.int32)
+    rows = tl.minimum(first + tl.arange(0, matrix.BLOCK_N), matrix.N - 1)
     spread: tl.constexpr = 2 if matrix.weights.interleaved else 1
     apart: tl.constexpr = 1 if matrix.weights.interleaved else matrix.weights.gate_rows
     fetched: tl.tuple = (fetch_rows(matrix, experts, first * spread, rows * spread, FORMAT),)
@@ -58,7 +58,7 @@ def _store_up(
 ) -> None:
     up = multiply_rows(fetched[1], x, FORMAT) if matrix.weights.gate_rows > 0 else None
     h = activate(multiply_rows(fetched[0], x, FORMAT), up, limit, ACTIVATION, PTX) * factor
-    columns = block * matrix.ROWS + tl.arange(0, matrix.ROWS)
+    columns = block * matrix.BLOCK_N + tl.arange(0, matrix.BLOCK_N)
     tl.store(matrix.h_ptr + route * matrix.N + columns, h, mask=columns < matrix.N)
 
 
@@ -108,7 +108,7 @@ def moe_matvec_up(
         return
 
     if SHARED_FORMAT is not None:
-        shared_programs = num_tokens * ((shared.N + shared.ROWS - 1) // shared.ROWS)
+        shared_programs = num_tokens * ((shared.N + shared.BLOCK_N - 1) // shared.BLOCK_N)
         if program < shared_programs:
             row, part = program % num_tokens, program // num_tokens
             rows = _fetch_up(shared, 0, part, SHARED_FORMAT)
@@ -121,7 +121,7 @@ def moe_matvec_up(
         program -= shared_programs
 
     pdl_wait_then_release(PDL)
-    blocks: tl.constexpr = (routed.N + routed.ROWS - 1) // routed.ROWS
+    blocks: tl.constexpr = (routed.N + routed.BLOCK_N - 1) // routed.BLOCK_N
     route, block = program // blocks, program % blocks
     token, slot, expert = route // routes.TOP_K, route % routes.TOP_K, _experts_of(routes, route, False)
     if expert >= 0:
@@ -157,8 +157,8 @@ def moe_matvec_down(
     With two tokens and 8 outputs to a program, program 3 has outputs 8-15 of token 1. It takes the token's routes in
     powers of two: 10 routes as 2 and 8. The kernel before it has seen the ids complete, so they may be read early.
     """
-    token, first = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens * routed.ROWS
-    columns = first + tl.arange(0, routed.ROWS)
+    token, first = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens * routed.BLOCK_N
+    columns = first + tl.arange(0, routed.BLOCK_N)
     rows = tl.minimum(columns, routed.N - 1)
     pieces: tl.tuple = ()
     for bit in tl.static_range(6):
@@ -174,7 +174,7 @@ def moe_matvec_down(
     inputs: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         inputs += (_load_h(routed, pieces[i][0], pieces[i][1]),)
-    y = tl.zeros([routed.ROWS], tl.float32)
+    y = tl.zeros([routed.BLOCK_N], tl.float32)
     if SHARED_FORMAT is not None:
         y = multiply_rows(fetched, _load_h(shared, token + tl.zeros([1], tl.int32), own), SHARED_FORMAT)
         if shared_weight_ptr is not None:

@@ -67,17 +67,17 @@ def _load_in_pieces(
     live: tl.tensor,
     STRIDE: tl.constexpr,
     COUNT: tl.constexpr,
-    FIRST: tl.constexpr,
+    START: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
     """LANES of each row's COUNT values. Loaded whole, a long row would be spread over several warps."""
     if LANES <= _WARP_LANES or row_ptrs.shape[0] == 1:
-        lanes = tl.arange(FIRST, FIRST + LANES)[None, :]
+        lanes = tl.arange(START, START + LANES)[None, :]
         values = tl.load(row_ptrs + lanes.to(tl.int64) * STRIDE, mask=live & (lanes < COUNT), other=0.0)
     else:
         halves = tl.join(
-            _load_in_pieces(row_ptrs, live, STRIDE, COUNT, FIRST, LANES // 2),
-            _load_in_pieces(row_ptrs, live, STRIDE, COUNT, FIRST + LANES // 2, LANES // 2),
+            _load_in_pieces(row_ptrs, live, STRIDE, COUNT, START, LANES // 2),
+            _load_in_pieces(row_ptrs, live, STRIDE, COUNT, START + LANES // 2, LANES // 2),
         )
         values = tl.reshape(tl.permute(halves, (0, 2, 1)), [row_ptrs.shape[0], LANES])
     return values
@@ -91,22 +91,22 @@ def _load_lanes(
     STRIDE: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """A value for each expert, [ROWS, lanes] in fp32, with zeros in the padding and past the first `rows`."""
+    """A value for each expert, [BLOCK_M, lanes] in fp32, with zeros in the padding and past the first `rows`."""
     if GROUPS == 1 or GROUP_SIZE == SIZE_BLOCK:
-        down = tl.arange(0, ROWS)[:, None]
+        down = tl.arange(0, BLOCK_M)[:, None]
         values = _load_in_pieces(
             ptr + down * ROW_STRIDE, down < rows, STRIDE, GROUPS * GROUP_SIZE, 0, GROUPS_BLOCK * SIZE_BLOCK
         )
     else:
-        down, groups = tl.arange(0, ROWS)[:, None, None], tl.arange(0, GROUPS_BLOCK)[None, :, None]
+        down, groups = tl.arange(0, BLOCK_M)[:, None, None], tl.arange(0, GROUPS_BLOCK)[None, :, None]
         within = tl.arange(0, SIZE_BLOCK)[None, None, :]
         ptrs = ptr + down * ROW_STRIDE + groups.to(tl.int64) * (GROUP_SIZE * STRIDE) + within.to(tl.int64) * STRIDE
         values = tl.load(ptrs, mask=(down < rows) & (groups < GROUPS) & (within < GROUP_SIZE), other=0.0)
-        values = tl.reshape(values, [ROWS, GROUPS_BLOCK * SIZE_BLOCK])
+        values = tl.reshape(values, [BLOCK_M, GROUPS_BLOCK * SIZE_BLOCK])
     return values.to(tl.float32)
 
 
@@ -132,33 +132,33 @@ def router_select(
     TOP_K: tl.constexpr,
     SOFTMAX: tl.constexpr,
     RENORMALIZE: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
     SLOTS_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A job chooses for ROWS tokens, by taking the best remaining lane TOP_K times.
+    """A job chooses for BLOCK_M tokens, by taking the best remaining lane TOP_K times.
 
     Each group is padded to SIZE_BLOCK lanes. With 3 groups of 20 experts there are 4 x 32 lanes, and lane 33 is
     expert 21. A token is routed if its entry in the mask is `routed_if`. A negative `mask_stride` stands for
     a mask of ones. A routed token with a NaN among its choices takes experts 0 to TOP_K - 1, with NaN weights.
     """
     experts: tl.constexpr = GROUPS * GROUP_SIZE
-    down, lanes = tl.arange(0, ROWS), tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
+    down, lanes = tl.arange(0, BLOCK_M), tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
     slots = tl.arange(0, SLOTS_BLOCK)[None, :]
     real = (lanes < GROUPS * SIZE_BLOCK) & (lanes & (SIZE_BLOCK - 1) < GROUP_SIZE)
     pdl_wait_then_release(PDL)
     first_job, end, step = grid_stride_range(jobs)
     for job in range(first_job, end, step):
-        first, rows = tl.cast(job * ROWS, tl.int64), num_tokens - job * ROWS
+        first, rows = tl.cast(job * BLOCK_M, tl.int64), num_tokens - job * BLOCK_M
         masked = tl.where(mask_stride >= 0, rows, 0)
         flags = tl.load(mask_ptr + (first + down.to(tl.int64)) * mask_stride, mask=down < masked, other=1)
         active = (flags != 0).to(tl.int32) == routed_if
-        logits = tl.zeros([ROWS, GROUPS_BLOCK * SIZE_BLOCK], tl.float32)
+        logits = tl.zeros([BLOCK_M, GROUPS_BLOCK * SIZE_BLOCK], tl.float32)
         for split in tl.static_range(SPLITS):
             corner = logits_ptr + (split * tl.cast(num_tokens, tl.int64) + first) * experts
-            logits += _load_lanes(corner, rows, experts, 1, GROUPS, GROUP_SIZE, ROWS, GROUPS_BLOCK, SIZE_BLOCK)
+            logits += _load_lanes(corner, rows, experts, 1, GROUPS, GROUP_SIZE, BLOCK_M, GROUPS_BLOCK, SIZE_BLOCK)
         if bias_ptr is not None:
             logits += _load_lanes(bias_ptr, 1, 0, BIAS_STRIDE, GROUPS, GROUP_SIZE, 1, GROUPS_BLOCK, SIZE_BLOCK)
         if SOFTMAX:
@@ -177,7 +177,7 @@ def router_select(
         if GROUPS > 1:
             keys = _drop_groups(keys, GROUPS_BLOCK, TOPK_GROUPS, correction_ptr is not None)
 
-        ids, weights = tl.zeros([ROWS, SLOTS_BLOCK], tl.int32), tl.zeros([ROWS, SLOTS_BLOCK], tl.float32)
+        ids, weights = tl.zeros([BLOCK_M, SLOTS_BLOCK], tl.int32), tl.zeros([BLOCK_M, SLOTS_BLOCK], tl.float32)
         for slot in range(TOP_K):
             key, lane, is_best = _best(keys)
             if correction_ptr is not None:

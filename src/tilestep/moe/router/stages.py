@@ -30,13 +30,13 @@ class Logits(NamedTuple):
 
 def plan(call: RouteCall, target: Target) -> Pipeline:
     pipeline = Pipeline(target, call.x.device)
-    logits = multiply(pipeline, Rows.of(call.x), call.x.shape[0], call.router)
+    logits = add_logits(pipeline, Rows.of(call.x), call.x.shape[0], call.router)
     results = pointer(call.topk_ids), pointer(call.topk_weights)
     pipeline.add(select_launch(pipeline, logits, *results, Strided.optional(call.active_mask)))
     return pipeline
 
 
-def multiply(pipeline: Pipeline, x: Rows, tokens: int, router: Router) -> Logits:
+def add_logits(pipeline: Pipeline, x: Rows, tokens: int, router: Router) -> Logits:
     target, weight, experts = pipeline.target, router.weight, router.num_experts
     tiles = choose_tiles(RouterShape.of(router.weight, x.pointer.dtype, size_class(tokens)), target)
     split_size = round_up(ceil_div(x.columns, tiles.splits), tiles.block_k)
@@ -91,7 +91,7 @@ def select_launch(
         "TOP_K": router.top_k,
         "SOFTMAX": router.scoring == "softmax",
         "RENORMALIZE": router.renormalize,
-        "ROWS": tiles.select_rows,
+        "BLOCK_M": tiles.select_rows,
         "GROUPS_BLOCK": next_pow2(router._groups),
         "SIZE_BLOCK": next_pow2(group_size),
         "SLOTS_BLOCK": next_pow2(router.top_k),

@@ -1,19 +1,17 @@
-"""The two launches that serve a few tokens."""
+"""This regime serves a few tokens on a GPU in two launches, with no grouping and no quantising."""
 
 from collections import namedtuple
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, Pointer, Typed, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, Pointer, Typed, Wait
 from tilestep._runtime.target import Target
 from tilestep.formats.matmul.operands import WeightArgs
-from tilestep.moe.arguments import BlockCall, MoeCall
 from tilestep.moe.matvec.kernel_matvec import moe_matvec_down, moe_matvec_up
 from tilestep.moe.matvec.tiles import MatvecShape, choose_tiles
-from tilestep.moe.operands import PlannedExperts, Routes, Rows, Strided, optional_vector
+from tilestep.moe.operands import Layer, PlannedExperts, Routes, optional_vector
 from tilestep.moe.stages import MoePipeline
 
 _RouteArgs = namedtuple(
@@ -23,25 +21,25 @@ _RouteArgs = namedtuple(
 
 
 class _Matrix(NamedTuple):
-    """One projection, with N outputs of which a program takes ROWS. h has a row of fp32 for each route."""
+    """One projection, with N outputs of which a program takes BLOCK_N. h has a row of fp32 for each route."""
 
     weights: WeightArgs
     h_ptr: Pointer
     N: Fixed
     K: Fixed
     BLOCK_K: Fixed
-    ROWS: Fixed
+    BLOCK_N: Fixed
 
 
-def takes_matvec(routes: Routes, routed: PlannedExperts, shared: PlannedExperts | None, target: Target) -> bool:
+def suits_matvec(layer: Layer, target: Target) -> bool:
     def suits(experts: PlannedExperts, top_k: int, tokens: int) -> bool:
         weights = experts.weights
-        if not weights.num_experts or weights._layout.biased:
+        if weights._layout.biased or not _shape_of(experts, top_k).suits(experts.format, tokens):
             return False
         parts = (*experts.weight_args("w13").parts, *experts.weight_args("w2").parts)
-        alike = all(VARIES not in (part.row_stride.value, part.column_stride.value) for part in parts)
-        return alike and _shape_of(experts, top_k).suits(experts.format, tokens)
+        return all(VARIES not in (part.row_stride.value, part.column_stride.value) for part in parts)
 
+    routes, routed, shared = layer.routes, layer.routed, layer.shared
     return not target.ascend and suits(routed, routes.top_k, routes.tokens) and (not shared or suits(shared, 1, 1))
 
 
@@ -49,17 +47,12 @@ def _shape_of(experts: PlannedExperts, top_k: int) -> MatvecShape:
     return MatvecShape(experts.weights.hidden_size, experts.weights.intermediate_size, top_k, experts.bits)
 
 
-def add_matvec(
-    pipeline: MoePipeline,
-    call: MoeCall | BlockCall,
-    routes: Routes,
-    routed: PlannedExperts,
-    shared: PlannedExperts | None,
-    topk_weights: Strided,
-    shared_weight: Strided | None,
-    shared_gate: Tensor | None = None,
-) -> None:
-    target, tokens, x, out = pipeline.target, routes.tokens, Rows.of(call.x), Rows.of(call.out)
+def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
+    """One launch multiplies each route by w13 and weights it, and another sums each token's products with w2."""
+    x, routes, routed, shared, out = layer.x, layer.routes, layer.routed, layer.shared, layer.out
+    target, tokens = pipeline.target, routes.tokens
+    if layer.select:
+        pipeline.add(layer.select, writes=[routes.ids.pointer])
     tiles = choose_tiles(_shape_of(routed, routes.top_k), target)
 
     def matrices(experts: PlannedExperts, count: int) -> tuple[_Matrix, _Matrix]:
@@ -77,18 +70,14 @@ def add_matvec(
     if shared:
         shared_up, shared_down = matrices(shared, tokens)
         programs += tokens * ceil_div(shared.weights.intermediate_size, tiles.up_rows)
-    counts, counts_stride = optional_vector(pipeline, Strided.optional(call.counts), torch.int64)
+    counts, counts_stride = optional_vector(pipeline, layer.counts, torch.int64)
     args = {
         "routes": _route_args(pipeline, routes, routed.weights.num_experts),
-        "x_ptr": x.pointer,
-        "x_stride": x.stride_argument,
-        "topk_weights_ptr": topk_weights.pointer,
-        "token_stride": topk_weights.strides[0],
-        "slot_stride": topk_weights.strides[1],
-        "gate_ptr": pointer(shared_gate, is_aligned(shared_gate)),
-        "GATE_STRIDE": stride_of(shared_gate, -1),
-        "shared_weight_ptr": shared_weight and shared_weight.pointer,
-        "shared_weight_stride": shared_weight and shared_weight.strides[0],
+        **layer.gate_args(),
+        "topk_weights_ptr": layer.topk_weights.pointer,
+        "token_stride": layer.topk_weights.strides[0],
+        "slot_stride": layer.topk_weights.strides[1],
+        "shared_weight_stride": layer.shared_weight and layer.shared_weight.strides[0],
         "counts_ptr": counts,
         "counts_stride": counts_stride,
         "out_ptr": out.pointer,
