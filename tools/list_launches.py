@@ -43,6 +43,7 @@ TARGETS = {
     "ascend": ascend_target("Ascend910B3", 40),
 }
 CPU = torch.device("cpu")
+FIRST_PARAMETER = {80: 0x160, 90: 0x210}  # Where a kernel's arguments begin in constant memory.
 SIZE_CLASSES = [2**power for power in range(15)]
 
 
@@ -159,15 +160,20 @@ def leaves(value: Any, scalar_type: str) -> Iterator[tuple[bool, str]]:
         yield False, show(value) if isinstance(value, Pointer) else f"{show(value)}:{scalar_type}"
 
 
-def describe(launch: Launch) -> str:
+def values_of(launch: Launch, compiled_in: bool) -> list[str]:
+    """Return a launch's constants, or else its run-time arguments, in the order of the kernel's parameters."""
     values: list[tuple[bool, str]] = []
     for parameter in launch.kernel.params:
         value = launch.args[parameter.name]
         values += leaves(Fixed(value) if parameter.is_constexpr else value, parameter.annotation_type or "fp32")
+    return [text for fixed, text in values if fixed == compiled_in]
+
+
+def describe(launch: Launch, order: Callable[[list[str]], list[str]]) -> str:
     options = {field.name: getattr(launch, field.name) for field in fields(launch) if field.default is not MISSING}
     options["wait"] = launch.wait.value
     options["early"] = [[show(pointer) for pointer in pointers_in(kind)] for kind in launch.early]
-    arguments, constants = (" ".join(text for fixed, text in values if fixed == wanted) for wanted in (False, True))
+    arguments, constants = (" ".join(order(values_of(launch, compiled_in))) for compiled_in in (False, True))
     settings = " ".join(f"{name}={value}" for name, value in options.items() if value)
     grid = ",".join(map(show, launch.grid))
     return f"{launch.kernel.__name__} grid={grid} {settings} arguments=({arguments}) constants=({constants})"
@@ -177,12 +183,19 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-@cache
-def describe_code(binary: Any) -> str:
-    """Hash a binary's PTX without its debug information, and its SASS, which has none."""
-    ptx = binary.asm["ptx"].split(".section\t.debug")[0]
-    ptx = re.sub(r"//.*|^\s*\.(loc|file)\s.*|^\$L__(tmp|func_\w+?)\d+:", "", ptx, flags=re.MULTILINE)
-    return f"ptx={digest(' '.join(ptx.split()))} sass={digest(binary.asm['sass'])} shared={binary.metadata.shared}"
+def describe_code(launch: Launch, target: Target) -> str:
+    """Hash a launch's SASS, which has no debug information, with each parameter's address replaced by its argument.
+
+    The hash then survives a new order of parameters, and changes if an argument reaches another instruction.
+    """
+    binary, address, arguments = compile_launch(launch, target), FIRST_PARAMETER[int(target.arch)], {}
+    for argument in values_of(launch, compiled_in=False):
+        nbytes = 4 if argument.endswith((":i32", ":fp32")) else 8
+        address += -address % nbytes
+        arguments |= {f"c[0x0][{address + part:#x}]": f"{argument}+{part}" for part in range(0, nbytes, 4)}
+        address += nbytes
+    sass = re.sub(r"c\[0x0\]\[\w+\]", lambda found: arguments.get(found[0], found[0]), binary.asm["sass"])
+    return f"sass={digest(sass)} lines={len(sass.splitlines())} shared={binary.metadata.shared}"
 
 
 def plan(run: Callable[[str], None], target: Target) -> list[Pipeline]:
@@ -198,10 +211,11 @@ def main() -> None:
     parser.add_argument("--target", choices=TARGETS, default="sm_90")
     parser.add_argument("--only", default="", metavar="REGEX", help="plan only the cases whose labels match")
     parser.add_argument("--code", metavar="REGEX", help="also compile the kernels whose names match, and hash them")
+    parser.add_argument("--sorted", action="store_true", help="sort the arguments, for kernels that reordered theirs")
     options = parser.parse_args()
     target, count = TARGETS[options.target], 0
     if options.code and target.ascend:
-        parser.error("--code hashes PTX and SASS, so it needs an NVIDIA target")
+        parser.error("--code hashes SASS, so it needs an NVIDIA target")
     torch.set_num_threads(1)
     for label, run in cases(target):
         if not re.search(options.only, label):
@@ -215,9 +229,9 @@ def main() -> None:
             print(f"{label}: scratch={show(pipeline.scratch_bytes)}")
             for kind, launches in (("launch", pipeline.launches), ("variant", pipeline.variants)):
                 for launch in launches:
-                    print(f"  {kind} {describe(launch)}")
+                    print(f"  {kind} {describe(launch, sorted if options.sorted else list)}")
                     if options.code and re.search(options.code, launch.kernel.__name__):
-                        print(f"    code {launch.kernel.__name__} {describe_code(compile_launch(launch, target))}")
+                        print(f"    code {launch.kernel.__name__} {describe_code(launch, target)}")
             count += len(pipeline.launches)
     print(f"Planned {count} launches for {target.name}.", file=sys.stderr)
 
