@@ -103,7 +103,7 @@ def nested(
         raise TypeError(f"{function.fn.__name__} needs an argument for {', '.join(missing)}")
 
     def argument(name: str) -> Any:
-        if (value := values[name]) is None or isinstance(value, Pointer | Fixed | Multiple | tuple):
+        if (value := values[name]) is None or isinstance(value, Pointer | Fixed | Multiple | Typed | tuple):
             return value
         scalar_type = _SCALAR_TYPES.get(str(parameters[name].annotation))
         return Typed(value, scalar_type) if scalar_type else Fixed(value)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilestep._core.intmath import next_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.rows import fast_stride
@@ -76,6 +76,22 @@ class Rows(NamedTuple):
         return fast_stride(self.stride, self.columns, self.pointer.dtype)
 
 
+class RouteArgs(NamedTuple):
+    """`read_routes` takes a batch's `Routes` in this form. A negative `mask_stride` means that there is no mask."""
+
+    ids_ptr: Pointer
+    map_ptr: Pointer | None
+    mask_ptr: Pointer
+    num_routes: Typed
+    token_stride: int
+    slot_stride: int
+    map_stride: int
+    map_size: int
+    mask_stride: int
+    NUM_EXPERTS: Fixed
+    TOP_K: Fixed
+
+
 class Routes(NamedTuple):
     """The ids, [tokens, top_k], and what turns them into local experts. A route is one token's choice of one expert."""
 
@@ -85,6 +101,14 @@ class Routes(NamedTuple):
     mask: Strided | None = None
     expert_map: Strided | None = None
     map_size: int = 0
+
+    def args(self, pipeline: Pipeline, num_experts: int) -> RouteArgs:
+        map_ptr, (map_stride,) = self.expert_map or (None, (0,))
+        mask_ptr, mask_stride = optional_vector(pipeline, self.mask, torch.bool)
+        return RouteArgs(
+            self.ids.pointer, map_ptr, mask_ptr, Typed(self.tokens * self.top_k, "i32"), self.ids.strides[0],
+            self.ids.strides[1], map_stride, self.map_size, mask_stride, Fixed(num_experts), Fixed(self.top_k),
+        )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)

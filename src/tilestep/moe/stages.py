@@ -25,24 +25,6 @@ class MoePipeline(Pipeline, ABC):
     def quantized_rows(self, format: InputFormat, rows: int, columns: int) -> Rows:
         return self.scratch_rows(format.dtype, rows, columns, format.groups(columns))
 
-    def route_args(self, routes: Routes, num_experts: int) -> dict[str, Any]:
-        """The arguments of `read_routes`."""
-        mask, mask_stride = optional_vector(self, routes.mask, torch.bool)
-        return {
-            "ids_ptr": routes.ids.pointer,
-            "token_stride": routes.ids.strides[0],
-            "slot_stride": routes.ids.strides[1],
-            "map_ptr": routes.expert_map and routes.expert_map.pointer,
-            "map_stride": routes.expert_map.strides[0] if routes.expert_map else 0,
-            "map_size": routes.map_size,
-            "mask_ptr": mask,
-            "mask_stride": mask_stride,
-            "num_routes": routes.tokens * routes.top_k,
-            "NUM_EXPERTS": num_experts,
-            "TOP_K": routes.top_k,
-            "PDL": self.target.supports_pdl,
-        }
-
     @abstractmethod
     def group(
         self, routes: Routes, experts: PlannedExperts, counts: Strided | None, x: Rows | None = None
@@ -96,7 +78,6 @@ class MoePipeline(Pipeline, ABC):
             "num_routes": grouping.num_routes,
             "limit": experts.activation.limit,
             "N": out.columns,
-            "K": inputs.columns,
             "ACTIVATION": experts.activation.name if projection == "w13" else None,
             "GATED": experts.weights._matrix(projection).gated,
             "BLOCK_M": experts.tiles.block_m,

@@ -40,7 +40,9 @@ class AscendPipeline(MoePipeline):
         route_rows, tile_ends, row_ends = (self.scratch(torch.int32, size) for size in (num_routes, padded, padded))
         counts_pointer, counts_stride = optional_vector(self, counts, torch.int64)
         args = {
-            **self.route_args(routes, num_experts),
+            **routes.args(self, num_experts)._asdict(),
+            "NUM_EXPERTS": num_experts,
+            "TOP_K": routes.top_k,
             "route_experts_ptr": self.scratch(torch.int32, num_routes),
             "part_counts_ptr": self.scratch(torch.int32, parts * padded),
             "route_rows_ptr": route_rows,

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tilestep._core.intmath import ceil_div
-from tilestep._runtime.launch import Early, Launch, OptionalCall, Pointer, nested
+from tilestep._runtime.launch import Early, Fixed, Launch, OptionalCall, Pointer, nested
 from tilestep.moe.block.kernel_block import combine_when_last, moe_block_matmul, moe_block_prepare, requantize_when_last
 from tilestep.moe.common.kernel_combine import sum_routes
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
 from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, list_shared_route, moe_prepare, quantize_token
-from tilestep.moe.gpu.stages import GpuPipeline
+from tilestep.moe.gpu.stages import GpuPipeline, token_args
 from tilestep.moe.operands import Grouping, Layer, PlannedExperts, Rows
 from tilestep.moe.router.kernel_logits import gate_token
 from tilestep.moe.router.kernel_select import router_select
@@ -63,7 +63,7 @@ def add_prepare(pipeline: GpuPipeline, layer: Layer, counters: Counters, fuse_se
     format, own_inputs, quantize, gate = shared and shared.format.inputs, None, None, None
     if shared and format and format != routed.format.inputs:
         own_inputs = pipeline.quantized_rows(format, tokens, x.columns)
-        quantize = nested(quantize_token, pipeline.token_args(shared, x, own_inputs), leave=["token"])
+        quantize = nested(quantize_token, {"args": token_args(shared, x, own_inputs)}, leave=["token"])
     if layer.shared_gate is not None:
         gate = nested(gate_token, layer.gate_args(), leave=["token"])
 
@@ -73,7 +73,9 @@ def add_prepare(pipeline: GpuPipeline, layer: Layer, counters: Counters, fuse_se
             warps = max(size_class(tokens), warps)
             select = nested(router_select, {"BLOCK_M": warps, "PDL": False}, inherit=layer.select)
         if routed.shared:
-            list_shared = nested(list_shared_route, {"BLOCK_M": routed.tiles.block_m}, inherit=prepare, leave=["token"])
+            lists = {name: getattr(prepare.args["out"], name) for name in ("tiles_ptr", "tile_routes_ptr", "max_tiles")}
+            sizes = {"TOP_K": layer.routes.top_k, "BLOCK_M": routed.tiles.block_m}
+            list_shared = nested(list_shared_route, {**lists, **sizes}, inherit=prepare, leave=["token"])
         args = {
             "prepare": nested(moe_prepare, {"PDL": False}, inherit=prepare),
             "select": OptionalCall.of(select),
@@ -161,9 +163,11 @@ def _in_one_grid(matmuls: list[Launch]) -> list[Launch]:
     *shared, routed = matmuls
     if not shared:
         return matmuls
-    own_stages = {} if shared[0].stages == routed.stages else {"LOOP_STAGES": shared[0].stages}
+    loop = shared[0].args["loop"]
+    if shared[0].stages != routed.stages:
+        loop = loop._replace(LOOP_STAGES=Fixed(shared[0].stages))
     return [
-        replace(shared[0], args={**shared[0].args, **own_stages}),
+        replace(shared[0], args={**shared[0].args, "loop": loop}),
         replace(routed, args={**routed.args, "first_program": shared[0].grid[0]}),
     ]
 

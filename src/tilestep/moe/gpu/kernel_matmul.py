@@ -111,33 +111,28 @@ def _run_tile(
     inputs: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
+    loop: "tl.tuple",
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     N: tl.constexpr,
-    K: tl.constexpr,
-    INPUT_GROUP_SIZE: tl.constexpr,
     GATED: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PREFETCH_STEPS: tl.constexpr,
-    LOOP_STAGES: tl.constexpr,
-    UNROLL: tl.constexpr,
     PTX: tl.constexpr,
     KEEP_IN_L2: tl.constexpr,
 ) -> None:
     """Multiply, scale and store, for the first `count` of `routes`. `inputs` has the row that each one reads."""
     live = tl.arange(0, routes.shape[0]) < count
     # Loading the scales first hides their latency, where there are registers to spare and nothing to wait for.
-    scales_first: tl.constexpr = routes.shape[0] <= 32 and PREFETCH_STEPS == 0
-    row_scaled: tl.constexpr = input_scales_ptr is not None and INPUT_GROUP_SIZE == 0
+    scales_first: tl.constexpr = routes.shape[0] <= 32 and loop.PREFETCH_STEPS == 0
+    row_scaled: tl.constexpr = input_scales_ptr is not None and loop.INPUT_GROUP_SIZE == 0
     if row_scaled and scales_first:
         input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
-    if INPUT_GROUP_SIZE:
-        group_scale_ptrs = input_scales_ptr + inputs * ((K + INPUT_GROUP_SIZE - 1) // INPUT_GROUP_SIZE)
+    if loop.INPUT_GROUP_SIZE:
+        group_scale_ptrs = input_scales_ptr + inputs * ((loop.K + loop.INPUT_GROUP_SIZE - 1) // loop.INPUT_GROUP_SIZE)
     else:
         group_scale_ptrs = None
     acc = multiply_tile(
-        row_starts, input_ptr + inputs * input_stride, group_scale_ptrs, live, FORMAT, K, INPUT_GROUP_SIZE, BLOCK_K,
-        PREFETCH_STEPS, LOOP_STAGES, UNROLL,
+        row_starts, input_ptr + inputs * input_stride, group_scale_ptrs, live, FORMAT, loop.K, loop.INPUT_GROUP_SIZE,
+        loop.BLOCK_K, loop.PREFETCH_STEPS, loop.LOOP_STAGES, loop.UNROLL,
     )  # fmt: skip
     if row_scaled and not scales_first:
         input_scales = tl.load(input_scales_ptr + inputs, mask=live, other=0.0)
@@ -180,23 +175,18 @@ def moe_matmul(
     first_shared_route: tl.int32,
     limit: tl.float32,
     input_stride: tl.int64,
+    loop: "tl.tuple",
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     N: tl.constexpr,
-    K: tl.constexpr,
     ROUTES_PER_INPUT: tl.constexpr,
-    INPUT_GROUP_SIZE: tl.constexpr,
     GATED: tl.constexpr,
     WAIT_FIRST: tl.constexpr,
     N_BLOCKS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     GROUP_M: tl.constexpr,
     KEEP_IN_L2: tl.constexpr,
-    PREFETCH_STEPS: tl.constexpr,
-    LOOP_STAGES: tl.constexpr,
-    UNROLL: tl.constexpr,
     MAX_HALVINGS: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
@@ -219,7 +209,7 @@ def moe_matmul(
     for halvings in tl.static_range(MAX_HALVINGS + 1):
         routes += (read_tile_routes(tile_routes_ptr, tile * BLOCK_M, BLOCK_M >> halvings),)
     if not WAIT_FIRST:
-        if PREFETCH_STEPS == 0 or count <= 0:
+        if loop.PREFETCH_STEPS == 0 or count <= 0:
             pdl_wait(PDL)
     if count <= 0:
         return
@@ -239,6 +229,6 @@ def moe_matmul(
             inputs = input_rows(routes[halvings], expert_id, first_shared_route, ROUTES_PER_INPUT)
             _run_tile(
                 input_ptr, input_scales_ptr, input_stride, expert, row_starts, biases, out_ptr + columns, columns < N,
-                shifts_ptr, routes_per_rank, routes[halvings], inputs, count, limit, FORMAT, ACTIVATION, N, K,
-                INPUT_GROUP_SIZE, GATED, BLOCK_K, PREFETCH_STEPS, LOOP_STAGES, UNROLL, PTX, KEEP_IN_L2,
+                shifts_ptr, routes_per_rank, routes[halvings], inputs, count, limit, loop, FORMAT, ACTIVATION, N,
+                GATED, PTX, KEEP_IN_L2,
             )  # fmt: skip

@@ -18,84 +18,54 @@ COUNTER_STRIDE = tl.constexpr(32)  # A cache line each, so that atomics on diffe
 
 
 @triton.jit
-def read_routes(
-    ids_ptr: tl.tensor,
-    token_stride: tl.tensor,
-    slot_stride: tl.tensor,
-    map_ptr: tl.tensor,
-    map_stride: tl.tensor,
-    map_size: tl.tensor,
-    mask_ptr: tl.tensor,
-    mask_stride: tl.tensor,
-    routes: tl.tensor,
-    num_routes: tl.tensor,
-    NUM_EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    EARLY: tl.constexpr = False,
-) -> tl.tensor:
-    """The local expert of each of `routes`, or -1. A negative `mask_stride` means that there is no mask."""
-    tokens, in_range = routes // TOP_K, routes < num_routes
-    ids = load_index(ids_ptr + tokens.to(tl.int64) * token_stride, routes % TOP_K, slot_stride, in_range, -1, EARLY)
-    active = load_index(mask_ptr, tokens, mask_stride, in_range & (mask_stride >= 0), 1, EARLY) != 0
-    if map_ptr is not None:
-        ids = load_index(map_ptr, ids, map_stride, (ids >= 0) & (ids < map_size), -1, EARLY)
-    return tl.where(active & (ids >= 0) & (ids < NUM_EXPERTS), ids, -1).to(tl.int32)
+def read_routes(batch: "tl.tuple", routes: tl.tensor, EARLY: tl.constexpr = False) -> tl.tensor:
+    """Return the local expert of each of `routes`, or -1. `batch` is a `RouteArgs`."""
+    tokens, in_range = routes // batch.TOP_K, routes < batch.num_routes
+    rows_ptr = batch.ids_ptr + tokens.to(tl.int64) * batch.token_stride
+    ids = load_index(rows_ptr, routes % batch.TOP_K, batch.slot_stride, in_range, -1, EARLY)
+    active = load_index(batch.mask_ptr, tokens, batch.mask_stride, in_range & (batch.mask_stride >= 0), 1, EARLY) != 0
+    if batch.map_ptr is not None:
+        ids = load_index(batch.map_ptr, ids, batch.map_stride, (ids >= 0) & (ids < batch.map_size), -1, EARLY)
+    return tl.where(active & (ids >= 0) & (ids < batch.NUM_EXPERTS), ids, -1).to(tl.int32)
 
 
 @triton.jit
 def _place(
-    tiles_ptr: tl.tensor,
-    tile_routes_ptr: tl.tensor,
+    out: "tl.tuple",
     routes: tl.tensor,
     experts: tl.tensor,
     positions: tl.tensor,
     counts: tl.tensor,
     first_tiles: tl.tensor,
     used_tiles: tl.tensor,
-    max_tiles: tl.tensor,
-    BLOCK_M: tl.constexpr,
 ) -> None:
     """Enter each route at its position among the `counts` routes of its expert, whose tiles start at `first_tiles`."""
     live = experts >= 0
-    tiles = first_tiles + positions // BLOCK_M
-    tl.store(tile_routes_ptr + tiles * BLOCK_M + positions % BLOCK_M, routes, mask=live)
-    is_first = live & (positions % BLOCK_M == 0)
-    tl.store(tiles_ptr + 2 * tiles, experts, mask=is_first)
-    tl.store(tiles_ptr + 2 * tiles + 1, tl.minimum(counts - positions, BLOCK_M), mask=is_first)
+    tiles = first_tiles + positions // out.BLOCK_M
+    tl.store(out.tile_routes_ptr + tiles * out.BLOCK_M + positions % out.BLOCK_M, routes, mask=live)
+    is_first = live & (positions % out.BLOCK_M == 0)
+    tl.store(out.tiles_ptr + 2 * tiles, experts, mask=is_first)
+    tl.store(out.tiles_ptr + 2 * tiles + 1, tl.minimum(counts - positions, out.BLOCK_M), mask=is_first)
     # There are never more tiles than routes, so route numbers reach every unused one.
-    tl.store(tiles_ptr + 2 * routes + 1, 0, mask=(routes >= used_tiles) & (routes < max_tiles))
+    tl.store(out.tiles_ptr + 2 * routes + 1, 0, mask=(routes >= used_tiles) & (routes < out.max_tiles))
 
 
 @triton.jit
-def _place_pairwise(
-    tiles_ptr: tl.tensor,
-    tile_routes_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    counts_stride: tl.tensor,
-    routes: tl.tensor,
-    experts: tl.tensor,
-    max_tiles: tl.tensor,
-    NUM_EXPERTS: tl.constexpr,
-    EXPERTS_BLOCK: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> None:
+def _place_pairwise(out: "tl.tuple", routes: tl.tensor, experts: tl.tensor, NUM_EXPERTS: tl.constexpr) -> None:
     """Group a few routes in registers. Experts are listed in the order in which they first appear."""
     same = experts[:, None] == experts[None, :]
     # One reduction gives the position in the low half and the count in the high. Its axis mostly stays within a thread.
     packed = tl.sum(tl.where(same, tl.where(routes[:, None] < routes[None, :], 0x10001, 0x10000), 0), 0)
     positions, counts = packed & 0xFFFF, packed >> 16
     is_first = (experts >= 0) & (positions == 0)
-    tile_counts = tl.where(is_first, (counts + BLOCK_M - 1) // BLOCK_M, 0)
+    tile_counts = tl.where(is_first, (counts + out.BLOCK_M - 1) // out.BLOCK_M, 0)
     first_tiles = tl.sum(tl.where(same, tl.where(is_first, tl.cumsum(tile_counts, 0) - tile_counts, 0)[:, None], 0), 0)
-    _place(
-        tiles_ptr, tile_routes_ptr, routes, experts, positions, counts, first_tiles, tl.sum(tile_counts), max_tiles,
-        BLOCK_M,
-    )  # fmt: skip
-    if counts_stride >= 0:
-        all_experts = tl.arange(0, EXPERTS_BLOCK)
-        tl.store(counts_ptr + all_experts.to(tl.int64) * counts_stride, 0, mask=all_experts < NUM_EXPERTS)
+    _place(out, routes, experts, positions, counts, first_tiles, tl.sum(tile_counts))
+    if out.counts_stride >= 0:
+        all_experts = tl.arange(0, out.EXPERTS_BLOCK)
+        tl.store(out.counts_ptr + all_experts.to(tl.int64) * out.counts_stride, 0, mask=all_experts < NUM_EXPERTS)
         tl.debug_barrier()
-        tl.store(counts_ptr + experts.to(tl.int64) * counts_stride, counts, mask=is_first)
+        tl.store(out.counts_ptr + experts.to(tl.int64) * out.counts_stride, counts, mask=is_first)
 
 
 @triton.jit
@@ -106,48 +76,35 @@ def _take_positions(counters_ptr: tl.tensor, experts: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _place_counted(
+    out: "tl.tuple",
     counters_ptr: tl.tensor,
-    tiles_ptr: tl.tensor,
-    tile_routes_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    counts_stride: tl.tensor,
     routes: tl.tensor,
     experts: tl.tensor,
     positions: tl.tensor,
-    max_tiles: tl.tensor,
     NUM_EXPERTS: tl.constexpr,
-    EXPERTS_BLOCK: tl.constexpr,
-    BLOCK_M: tl.constexpr,
 ) -> None:
     """Once every route is counted, list the tiles by expert. Each program works out the offsets itself."""
-    all_experts = tl.arange(0, EXPERTS_BLOCK)
+    all_experts = tl.arange(0, out.EXPERTS_BLOCK)
     all_counts = tl.load(
         counters_ptr + all_experts * COUNTER_STRIDE, mask=all_experts < NUM_EXPERTS, other=0, cache_modifier=".cg"
     )
     counts = tl.load(counters_ptr + experts * COUNTER_STRIDE, mask=experts >= 0, other=0, cache_modifier=".cg")
-    tile_counts = (all_counts + BLOCK_M - 1) // BLOCK_M
+    tile_counts = (all_counts + out.BLOCK_M - 1) // out.BLOCK_M
     first_tiles = tl.gather(tl.cumsum(tile_counts, 0) - tile_counts, tl.maximum(experts, 0), 0)
-    _place(
-        tiles_ptr, tile_routes_ptr, routes, experts, positions, counts, first_tiles, tl.sum(tile_counts), max_tiles,
-        BLOCK_M,
-    )  # fmt: skip
-    if (tl.program_id(0) == 0) & (counts_stride >= 0):
-        tl.store(counts_ptr + all_experts.to(tl.int64) * counts_stride, all_counts, mask=all_experts < NUM_EXPERTS)
+    _place(out, routes, experts, positions, counts, first_tiles, tl.sum(tile_counts))
+    if (tl.program_id(0) == 0) & (out.counts_stride >= 0):
+        tl.store(
+            out.counts_ptr + all_experts.to(tl.int64) * out.counts_stride, all_counts, mask=all_experts < NUM_EXPERTS
+        )
 
 
 @triton.jit
-def quantize_token(
-    x_ptr: tl.tensor,
-    quantized_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    x_stride: tl.int64,
-    HIDDEN: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    HIDDEN_BLOCK: tl.constexpr,
-    token: tl.tensor,
-) -> None:
+def quantize_token(args: "tl.tuple", token: tl.tensor) -> None:
     row = (token + tl.arange(0, 1)).to(tl.int64)
-    quantize_rows(x_ptr + row * x_stride, quantized_ptr, scales_ptr, row, row >= 0, HIDDEN, GROUP_SIZE, HIDDEN_BLOCK)
+    quantize_rows(
+        args.x_ptr + row * args.x_stride, args.quantized_ptr, args.scales_ptr, row, row >= 0, args.HIDDEN,
+        args.GROUP_SIZE, args.HIDDEN_BLOCK,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -170,34 +127,12 @@ def list_shared_route(
 
 @triton.jit
 def moe_prepare(
-    x_ptr: tl.tensor,
-    quantized_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
-    mask_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
+    quantize: "tl.tuple",
     counters_ptr: tl.tensor,
     route_experts_ptr: tl.tensor,
-    tiles_ptr: tl.tensor,
-    tile_routes_ptr: tl.tensor,
-    num_routes: tl.int32,
-    max_tiles: tl.int32,
-    x_stride: tl.int64,
-    token_stride: tl.int64,
-    slot_stride: tl.int64,
-    map_stride: tl.int64,
-    map_size: tl.int64,
-    mask_stride: tl.int64,
-    counts_stride: tl.int64,
-    NUM_EXPERTS: tl.constexpr,
-    EXPERTS_BLOCK: tl.constexpr,
-    TOP_K: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    HIDDEN_BLOCK: tl.constexpr,
+    batch: "tl.tuple",
+    out: "tl.tuple",
     MAX_ROUTES: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Program 0 groups the routes, and each of the others quantises a token.
@@ -209,61 +144,37 @@ def moe_prepare(
     pdl_wait_then_release(PDL)
     if tl.program_id(0) == 0:
         if counters_ptr is not None:
-            all_experts = tl.arange(0, EXPERTS_BLOCK)
-            tl.store(counters_ptr + all_experts * COUNTER_STRIDE, 0, mask=all_experts < NUM_EXPERTS)
+            all_experts = tl.arange(0, out.EXPERTS_BLOCK)
+            tl.store(counters_ptr + all_experts * COUNTER_STRIDE, 0, mask=all_experts < batch.NUM_EXPERTS)
         if MAX_ROUTES > 0:
             routes = tl.arange(0, MAX_ROUTES)
-            experts = read_routes(
-                ids_ptr, token_stride, slot_stride, map_ptr, map_stride, map_size, mask_ptr, mask_stride,
-                routes, num_routes, NUM_EXPERTS, TOP_K,
-            )  # fmt: skip
-            tl.store(route_experts_ptr + routes, experts, mask=routes < num_routes)
+            experts = read_routes(batch, routes)
+            tl.store(route_experts_ptr + routes, experts, mask=routes < batch.num_routes)
             if counters_ptr is None:
-                _place_pairwise(
-                    tiles_ptr, tile_routes_ptr, counts_ptr, counts_stride, routes, experts, max_tiles,
-                    NUM_EXPERTS, EXPERTS_BLOCK, BLOCK_M,
-                )  # fmt: skip
+                _place_pairwise(out, routes, experts, batch.NUM_EXPERTS)
             else:
                 tl.debug_barrier()
                 positions = _take_positions(counters_ptr, experts)
                 tl.debug_barrier()
-                _place_counted(
-                    counters_ptr, tiles_ptr, tile_routes_ptr, counts_ptr, counts_stride, routes, experts, positions,
-                    max_tiles, NUM_EXPERTS, EXPERTS_BLOCK, BLOCK_M,
-                )  # fmt: skip
-    elif x_ptr is not None:
-        quantize_token(
-            x_ptr, quantized_ptr, scales_ptr, x_stride, HIDDEN, GROUP_SIZE, HIDDEN_BLOCK, tl.program_id(0) - 1
-        )
+                _place_counted(out, counters_ptr, routes, experts, positions, batch.NUM_EXPERTS)
+    elif quantize.x_ptr is not None:
+        quantize_token(quantize, tl.program_id(0) - 1)
 
 
 @triton.jit
 def moe_count(
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
-    mask_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     route_experts_ptr: tl.tensor,
     positions_ptr: tl.tensor,
-    num_routes: tl.int32,
-    token_stride: tl.int64,
-    slot_stride: tl.int64,
-    map_stride: tl.int64,
-    map_size: tl.int64,
-    mask_stride: tl.int64,
-    NUM_EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
+    batch: "tl.tuple",
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Note each route's expert and position. With BLOCK = 128, program 1 takes routes 128-255."""
     pdl_wait_then_release(PDL)
     routes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    experts = read_routes(
-        ids_ptr, token_stride, slot_stride, map_ptr, map_stride, map_size, mask_ptr, mask_stride,
-        routes, num_routes, NUM_EXPERTS, TOP_K,
-    )  # fmt: skip
-    tl.store(route_experts_ptr + routes, experts, mask=routes < num_routes)
+    experts = read_routes(batch, routes)
+    tl.store(route_experts_ptr + routes, experts, mask=routes < batch.num_routes)
     tl.store(positions_ptr + routes, _take_positions(counters_ptr, experts), mask=experts >= 0)
 
 
@@ -272,15 +183,9 @@ def moe_place(
     counters_ptr: tl.tensor,
     route_experts_ptr: tl.tensor,
     positions_ptr: tl.tensor,
-    tiles_ptr: tl.tensor,
-    tile_routes_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
     num_routes: tl.int32,
-    max_tiles: tl.int32,
-    counts_stride: tl.int64,
+    out: "tl.tuple",
     NUM_EXPERTS: tl.constexpr,
-    EXPERTS_BLOCK: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -293,7 +198,4 @@ def moe_place(
     routes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     experts = tl.load(route_experts_ptr + routes, mask=routes < num_routes, other=-1)
     positions = tl.load(positions_ptr + routes, mask=routes < num_routes, other=0)
-    _place_counted(
-        counters_ptr, tiles_ptr, tile_routes_ptr, counts_ptr, counts_stride, routes, experts, positions, max_tiles,
-        NUM_EXPERTS, EXPERTS_BLOCK, BLOCK_M,
-    )  # fmt: skip
+    _place_counted(out, counters_ptr, routes, experts, positions, NUM_EXPERTS)

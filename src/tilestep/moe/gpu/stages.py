@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._runtime.launch import Early, Launch, Pointer, Wait
+from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Typed, Wait
 from tilestep._runtime.target import Target
 from tilestep.formats.matmul.moe_tiles import BLOCK_SIDE
 from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
 from tilestep.moe.gpu.kernel_prefill import moe_prefill_matmul
 from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, moe_count, moe_place, moe_prepare
+from tilestep.moe.gpu.operands import ListArgs, LoopArgs, TokenArgs
 from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector, suits_prefill_kernel
 from tilestep.moe.stages import MoePipeline
 from tilestep.moe.tiles import (
@@ -39,6 +39,14 @@ def takes_prefill_kernel(experts: PlannedExperts, target: Target) -> bool:
     return experts.tiles.block_m >= PREFILL_BLOCK_M and suits_prefill_kernel(experts.weights, target)
 
 
+def token_args(experts: PlannedExperts, x: Rows | None, quantized: Rows | None) -> TokenArgs:
+    format, hidden = experts.format.inputs, experts.weights.hidden_size
+    sizes = map(Fixed, (hidden, format.group_size if format else 0, row_block(hidden)))
+    if x and quantized:
+        return TokenArgs(x.pointer, quantized.pointer, quantized.scales, x.stride_argument, *sizes)
+    return TokenArgs(None, None, None, 0, *sizes)
+
+
 class GpuPipeline(MoePipeline):
     def group(
         self,
@@ -59,28 +67,27 @@ class GpuPipeline(MoePipeline):
         # The choice goes by the size class, so that a class has one set of kernels.
         most_routes = size_class(routes.tokens) * routes.top_k
         pairwise, one_program = most_routes <= PAIRWISE_ROUTES, most_routes <= ONE_PROGRAM_ROUTES
-        counts_pointer, counts_stride = optional_vector(self, counts, torch.int64)
+        counts_ptr, counts_stride = optional_vector(self, counts, torch.int64)
+        blocks = Fixed(next_pow2(num_experts)), Fixed(block_m)
+        out = ListArgs(tiles, tile_routes, counts_ptr, Typed(max_tiles, "i32"), counts_stride, *blocks)
         args = {
-            **self.route_args(routes, num_experts),
+            "batch": routes.args(self, num_experts),
+            "out": out,
             "route_experts_ptr": route_experts,
-            "tiles_ptr": tiles,
-            "tile_routes_ptr": tile_routes,
             "counters_ptr": None if pairwise else self.scratch(torch.int32, num_experts * COUNTER_STRIDE.value),
             "positions_ptr": None if one_program else self.scratch(torch.int32, num_routes),
-            "counts_ptr": counts_pointer,
-            "counts_stride": counts_stride,
-            "max_tiles": max_tiles,
-            "EXPERTS_BLOCK": next_pow2(num_experts),
-            "BLOCK_M": block_m,
+            "num_routes": num_routes,
+            "NUM_EXPERTS": num_experts,
             "BLOCK": _ROUTE_BLOCK,
+            "PDL": self.target.supports_pdl,
         }
         format = experts.format.inputs
         x = x if format else None
         quantized = self.quantized_rows(format, routes.tokens, x.columns) if format and x else None
         own = {
-            **self.token_args(experts, x, quantized),
+            "quantize": token_args(experts, x, quantized),
+            "out": out if one_program else out._replace(BLOCK_M=Fixed(0)),  # Large batches then share one kernel.
             "MAX_ROUTES": max(next_pow2(most_routes), 16) if one_program else 0,
-            "BLOCK_M": block_m if one_program else 0,
         }
         prepare = Launch(moe_prepare, (1 + (routes.tokens if x else 0),), {**args, **own}, warps=8, wait=Wait.FIRST)
         self.add(extend(prepare), writes=[route_experts, tiles, tile_routes] if one_program else [])
@@ -91,20 +98,6 @@ class GpuPipeline(MoePipeline):
         shared_routes = routes.tokens if experts.shared else None
         lists = (route_experts, tiles, tile_routes)
         return _TileList(num_routes, routes.top_k, all_tiles, *lists, shared_routes=shared_routes), quantized
-
-    @staticmethod
-    def token_args(experts: PlannedExperts, x: Rows | None, quantized: Rows | None) -> dict[str, Any]:
-        """The arguments of `quantize_token`."""
-        format, hidden = experts.format.inputs, experts.weights.hidden_size
-        return {
-            "x_ptr": x and x.pointer,
-            "x_stride": x.stride_argument if x else 0,
-            "quantized_ptr": quantized and quantized.pointer,
-            "scales_ptr": quantized and quantized.scales,
-            "HIDDEN": hidden,
-            "GROUP_SIZE": format.group_size if format else 0,
-            "HIDDEN_BLOCK": row_block(hidden),
-        }
 
     def run_experts(
         self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
@@ -128,6 +121,7 @@ class GpuPipeline(MoePipeline):
             **self.matmul_launch(inputs, grouping, experts, projection, out).args,
             "out_scales_ptr": out.scales,
             "N_BLOCKS": pairs // each,
+            "K": inputs.columns,
             "steps": inputs.columns // BLOCK_SIDE,
             "PAIRS": each,
             "SIDE": BLOCK_SIDE,
@@ -152,7 +146,10 @@ class GpuPipeline(MoePipeline):
         weights, bias = experts.weight_args(projection), experts.bias_args(projection)
         prefetched = (weights, bias) if fitted.prefetch_steps else ()
         wait, early = (Wait.FIRST, Early()) if is_up else (Wait.LATE, Early(weights=prefetched, inputs=lists))
-        n_blocks = ceil_div(weight_rows, fitted.block_n)
+        n_blocks, group_size = ceil_div(weight_rows, fitted.block_n), format.inputs.group_size if format.inputs else 0
+        sizes = (inputs.columns, group_size, fitted.block_k, fitted.prefetch_steps)
+        hints = (fitted.stages if steps.loads_scales else None, fitted.unroll if fitted.unroll > 1 else None)
+        loop = LoopArgs._make(map(Fixed, (*sizes, *hints)))
         args = {
             **self._matmul_args(inputs, grouping, experts, projection, out),
             "weights": weights,
@@ -165,18 +162,14 @@ class GpuPipeline(MoePipeline):
             "first_program": None,
             "first_shared_route": grouping.num_routes if experts.shared and is_up else None,
             "FORMAT": steps,
-            "INPUT_GROUP_SIZE": format.inputs.group_size if format.inputs else 0,
-            "LOOP_STAGES": fitted.stages if steps.loads_scales else None,
-            "UNROLL": fitted.unroll if fitted.unroll > 1 else None,
+            "loop": loop,
             "ROUTES_PER_INPUT": grouping.top_k if is_up else 1,
             "WAIT_FIRST": wait is Wait.FIRST,
             "N_BLOCKS": n_blocks,
             "BLOCK_N": fitted.block_n,
-            "BLOCK_K": fitted.block_k,
             "GROUP_M": tiles.group_m,
             # Only a requantise or a combine takes the hint back as it reads. The second matmul would leave it set.
             "KEEP_IN_L2": bool(tiles.keep_in_l2) and (format.inputs is not None or not is_up),
-            "PREFETCH_STEPS": fitted.prefetch_steps,
             "MAX_HALVINGS": tiles.halvings,
             "PTX": self.target.has_ptx,
             "PDL": self.target.supports_pdl,

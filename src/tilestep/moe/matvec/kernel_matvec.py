@@ -17,14 +17,6 @@ _COUNT_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
-def _experts_of(routes: "tl.tuple", numbers: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
-    return read_routes(
-        routes.ids_ptr, routes.token_stride, routes.slot_stride, routes.map_ptr, routes.map_stride, routes.map_size,
-        routes.mask_ptr, routes.mask_stride, numbers, routes.num_routes, routes.NUM_EXPERTS, routes.TOP_K, EARLY,
-    )  # fmt: skip
-
-
-@triton.jit
 def _load_vector(ptr: tl.tensor, stride: tl.constexpr, matrix: "tl.tuple") -> tl.tensor:
     columns = tl.arange(0, matrix.BLOCK_K)[None, :]
     return tl.load(ptr + columns.to(tl.int64) * stride, mask=columns < matrix.K, other=0.0).to(tl.float32)
@@ -69,7 +61,7 @@ def _count_routes(routes: "tl.tuple", counts_ptr: tl.tensor, counts_stride: tl.t
         tl.store(counts_ptr + (first + lanes).to(tl.int64) * counts_stride, 0, mask=first + lanes < routes.NUM_EXPERTS)
     tl.debug_barrier()
     for first in range(0, routes.num_routes, _COUNT_BLOCK):
-        experts = _experts_of(routes, first + lanes, False)
+        experts = read_routes(routes, first + lanes)
         tl.atomic_add(counts_ptr + experts.to(tl.int64) * counts_stride, 1, mask=experts >= 0, sem="relaxed")
 
 
@@ -123,7 +115,7 @@ def moe_matvec_up(
     pdl_wait_then_release(PDL)
     blocks: tl.constexpr = (routed.N + routed.BLOCK_N - 1) // routed.BLOCK_N
     route, block = program // blocks, program % blocks
-    token, slot, expert = route // routes.TOP_K, route % routes.TOP_K, _experts_of(routes, route, False)
+    token, slot, expert = route // routes.TOP_K, route % routes.TOP_K, read_routes(routes, route)
     if expert >= 0:
         fetched = _fetch_up(routed, expert, block, FORMAT)
         x = _load_vector(x_ptr + token * x_stride, 1, routed)
@@ -164,7 +156,7 @@ def moe_matvec_down(
     for bit in tl.static_range(6):
         if routes.TOP_K >> bit & 1:
             numbers = token * routes.TOP_K + routes.TOP_K % (1 << bit) + tl.arange(0, 1 << bit)
-            experts = _experts_of(routes, numbers, True)
+            experts = read_routes(routes, numbers, True)
             pieces += ((numbers, experts, fetch_rows(routed, experts, first, rows, FORMAT)),)
     if SHARED_FORMAT is not None:
         active = load_index(routes.mask_ptr, token, routes.mask_stride, routes.mask_stride >= 0, 1, True) != 0

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
-from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, Pointer, Typed, Wait
+from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, Pointer, Wait
 from tilestep._runtime.target import Target
 from tilestep.formats.matmul.operands import WeightArgs
 from tilestep.moe.matvec.kernel_matvec import moe_matvec_down, moe_matvec_up
 from tilestep.moe.matvec.tiles import MatvecShape, choose_tiles
-from tilestep.moe.operands import Layer, PlannedExperts, Routes, optional_vector
+from tilestep.moe.operands import Layer, PlannedExperts, optional_vector
 from tilestep.moe.stages import MoePipeline
 
+# These are the fields of `RouteArgs`. The compiler's schedule depends on their order, and this one was timed.
 _RouteArgs = namedtuple(
     "_RouteArgs",
     "ids_ptr token_stride slot_stride map_ptr map_stride map_size mask_ptr mask_stride num_routes NUM_EXPERTS TOP_K",
@@ -72,8 +73,8 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
         programs += tokens * ceil_div(shared.weights.intermediate_size, tiles.up_rows)
     counts, counts_stride = optional_vector(pipeline, layer.counts, torch.int64)
     args = {
-        "routes": _route_args(pipeline, routes, routed.weights.num_experts),
-        **layer.gate_args(),
+        "routes": _RouteArgs(**routes.args(pipeline, routed.weights.num_experts)._asdict()),
+        **layer.gate_args(),  # They include x and any `shared_weight`.
         "topk_weights_ptr": layer.topk_weights.pointer,
         "token_stride": layer.topk_weights.strides[0],
         "slot_stride": layer.topk_weights.strides[1],
@@ -98,13 +99,3 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
     indices = (routes.ids, routes.mask, routes.expert_map)
     early = Early(weights=(down.weights, shared_down and shared_down.weights), inputs=indices)
     pipeline.add(Launch(moe_matvec_down, grid, down_args, tiles.down_warps, early=early, **options))
-
-
-def _route_args(pipeline: MoePipeline, routes: Routes, num_experts: int) -> _RouteArgs:
-    args = pipeline.route_args(routes, num_experts)
-    args |= {
-        "num_routes": Typed(args["num_routes"], "i32"),
-        "NUM_EXPERTS": Fixed(num_experts),
-        "TOP_K": Fixed(routes.top_k),
-    }
-    return _RouteArgs._make(args[name] for name in _RouteArgs._fields)

@@ -52,9 +52,6 @@ else:
 @triton.jit
 def ep_send(
     x_ptr: tl.tensor,
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
-    mask_ptr: tl.tensor,
     topk_weights_ptr: tl.tensor,
     shifts_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
@@ -62,22 +59,15 @@ def ep_send(
     experts_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     route_weights_ptr: tl.tensor,
-    num_routes: tl.int32,
+    batch: "tl.tuple",
     first_row: tl.int32,
     shared_owner: tl.int32,
     x_stride: tl.int64,
-    token_stride: tl.int64,
-    slot_stride: tl.int64,
-    map_stride: tl.int64,
-    map_size: tl.int64,
-    mask_stride: tl.int64,
     weights_token_stride: tl.int64,
     weights_slot_stride: tl.int64,
-    NUM_EXPERTS: tl.constexpr,
     EXPERTS_PER_RANK: tl.constexpr,
     WORLD_SIZE: tl.constexpr,
     SHARED_RANKS: tl.constexpr,
-    TOP_K: tl.constexpr,
     SLOTS: tl.constexpr,
     SLOTS_BLOCK: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -92,16 +82,13 @@ def ep_send(
     """
     pdl_wait_then_release(PDL)
     token, rank = tl.program_id(0) // WORLD_SIZE, tl.program_id(0) % WORLD_SIZE
-    real, slots = token * TOP_K < num_routes, tl.arange(0, SLOTS_BLOCK)
-    routed = real & (slots < TOP_K)
-    physical = read_routes(
-        ids_ptr, token_stride, slot_stride, map_ptr, map_stride, map_size, mask_ptr, mask_stride,
-        tl.where(routed, token * TOP_K + slots, num_routes), num_routes, NUM_EXPERTS, TOP_K,
-    )  # fmt: skip
+    real, slots = token * batch.TOP_K < batch.num_routes, tl.arange(0, SLOTS_BLOCK)
+    routed = real & (slots < batch.TOP_K)
+    physical = read_routes(batch, tl.where(routed, token * batch.TOP_K + slots, batch.num_routes))
     owners = tl.where(physical >= 0, physical // EXPERTS_PER_RANK + SHARED_RANKS, -1)
     if SHARED_RANKS > 0:
-        active = real & (load_index(mask_ptr, token, mask_stride, real & (mask_stride >= 0), 1) != 0)
-        owners = tl.where(active & (slots == TOP_K), shared_owner, owners)
+        active = real & (load_index(batch.mask_ptr, token, batch.mask_stride, real & (batch.mask_stride >= 0), 1) != 0)
+        owners = tl.where(active & (slots == batch.TOP_K), shared_owner, owners)
     if rank == 0:
         weight_ptrs = (
             topk_weights_ptr + token.to(tl.int64) * weights_token_stride + slots.to(tl.int64) * weights_slot_stride

@@ -119,7 +119,7 @@ class _Planner:
         routes = Routes(self.tokens, settings.top_k, Strided.of(call.topk_ids), mask, log2phy, map_size)
         args = {
             **self.args,
-            **self.pipeline.route_args(routes, settings.num_experts),
+            "batch": routes.args(self.pipeline, settings.num_experts),
             "x_ptr": self.x.pointer,
             "x_stride": self.x.stride_argument,
             "topk_weights_ptr": weights.pointer,
