@@ -1,1 +1,1 @@
-"""Communication between ranks: process groups, and memory that their ranks share."""
+"""Ranks communicate through process groups, and through memory that they share."""

@@ -1,4 +1,4 @@
-"""Memory that every rank of a group can write: torch's symmetric memory on GPUs, and shared memory on a CPU."""
+"""Every rank of a group can write peer memory. It is torch's symmetric memory on GPUs, and shared memory on a CPU."""
 
 import os
 import tempfile

@@ -1,4 +1,4 @@
-"""A process group as the layers use it. With no group there is one rank, and every exchange is the identity."""
+"""`Ranks` wraps a process group. With no group there is one rank, and every exchange is the identity."""
 
 import pickle
 import socket
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Ranks:
-    """One object for each group, so that its layers can share things."""
+    """Each group has one `Ranks`, so that its layers can share things."""
 
     def __init__(self, group: Any) -> None:
         self._group = None if group is None else weakref.ref(group)
@@ -47,11 +47,11 @@ class Ranks:
         return group
 
     def bypass_host(self, device: torch.device) -> bool:
-        """Whether there are collectives, and those on this device's tensors need no host, as NCCL's do not."""
+        """Return whether there are collectives, and those on this device's tensors need no host, as with NCCL."""
         return self.size > 1 and f"{device.type}:gloo" not in self._backends
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's `value`, on the host."""
+        """Return every rank's `value`, on the host."""
         if self.size == 1:
             return [value]
         data = pickle.dumps(value)
@@ -59,7 +59,7 @@ class Ranks:
         return [pickle.loads(part.numpy().data) for part in self._on_host(torch.frombuffer(padded, dtype=torch.uint8))]
 
     def share_ints(self, *values: int) -> list[list[int]]:
-        """The same for a few integers, in one collective."""
+        """Return every rank's integers, in one collective."""
         return [part.tolist() for part in self._on_host(torch.tensor(values, device="cpu"))]
 
     def _on_host(self, ours: Tensor) -> list[Tensor]:
@@ -70,7 +70,7 @@ class Ranks:
         return parts
 
     def exchange(self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-        """All-to-all on the first axis, in equal parts unless their lengths are given."""
+        """Run an all-to-all on the first axis, in equal parts unless their lengths are given."""
         if self._group is None:
             return rows
         result = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
@@ -92,7 +92,7 @@ class Ranks:
 
 
 def _host_channel(group: Any) -> Any:
-    """A gloo group of the same ranks and timeout. The device's own collectives would drain its stream.
+    """Return a gloo group of the same ranks and timeout. The device's own collectives would drain its stream.
 
     `new_group` needs the whole world to take part, or else every member to have made equally many groups.
     """

@@ -1,1 +1,1 @@
-"""Fused mixture of experts, in W8A8 or in the activations' own dtype."""
+"""This package is the fused mixture of experts: its router, its experts, and expert parallelism."""

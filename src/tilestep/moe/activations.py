@@ -1,4 +1,4 @@
-"""What an expert applies between its two matmuls."""
+"""An expert applies one of these activations between its two matmuls."""
 
 import math
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Activation(NamedTuple):
 
     @classmethod
     def of(cls, name: object, swiglu_limit: object) -> "Activation":
-        """From the arguments that a user gave, which it checks."""
+        """Check the arguments that a user gave, and return their activation."""
         if not isinstance(name, str) or name not in ACTIVATIONS:
             raise Unsupported(f"activation is {name!r}; expected one of {', '.join(map(repr, ACTIVATIONS))}")
         if swiglu_limit is None:
@@ -58,7 +58,7 @@ class Activation(NamedTuple):
             raise Unsupported(f"swiglu_limit is {self.limit:g}, which needs gated experts, and {name} is not gated")
 
     def apply(self, first: Tensor, up: Tensor | None = None) -> Tensor:
-        """For the "torch" back end, in fp32. `first` is the gate, or else all that there is."""
+        """Activate in fp32, for the "torch" back end. `first` is the gate, or else all that there is."""
         act, up_offset, _ = ACTIVATIONS[self.name]
         if up is None:
             return act(first)

@@ -1,4 +1,4 @@
-"""The public MoE function."""
+"""`fused_moe` runs a layer's experts on tokens that are already routed."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""The arguments of a MoE call, and what makes them valid."""
+"""This module holds the arguments of `fused_moe` and `moe_block`, and checks them."""
 
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ class BlockCall(NamedTuple):
         return Activation.of(self.activation_name, self.swiglu_limit)
 
     def routed(self, topk_ids: Tensor, topk_weights: Tensor, shared_weight: Tensor | None) -> MoeCall:
-        """What is left to do once the router and the gate have run."""
+        """Return the call that is left once the router and the gate have run."""
         kept = {name: value for name, value in self._asdict().items() if name in MoeCall._fields}
         return MoeCall(topk_ids=topk_ids, topk_weights=topk_weights, shared_weight=shared_weight, **kept)
 
@@ -87,7 +87,7 @@ def check_experts(name: str, weights: ExpertWeights, x: Tensor) -> None:
 
 
 def activation_dtype(weights: ExpertWeights) -> torch.dtype | None:
-    """The dtype that these weights require of x, if they require one."""
+    """Return the dtype that these weights require of x, if they require one."""
     return weights._format.activation_dtype(first_of(weights.w13))
 
 

@@ -20,7 +20,7 @@ from tilestep.moe.tiles import size_class
 
 
 def choose_regime(layer: Layer, target: Target) -> Callable[[Any, Layer], None]:
-    """Return the first regime that suits the layer. Ask only of the size class, so that `warmup` meets every plan."""
+    """Return the first regime that suits the layer. A condition may ask for the size class, not the token count."""
     gpu_block = layer.select is not None and not target.ascend
     regimes = (
         (suits_matvec(layer, target), plan_matvec),

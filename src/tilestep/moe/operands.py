@@ -1,4 +1,4 @@
-"""What passes between the MoE stages: tensors as pointers and strides."""
+"""Tensors pass between the MoE's stages as pointers and strides."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -36,14 +36,14 @@ class Strided(NamedTuple):
 
 
 def optional_vector(pipeline: Pipeline, vector: Strided | None, dtype: torch.dtype) -> tuple[Pointer, int]:
-    """A pointer and a stride, which is -1 for a vector that is absent. Both cases then share one kernel."""
+    """Return a pointer and a stride, which is -1 for a vector that is absent. Both cases then share one kernel."""
     if vector is None:
         return pipeline.scratch(dtype, 1, aligned=False), -1
     return vector.pointer, vector.strides[0]
 
 
 class Rows(NamedTuple):
-    """A matrix with contiguous rows, which start on aligned addresses if their length allows it."""
+    """This matrix has contiguous rows, which start on aligned addresses if their length allows it."""
 
     pointer: Pointer
     stride: int
@@ -57,16 +57,16 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Tensor, scales: Tensor | None = None) -> "Rows":
-        """From a matrix that `has_fast_rows`."""
+        """Describe a matrix that `has_fast_rows`."""
         return cls(pointer(matrix, aligned=True), stride_of(matrix), exact(matrix.shape[1]), pointer(scales, True))
 
     @classmethod
     def packed(cls, tensor: Tensor, columns: int, scales: Tensor | None = None) -> "Rows":
-        """From a contiguous and aligned tensor of any shape."""
+        """Describe a contiguous and aligned tensor of any shape."""
         return cls(pointer(tensor, aligned=True), columns, columns, pointer(scales, aligned=True))
 
     def from_row(self, first: int) -> "Rows":
-        """The later rows of a matrix in scratch."""
+        """Return the later rows of a matrix in scratch."""
         whole, row_bytes = self.pointer, self.stride * self.pointer.dtype.itemsize
         place: Any = {"offset": whole.offset + first * row_bytes, "nbytes": whole.nbytes - first * row_bytes}
         return self._replace(pointer=replace(whole, aligned=row_bytes % ALIGNMENT == 0, **place))
@@ -93,7 +93,7 @@ class RouteArgs(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """The ids, [tokens, top_k], and what turns them into local experts. A route is one token's choice of one expert."""
+    """A route is one token's choice of one expert. The mask and the map make `ids`, [tokens, top_k], local."""
 
     tokens: int
     top_k: int
@@ -113,7 +113,7 @@ class Routes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    """Routes that are grouped into tiles, each of one expert. In this base class all go to expert 0, in order."""
+    """These routes are grouped into tiles, each of one expert. In this base class all go to expert 0, in order."""
 
     num_routes: int
     top_k: int
@@ -134,7 +134,7 @@ def suits_prefill_kernel(weights: ExpertWeights, target: Target) -> bool:
 
 @dataclass(frozen=True)
 class PlannedExperts:
-    """A layer's weights and activation, with the tiles for this size class."""
+    """The stages take a layer's weights and activation with the tiles for this size class."""
 
     weights: ExpertWeights
     activation: Activation
@@ -167,7 +167,7 @@ class PlannedExperts:
         return self.format.bits(first_of(self.weights.w13))
 
     def with_shared(self, shared: "PlannedExperts") -> "PlannedExperts | None":
-        """These experts and the shared one, if that differs from them only in its address."""
+        """Return these experts with the shared one as expert -1, if it differs from them only in its address."""
 
         def traits(experts: PlannedExperts) -> Any:
             weights = experts.weights
@@ -179,7 +179,7 @@ class PlannedExperts:
         return replace(self, shared=shared) if stacked and traits(self) == traits(shared) else None
 
     def weight_args(self, projection: str) -> WeightArgs:
-        """Where the tensors of "w13" or "w2" lie."""
+        """Return where the tensors of "w13" or "w2" lie."""
         matrix, parts = self.weights._matrix(projection), [self._part(projection + end) for end in self.format.suffixes]
         gate_rows = matrix.n // 2 if matrix.gated else 0
         return WeightArgs(tuple(parts), pointer(self.weights._table), Fixed(gate_rows), Fixed(matrix.interleaved))

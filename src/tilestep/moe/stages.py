@@ -1,4 +1,4 @@
-"""The MoE's stages as kernel launches. They work on pointers, so that any layer can string together those it needs."""
+"""Each MoE stage adds kernel launches to a pipeline. Stages work on pointers, so a regime can chain those it needs."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -38,7 +38,7 @@ class MoePipeline(Pipeline, ABC):
     def run_experts(
         self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
     ) -> Rows:
-        """Each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
+        """Return each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
         h, y = self.results_of(grouping, experts, dtype, out)
         self._matmul(inputs, grouping, experts, "w13", h)
         format = experts.format.inputs
@@ -48,7 +48,7 @@ class MoePipeline(Pipeline, ABC):
     def results_of(
         self, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
     ) -> tuple[Rows, Rows]:
-        """Where the two matmuls store. The first's results are fp32 if they are to be quantised."""
+        """Return where the two matmuls store. The first's results are fp32 if they are to be quantised."""
         weights, routes = experts.weights, grouping.all_routes
         h = self.scratch_rows(torch.float32 if experts.format.inputs else dtype, routes, weights.intermediate_size)
         y = out or self.scratch_rows(dtype, routes, weights.hidden_size)
@@ -56,7 +56,7 @@ class MoePipeline(Pipeline, ABC):
         return h._replace(discard=discard), y._replace(discard=discard)
 
     def inputs_for(self, experts: PlannedExperts, x: Rows, tokens: int) -> Rows:
-        """x as these experts take it."""
+        """Return x as these experts take it."""
         format = experts.format.inputs
         return self.quantize(x, self.one_group(tokens), format) if format else x
 

@@ -1,4 +1,4 @@
-"""Tiles for the MoE kernels: a pure function of the layer, the batch's size class and the target."""
+"""The MoE's tiles are a pure function of the layer, the batch's size class and the target."""
 
 from dataclasses import replace
 
@@ -62,7 +62,7 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
 
 
 def has_whole_blocks(format: WeightFormat, hidden: int, intermediate: int, target: Target) -> bool:
-    """Whether `moe_prefill_matmul` takes these sizes. It is for the usual FP8 checkpoint, on a large GPU."""
+    """Return whether `moe_prefill_matmul` takes these sizes. It is for the usual FP8 checkpoint, on a large GPU."""
     whole = intermediate % BLOCK_SIDE == 0 and hidden % (2 * BLOCK_SIDE) == 0
     return whole and format.has_prefill_matmul and target.shared_bytes > 200_000
 
@@ -75,7 +75,7 @@ def choose_tiles(shape: MoeShape, target: Target, whole_blocks: bool = False) ->
 
 
 def prefill_tiles(tiles: MoeTiles, is_up: bool, pairs: int, target: Target) -> tuple[int, int, int]:
-    """For `moe_prefill_matmul`: how many of the `pairs` of blocks a program takes, its warps and its stages.
+    """Return how many of the `pairs` of blocks a program of `moe_prefill_matmul` takes, its warps and its stages.
 
     The second matmul has few steps, so a program takes several pairs, and loads the next while it stores the last.
     """
@@ -86,7 +86,7 @@ def prefill_tiles(tiles: MoeTiles, is_up: bool, pairs: int, target: Target) -> t
 
 
 def max_token_tiles(routes: int, experts: int, tile: int) -> int:
-    """The most (expert, token tile) pairs that any routing can need."""
+    """Return the most (expert, token tile) pairs that any routing can need."""
     touched = at_most(routes, experts)
     return touched + (routes - touched) // tile
 
@@ -97,7 +97,7 @@ def row_block(columns: int) -> int:
 
 
 def requantize_tiles(routes: int, columns: int, target: Target) -> tuple[int, int, int]:
-    """A program's rows, columns and warps.
+    """Return a program's rows, columns and warps.
 
     With few routes each thread should do little. With many there should be few programs, which cost 1.2 ns each.
     """

@@ -1,4 +1,4 @@
-"""The MoE stages in plain PyTorch: route, run the experts, combine."""
+"""These are the MoE's stages in plain PyTorch: route, run the experts, combine."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _CPU_BLOCK, _DEVICE_BLOCK = 2**18, 2**26
 
 
 class Inputs(NamedTuple):
-    """Rows as an expert takes them: codes with scales [rows, groups], or floats with None."""
+    """An expert takes its rows as codes with scales [rows, groups], or floats with None."""
 
     values: Tensor
     scales: Tensor | None
@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
         return cls(*format.quantize(x)) if format else cls(x.to(dtype or x.dtype), None)
 
     def repeated(self, count: int) -> "Inputs":
-        """Of a single row."""
+        """Return `count` copies of a single row."""
         return Inputs(self.values.expand(count, -1).contiguous(), self.scales)
 
     def select(self, rows: Tensor) -> "Inputs":
@@ -62,7 +62,7 @@ def _all_below(ids: Tensor, experts: int) -> bool:
 
 
 def local_experts(ids: Tensor, experts: int, expert_map: Tensor | None, active_mask: Tensor | None) -> Tensor:
-    """Each route's expert as int64, or -1."""
+    """Return each route's expert as int64, or -1."""
     ids = ids.long()
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
@@ -78,7 +78,7 @@ def count_routes(experts: Tensor, count: int) -> Tensor:
 def run_experts(
     inputs: Inputs, experts: Tensor, weights: ExpertWeights, activation: Activation, dtype: torch.dtype
 ) -> Tensor:
-    """Each route's result, [rows, top_k, hidden], and undefined where its expert is -1.
+    """Return each route's result, [rows, top_k, hidden], and undefined where its expert is -1.
 
     The routes are grouped in Python, since a decode step would notice every small tensor operation.
     """
@@ -99,7 +99,7 @@ def run_experts(
 
 
 def run_shared(x: Tensor, shared: ExpertWeights, active_mask: Tensor | None, activation: Activation) -> Tensor:
-    """The shared expert's result, and zeros for tokens that are not active."""
+    """Return the shared expert's result, and zeros for tokens that are not active."""
     experts = x.new_zeros((x.shape[0], 1), dtype=torch.int64)
     if active_mask is not None:
         experts = local_experts(experts, 1, None, active_mask)

@@ -1,4 +1,4 @@
-"""Compiling a MoE layer's kernels before serving starts."""
+"""Warming up compiles a MoE layer's kernels before serving starts."""
 
 import itertools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The tiles of the MoE's grouped matmul. The MoE chooses them for a batch, and a format adapts them to its weights."""
+"""The MoE chooses its grouped matmul's tiles for a batch, and a format adapts them to its weights."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple

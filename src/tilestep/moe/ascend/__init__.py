@@ -1,1 +1,1 @@
-"""The MoE kernels for Ascend NPUs."""
+"""These MoE kernels and stages are for Ascend NPUs."""

@@ -1,4 +1,4 @@
-"""The grouped matmul for Ascend, whose matrix core wants whole tiles: its inputs are rows that are sorted by expert."""
+"""Ascend's matrix core wants whole tiles, so its grouped matmul takes rows that are sorted by expert."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ def _find_tile(
     SEARCH_STEP: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The tile's expert, its first row, and the number of that expert's rows from there on."""
+    """Return the tile's expert, its first row, and the number of that expert's rows from there on."""
     expert, step = tile * 0, tl.full([], SEARCH_STEP, tl.int32)
     while step > 0:  # Unrolled, this takes the compiler exponential time.
         later = expert + step
@@ -51,7 +51,7 @@ def _multiply(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """The scaled fp32 product, [BLOCK_M, BLOCK_N], of `count` inputs and `num_columns` weight rows.
+    """Return the scaled fp32 product, [BLOCK_M, BLOCK_N], of `count` inputs and `num_columns` weight rows.
 
     Those start at `first`, and are ROW_STEP apart.
     """

@@ -1,4 +1,4 @@
-"""Sorting routes by expert on Ascend, with no atomics and no scattered element.
+"""These kernels sort routes by expert on Ascend, with no atomics and no scattered element.
 
 The tokens are cut into parts. One kernel counts each part's routes to each expert. From those counts the other knows
 where a part's routes go, and copies their inputs there, so that an expert's inputs are adjacent rows.
@@ -12,7 +12,7 @@ from tilestep._device.indexing import gather_int32, grid_stride_range
 
 @triton.jit
 def _below(ids: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """As int32, with -1 for whatever is not from 0 to `limit`."""
+    """Return the ids as int32, with -1 for whatever is not from 0 to `limit`."""
     return tl.where((ids >= 0) & (ids < limit), ids, -1).to(tl.int32)
 
 
@@ -25,7 +25,7 @@ def _look_up(
     NUM_EXPERTS: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tensor:
-    """The local experts of int32 `ids`, from one window of the map after another."""
+    """Return the local experts of int32 `ids`, from one window of the map after another."""
     lanes, found = tl.arange(0, WINDOW), tl.full(ids.shape, -1, tl.int32)
     for first in range(0, size, WINDOW):
         ptrs = map_ptr + tl.cast(first, tl.int64) * stride + lanes.to(tl.int64) * stride

@@ -1,4 +1,4 @@
-"""The stages that are Ascend's own. Each route's input is copied, so that an expert's rows are adjacent."""
+"""These stages are Ascend's own. They copy each route's input, so that an expert's rows are adjacent."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from tilestep.moe.tiles import max_token_tiles, row_block
 
 @dataclass(frozen=True, eq=False)
 class _Counted(Grouping):
-    """Routes that have been counted. The sort fills in what the pointers point to."""
+    """These routes have been counted. The sort fills in what the pointers point to."""
 
     tile_ends: Pointer  # Where each expert's tiles end.
     row_ends: Pointer
@@ -32,7 +32,7 @@ class AscendPipeline(MoePipeline):
     def group(
         self, routes: Routes, experts: PlannedExperts, counts: Strided | None, x: Rows | None = None
     ) -> tuple[Grouping, Rows | None]:
-        """This only counts. The grouping is filled in when `run_experts` has the rows to sort."""
+        """Only count the routes. The grouping is filled in when `run_experts` has the rows to sort."""
         num_routes, num_experts = routes.tokens * routes.top_k, experts.weights.num_experts
         block_m, (block_t, experts_block) = experts.tiles.block_m, routing_tile(num_experts, self.target)
         part_tokens = at_least(ceil_div(routes.tokens, self.target.cores), 1)

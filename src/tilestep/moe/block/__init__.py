@@ -1,1 +1,1 @@
-"""The whole MoE block: the router, the routed experts and the shared expert."""
+"""A whole MoE block is the router, the routed experts and the shared expert."""

@@ -1,4 +1,4 @@
-"""The GPU's kernels for a whole block. Each calls the kernels of several stages, with their arguments as tuples.
+"""Each of the GPU's kernels for a whole block calls those of several stages, with their arguments as tuples.
 
 A stage that needs the results of several programs is run by whichever of those finishes last. Each program adds one
 to a counter once it has stored, so no program ever waits for another, and the sums keep their order.
@@ -30,7 +30,7 @@ def moe_block_prepare(
     num_counters: tl.int32,
     PDL: tl.constexpr,
 ) -> None:
-    """`moe_prepare`, after some more work in each program. All but `prepare` are `OptionalCall`s.
+    """Run `moe_prepare`, after some more work in each program. All but `prepare` are `OptionalCall`s.
 
     For 4 tokens the grid is 1 + 4 programs. Program 0 zeroes the matmuls' counters, takes the top-k of all four tokens
     and groups their routes. Program 1 gates and lists token 0 for the shared expert, and quantises it.
@@ -55,7 +55,7 @@ def moe_block_prepare(
 
 @triton.jit
 def _is_last(arrivals_ptr: tl.tensor, counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Whether all the other `programs` that share this counter have stored. If so, their stores are visible."""
+    """Return whether all the other `programs` of this counter have stored. If so, their stores are visible."""
     tl.debug_barrier()  # One thread makes the atomic, and its release must cover the stores of all.
     last = tl.atomic_add(arrivals_ptr + counter * COUNTER_STRIDE, 1, sem="acq_rel") == programs - 1
     tl.debug_barrier()
@@ -128,7 +128,7 @@ def _run_program(matmul: "tl.tuple", requantize: "tl.tuple", combine: "tl.tuple"
 
 @triton.jit
 def moe_block_matmul(routed: "tl.tuple", shared: "tl.tuple", shared_programs: tl.int32) -> None:
-    """One projection of the shared expert and of the routed ones, each in its own format and with its own tiles.
+    """Run one projection of the shared expert and of the routed ones, each with its own format and tiles.
 
     With one token of top-8 and 16 blocks of outputs, programs 0-15 are the shared expert's and 16-143 the routed ones'.
     """

@@ -1,1 +1,1 @@
-"""The MoE kernels that run on both GPUs and Ascend NPUs."""
+"""These MoE kernels run on both GPUs and Ascend NPUs."""

@@ -1,4 +1,4 @@
-"""The kernels' side of `moe/activations.py`."""
+"""This is the kernels' side of `moe/activations.py`."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from tilestep._device.math import sigmoid
 
 @triton.jit
 def activate(z: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """`z` is the gate. For experts that are not gated it is all that there is, and `up` is None."""
+    """Activate the gate `z` and multiply by `up`, which is None for experts that are not gated."""
     if up is not None:
         z = tl.minimum(z, limit, propagate_nan=tl.PropagateNan.ALL)
         up = tl.minimum(up, limit, propagate_nan=tl.PropagateNan.ALL)

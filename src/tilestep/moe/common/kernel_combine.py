@@ -1,4 +1,4 @@
-"""Summing each token's routes: in order and in fp32, with no atomics, so the bits never depend on the batch."""
+"""The combine sums each token's routes in order and in fp32, with no atomics, so the bits never depend on the batch."""
 
 import triton
 import triton.language as tl

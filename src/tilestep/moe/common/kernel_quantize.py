@@ -1,4 +1,4 @@
-"""Symmetric quantisation of rows, to int8 or to e4m3 as the destination is."""
+"""These kernels quantise rows symmetrically, to int8 or to e4m3 as the destination is."""
 
 import triton
 import triton.language as tl

@@ -1,1 +1,1 @@
-"""The MoE kernels for NVIDIA and AMD GPUs."""
+"""These MoE kernels and stages are for NVIDIA and AMD GPUs."""

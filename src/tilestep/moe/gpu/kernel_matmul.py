@@ -1,4 +1,4 @@
-"""The grouped matmul, for every weight format. A program takes BLOCK_N rows of one expert and one tile of its routes.
+"""One grouped matmul serves every format. A program takes BLOCK_N rows of one expert and one tile of its routes.
 
 The weights are the left operand. A matrix instruction wants at least 64 rows there and takes as few as 8 columns on
 the right, so a handful of tokens wastes little.
@@ -17,7 +17,7 @@ from tilestep.moe.common.kernel_activations import activate
 def pick_tile(
     first_program: tl.tensor, max_tiles: tl.tensor, N_BLOCKS: tl.constexpr, GROUP_M: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's tile of routes and its block of weight rows.
+    """Return this program's tile of routes and its block of weight rows.
 
     With GROUP_M = 2 and two blocks, programs 0-3 take (tile, block) = (0, 0), (1, 0), (0, 1), (1, 1). Tiles of one
     expert are adjacent in the list, so the two that run side by side often share their weights.
@@ -38,7 +38,7 @@ def pick_tile(
 def read_tile(
     tiles_ptr: tl.tensor, tile: tl.tensor, num_routes: tl.tensor, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The tile's expert and its number of routes. With no list, expert 0 takes every route."""
+    """Return the tile's expert and its number of routes. With no list, expert 0 takes every route."""
     if tiles_ptr is None:
         expert_id, count = tile * 0, num_routes - tile * BLOCK_M
     else:
@@ -58,7 +58,7 @@ def read_tile_routes(tile_routes_ptr: tl.tensor, first: tl.tensor, COUNT: tl.con
 def input_rows(
     routes: tl.tensor, expert_id: tl.tensor, first_shared_route: tl.tensor, ROUTES_PER_INPUT: tl.constexpr
 ) -> tl.tensor:
-    """The row of inputs that each route reads. The shared expert's routes, if it is listed, are one to a token."""
+    """Return the row of inputs that each route reads. A shared expert that is listed has one route for each token."""
     rows = (routes.to(tl.uint32) // ROUTES_PER_INPUT).to(tl.int32)
     if first_shared_route is not None:
         rows = tl.where(expert_id < 0, routes - first_shared_route, rows)
@@ -69,7 +69,7 @@ def input_rows(
 def _weight_rows(
     block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
-    """The weight rows of a block. Past the last output they repeat it, so that loads need no mask."""
+    """Return the weight rows of a block. Past the last output they repeat it, so that loads need no mask."""
     lanes = tl.arange(0, BLOCK_N)
     if GATED:
         # With N = 512, block 0 is rows 0-7, 512-519, 8-15, 520-527 and so on. Rows that are eight apart in a tile
@@ -191,7 +191,7 @@ def moe_matmul(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """out[route] = input[route // ROUTES_PER_INPUT] . weight[expert]^T + bias[expert], and then any ACTIVATION.
+    """Store out[route] = ACTIVATION(input[route // ROUTES_PER_INPUT] . weight[expert]^T + bias[expert]).
 
     N counts outputs, so a GATED weight has 2 N rows. With N = 512, BLOCK_N = 64 and a list of 10 tiles, the grid is
     10 x 16 programs. Each multiplies 32 gate rows and their 32 up rows by its tile's routes, BLOCK_K inputs at a time,

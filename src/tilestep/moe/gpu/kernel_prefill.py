@@ -1,4 +1,4 @@
-"""The grouped matmul for many routes and weights with a scale for each square block.
+"""This grouped matmul is for many routes, and weights with a scale for each square block.
 
 Here the routes are the left operand, unlike in `kernel_matmul.py`. A thread then holds two routes, and a product meets
 one weight scale, so scaling it takes one fma for each sum. A program also holds a whole group of the first matmul's
@@ -108,7 +108,7 @@ def moe_prefill_matmul(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`moe_matmul`, where a program takes one tile of routes and PAIRS pairs of SIDE weight rows, one after another.
+    """Multiply as `moe_matmul` does. A program takes one tile of routes and PAIRS pairs of SIDE weight rows in turn.
 
     With an ACTIVATION a pair is SIDE gate rows and their up rows, and otherwise two neighbouring blocks of rows. With
     N = 512, SIDE = 128 and PAIRS = 1, a tile of w13 has 4 programs, and the second takes rows 128-255 and 640-767.

@@ -1,4 +1,4 @@
-"""Grouping routes by expert, on the device, into tiles of BLOCK_M.
+"""These kernels group routes by expert, on the device, into tiles of BLOCK_M.
 
 Route r is entry r of the flattened ids. With BLOCK_M = 2 and expert ids [1, 0, 1, 1], the tiles are (expert 0:
 route 1), (expert 1: routes 0, 2) and (expert 1: route 3). `tiles[t]` holds tile t's expert and its number of routes,
@@ -70,7 +70,7 @@ def _place_pairwise(out: "tl.tuple", routes: tl.tensor, experts: tl.tensor, NUM_
 
 @triton.jit
 def _take_positions(counters_ptr: tl.tensor, experts: tl.tensor) -> tl.tensor:
-    """Each route's position, from its expert's counter."""
+    """Return each route's position, from its expert's counter."""
     return tl.atomic_add(counters_ptr + experts * COUNTER_STRIDE, 1, mask=experts >= 0, sem="relaxed")
 
 
@@ -139,7 +139,8 @@ def moe_prepare(
 
     For 4 tokens of top-8, MAX_ROUTES is 32 and the grid is 1 + 4 programs. So few routes are compared pairwise, and
     there are no counters. With MAX_ROUTES = 0 the routes are too many for one program. It then only zeroes the
-    counters, and leaves the rest to `moe_count` and `moe_place`.
+    counters, and leaves the rest to `moe_count` and `moe_place`. The tuples are a `TokenArgs`, a `RouteArgs` and a
+    `ListArgs`.
     """
     pdl_wait_then_release(PDL)
     if tl.program_id(0) == 0:

@@ -1,4 +1,4 @@
-"""The stages that are the GPU's own. Routes are grouped into lists, and the rows of x stay where they are."""
+"""These stages are the GPU's own. They group routes into lists, and the rows of x stay where they are."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Each route as a product of a matrix and a vector, in fp32.
+"""These kernels compute each route as a product of a matrix and a vector, in fp32.
 
 A program loads all of its weights at once, and where it can, before the kernel ahead of it has ended.
 """
@@ -24,7 +24,7 @@ def _load_vector(ptr: tl.tensor, stride: tl.constexpr, matrix: "tl.tuple") -> tl
 
 @triton.jit
 def _fetch_up(matrix: "tl.tuple", expert: tl.tensor, block: tl.tensor, FORMAT: tl.constexpr) -> "tl.tuple":
-    """The gate rows of a block of outputs, and then its up rows if it has any."""
+    """Load the gate rows of a block of outputs, and then its up rows if it has any."""
     first, experts = block * matrix.BLOCK_N, expert + tl.zeros([1], tl.int32)
     rows = tl.minimum(first + tl.arange(0, matrix.BLOCK_N), matrix.N - 1)
     spread: tl.constexpr = 2 if matrix.weights.interleaved else 1
@@ -87,7 +87,7 @@ def moe_matvec_up(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """h = the activation of w13 x, times the route's weight or the shared expert's gate.
+    """Store h, the activation of w13 x times the route's weight or the shared expert's gate.
 
     With one token of top-8, 512 outputs and 4 of them to a program, program 0 counts the routes, programs 1-128 have
     the shared expert, and programs 129-256 have the first route. Two routes to one expert each read it.

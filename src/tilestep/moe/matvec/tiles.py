@@ -1,4 +1,4 @@
-"""Tiles for the kernels of a few tokens. They depend on the layer alone, so all of its small batches share them."""
+"""The matrix-vector kernels' tiles depend on the layer alone, so all of its small batches share them."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class MatvecTiles(Tiles):
 
 @dataclass(frozen=True)
 class MatvecShape:
-    """What the tiles depend on."""
+    """The tiles depend on these sizes alone."""
 
     hidden: int
     intermediate: int

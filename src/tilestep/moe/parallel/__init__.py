@@ -1,1 +1,1 @@
-"""Expert parallelism over `torch.distributed`."""
+"""Expert parallelism spreads a layer's experts over the ranks of `torch.distributed`."""

@@ -1,4 +1,4 @@
-"""Finding out that the ranks made different calls of a method that uses collectives."""
+"""These checks find out that the ranks made different calls of a method that uses collectives."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def require_one_dtype(codes: Sequence[int]) -> None:
 
 
 def compare_on_host(ranks: Ranks, rows: int | None, step: Step) -> None:
-    """Collective. `rows` is what the call's buffers are sized for, or None if they follow the tokens.
+    """Compare the ranks' calls, collectively. The buffers are sized for `rows`, or with None for the tokens.
 
     Gloo aborts the process on a message of the wrong size, so its ranks always compare first. On a device's own group
     one rank may replay a graph while another makes the call, so there the hosts meet only on request.
@@ -32,7 +32,7 @@ def compare_on_host(ranks: Ranks, rows: int | None, step: Step) -> None:
 
 
 class DtypeWatch:
-    """The same for x's dtype with no sync: each row of a packet names it, and a difference is remembered for good."""
+    """This compares x's dtype with no sync: each row of a packet names it, and a difference is remembered for good."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._different = torch.zeros(size, dtype=torch.bool, device=device)
@@ -40,7 +40,7 @@ class DtypeWatch:
 
     @classmethod
     def of(cls, ranks: Ranks, device: torch.device) -> "DtypeWatch | None":
-        """The group's own, or None if its hosts always compare."""
+        """Return the group's watch, or None if its hosts always compare."""
         if not ranks.bypass_host(device):
             return None
         if ranks.dtype_watch is None:
@@ -53,7 +53,7 @@ class DtypeWatch:
         return F.pad(packet, (0, _TAG_BYTES), value=dtype_code)
 
     def guarded(self, out: Tensor, received: Tensor, dtype_code: int) -> Tensor:
-        """`out`, as NaN from the first difference on. `received` has equally many tagged rows from each rank."""
+        """Return `out`, as NaN from the first difference on. `received` has as many tagged rows from each rank."""
         if len(received):
             self._different |= received[:: len(received) // len(self._different), -1] != dtype_code
             self._on_host.copy_(self._different, non_blocking=True)

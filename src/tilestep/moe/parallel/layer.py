@@ -1,4 +1,4 @@
-"""A MoE layer whose experts are spread over the ranks of a process group."""
+"""`ExpertParallelMoE` is a MoE layer whose experts are spread over the ranks of a process group."""
 
 from dataclasses import replace
 from numbers import Real
@@ -82,7 +82,7 @@ class ExpertParallelMoE:
 
     @property
     def last_choice(self) -> CommChoice | None:
-        """The last call's method, and the reason."""
+        """Return the last call's method, and the reason."""
         return self._last_choice
 
     def _settings(self) -> dict[str, object]:
@@ -130,7 +130,7 @@ class ExpertParallelMoE:
         log2phy: Tensor | None = None,
         max_rank_tokens: int | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """This rank's result, [tokens, hidden], and the number of routes that each of its experts served.
+        """Return this rank's result, [tokens, hidden], and the number of routes that each of its experts served.
 
         `log2phy` maps logical ids to physical ones, and is read on every call. `max_rank_tokens` is the largest token
         count on any rank, and the same on all; without it or a forced `method`, the ranks agree on it through the host.
@@ -151,7 +151,7 @@ class ExpertParallelMoE:
             return mc2.run(shard, step, rows)
 
     def warmup(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *, log2phy: Tensor | None = None) -> None:
-        """Collective. Compile what decode batches with these dtypes can need, by running padding through each size."""
+        """Compile what decode batches with these dtypes can need. All ranks call it, and run padding at each size."""
         check_step(self._shard, Step(x, topk_ids, topk_weights, None, log2phy))
         for power in range((self._max_decode_tokens - 1).bit_length() + 1):
             rows = min(2**power, self._max_decode_tokens)
@@ -166,11 +166,11 @@ class ExpertParallelMoE:
             self._watch.check()
 
     def _use(self, weights: ExpertWeights) -> None:
-        """For an engine that may have moved this rank's experts. They must keep their sizes and their format."""
+        """Take this rank's experts from an engine that may have moved them. They must keep their sizes and format."""
         self._shard = replace(self._shard, weights=weights)
 
     def _rows(self, step: Step, max_rank_tokens: int | None) -> int:
-        """The number of rows that every rank sizes this call for."""
+        """Return the number of rows that every rank sizes this call for."""
         ranks, decodes = self._shard.ranks, self._method in (CommMethod.MC2, CommMethod.FUSED_MC2)
         tokens = len(step.x)
         if max_rank_tokens is not None:

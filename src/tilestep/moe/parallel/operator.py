@@ -1,4 +1,4 @@
-"""vLLM Ascend's fused decode operator, by its own argument names."""
+"""This is vLLM Ascend's fused decode operator, with its own argument names."""
 
 import warnings
 import weakref
@@ -47,7 +47,7 @@ def dispatch_gmm_combine_decode(
     *,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Dispatch, grouped matmul, SwiGLU, grouped matmul and combine, on FUSED_MC2. Returns (out, expert_token_nums).
+    """Run dispatch, both grouped matmuls, SwiGLU and combine on FUSED_MC2, and return (out, expert_token_nums).
 
     The int8 weights are input-major, [experts, hidden, 2 * intermediate] with gate columns first and
     [experts, intermediate, hidden]: a tensor, a list of that one tensor, or a list with a tensor per expert. They run

@@ -1,4 +1,4 @@
-"""The choice among communication methods."""
+"""`select_comm_method` chooses how the ranks communicate."""
 
 import os
 from enum import Enum
@@ -24,7 +24,7 @@ class CommChoice(NamedTuple):
 
 
 def resolve_mode(fused_mode: int | None) -> int:
-    """0 never fuses, 1 fuses every batch of a small group, and 2 fuses decode batches."""
+    """Return the fused mode: 0 never fuses, 1 fuses every batch of a small group, and 2 fuses decode batches."""
     if fused_mode is not None:
         return check_int("fused_mode", fused_mode, 0, 2)
     for name in _MODE_VARIABLES:
@@ -45,7 +45,7 @@ def select_comm_method(
     peer_memory: bool = True,
     chip: str | None = None,
 ) -> CommChoice:
-    """The method for one layer and step. `num_tokens` is the largest count on any rank.
+    """Return the method for one layer and step. `num_tokens` is the largest count on any rank.
 
     `fused_mode=None` reads TILESTEP_FUSED_MC2, then VLLM_ASCEND_ENABLE_FUSED_MC2, and defaults to 0.
     """

@@ -1,4 +1,4 @@
-"""One rank's part of an expert-parallel layer, and what makes it fit the others'."""
+"""Each rank holds a shard of an expert-parallel layer, which must fit the other ranks'."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from tilestep.moe.weights import MAX_EXPERTS, ExpertWeights
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's part of a layer."""
+    """A shard is this rank's part of a layer."""
 
     ranks: Ranks
     weights: ExpertWeights  # On a shared expert's rank, that expert.
@@ -32,22 +32,22 @@ class Shard:
 
     @property
     def slots(self) -> int:
-        """A token's routes. A shared expert on other ranks is one more, of weight 1, so the sum keeps its bits."""
+        """Count a token's routes. A shared expert on other ranks is one, of weight 1, so the sum keeps its bits."""
         return self.top_k + (self.shared_ranks > 0)
 
     @property
     def shared_owner(self) -> int:
-        """The rank whose shared expert serves this rank's tokens."""
+        """Return the rank whose shared expert serves this rank's tokens."""
         return self.ranks.rank % max(self.shared_ranks, 1)
 
     @property
     def global_experts(self) -> int:
-        """How many experts like this rank's the routes are spread over, on all ranks. This sets the tiles."""
+        """Count the experts like this rank's that the routes are spread over, on all ranks. This sets the tiles."""
         return self.num_experts if self.ranks.rank >= self.shared_ranks else self.shared_ranks * self.slots
 
     @property
     def layout(self) -> dict[str, object]:
-        """What the ranks address each other by, so that all must agree on it."""
+        """Return what the ranks address each other by, on which all must agree."""
         return {
             "num_experts": self.num_experts,
             "top_k": self.top_k,

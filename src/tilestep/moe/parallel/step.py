@@ -1,4 +1,4 @@
-"""One call of an expert-parallel layer, as every method sees it."""
+"""A step is one call of an expert-parallel layer, as every method sees it."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 class Addresses(NamedTuple):
-    """Where each route goes. All three are [tokens, slots]."""
+    """These three tensors, [tokens, slots], say where each route goes."""
 
     owners: Tensor  # A rank, or -1.
     experts: Tensor  # The expert's number on that rank.
@@ -48,7 +48,7 @@ class Addresses(NamedTuple):
         return cls(owners, pad(experts, (0, 1)), pad(factors, (0, 1), value=1))
 
     def by_rank(self, size: int, rows: int) -> Tensor:
-        """[ranks, rows, slots]: each rank's own expert for each route, or -1."""
+        """Return each rank's own expert for each route, or -1, as [ranks, rows, slots]."""
         ranks = torch.arange(size, device=self.owners.device)[:, None, None]
         return pad_rows(torch.where(self.owners == ranks, self.experts, -1), rows, -1)
 

@@ -22,14 +22,14 @@ LATE, DIFFERENT = 1, 2
 
 
 class Handshake(NamedTuple):
-    """What a call's two handshakes compare, and how many seconds each may wait."""
+    """A call's two handshakes compare the ranks' tags, and each may wait for `timeout` seconds."""
 
     tag: int
     timeout: float
 
 
 def call_tag(rows: int, dtype_code: int) -> int:
-    """What the ranks must agree on, since each addresses the others' windows by it."""
+    """Return what the ranks must agree on, since each addresses the others' windows by it."""
     return (rows * len(FLOATS) + dtype_code) % (2**TAG_BITS - 3)  # The largest prime that fits.
 
 
@@ -59,7 +59,7 @@ class WindowShape:
 
     @property
     def offsets(self) -> list[int]:
-        """Where each region starts, and then the size of the window."""
+        """Return where each region starts, and then the size of the window."""
         offsets = [0]
         for dtype, count in self.regions.values():
             offsets.append(offsets[-1] + round_up(count * dtype.itemsize, 128))
@@ -67,7 +67,7 @@ class WindowShape:
 
 
 class Windows:
-    """Every rank's window, mapped into this process. Layers of one shape on one group share them."""
+    """Every rank's window is mapped into this process. Layers of one shape on one group share them."""
 
     def __init__(self, ranks: Ranks, shape: WindowShape, device: torch.device) -> None:
         self.shape = shape
@@ -90,7 +90,7 @@ class Windows:
 
     @classmethod
     def of(cls, ranks: Ranks, shape: WindowShape, device: torch.device) -> "Windows":
-        """Collective, the first time for each shape. A failure is remembered too, since trying again would sync."""
+        """The first call for each shape is collective. A failure is remembered too, since trying again would sync."""
         if (shape, device) not in ranks.windows:
             try:
                 with torch.inference_mode(False):

@@ -33,7 +33,7 @@ def plan_decode(pipeline: GpuPipeline, layer: Layer) -> None:
 
 
 def plan_batch(pipeline: GpuPipeline, layer: Layer) -> None:
-    """The top-k and the combine have too much work for the last program of another launch, and so have their own."""
+    """The top-k and the combine would be too much for a few programs of another launch, and so have their own."""
     layer = _with_shared_listed(layer.with_gate_scratch(pipeline))
     shared, shared_y = _shared_in_one_grid(layer, pipeline.target), None
     counters = new_counters(pipeline, layer, shared)

@@ -22,7 +22,7 @@ _RouteArgs = namedtuple(
 
 
 class _Matrix(NamedTuple):
-    """One projection, with N outputs of which a program takes BLOCK_N. h has a row of fp32 for each route."""
+    """A projection has N outputs, of which a program takes BLOCK_N. h has a row of fp32 for each route."""
 
     weights: WeightArgs
     h_ptr: Pointer

@@ -1,1 +1,1 @@
-"""The router, which chooses each token's experts."""
+"""The router chooses each token's experts."""

@@ -1,4 +1,4 @@
-"""The public routing function."""
+"""`route` runs a router alone."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The arguments of `route`, and what makes them valid."""
+"""This module holds the arguments of `route`, and checks them."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""The router's matmul and the shared expert's gate, for GPUs and for Ascend."""
+"""These kernels compute the router's logits and the shared expert's gate, on GPUs and on Ascend."""
 
 import triton
 import triton.language as tl
@@ -70,7 +70,7 @@ def gate_token(
     GATE_BLOCK: tl.constexpr,
     token: tl.tensor,
 ) -> None:
-    """shared_weight[token] = sigmoid(x[token] . gate)."""
+    """Store shared_weight[token] = sigmoid(x[token] . gate)."""
     lanes, token = tl.arange(0, GATE_BLOCK), tl.cast(token, tl.int64)
     acc = tl.zeros([GATE_BLOCK], tl.float32)
     for first in range(0, HIDDEN, GATE_BLOCK):

@@ -1,4 +1,4 @@
-"""From logits to each token's experts and their weights, for GPUs and for Ascend.
+"""The top-k turns logits into each token's experts and their weights, on GPUs and on Ascend.
 
 Choices are compared as int32 keys that have the floats' order. An integer maximum over a warp is one instruction on
 NVIDIA, and the lowest key is free to mark a lane that is padding, in a dropped group, or taken already. So even a
@@ -19,7 +19,7 @@ _WARP_LANES = tl.constexpr(128)  # The fp32 values that a warp loads at once.
 
 @triton.jit
 def _flip_negatives(bits: tl.tensor) -> tl.tensor:
-    """A float's bits to its key, or back."""
+    """Turn a float's bits into its key, or back."""
     return bits ^ ((bits >> 31) & _MAGNITUDE)
 
 
@@ -35,7 +35,7 @@ def _value_of(keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _best(keys: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Each row's largest key, the first lane that holds it, and a mask of that lane."""
+    """Return each row's largest key, the first lane that holds it, and a mask of that lane."""
     lanes = tl.arange(0, keys.shape[1])[None, :]
     largest = tl.max(keys, 1)
     lane = tl.min(tl.where(keys == largest[:, None], lanes, keys.shape[1]), 1)
@@ -70,7 +70,7 @@ def _load_in_pieces(
     START: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """LANES of each row's COUNT values. Loaded whole, a long row would be spread over several warps."""
+    """Load LANES of each row's COUNT values. Loaded whole, a long row would be spread over several warps."""
     if LANES <= _WARP_LANES or row_ptrs.shape[0] == 1:
         lanes = tl.arange(START, START + LANES)[None, :]
         values = tl.load(row_ptrs + lanes.to(tl.int64) * STRIDE, mask=live & (lanes < COUNT), other=0.0)
@@ -95,7 +95,7 @@ def _load_lanes(
     GROUPS_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """A value for each expert, [BLOCK_M, lanes] in fp32, with zeros in the padding and past the first `rows`."""
+    """Load a value for each expert, [BLOCK_M, lanes] in fp32, with zeros in the padding and past the first `rows`."""
     if GROUPS == 1 or GROUP_SIZE == SIZE_BLOCK:
         down = tl.arange(0, BLOCK_M)[:, None]
         values = _load_in_pieces(

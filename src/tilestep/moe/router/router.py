@@ -1,4 +1,4 @@
-"""A layer's router: its weight, and the rule by which it chooses."""
+"""A layer's router is a weight, and the rule by which it chooses."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ SCORINGS = ("softmax", "sigmoid")
 
 
 class Rule(NamedTuple):
-    """The options of a `Router` that are not tensors."""
+    """A rule holds the options of a `Router` that are not tensors."""
 
     top_k: int
     scoring: str
@@ -37,7 +37,7 @@ class Rule(NamedTuple):
 
 
 class Router(Bundle):
-    """Wraps a router's weight, [experts, hidden], without copying it. In fp32:
+    """A `Router` wraps a router's weight, [experts, hidden], without copying it. In fp32:
 
         scores = softmax or sigmoid of (x . weight^T + bias)
         choice = scores + correction_bias
@@ -72,7 +72,7 @@ class Router(Bundle):
             self._check()
 
     def to(self, device: torch.device | str | int) -> "Router":
-        """The same router on `device`. Tensors that are there already are not copied."""
+        """Return the same router on `device`. Tensors that are there already are not copied."""
         check_device(device)
         *tensors, rule = self._operands()
         return self._unchecked(*[None if tensor is None else tensor.to(device) for tensor in tensors], rule)
@@ -121,7 +121,7 @@ class Router(Bundle):
 
     @property
     def _groups(self) -> int:
-        """The number of groups that matters: where all are kept, one group of every expert chooses the same."""
+        """Count the groups that matter: where all are kept, one group of every expert chooses the same."""
         return self.num_groups if self.topk_groups < self.num_groups else 1
 
     def _check(self) -> None:
@@ -150,7 +150,7 @@ class Router(Bundle):
 
     @classmethod
     def _unchecked(cls, *operands: Any) -> "Router":
-        """From `_operands`, for a caller on a hot path. An operator checks the router whenever it makes a plan."""
+        """Rebuild a router from its `_operands`, on a hot path. An operator checks it whenever it makes a plan."""
         router = cls.__new__(cls)
         router.weight, router.bias, router.correction_bias, router._rule = operands
         return router
@@ -166,7 +166,7 @@ class Router(Bundle):
 
 
 def _checked(rule: Rule) -> Rule:
-    """The rule in plain Python values."""
+    """Return the rule in plain Python values."""
     if not isinstance(rule.scoring, str) or rule.scoring not in SCORINGS:
         raise Unsupported(f"scoring is {rule.scoring!r}; expected {' or '.join(map(repr, SCORINGS))}")
     if isinstance(rule.scale, bool) or not isinstance(rule.scale, Real):

@@ -1,4 +1,4 @@
-"""The router as kernel launches."""
+"""The router takes two launches: a matmul, and the top-k."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from tilestep.moe.tiles import size_class
 
 
 class Logits(NamedTuple):
-    """The partial sums of a router's matmul, [splits, tokens, experts]."""
+    """A router's matmul leaves these partial sums, [splits, tokens, experts]."""
 
     pointer: Pointer
     splits: int
@@ -70,7 +70,7 @@ def add_logits(pipeline: Pipeline, x: Rows, tokens: int, router: Router) -> Logi
 def select_launch(
     pipeline: Pipeline, logits: Logits, ids: Pointer, weights: Pointer, flags: Strided | None, routed_if: bool = True
 ) -> Launch:
-    """The top-k, into contiguous `ids` and `weights`, of the tokens whose flag is `routed_if`."""
+    """Return the launch that fills contiguous `ids` and `weights`, and routes the tokens whose flag is `routed_if`."""
     router, tiles, (mask, mask_stride) = logits.router, logits.tiles, optional_vector(pipeline, flags, torch.bool)
     group_size = router.num_experts // router._groups
     args = {

@@ -1,4 +1,4 @@
-"""Tiles for the router's kernels: a pure function of the layer, the batch's size class and the target."""
+"""The router's tiles are a pure function of the layer, the batch's size class and the target."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 
 @dataclass(frozen=True)
 class RouterTiles(Tiles):
-    """The names are part of the tuned table's format."""
+    """The fields' names are part of the tuned table's format."""
 
     # The matmul takes `block_m` tokens by `block_n` experts, `block_k` hidden values a step, in up to `splits` sums.
     block_m: int = tile_field(16, 256)
@@ -29,7 +29,7 @@ class RouterTiles(Tiles):
 
 @dataclass(frozen=True)
 class RouterShape:
-    """What the tiles depend on."""
+    """The tiles depend on these sizes alone."""
 
     hidden: int
     experts: int
@@ -46,7 +46,7 @@ class RouterShape:
 
 
 def default_tiles(shape: RouterShape, target: Target) -> RouterTiles:
-    """The largest tile that leaves each core a job. If the smallest does not, the sums are split."""
+    """Return the largest tile that leaves each core a job. If the smallest does not, the sums are split."""
     for block_m, block_n in ((128, 128), (64, 64), (32, 32), (16, 16)):
         jobs = ceil_div(shape.tokens, block_m) * ceil_div(shape.experts, block_n)
         if jobs >= 0.75 * target.cores and block_m <= shape.tokens:

@@ -1,4 +1,4 @@
-"""The router in plain PyTorch."""
+"""This is the router in plain PyTorch."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from tilestep.moe.router.router import Router
 
 @torch.no_grad()
 def route(x: Tensor, router: Router, active_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The ids as int64, and the weights."""
+    """Return the ids as int64, and the weights."""
     logits = project(x, router.weight)
     if router.bias is not None:
         logits += router.bias
@@ -31,18 +31,18 @@ def route(x: Tensor, router: Router, active_mask: Tensor | None) -> tuple[Tensor
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """x . weight^T in fp32. With `out`, it stays so under autocast."""
+    """Return x . weight^T in fp32. With `out`, it stays so under autocast."""
     x = x.float()
     return torch.mm(x, weight.float().t(), out=x.new_empty(0))
 
 
 def _best(values: Tensor, count: int) -> Tensor:
-    """The places of each row's largest values. `topk` would break ties in no fixed way."""
+    """Return the places of each row's largest values. `topk` would break ties in no fixed way."""
     return values.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def _experts_of_best_groups(choices: Tensor, router: Router) -> Tensor:
-    """[tokens, experts in the kept groups], in rising order."""
+    """Return the experts of each token's kept groups, in rising order."""
     size = router.num_experts // router.num_groups
     grouped = choices.unflatten(1, (router.num_groups, size))
     group_scores = grouped.amax(2) if router.correction_bias is None else grouped.topk(2).values.sum(2)

@@ -1,4 +1,4 @@
-"""A layer's expert weights: how they are laid out, checked, read from a checkpoint and addressed."""
+"""This package lays out a layer's expert weights, checks them, reads them from a checkpoint and addresses them."""
 
 from tilestep.moe.weights.expert_weights import ExpertWeights
 from tilestep.moe.weights.layout import MAX_EXPERTS, MAX_FEATURES, PROJECTIONS

@@ -1,4 +1,4 @@
-"""Banks. A bank is one tensor of every expert: a stack with the experts on its first axis, or a tensor for each."""
+"""A bank is one tensor of every expert: a stack with the experts on its first axis, or a tensor for each."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def frozen(bank: Any) -> Any:
 
 
 def first_of(bank: Any) -> Tensor:
-    """The stack, or the first expert's tensor."""
+    """Return the stack, or the first expert's tensor."""
     return bank[0] if isinstance(bank, (list, tuple)) else bank
 
 
@@ -44,7 +44,7 @@ def check_bank(
 
 
 def map_experts(function: Callable[[Tensor], Sequence[Tensor]], bank: Bank) -> list[Bank]:
-    """A bank for each result of `function`. It takes one expert at a time, so that its temporaries stay small."""
+    """Return a bank for each result of `function`, which takes one expert at a time to keep its temporaries small."""
     if not isinstance(bank, Tensor):
         return [list(parts) for parts in zip(*map(function, bank), strict=True)]
     stacks: list[Any] = []

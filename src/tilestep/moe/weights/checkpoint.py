@@ -1,4 +1,4 @@
-"""Gathering one layer's experts from a checkpoint's tensors."""
+"""`read_layer` gathers one layer's experts from a checkpoint's tensors."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _STACKED_PARTS = {"scale_inv": "weight_scale_inv", "scale": "weight_scale"}
 
 
 class _Module(NamedTuple):
-    """One projection of one expert."""
+    """A module is one projection of one expert."""
 
     name: str  # Below "experts.", such as "3.w1", or "gate_up_proj" if it is stacked.
     prefix: str  # The start of its tensors' names in errors.
@@ -41,7 +41,7 @@ class _Read(NamedTuple):
 def read_layer(
     tensors: Mapping[str, Tensor], quantization_config: Any, prefix: str | None
 ) -> tuple[Layout, list[Tensor]]:
-    """A layout and its banks. One expert is converted at a time, so that the temporaries stay small."""
+    """Return a layout and its banks. One expert is converted at a time, so that the temporaries stay small."""
     if prefix is not None and not isinstance(prefix, str):
         raise TypeError(f"prefix must be a module's name or None, got {type(prefix).__name__}")
     if prefix is not None and not (prefix := prefix.removesuffix(".")):
@@ -61,7 +61,7 @@ def read_layer(
 
 
 class _Layer:
-    """A layer in which every expert has every projection."""
+    """In this layer, every expert has every projection."""
 
     def __init__(self, found: _Found, quantization: Quantization, prefix: str | None) -> None:
         self.found, self.quantization, self.prefix = found, quantization, prefix
@@ -94,7 +94,7 @@ class _Layer:
         return _Read(module.prefix, loaded, bias)
 
     def stack(self, format: WeightFormat) -> tuple[WeightFormat, list[Tensor] | None]:
-        """The format and its banks. If a projection needs a finer format, that one and None."""
+        """Return the format and its banks or, if a projection needs a finer format, that one and None."""
         first: list[_Read] = []
         banks: list[Tensor] = []
         for expert in range(self.count):
@@ -118,7 +118,7 @@ class _Layer:
 
 
 def _sort_by_expert(tensors: Mapping[str, Tensor]) -> tuple[_Found, bool]:
-    """Also whether gate and up rows alternate."""
+    """Return the modules by projection and expert, and whether gate and up rows alternate."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a dict of tensors by name, got {type(tensors).__name__}")
     if not tensors:

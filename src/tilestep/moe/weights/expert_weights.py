@@ -1,4 +1,4 @@
-"""A layer's expert weights, used where they lie."""
+"""A layer's expert weights are used where they lie."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from tilestep.moe.weights.table import as_stacks, index_experts
 
 
 class ExpertWeights(Bundle):
-    """Wraps a layer's experts without copying them.
+    """An `ExpertWeights` wraps a layer's experts without copying them.
 
     w13 is [experts, 2 * intermediate, hidden], gate rows and then up rows, and w2 is [experts, hidden, intermediate].
     They are floats with no scales, or int8 or float8_e4m3fn with scales [experts, rows] or [experts, rows, 1]. With
@@ -82,7 +82,7 @@ class ExpertWeights(Bundle):
 
     @classmethod
     def _of(cls, layout: Layout, banks: Sequence[Any]) -> "ExpertWeights":
-        """From the tensors of `layout.bank_names`."""
+        """Wrap the tensors of `layout.bank_names`."""
         weights = cls.__new__(cls)
         weights._hold(layout, banks)
         return weights
@@ -102,7 +102,7 @@ class ExpertWeights(Bundle):
         gated: bool = True,
         interleaved: bool = False,
     ) -> "ExpertWeights":
-        """New weights from float ones, each rounded to the nearest value of `format`. Lists give lists.
+        """Return new weights from float ones, each rounded to the nearest value of `format`. Lists give lists.
 
         `group_size` is for int4 and int8 in groups, `symmetric` for int4, and `block_shape` for FP8 in blocks. The
         biases are not copied.
@@ -122,7 +122,7 @@ class ExpertWeights(Bundle):
         *,
         prefix: str | None = None,
     ) -> "ExpertWeights":
-        """One layer, from its tensors as a checkpoint names them below `experts.`, such as "3.gate_proj.weight".
+        """Read one layer from its tensors, named as in a checkpoint below `experts.`, such as "3.gate_proj.weight".
 
         `quantization_config` is config.json's. `prefix` is the experts' full name in the checkpoint, such as
         "model.layers.3.mlp.experts". It is needed where the config has rules for each module and the tensors fit more
@@ -132,7 +132,7 @@ class ExpertWeights(Bundle):
 
     @torch.no_grad()
     def _converted(self, format: WeightFormat) -> "ExpertWeights":
-        """These float weights in another format."""
+        """Return these float weights in another format."""
         parts = [
             map_experts(partial(format.quantize, matrix=self._matrix(projection)), getattr(self, projection))
             for projection in PROJECTIONS
@@ -144,7 +144,7 @@ class ExpertWeights(Bundle):
 
     @torch.no_grad()
     def dequantize(self) -> tuple[Tensor, Tensor]:
-        """w13 and w2 as new fp32 tensors, [experts, rows, hidden] and [experts, hidden, intermediate].
+        """Return w13 and w2 as new fp32 tensors, [experts, rows, hidden] and [experts, hidden, intermediate].
 
         Gate rows come first, even if they are stored interleaved.
         """
@@ -159,7 +159,7 @@ class ExpertWeights(Bundle):
         return result
 
     def to(self, device: torch.device | str | int) -> "ExpertWeights":
-        """The same weights on `device`. Those that are there already are not copied."""
+        """Return the same weights on `device`. Those that are there already are not copied."""
         check_device(device)
         return self._map(partial(tree_map_only, Tensor, lambda tensor: tensor.to(device)))
 
@@ -264,7 +264,7 @@ class ExpertWeights(Bundle):
         return dict(zip(self._layout.bank_names(), self._banks, strict=True))
 
     def _parts(self, projection: str) -> tuple[Any, ...]:
-        """The banks of "w13" or of "w2", in the order of the format's parts."""
+        """Return the banks of "w13" or of "w2", in the order of the format's parts."""
         return self._banks[PROJECTIONS.index(projection) :: len(PROJECTIONS)][: len(self._format.suffixes)]
 
     def _bias(self, projection: str) -> Any:
@@ -274,7 +274,7 @@ class ExpertWeights(Bundle):
         return [bank[expert] for bank in self._parts(projection)]
 
     def _map(self, function: Callable[[Any], Bank]) -> "ExpertWeights":
-        """Weights of the same layout, with `function` applied to each bank."""
+        """Return weights of the same layout, with `function` applied to each bank."""
         return self._of(self._layout, [function(bank) for bank in self._banks])
 
     def _operands(self) -> tuple[Any, ...]:
@@ -293,7 +293,7 @@ class ExpertWeights(Bundle):
     def _unchecked(
         cls, layout: Layout, banks: Sequence[Any], table: Tensor | None = None, summary: Sequence[int] = ()
     ) -> "ExpertWeights":
-        """For a caller on a hot path. An operator checks the weights whenever it makes a plan."""
+        """Wrap banks on a hot path. An operator checks the weights whenever it makes a plan."""
         weights = cls.__new__(cls)
         weights._layout, weights._banks, weights._table, weights._summary = layout, tuple(banks), table, tuple(summary)
         return weights

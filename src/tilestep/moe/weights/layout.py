@@ -1,4 +1,4 @@
-"""Which tensors make up a layer, and what makes them fit each other."""
+"""A layout says which tensors make up a layer, and checks that they fit each other."""
 
 import importlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _PLAIN_NPU_FORMATS = {0, 2, 30}  # NCHW, ND and NCDHW.
 
 
 class Layout(NamedTuple):
-    """All that a layer's tensors do not say about themselves."""
+    """A layout holds all that a layer's tensors do not say about themselves."""
 
     format: WeightFormat
     gated: bool = True
@@ -26,12 +26,12 @@ class Layout(NamedTuple):
     biased: bool = False
 
     def bank_names(self) -> list[str]:  # torch 2.7 cannot trace a NamedTuple's property.
-        """The layer's tensors, in the order in which `ExpertWeights` holds them."""
+        """Name the layer's tensors, in the order in which `ExpertWeights` holds them."""
         suffixes = [*self.format.suffixes, *["_bias"] * self.biased]
         return [projection + suffix for suffix in suffixes for projection in PROJECTIONS]
 
     def matrices(self, rows: int, hidden: int) -> tuple[Matrix, Matrix]:
-        """w13 and w2, from the number of rows of each."""
+        """Return w13 and w2 as matrices, from the number of rows of each."""
         return Matrix(rows, hidden, self.gated, self.interleaved), Matrix(hidden, rows // 2 if self.gated else rows)
 
     def check(self, banks: Sequence[Any]) -> None:
@@ -63,7 +63,7 @@ class Layout(NamedTuple):
 
 
 def check_codes(w13: Any, dtypes: Sequence[torch.dtype]) -> int:
-    """What must hold before anything else can be told. Returns the number of experts."""
+    """Check w13, from which all else is told, and return the number of experts."""
     check_bank("w13", w13, dtypes, [("2 * intermediate", "hidden")])
     return check_int(
         "the number of experts in w13", len(w13) if isinstance(w13, tuple) else w13.shape[0], 1, MAX_EXPERTS

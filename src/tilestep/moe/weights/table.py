@@ -1,4 +1,4 @@
-"""How the kernels find experts that each have a tensor of their own."""
+"""The kernels use a table to find experts that each have a tensor of their own."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from tilestep._runtime.plans import ALIGNMENT
 
 
 def index_experts(banks: Sequence[Any], device: torch.device) -> tuple[Tensor, tuple[int, ...]]:
-    """The device table [banks, experts, (address, row stride, column stride)], and what a plan may assume of it.
+    """Return the device table [banks, experts, (address, row stride, column stride)], and what a plan may assume.
 
     That is the number of experts and then, for each bank, the two strides that its experts share and whether all their
     addresses are aligned.
@@ -27,7 +27,7 @@ def index_experts(banks: Sequence[Any], device: torch.device) -> tuple[Tensor, t
 
 
 def as_stacks(specs: Sequence[Any], banks: Sequence[Any], summary: Sequence[int] | None) -> list[Any]:
-    """For a planner, each bank as a stand-in for a stack, which is `aligned` only if every expert is."""
+    """Return each bank as a planner's stand-in for a stack, which is `aligned` only if every expert is."""
     stacks = []
     for index, (spec, bank) in enumerate(zip(specs, banks, strict=True)):
         if summary is None:

@@ -1,4 +1,4 @@
-"""The kernels that FUSED_MC2 adds to the single-device stages. `methods/fused.py` has the protocol."""
+"""FUSED_MC2 adds these kernels to the single-device stages. `methods/fused.py` has the protocol."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""One round of FUSED_MC2 as a pipeline: the single-device stages, with a send and two handshakes."""
+"""One round of FUSED_MC2 is one pipeline: the single-device stages, with a send and two handshakes."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from tilestep.moe.weights import ExpertWeights
 
 
 class _Settings(NamedTuple):
-    """What the plan needs of a `Shard`, which holds tensors and so cannot be part of a signature."""
+    """The plan needs this much of a `Shard`, which holds tensors and so cannot be part of a signature."""
 
     rank: int
     world_size: int

@@ -1,1 +1,1 @@
-"""The four ways in which ranks exchange tokens, and the steps that they share."""
+"""Ranks exchange tokens in one of four ways, which share some steps."""

@@ -1,4 +1,4 @@
-"""The single-device stages, one at a time and on either back end, for methods that communicate between them."""
+"""These functions run one stage at a time, on any back end, for methods that communicate between the stages."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from tilestep.moe.weights import ExpertWeights
 
 
 def quantize(shard: Shard, x: Tensor, weights: ExpertWeights) -> Inputs:
-    """The rows of x as `weights` takes them."""
+    """Return the rows of x as `weights` takes them."""
     if shard.backend == "torch" or (format := weights._format.inputs) is None:
         return Inputs.of(x, weights)
     from tilestep.moe.parallel.methods import launchers
@@ -22,7 +22,7 @@ def quantize(shard: Shard, x: Tensor, weights: ExpertWeights) -> Inputs:
 def run_experts(
     shard: Shard, inputs: Inputs, experts: Tensor, weights: ExpertWeights, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Each route's result, [rows, slots, hidden] and undefined where its expert is -1, and each expert's count."""
+    """Return each route's result, [rows, slots, hidden] and undefined for expert -1, and each expert's count."""
     if shard.backend == "torch":
         y = torch_backend.run_experts(inputs, experts, weights, shard.activation, dtype)
         return y, torch_backend.count_routes(experts, weights.num_experts)

@@ -27,7 +27,7 @@ _POLL_SECONDS = 5e-5
 
 
 def obstacle(ranks: Ranks, device: torch.device, backend: str) -> str | None:
-    """Why these ranks cannot fuse, as far as that is known without mapping any memory."""
+    """Return why these ranks cannot fuse, as far as that is known without mapping any memory."""
     target = kernel_target(backend, device)
     if not ranks.on_one_host:
         return "the ranks are on different hosts"
@@ -44,7 +44,7 @@ def serves(weights: ExpertWeights) -> bool:
 
 
 def open_windows(shard: Shard, capacity: int) -> Windows:
-    """Collective. Raises NoPeerMemory on every rank or on none."""
+    """Map the windows, collectively. It raises NoPeerMemory on every rank or on none."""
     if reason := obstacle(shard.ranks, shard.weights.device, shard.backend):
         raise NoPeerMemory(reason)
     format: Any = shard.weights._format.inputs

@@ -1,4 +1,4 @@
-"""Each MoE stage as an operator of its own, for the methods that communicate between the stages."""
+"""Here each MoE stage is an operator of its own, for the methods that communicate between the stages."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from tilestep.moe.weights import ExpertWeights
 
 
 def dense(tensor: Any) -> Any:
-    """The tensor as `Rows.packed` needs it, copied if it must be. None stays None."""
+    """Return the tensor as `Rows.packed` needs it, copied if it must be. None stays None."""
     if tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""MC2: separate steps over fixed-size buffers, so that nothing is read on the host."""
+"""MC2 runs separate steps over fixed-size buffers, so that nothing is read on the host."""
 
 import torch
 from torch import Tensor

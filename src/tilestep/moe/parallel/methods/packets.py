@@ -1,4 +1,4 @@
-"""Several tensors with a row per token, as one byte matrix, so that one collective carries them all."""
+"""A packet joins several tensors with a row per token into one byte matrix, so that one collective carries them all."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def unpack(packet: Tensor, like: Sequence[Tensor | None]) -> list[Any]:
-    """The parts again, with the dtypes and row lengths of `like`."""
+    """Return the parts again, with the dtypes and row lengths of `like`."""
     parts: list[Tensor | None] = []
     for model in like:
         width = 0 if model is None else model.shape[-1] * model.element_size()
