@@ -117,8 +117,9 @@ def add_up_matmul(pipeline: GpuPipeline, buffers: list[Buffers], counters: Count
     matmuls = _in_one_grid([pipeline.matmul_launch(b.inputs, b.grouping, b.experts, "w13", b.h) for b in buffers])
     programs, first_counter = [], 0
     for (experts, grouping, _, h, quantized, _), matmul in zip(buffers, matmuls, strict=True):
-        requantize, block, tokens = None, row_block(h.columns), size_class(grouping.num_routes // grouping.top_k)
+        requantize = None
         if quantized and experts.format.inputs:
+            block, tokens = row_block(h.columns), size_class(grouping.num_routes // grouping.top_k)
             args = {
                 "arrivals_ptr": counters.pointer,
                 "first_counter": first_counter,
