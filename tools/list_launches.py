@@ -6,7 +6,7 @@
 
 The cases are those of `tilestep check` and `tilestep bench`, and the benchmarks' MoE layers in every format and size
 class. Sizes are printed as expressions of the call's sizes, so a line stands for a whole size class. Arguments are
-printed in order, with their tuples flattened and without names, so renaming or grouping them changes no line.
+printed in order, with their tuples flattened and without their parameters' names, so renaming those changes no line.
 """
 
 import argparse
@@ -23,7 +23,8 @@ from unittest import mock
 import torch
 
 from tilestep import BackendError, CommMethod, ExpertWeights
-from tilestep._core.sizes import Size
+from tilestep._core.sizes import Size, TensorSpec
+from tilestep._runtime import operator
 from tilestep._runtime.compiler import compile_launch
 from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, pointers_in
 from tilestep._runtime.pipeline import Pipeline
@@ -140,9 +141,9 @@ def cases(target: Target) -> Iterator[tuple[str, Callable[[str], None]]]:
 def show(value: Any) -> str:
     """Spell one value. A long expression becomes its value in this call, and a hash of its text."""
     if isinstance(value, Size):
-        return value.text.replace(" ", "") if len(value.text) <= 40 else f"{value!r}#{digest(value.text)[:6]}"
+        return value.text.replace(" ", "") if len(value.text) <= 60 else f"{value!r}#{digest(value.text)[:6]}"
     if isinstance(value, Pointer):
-        place = f"operand{value.operand}" if value.operand is not None else f"scratch@{show(value.offset)}"
+        place = value.operand or f"scratch@{show(value.offset)}"
         return f"{place}:{str(value.dtype).removeprefix('torch.')}{':aligned' * value.aligned}"
     return f"{show(value.value)}:x{value.of}" if isinstance(value, Multiple) else repr(value)
 
@@ -172,7 +173,7 @@ def values_of(launch: Launch, compiled_in: bool) -> list[str]:
 def describe(launch: Launch, order: Callable[[list[str]], list[str]]) -> str:
     options = {field.name: getattr(launch, field.name) for field in fields(launch) if field.default is not MISSING}
     options["wait"] = launch.wait.value
-    options["early"] = [[show(pointer) for pointer in pointers_in(kind)] for kind in launch.early]
+    options["early"] = [sorted(map(show, pointers_in(kind))) for kind in launch.early]
     arguments, constants = (" ".join(order(values_of(launch, compiled_in))) for compiled_in in (False, True))
     settings = " ".join(f"{name}={value}" for name, value in options.items() if value)
     grid = ",".join(map(show, launch.grid))
@@ -199,9 +200,35 @@ def describe_code(launch: Launch, target: Target) -> str:
 
 
 def plan(run: Callable[[str], None], target: Target) -> list[Pipeline]:
-    """Return the pipelines that a case plans. None of them is compiled or run."""
+    """Return the pipelines that a case plans. None of them is compiled or run.
+
+    A call's tensors and sizes are named after its fields, so that a new order of those fields changes no line.
+    """
     pipelines: list[Pipeline] = []
-    with assume(target), mock.patch.object(Pipeline, "build", lambda one: pipelines.append(one) or (lambda *_: None)):
+    operators: list[Any] = []
+    make_plan, stand_ins = operator.Operator._make_plan, operator.stand_ins
+
+    def named_stand_ins(*arguments: Any) -> list[Any]:
+        specs = stand_ins(*arguments)
+        names = [*operators[-1]._fields, *(f"bundled{index}" for index in range(len(specs)))]
+        for position, (name, spec) in enumerate(zip(names, specs, strict=False)):
+            if isinstance(spec, Size):
+                spec.text = name
+            elif isinstance(spec, TensorSpec):
+                specs[position] = replace(spec, operand=name)
+                for kind, axis in product(("shape", "strides"), range(spec.dim())):
+                    if isinstance(size := getattr(spec, kind)[axis], Size):
+                        size.text = f"{name}.{kind}[{axis}]"
+        return specs
+
+    with (
+        assume(target),
+        mock.patch.object(
+            operator.Operator, "_make_plan", lambda *given: operators.append(given[0]) or make_plan(*given)
+        ),
+        mock.patch.multiple(operator, stand_ins=named_stand_ins, overlap_check=lambda *_: lambda *_: None),
+        mock.patch.object(Pipeline, "build", lambda one: pipelines.append(one) or (lambda *_: None)),
+    ):
         run("ascend" if target.ascend else "triton")
     return pipelines
 
