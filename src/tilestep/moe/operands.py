@@ -1,4 +1,4 @@
-"""What passes between the MoE stages: tensors as pointers and strides."""
+"""Tensors pass between the MoE's stages as pointers and strides."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilestep._core.intmath import next_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Fixed, Multiple, Pointer, pointer, stride_of
+from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.rows import fast_stride
 from tilestep._runtime.target import Target
 from tilestep.formats.base import WeightFormat
+from tilestep.formats.matmul.moe_tiles import MoeShape, MoeTiles
 from tilestep.formats.matmul.operands import PartArgs, WeightArgs
 from tilestep.moe.activations import Activation
-from tilestep.moe.tiles import MoeShape, MoeTiles, choose_tiles, has_whole_blocks, size_class
+from tilestep.moe.tiles import choose_tiles, has_whole_blocks, size_class
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 from tilestep.moe.weights.banks import first_of
 
@@ -34,14 +36,14 @@ class Strided(NamedTuple):
 
 
 def optional_vector(pipeline: Pipeline, vector: Strided | None, dtype: torch.dtype) -> tuple[Pointer, int]:
-    """A pointer and a stride, which is -1 for a vector that is absent. Both cases then share one kernel."""
+    """Return a pointer and a stride, which is -1 for a vector that is absent. Both cases then share one kernel."""
     if vector is None:
         return pipeline.scratch(dtype, 1, aligned=False), -1
     return vector.pointer, vector.strides[0]
 
 
 class Rows(NamedTuple):
-    """A matrix with contiguous rows, which start on aligned addresses if their length allows it."""
+    """This matrix has contiguous rows, which start on aligned addresses if their length allows it."""
 
     pointer: Pointer
     stride: int
@@ -55,16 +57,16 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Tensor, scales: Tensor | None = None) -> "Rows":
-        """From a matrix that `has_fast_rows`."""
+        """Describe a matrix that `has_fast_rows`."""
         return cls(pointer(matrix, aligned=True), stride_of(matrix), exact(matrix.shape[1]), pointer(scales, True))
 
     @classmethod
     def packed(cls, tensor: Tensor, columns: int, scales: Tensor | None = None) -> "Rows":
-        """From a contiguous and aligned tensor of any shape."""
+        """Describe a contiguous and aligned tensor of any shape."""
         return cls(pointer(tensor, aligned=True), columns, columns, pointer(scales, aligned=True))
 
     def from_row(self, first: int) -> "Rows":
-        """The later rows of a matrix in scratch."""
+        """Return the later rows of a matrix in scratch."""
         whole, row_bytes = self.pointer, self.stride * self.pointer.dtype.itemsize
         place: Any = {"offset": whole.offset + first * row_bytes, "nbytes": whole.nbytes - first * row_bytes}
         return self._replace(pointer=replace(whole, aligned=row_bytes % ALIGNMENT == 0, **place))
@@ -74,8 +76,24 @@ class Rows(NamedTuple):
         return fast_stride(self.stride, self.columns, self.pointer.dtype)
 
 
+class RouteArgs(NamedTuple):
+    """`read_routes` takes a batch's `Routes` in this form. A negative `mask_stride` means that there is no mask."""
+
+    ids_ptr: Pointer
+    map_ptr: Pointer | None
+    mask_ptr: Pointer
+    num_routes: Typed
+    token_stride: int
+    slot_stride: int
+    map_stride: int
+    map_size: int
+    mask_stride: int
+    NUM_EXPERTS: Fixed
+    TOP_K: Fixed
+
+
 class Routes(NamedTuple):
-    """The ids, [tokens, top_k], and what turns them into local experts. A route is one token's choice of one expert."""
+    """A route is one token's choice of one expert. The mask and the map make `ids`, [tokens, top_k], local."""
 
     tokens: int
     top_k: int
@@ -84,10 +102,18 @@ class Routes(NamedTuple):
     expert_map: Strided | None = None
     map_size: int = 0
 
+    def args(self, pipeline: Pipeline, num_experts: int) -> RouteArgs:
+        map_ptr, (map_stride,) = self.expert_map or (None, (0,))
+        mask_ptr, mask_stride = optional_vector(pipeline, self.mask, torch.bool)
+        return RouteArgs(
+            self.ids.pointer, map_ptr, mask_ptr, Typed(self.tokens * self.top_k, "i32"), self.ids.strides[0],
+            self.ids.strides[1], map_stride, self.map_size, mask_stride, Fixed(num_experts), Fixed(self.top_k),
+        )  # fmt: skip
+
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    """Routes that are grouped into tiles, each of one expert. In this base class all go to expert 0, in order."""
+    """These routes are grouped into tiles, each of one expert. In this base class all go to expert 0, in order."""
 
     num_routes: int
     top_k: int
@@ -108,7 +134,7 @@ def suits_prefill_kernel(weights: ExpertWeights, target: Target) -> bool:
 
 @dataclass(frozen=True)
 class PlannedExperts:
-    """A layer's weights and activation, with the tiles for this size class."""
+    """The stages take a layer's weights and activation with the tiles for this size class."""
 
     weights: ExpertWeights
     activation: Activation
@@ -141,7 +167,7 @@ class PlannedExperts:
         return self.format.bits(first_of(self.weights.w13))
 
     def with_shared(self, shared: "PlannedExperts") -> "PlannedExperts | None":
-        """These experts and the shared one, if that differs from them only in its address."""
+        """Return these experts with the shared one as expert -1, if it differs from them only in its address."""
 
         def traits(experts: PlannedExperts) -> Any:
             weights = experts.weights
@@ -153,7 +179,7 @@ class PlannedExperts:
         return replace(self, shared=shared) if stacked and traits(self) == traits(shared) else None
 
     def weight_args(self, projection: str) -> WeightArgs:
-        """Where the tensors of "w13" or "w2" lie."""
+        """Return where the tensors of "w13" or "w2" lie."""
         matrix, parts = self.weights._matrix(projection), [self._part(projection + end) for end in self.format.suffixes]
         gate_rows = matrix.n // 2 if matrix.gated else 0
         return WeightArgs(tuple(parts), pointer(self.weights._table), Fixed(gate_rows), Fixed(matrix.interleaved))
@@ -171,3 +197,38 @@ class PlannedExperts:
             self.shared._part(name).ptr if self.shared else Fixed(0),
             *map(Fixed, constants),
         )
+
+
+class Layer(NamedTuple):
+    """A regime is given one call of `fused_moe` or `moe_block` in this form."""
+
+    x: Rows
+    routes: Routes
+    topk_weights: Strided
+    routed: PlannedExperts
+    shared: PlannedExperts | None
+    out: Rows
+    counts: Strided | None
+    shared_weight: Strided | None = None
+    # Only `moe_block` has these two. The regime must run the top-k, which fills the ids and `topk_weights`, and must
+    # multiply the shared expert's result by sigmoid(x . shared_gate).
+    select: Launch | None = None
+    shared_gate: Tensor | None = None
+
+    def with_gate_scratch(self, pipeline: Pipeline) -> "Layer":
+        """Return the layer with room for its gate's results as `shared_weight`, if it has a gate."""
+        if self.shared_gate is None:
+            return self
+        return self._replace(shared_weight=Strided(pipeline.scratch(torch.float32, self.routes.tokens), (1,)))
+
+    def gate_args(self) -> dict[str, Any]:
+        """Return the arguments of `gate_token`."""
+        return {
+            "x_ptr": self.x.pointer,
+            "x_stride": self.x.stride_argument,
+            "gate_ptr": pointer(self.shared_gate, is_aligned(self.shared_gate)),
+            "shared_weight_ptr": self.shared_weight and self.shared_weight.pointer,
+            "GATE_STRIDE": stride_of(self.shared_gate, -1),
+            "HIDDEN": self.x.columns,
+            "GATE_BLOCK": min(next_pow2(self.x.columns), 2048),
+        }

@@ -1,4 +1,4 @@
-"""The MoE's stages as kernel launches. They work on pointers, so that any layer can string together those it needs."""
+"""Each MoE stage adds kernel launches to a pipeline. Stages work on pointers, so a regime can chain those it needs."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -11,7 +11,7 @@ from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep.formats.inputs import InputFormat
 from tilestep.moe.common.kernel_combine import moe_combine
 from tilestep.moe.common.kernel_quantize import moe_requantize
-from tilestep.moe.operands import Grouping, PlannedExperts, Routes, Rows, Strided, optional_vector
+from tilestep.moe.operands import Grouping, Layer, PlannedExperts, Routes, Rows, Strided, optional_vector
 from tilestep.moe.tiles import combine_block, requantize_tiles, size_class
 
 
@@ -24,24 +24,6 @@ class MoePipeline(Pipeline, ABC):
 
     def quantized_rows(self, format: InputFormat, rows: int, columns: int) -> Rows:
         return self.scratch_rows(format.dtype, rows, columns, format.groups(columns))
-
-    def route_args(self, routes: Routes, num_experts: int) -> dict[str, Any]:
-        """The arguments of `read_routes`."""
-        mask, mask_stride = optional_vector(self, routes.mask, torch.bool)
-        return {
-            "ids_ptr": routes.ids.pointer,
-            "token_stride": routes.ids.strides[0],
-            "slot_stride": routes.ids.strides[1],
-            "map_ptr": routes.expert_map and routes.expert_map.pointer,
-            "map_stride": routes.expert_map.strides[0] if routes.expert_map else 0,
-            "map_size": routes.map_size,
-            "mask_ptr": mask,
-            "mask_stride": mask_stride,
-            "num_routes": routes.tokens * routes.top_k,
-            "NUM_EXPERTS": num_experts,
-            "TOP_K": routes.top_k,
-            "PDL": self.target.supports_pdl,
-        }
 
     @abstractmethod
     def group(
@@ -56,7 +38,7 @@ class MoePipeline(Pipeline, ABC):
     def run_experts(
         self, inputs: Rows, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
     ) -> Rows:
-        """Each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
+        """Return each route's result, [routes, hidden]. The rows of routes with no local expert are left unwritten."""
         h, y = self.results_of(grouping, experts, dtype, out)
         self._matmul(inputs, grouping, experts, "w13", h)
         format = experts.format.inputs
@@ -66,7 +48,7 @@ class MoePipeline(Pipeline, ABC):
     def results_of(
         self, grouping: Grouping, experts: PlannedExperts, dtype: torch.dtype, out: Rows | None = None
     ) -> tuple[Rows, Rows]:
-        """Where the two matmuls store. The first's results are fp32 if they are to be quantised."""
+        """Return where the two matmuls store. The first's results are fp32 if they are to be quantised."""
         weights, routes = experts.weights, grouping.all_routes
         h = self.scratch_rows(torch.float32 if experts.format.inputs else dtype, routes, weights.intermediate_size)
         y = out or self.scratch_rows(dtype, routes, weights.hidden_size)
@@ -74,7 +56,7 @@ class MoePipeline(Pipeline, ABC):
         return h._replace(discard=discard), y._replace(discard=discard)
 
     def inputs_for(self, experts: PlannedExperts, x: Rows, tokens: int) -> Rows:
-        """x as these experts take it."""
+        """Return x as these experts take it."""
         format = experts.format.inputs
         return self.quantize(x, self.one_group(tokens), format) if format else x
 
@@ -96,7 +78,6 @@ class MoePipeline(Pipeline, ABC):
             "num_routes": grouping.num_routes,
             "limit": experts.activation.limit,
             "N": out.columns,
-            "K": inputs.columns,
             "ACTIVATION": experts.activation.name if projection == "w13" else None,
             "GATED": experts.weights._matrix(projection).gated,
             "BLOCK_M": experts.tiles.block_m,
@@ -117,7 +98,7 @@ class MoePipeline(Pipeline, ABC):
             "COLUMNS": h.columns,
             "GROUP_SIZE": format.group_size,
             "num_routes": grouping.num_routes,
-            "ROWS": rows,
+            "BLOCK_M": rows,
             "BLOCK": block,
             "DISCARD": h.discard,
             "PDL": self.target.supports_pdl,
@@ -129,6 +110,12 @@ class MoePipeline(Pipeline, ABC):
             )
         )
         return out
+
+    def final_launch(self, layer: Layer, grouping: Grouping, y: Rows, shared_y: Rows | None) -> Launch:
+        """Return the combine that writes a layer's `out`. A shared expert that is listed has the last rows of y."""
+        shared_y, routes = y.from_row(grouping.num_routes) if layer.routed.shared else shared_y, layer.routes
+        rest = (routes.tokens, routes.top_k), layer.out, shared_y, routes.mask, layer.shared_weight
+        return self.combine_launch(y, grouping.route_experts, layer.topk_weights, *rest)
 
     def combine_launch(
         self,

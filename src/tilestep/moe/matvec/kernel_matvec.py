@@ -1,4 +1,4 @@
-"""Each route as a product of a matrix and a vector, in fp32.
+"""These kernels compute each route as a product of a matrix and a vector, in fp32.
 
 A program loads all of its weights at once, and where it can, before the kernel ahead of it has ended.
 """
@@ -17,14 +17,6 @@ _COUNT_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
-def _experts_of(routes: "tl.tuple", numbers: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
-    return read_routes(
-        routes.ids_ptr, routes.token_stride, routes.slot_stride, routes.map_ptr, routes.map_stride, routes.map_size,
-        routes.mask_ptr, routes.mask_stride, numbers, routes.num_routes, routes.NUM_EXPERTS, routes.TOP_K, EARLY,
-    )  # fmt: skip
-
-
-@triton.jit
 def _load_vector(ptr: tl.tensor, stride: tl.constexpr, matrix: "tl.tuple") -> tl.tensor:
     columns = tl.arange(0, matrix.BLOCK_K)[None, :]
     return tl.load(ptr + columns.to(tl.int64) * stride, mask=columns < matrix.K, other=0.0).to(tl.float32)
@@ -32,9 +24,9 @@ def _load_vector(ptr: tl.tensor, stride: tl.constexpr, matrix: "tl.tuple") -> tl
 
 @triton.jit
 def _fetch_up(matrix: "tl.tuple", expert: tl.tensor, block: tl.tensor, FORMAT: tl.constexpr) -> "tl.tuple":
-    """The gate rows of a block of outputs, and then its up rows if it has any."""
-    first, experts = block * matrix.ROWS, expert + tl.zeros([1], tl.int32)
-    rows = tl.minimum(first + tl.arange(0, matrix.ROWS), matrix.N - 1)
+    """Load the gate rows of a block of outputs, and then its up rows if it has any."""
+    first, experts = block * matrix.BLOCK_N, expert + tl.zeros([1], tl.int32)
+    rows = tl.minimum(first + tl.arange(0, matrix.BLOCK_N), matrix.N - 1)
     spread: tl.constexpr = 2 if matrix.weights.interleaved else 1
     apart: tl.constexpr = 1 if matrix.weights.interleaved else matrix.weights.gate_rows
     fetched: tl.tuple = (fetch_rows(matrix, experts, first * spread, rows * spread, FORMAT),)
@@ -58,7 +50,7 @@ def _store_up(
 ) -> None:
     up = multiply_rows(fetched[1], x, FORMAT) if matrix.weights.gate_rows > 0 else None
     h = activate(multiply_rows(fetched[0], x, FORMAT), up, limit, ACTIVATION, PTX) * factor
-    columns = block * matrix.ROWS + tl.arange(0, matrix.ROWS)
+    columns = block * matrix.BLOCK_N + tl.arange(0, matrix.BLOCK_N)
     tl.store(matrix.h_ptr + route * matrix.N + columns, h, mask=columns < matrix.N)
 
 
@@ -69,7 +61,7 @@ def _count_routes(routes: "tl.tuple", counts_ptr: tl.tensor, counts_stride: tl.t
         tl.store(counts_ptr + (first + lanes).to(tl.int64) * counts_stride, 0, mask=first + lanes < routes.NUM_EXPERTS)
     tl.debug_barrier()
     for first in range(0, routes.num_routes, _COUNT_BLOCK):
-        experts = _experts_of(routes, first + lanes, False)
+        experts = read_routes(routes, first + lanes)
         tl.atomic_add(counts_ptr + experts.to(tl.int64) * counts_stride, 1, mask=experts >= 0, sem="relaxed")
 
 
@@ -95,7 +87,7 @@ def moe_matvec_up(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """h = the activation of w13 x, times the route's weight or the shared expert's gate.
+    """Store h, the activation of w13 x times the route's weight or the shared expert's gate.
 
     With one token of top-8, 512 outputs and 4 of them to a program, program 0 counts the routes, programs 1-128 have
     the shared expert, and programs 129-256 have the first route. Two routes to one expert each read it.
@@ -108,7 +100,7 @@ def moe_matvec_up(
         return
 
     if SHARED_FORMAT is not None:
-        shared_programs = num_tokens * ((shared.N + shared.ROWS - 1) // shared.ROWS)
+        shared_programs = num_tokens * ((shared.N + shared.BLOCK_N - 1) // shared.BLOCK_N)
         if program < shared_programs:
             row, part = program % num_tokens, program // num_tokens
             rows = _fetch_up(shared, 0, part, SHARED_FORMAT)
@@ -121,9 +113,9 @@ def moe_matvec_up(
         program -= shared_programs
 
     pdl_wait_then_release(PDL)
-    blocks: tl.constexpr = (routed.N + routed.ROWS - 1) // routed.ROWS
+    blocks: tl.constexpr = (routed.N + routed.BLOCK_N - 1) // routed.BLOCK_N
     route, block = program // blocks, program % blocks
-    token, slot, expert = route // routes.TOP_K, route % routes.TOP_K, _experts_of(routes, route, False)
+    token, slot, expert = route // routes.TOP_K, route % routes.TOP_K, read_routes(routes, route)
     if expert >= 0:
         fetched = _fetch_up(routed, expert, block, FORMAT)
         x = _load_vector(x_ptr + token * x_stride, 1, routed)
@@ -157,14 +149,14 @@ def moe_matvec_down(
     With two tokens and 8 outputs to a program, program 3 has outputs 8-15 of token 1. It takes the token's routes in
     powers of two: 10 routes as 2 and 8. The kernel before it has seen the ids complete, so they may be read early.
     """
-    token, first = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens * routed.ROWS
-    columns = first + tl.arange(0, routed.ROWS)
+    token, first = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens * routed.BLOCK_N
+    columns = first + tl.arange(0, routed.BLOCK_N)
     rows = tl.minimum(columns, routed.N - 1)
     pieces: tl.tuple = ()
     for bit in tl.static_range(6):
         if routes.TOP_K >> bit & 1:
             numbers = token * routes.TOP_K + routes.TOP_K % (1 << bit) + tl.arange(0, 1 << bit)
-            experts = _experts_of(routes, numbers, True)
+            experts = read_routes(routes, numbers, True)
             pieces += ((numbers, experts, fetch_rows(routed, experts, first, rows, FORMAT)),)
     if SHARED_FORMAT is not None:
         active = load_index(routes.mask_ptr, token, routes.mask_stride, routes.mask_stride >= 0, 1, True) != 0
@@ -174,7 +166,7 @@ def moe_matvec_down(
     inputs: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         inputs += (_load_h(routed, pieces[i][0], pieces[i][1]),)
-    y = tl.zeros([routed.ROWS], tl.float32)
+    y = tl.zeros([routed.BLOCK_N], tl.float32)
     if SHARED_FORMAT is not None:
         y = multiply_rows(fetched, _load_h(shared, token + tl.zeros([1], tl.int32), own), SHARED_FORMAT)
         if shared_weight_ptr is not None:

@@ -1,4 +1,4 @@
-"""vLLM Ascend's fused decode operator, by its own argument names."""
+"""This is vLLM Ascend's fused decode operator, with its own argument names."""
 
 import warnings
 import weakref
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._comm.peer_memory import NoPeerMemory
+from tilestep._comm.ranks import Ranks
 from tilestep._core.checks import FLOATS, check_int
 from tilestep._runtime.target import choose_backend
 from tilestep.formats import FORMATS
@@ -15,10 +17,8 @@ from tilestep.moe import arguments
 from tilestep.moe.activations import Activation
 from tilestep.moe.parallel.agreement import DtypeWatch
 from tilestep.moe.parallel.methods import fused, mc2
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import Shard, require_agreement
 from tilestep.moe.parallel.step import Step, check_step
-from tilestep.moe.parallel.windows import NoPeerMemory
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.banks import Bank
 
@@ -47,7 +47,7 @@ def dispatch_gmm_combine_decode(
     *,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Dispatch, grouped matmul, SwiGLU, grouped matmul and combine, on FUSED_MC2. Returns (out, expert_token_nums).
+    """Run dispatch, both grouped matmuls, SwiGLU and combine on FUSED_MC2, and return (out, expert_token_nums).
 
     The int8 weights are input-major, [experts, hidden, 2 * intermediate] with gate columns first and
     [experts, intermediate, hidden]: a tensor, a list of that one tensor, or a list with a tensor per expert. They run

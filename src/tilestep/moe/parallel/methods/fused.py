@@ -13,21 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilestep._comm.peer_memory import NoPeerMemory
+from tilestep._comm.ranks import Ranks
 from tilestep._runtime.target import kernel_target
 from tilestep.moe.parallel.methods import compute
-from tilestep.moe.parallel.ranks import Ranks
 from tilestep.moe.parallel.shard import Shard
 from tilestep.moe.parallel.step import Addresses, Step
-from tilestep.moe.parallel.windows import (
-    DIFFERENT,
-    LATE,
-    TAG_BITS,
-    Handshake,
-    NoPeerMemory,
-    Windows,
-    WindowShape,
-    call_tag,
-)
+from tilestep.moe.parallel.windows import DIFFERENT, LATE, TAG_BITS, Handshake, Windows, WindowShape, call_tag
 from tilestep.moe.torch_backend import Inputs
 from tilestep.moe.weights import ExpertWeights
 
@@ -35,7 +27,7 @@ _POLL_SECONDS = 5e-5
 
 
 def obstacle(ranks: Ranks, device: torch.device, backend: str) -> str | None:
-    """Why these ranks cannot fuse, as far as that is known without mapping any memory."""
+    """Return why these ranks cannot fuse, as far as that is known without mapping any memory."""
     target = kernel_target(backend, device)
     if not ranks.on_one_host:
         return "the ranks are on different hosts"
@@ -52,7 +44,7 @@ def serves(weights: ExpertWeights) -> bool:
 
 
 def open_windows(shard: Shard, capacity: int) -> Windows:
-    """Collective. Raises NoPeerMemory on every rank or on none."""
+    """Map the windows, collectively. It raises NoPeerMemory on every rank or on none."""
     if reason := obstacle(shard.ranks, shard.weights.device, shard.backend):
         raise NoPeerMemory(reason)
     format: Any = shard.weights._format.inputs

@@ -1,0 +1,1 @@
+"""Ranks communicate through process groups, and through memory that they share."""
