@@ -15,7 +15,7 @@ from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.delta import cases as delta
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.moe.cases import MoeCase
-from tilestep.harness.families.slots.cases import StepCase
+from tilestep.harness.families.slots.cases import SlotCase, StepCase
 
 MOE = MoeCase("moe", 5, 64, 32, 4, 2, ragged=True, shared=16, swiglu_limit=2.0)
 FUNCTIONS = [
@@ -61,6 +61,17 @@ def test_it_runs_under_torch_compile(where, compile_whole, case):
         arguments = variant.arguments(where.device, where.backend)
         expected = variant.expected(arguments)
         variant.compare(arguments, compiled(arguments), expected)
+
+
+@pytest.mark.parametrize("case", [*FUNCTIONS, SlotCase("block tables", [2, 1])], ids=lambda case: case.label)
+def test_it_runs_while_another_thread_compiles(case):
+    def backend(graph, inputs):
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(case.verify, torch.device("cpu"), "torch").result()
+        return graph
+
+    torch.compiler.reset()
+    assert torch.compile(lambda x: x + 1, backend=backend, fullgraph=True)(torch.zeros(())) == 1
 
 
 def test_an_update_in_place_runs_under_torch_compile(where, compile_whole):

@@ -74,23 +74,28 @@ class Operator(Generic[Call]):
         self._outputs = [(self._fields.index(field), allocate) for field, allocate in (outputs or {}).items()]
         self._written, self._in_place = mutated, in_place
         self._plans: PlanCache[_Plan] = PlanCache()
-        self._torch_op: Any = name and TorchOp(name, call_type, {*mutated, *(outputs or ())}, self)
+        self._torch_op: Any = name and TorchOp(name, call_type, {*mutated, *(outputs or ())}, self._run)
 
     def __call__(self, call: Call) -> Any:
         """Run the call, and return its one output or a tuple of them all."""
-        if torch.compiler.is_compiling():
+        if self._torch_op and torch.compiler.is_compiling():
             values = self._with_outputs(call)
             self._torch_op.trace(values)
         else:
-            plan, values, sizes, addresses = self._find_plan(call)
-            if not _planning.get():
-                plan.check_overlaps(values, sizes, addresses)
-                if checking_values():
-                    self._check_values(call)
-                plan.run(values, sizes, addresses)
+            values = self._run(call)
         if len(self._outputs) == 1:
             return values[self._outputs[0][0]]
         return tuple(values[position] for position, _ in self._outputs)
+
+    def _run(self, call: Call) -> list[Any]:
+        """The torch op calls this too. It must not ask `is_compiling`, which is true while any thread compiles."""
+        plan, values, sizes, addresses = self._find_plan(call)
+        if not _planning.get():
+            plan.check_overlaps(values, sizes, addresses)
+            if checking_values():
+                self._check_values(call)
+            plan.run(values, sizes, addresses)
+        return values
 
     def _with_outputs(self, call: Call) -> list[Any]:
         values = list(call)

@@ -1,6 +1,7 @@
 """Serving a decoder layer: the residual adds, norms and projections around its mixer and its MLP."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -38,7 +39,7 @@ class Decoder:
 
     def __init__(self, module: Any, spec: DecoderSpec, layer: DecoderLayer, policy: Policy, tally: Tally) -> None:
         policy.require(layer)
-        self.serves: Callable[[int], bool] = lambda tokens: policy.refusal(layer, tokens) is None
+        self.serves = lru_cache(lambda tokens: policy.refusal(layer, tokens) is None)
 
         def site(norm: Norm | None, linears: Sequence[Linear]) -> Site:
             return Site(norm, linears, self.serves, tally, gemma=spec.gemma_norm, backend=policy.backend)
