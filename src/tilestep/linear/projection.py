@@ -41,10 +41,10 @@ class Projection:
         block_shape: Sequence[int] | None = None,
         bias: Tensor | None = None,
     ) -> None:
-        if not torch.compiler.is_compiling():  # The operator checks again when it runs.
+        if not torch.compiler.is_dynamo_compiling():  # The operator checks again when it runs.
             check_tensor("weight", weight, CODE_DTYPES, ("outputs", "inputs"))
         self.weight, self.scale, self.bias, self._key = weight, scale, bias, format_of(weight, block_shape).key
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             self._check("")
 
     @classmethod

@@ -31,14 +31,14 @@ class Tally:
         self.served.update(dict.fromkeys(operators, 0))
 
     def serve(self, operator: str) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return
         if self._logger and not self.served[operator]:
             self._logger.info("tilestep is serving %s", operator)
         self.served[operator] += 1
 
     def hand_back(self, operator: str, reason: str, level: int = logging.WARNING) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return
         # Reasons that differ only in their sizes are one reason, or every new batch would add a line to the log.
         reason = self._first_wordings.setdefault(_SIZES.sub("#", reason), reason)

@@ -67,7 +67,7 @@ class Router(Bundle):
     ) -> None:
         self.weight, self.bias, self.correction_bias = weight, bias, correction_bias
         self._rule = Rule(top_k, scoring, renormalize, num_groups, topk_groups, scale)
-        if not torch.compiler.is_compiling():  # The operator checks again when it runs.
+        if not torch.compiler.is_dynamo_compiling():  # The operator checks again when it runs.
             self._rule = _checked(self._rule)
             self._check()
 

@@ -50,7 +50,7 @@ class ExpertWeights(Bundle):
         gated: bool = True,
         interleaved: bool = False,
     ) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             check_codes(frozen(w13), CODE_DTYPES)
             gated, interleaved = check_flag("gated", gated), check_flag("interleaved", interleaved)
         biased = w13_bias is not None or w2_bias is not None
@@ -70,7 +70,7 @@ class ExpertWeights(Bundle):
     def _hold(self, layout: Layout, banks: Sequence[Any]) -> None:
         self._layout, self._banks = layout, tuple([frozen(bank) for bank in banks])
         listed = any(isinstance(bank, tuple) for bank in self._banks)
-        if torch.compiler.is_compiling():  # The operator checks again when it runs.
+        if torch.compiler.is_dynamo_compiling():  # The operator checks again when it runs.
             if listed:
                 raise Unsupported("an ExpertWeights of lists records addresses; build it outside the compiled function")
             return

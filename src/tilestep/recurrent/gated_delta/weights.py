@@ -51,7 +51,7 @@ class GatedDeltaWeights(Bundle):
             num_k_heads=num_k_heads, num_v_heads=num_v_heads, head_k_dim=head_k_dim, head_v_dim=head_v_dim, eps=eps,
             gate=gate, interleaved=interleaved, allow_negative_eigenvalues=allow_negative_eigenvalues,
         )  # fmt: skip
-        if not torch.compiler.is_compiling():  # The operator checks again when it runs.
+        if not torch.compiler.is_dynamo_compiling():  # The operator checks again when it runs.
             self._heads = self._heads.checked()
             self._check()
 
