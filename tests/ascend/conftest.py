@@ -8,6 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 import triton
+from compiles import watch_compiles
 from toolchain import to_hivm, to_linalg
 
 from tilestep._runtime import compiler
@@ -28,7 +29,7 @@ def compiled(request, monkeypatch, record_property):
     """The kernels that the launchers compile for each chip during the test."""
     monkeypatch.setattr(triton, "compile", lambda *given, **named: to_hivm(to_linalg(*given, **named)))
     monkeypatch.setattr(compiler, "_compiled", {})
-    with assume(CHIPS[request.param]), compiler.watch_compiles() as kernels:
+    with assume(CHIPS[request.param]), watch_compiles() as kernels:
         yield kernels
     if request.node.path.name == "test_launches.py":
         record_property("on_chip", [(kernel.name, request.param, kernel.on_chip) for kernel in kernels])

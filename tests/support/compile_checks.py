@@ -14,6 +14,7 @@ import pytest
 import stub_cuda
 import torch
 import triton
+from compiles import watch_compiles
 from helpers import CPU, Work
 from serving import compiled_while_serving, plans_over_random_steps, whole_layer
 
@@ -21,7 +22,7 @@ from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe,
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
 from tilestep._runtime import compiler, triton_compat
-from tilestep._runtime.compiler import compile_launch, watch_compiles
+from tilestep._runtime.compiler import compile_launch
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume

@@ -4,6 +4,7 @@ from dataclasses import replace
 from random import Random
 
 import torch
+from compiles import watch_compiles
 
 from tilestep import (
     BlockTables,
@@ -17,7 +18,6 @@ from tilestep import (
     warmup,
 )
 from tilestep._runtime import plans
-from tilestep._runtime.compiler import watch_compiles
 from tilestep.harness.families.block.cases import BlockCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.delta import cases as delta_cases

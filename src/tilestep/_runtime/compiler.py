@@ -5,8 +5,6 @@ while serving. Here a launch states what the compiler may assume, and nothing el
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,22 +30,6 @@ _ELEMENT_TYPES = {
 _WITHOUT_E4M3 = {**_ELEMENT_TYPES, torch.float8_e4m3fn: "u8"}
 _compiled: dict[tuple[object, ...], Any] = {}
 _compiling = threading.Lock()
-_watchers: list[list[Any]] = []
-
-
-@contextmanager
-def watch_compiles() -> Iterator[list[Any]]:
-    """Collect the kernels that are compiled, or read from Triton's disk cache, inside the block. Tests use this."""
-    seen: list[Any] = []
-    _watchers.append(seen)
-    try:
-        yield seen
-    finally:
-        _watchers.pop()
-
-
-def is_constant(parameter: Any, value: Any) -> bool:
-    return parameter.is_constexpr or value is None or isinstance(value, Fixed)
 
 
 def compile_launch(launch: Launch, target: Target) -> Any:
@@ -120,8 +102,6 @@ def _build(launch: Launch, signature: triton_compat.Signature, target: Target, o
     if target.index is not None:
         with device_module(target).device(target.index):
             binary[1, 1, 1]  # Indexing loads the binary.
-    for seen in _watchers:
-        seen.append(binary)
     return binary
 
 

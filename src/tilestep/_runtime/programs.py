@@ -64,11 +64,11 @@ def _device_argument(function: Function, value: Any) -> str:
 
 
 def _device_call(function: Function, launch: Launch, binary: Any, grid: str, target: Target) -> str:
-    given = [(parameter, launch.args[parameter.name]) for parameter in launch.kernel.params]
-    sources = [None if compiler.is_constant(*pair) else _device_argument(function, pair[1]) for pair in given]
+    given = [None if parameter.is_constexpr else launch.args[parameter.name] for parameter in launch.kernel.params]
+    sources = [_device_argument(function, value) for value in given]
     if target.vendor == "npu":  # Triton 3.2 takes only the run-time arguments.
-        return f"{function.expression(binary)}[{grid}]({', '.join(filter(None, sources))})"
-    arguments = ", ".join(source or "None" for source in sources)
+        return f"{function.expression(binary)}[{grid}]({', '.join(source for source in sources if source != 'None')})"
+    arguments = ", ".join(sources)
     if not triton_compat.has_tested_launcher():
         return f"{function.expression(binary)}[{grid}]({arguments}, stream=stream)"
     run, header = triton_compat.launcher(binary)

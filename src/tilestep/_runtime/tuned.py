@@ -37,9 +37,7 @@ T = TypeVar("T", bound=Tiles)
 class TunedTable:
     entries: Mapping[TunedKey, Mapping[str, int]] = field(default_factory=dict)
     source: str = "the tuned table"
-    checked: set[tuple[str, str]] = field(
-        default_factory=set, compare=False
-    )  # The (card, kernel) pairs already checked.
+    checked: set[tuple[str, str]] = field(default_factory=set, compare=False)  # Pairs of a card and a kernel.
 
     @cached_property
     def folded(self) -> dict[TunedKey, Mapping[str, int]]:

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import triton.language as tl
+from compiles import watch_compiles
 from delta_inputs import error_of, nearly_equal_keys
 from helpers import assert_same
 from vllm import envs
@@ -19,7 +20,6 @@ from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as module
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tilestep import Unsupported
-from tilestep._runtime.compiler import watch_compiles
 from tilestep._runtime.plans import forget_plans
 from tilestep.harness.families.delta import vllm_layer
 from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase, require_close_rows
