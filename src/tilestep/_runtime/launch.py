@@ -48,6 +48,18 @@ class Typed:
     type: str
 
 
+class Vector(NamedTuple):
+    """An optional tensor of one axis, as one argument."""
+
+    ptr: Pointer | None
+    stride: Any
+
+    @classmethod
+    def named(cls, name: str, args: Mapping[str, Any]) -> "Vector":
+        """Group the `NAME_ptr` and `NAME_stride` of flat arguments, which are those that Ascend's kernels take."""
+        return cls(args[f"{name}_ptr"], args[f"{name}_stride"])
+
+
 class Wait(Enum):
     """Where a kernel waits for the one before it, under programmatic dependent launch (PDL).
 

@@ -1,10 +1,22 @@
-"""A conv call as kernel arguments, which the GPU's kernels and Ascend's name alike."""
+"""A conv call as the operands that the GPU's kernels and Ascend's have in common."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Fixed, Multiple, pointer, stride_of
+from torch import Tensor
+
+from tilestep._runtime.launch import Fixed, Multiple, Pointer, pointer, stride_of
+from tilestep.recurrent.common.operands import bind_conv
 from tilestep.recurrent.conv.arguments import ConvCall, Prefill, Update, max_accepted
+
+
+class Activations(NamedTuple):
+    """x or out. In an update, `row_stride` is that of the first axis, on which a sequence's start is counted."""
+
+    ptr: Pointer
+    channel_stride: Any
+    token_stride: Any
+    row_stride: Any = None
 
 
 def is_channel_last(call: ConvCall, multiple: int = 1) -> bool:
@@ -29,44 +41,27 @@ def token_axis(call: Update) -> int | None:
 
 
 def bind(call: ConvCall, multiple: int | None) -> dict[str, Any]:
-    """Return the kernel's arguments. A `multiple` compiles it for channel-last tensors, which above 1 are aligned."""
-    state, aligned = call.state, (multiple or 0) > 1
-    return {
-        **call.batch.kernel_args(),
-        "x_ptr": pointer(call.x, aligned),
-        "weight_ptr": pointer(call.weight, aligned),
-        "bias_ptr": pointer(call.bias, aligned),
-        "state_ptr": pointer(state, aligned),
-        "out_ptr": pointer(call.out, aligned),
-        # A state of one line keeps its stride, so that a larger batch finds the same kernel.
-        "LINE_STRIDE": 0 if state is None else exact(state.stride(0)),
-        "STATE_CHANNEL_STRIDE": exact(stride_of(state, 1)),
-        "COLUMN_STRIDE": exact(stride_of(state, 2)),
-        "WEIGHT_CHANNEL_STRIDE": call.weight.stride(0),
-        "TAP_STRIDE": call.weight.stride(1),
-        "BIAS_STRIDE": stride_of(call.bias),
-        "DIM": call.weight.shape[0],
-        "WIDTH": call.weight.shape[1],
-        "SILU": call.silu,
-        **(_strides(call, multiple, channel=0, token=1) if isinstance(call, Prefill) else _update(call, multiple)),
-    }
-
-
-def _update(call: Update, multiple: int | None) -> dict[str, Any]:
-    return {
-        **_strides(call, multiple, row=0, channel=1, token=token_axis(call)),
-        "max_accepted": max_accepted(call.conv_state, call.weight),
-        "num_tokens": call.x.shape[0],  # Only a packed batch reads it. With batch x length it could pass 32 bits.
-        "max_query_len": Fixed(1) if token_axis(call) is None else call.longest,
-    }
-
-
-def _strides(call: ConvCall, multiple: int | None, **axes: int | None) -> dict[str, Any]:
-    """The stride arguments of x and out. An axis of None is one that these tensors lack."""
-    args: dict[str, Any] = {}
+    """Return the operands. A `multiple` compiles the kernel for channel-last tensors, which above 1 are aligned."""
+    pointer_to = partial(pointer, aligned=(multiple or 0) > 1)
+    args = call.batch.kernel_args()
+    args["conv"] = bind_conv(call.weight, call.bias, call.state, call.silu, pointer_to)
+    if isinstance(call, Prefill):
+        axes: dict[str, int | None] = {"channel": 0, "token": 1}
+    else:
+        axes = {"row": 0, "channel": 1, "token": token_axis(call)}
+        args["max_accepted"] = max_accepted(call.conv_state, call.weight)
+        args["num_tokens"] = call.x.shape[0]  # Only a packed batch reads it. With batch x length it could pass 32 bits.
+        args["max_query_len"] = Fixed(1) if token_axis(call) is None else call.longest
     for name, tensor in (("x", call.x), ("out", call.out)):
-        for role, axis in axes.items():
-            stride = 0 if axis is None else stride_of(tensor, axis)
-            hinted = Fixed(1) if role == "channel" else Multiple(stride, multiple or 1)
-            args[f"{name}_{role}_stride"] = stride if multiple is None else hinted
+        args[name] = Activations(pointer_to(tensor), **_strides(tensor, axes, multiple))
     return args
+
+
+def _strides(tensor: Tensor, axes: dict[str, int | None], multiple: int | None) -> dict[str, Any]:
+    """The strides of x or out. An axis of None is one that these tensors lack."""
+    strides: dict[str, Any] = {}
+    for role, axis in axes.items():
+        stride = 0 if axis is None else stride_of(tensor, axis)
+        hinted = Fixed(1) if role == "channel" else Multiple(stride, multiple or 1)
+        strides[f"{role}_stride"] = stride if multiple is None else hinted
+    return strides

@@ -46,7 +46,7 @@ def ascend_conv_prefill(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    state_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     state_indices_ptr: tl.tensor,
     has_initial_ptr: tl.tensor,
@@ -65,9 +65,9 @@ def ascend_conv_prefill(
     state_indices_stride: tl.int64,
     has_initial_stride: tl.int64,
     LINE_STRIDE: tl.constexpr,
-    STATE_CHANNEL_STRIDE: tl.constexpr,
+    CHANNEL_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
-    WEIGHT_CHANNEL_STRIDE: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
     TAP_STRIDE: tl.constexpr,
     BIAS_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
@@ -98,9 +98,8 @@ def ascend_conv_prefill(
         out = out_ptr + start.to(tl.int64) * out_token_stride + channel * out_channel_stride
         if live & valid & (first < length):
             taps, bias = load_filter(
-                weight_ptr, bias_ptr, channel, channels, WEIGHT_CHANNEL_STRIDE, TAP_STRIDE, BIAS_STRIDE, WIDTH, BLOCK_W,
-                BLOCK_D,
-            )  # fmt: skip
+                weight_ptr, bias_ptr, channel, channels, WEIGHT_STRIDE, TAP_STRIDE, BIAS_STRIDE, WIDTH, BLOCK_W, BLOCK_D
+            )
             y = convolve_tile(
                 x, x_token_stride, x_channel_stride, channels, first, length, taps, bias, WIDTH, SILU, BLOCK_T
             )
@@ -109,20 +108,18 @@ def ascend_conv_prefill(
             )
             tl.store(ptrs, y, mask=mask)
             if WIDTH > 1 and first == 0:
-                line_ptr = (
-                    None if state_ptr is None else state_ptr + line * LINE_STRIDE + channel * STATE_CHANNEL_STRIDE
-                )
+                line_ptr = None if pool_ptr is None else pool_ptr + line * LINE_STRIDE + channel * CHANNEL_STRIDE
                 history = load_history(
-                    line_ptr, has_initial, channels, COLUMN_STRIDE, STATE_CHANNEL_STRIDE, WIDTH, BLOCK_W, BLOCK_D
+                    line_ptr, has_initial, channels, COLUMN_STRIDE, CHANNEL_STRIDE, WIDTH, BLOCK_W, BLOCK_D
                 )
-                if state_ptr is not None:
+                if pool_ptr is not None:
                     keep_tokens(
                         x, x_token_stride, x_channel_stride, channels, history, length - WIDTH + 1, length, line_ptr,
-                        COLUMN_STRIDE, STATE_CHANNEL_STRIDE, WIDTH,
+                        COLUMN_STRIDE, CHANNEL_STRIDE, WIDTH,
                     )  # fmt: skip
                 convolve_tokens(
                     x, x_token_stride, x_channel_stride, channels, history, tl.minimum(length, WIDTH - 1), taps, bias,
-                    out, out_token_stride, out_channel_stride, WIDTH, SILU, state_ptr, False,
+                    out, out_token_stride, out_channel_stride, WIDTH, SILU, pool_ptr, False,
                 )  # fmt: skip
         else:
             ptrs, mask = tile_at(out, out_token_stride, out_channel_stride, first, length, channels, BLOCK_T, BLOCK_D)
@@ -134,7 +131,7 @@ def ascend_conv_update(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    state_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     state_indices_ptr: tl.tensor,
     has_initial_ptr: tl.tensor,
@@ -158,9 +155,9 @@ def ascend_conv_update(
     has_initial_stride: tl.int64,
     accepted_stride: tl.int64,
     LINE_STRIDE: tl.constexpr,
-    STATE_CHANNEL_STRIDE: tl.constexpr,
+    CHANNEL_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
-    WEIGHT_CHANNEL_STRIDE: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
     TAP_STRIDE: tl.constexpr,
     BIAS_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
@@ -190,24 +187,23 @@ def ascend_conv_update(
         out = out_ptr + row.to(tl.int64) * out_row_stride + channel * out_channel_stride
         if live & valid:
             taps, bias = load_filter(
-                weight_ptr, bias_ptr, channel, channels, WEIGHT_CHANNEL_STRIDE, TAP_STRIDE, BIAS_STRIDE, WIDTH, BLOCK_W,
-                BLOCK_D,
-            )  # fmt: skip
-            line_ptr = state_ptr + line * LINE_STRIDE + channel * STATE_CHANNEL_STRIDE
+                weight_ptr, bias_ptr, channel, channels, WEIGHT_STRIDE, TAP_STRIDE, BIAS_STRIDE, WIDTH, BLOCK_W, BLOCK_D
+            )
+            line_ptr = pool_ptr + line * LINE_STRIDE + channel * CHANNEL_STRIDE
             first_column = history_column(accepted_ptr, accepted_stride, sequence, num_seqs, max_accepted)
             history = load_history(
-                line_ptr + first_column * COLUMN_STRIDE, has_initial, channels, COLUMN_STRIDE, STATE_CHANNEL_STRIDE,
+                line_ptr + first_column * COLUMN_STRIDE, has_initial, channels, COLUMN_STRIDE, CHANNEL_STRIDE,
                 WIDTH, BLOCK_W, BLOCK_D,
             )  # fmt: skip
             # With speculation the line keeps concat(history, x) without its first column.
             kept = (length if accepted_ptr is None else 1) - WIDTH + 1
             keep_tokens(
                 x, x_token_stride, x_channel_stride, channels, history, kept, length, line_ptr,
-                COLUMN_STRIDE, STATE_CHANNEL_STRIDE, WIDTH,
+                COLUMN_STRIDE, CHANNEL_STRIDE, WIDTH,
             )  # fmt: skip
             convolve_tokens(
                 x, x_token_stride, x_channel_stride, channels, history, length, taps, bias,
-                out, out_token_stride, out_channel_stride, WIDTH, SILU, state_ptr, ROUNDS_HISTORY,
+                out, out_token_stride, out_channel_stride, WIDTH, SILU, pool_ptr, ROUNDS_HISTORY,
             )  # fmt: skip
         else:
             for token in range(length):

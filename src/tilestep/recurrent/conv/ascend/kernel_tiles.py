@@ -45,7 +45,7 @@ def load_filter(
     bias_ptr: tl.tensor,
     channel: tl.tensor,
     channels: tl.tensor,
-    WEIGHT_CHANNEL_STRIDE: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
     TAP_STRIDE: tl.constexpr,
     BIAS_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -53,8 +53,8 @@ def load_filter(
     BLOCK_D: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The taps as rows, and the bias. A contiguous weight comes in one transfer, and is sorted on chip."""
-    weight_ptr += channel * WEIGHT_CHANNEL_STRIDE
-    packed: tl.constexpr = WEIGHT_CHANNEL_STRIDE == WIDTH and TAP_STRIDE == 1
+    weight_ptr += channel * WEIGHT_STRIDE
+    packed: tl.constexpr = WEIGHT_STRIDE == WIDTH and TAP_STRIDE == 1
     if packed:
         flat = load_vector(weight_ptr, 1, tl.minimum(channels, BLOCK_D) * WIDTH, BLOCK_W * BLOCK_D)
     taps = tl.zeros([BLOCK_W, BLOCK_D], tl.float32)
@@ -62,7 +62,7 @@ def load_filter(
         if packed:
             tap = tl.gather(flat, tl.arange(0, BLOCK_D) * WIDTH + j, 0)
         else:
-            tap = load_vector(weight_ptr + tl.cast(j, tl.int64) * TAP_STRIDE, WEIGHT_CHANNEL_STRIDE, channels, BLOCK_D)
+            tap = load_vector(weight_ptr + tl.cast(j, tl.int64) * TAP_STRIDE, WEIGHT_STRIDE, channels, BLOCK_D)
         taps = tl.where(tl.arange(0, BLOCK_W)[:, None] == j, tap[None, :], taps)
     bias = tl.zeros([BLOCK_D], tl.float32)
     if bias_ptr is not None:

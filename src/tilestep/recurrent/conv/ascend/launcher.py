@@ -1,7 +1,9 @@
 """Turning a conv call into a launch of Ascend's kernels."""
 
+from typing import Any
+
 from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
-from tilestep._runtime.launch import Launch
+from tilestep._runtime.launch import Fixed, Launch
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep._runtime.target import Target
 from tilestep.recurrent.conv.arguments import ConvCall, Prefill
@@ -23,13 +25,23 @@ def launch_of(call: ConvCall, target: Target, channel_last: bool) -> Launch:
     (dim, width), state = call.weight.shape, call.state
     strided = bool(not channel_last or (state is not None and state.stride(1) != 1) or not has_packed_weight(call))
     block_t, block_d = _tile(isinstance(call, Prefill), dim, width, strided, target)
-    args = {**bind(call, 1 if channel_last else None), "BLOCK_D": block_d, "BLOCK_T": block_t}
+    args = {**_flat_args(call, channel_last), "BLOCK_D": block_d, "BLOCK_T": block_t}
     args.update(BLOCK_W=next_pow2(width), ROUNDS_HISTORY=False)
     # These strides are 0 for an axis of one element, and the compiler refuses a stride of 0.
-    args.update({name: args[name] or 1 for name in ("COLUMN_STRIDE", "STATE_CHANNEL_STRIDE")})
+    args.update({name: args[name] or 1 for name in ("COLUMN_STRIDE", "CHANNEL_STRIDE")})
     kernel = ascend_conv_prefill if isinstance(call, Prefill) else ascend_conv_update
     chunks = call.batch.num_chunks(block_t) if isinstance(call, Prefill) else call.batch.num_segments
     return grid_stride_launch(kernel, chunks * ceil_div(dim, block_d), args, target)
+
+
+def _flat_args(call: ConvCall, channel_last: bool) -> dict[str, Any]:
+    """Give each field of the operands a parameter of its own, since Triton for Ascend has no tuples."""
+    args = bind(call, 1 if channel_last else None)
+    for name in ("x", "out"):
+        args |= {f"{name}_{field}": value for field, value in args.pop(name)._asdict().items()}
+    for field, value in args.pop("conv")._asdict().items():
+        args |= {field.upper(): value.value} if isinstance(value, Fixed) else {field: value}
+    return args
 
 
 def _tile(prefill: bool, dim: int, width: int, strided: bool, target: Target) -> tuple[int, int]:

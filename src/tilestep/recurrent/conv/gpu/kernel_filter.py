@@ -32,16 +32,7 @@ def _zip(columns: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.c
 
 
 @triton.jit
-def fetch_taps(
-    weight_ptr: tl.tensor,
-    first: tl.tensor,
-    WEIGHT_CHANNEL_STRIDE: tl.constexpr,
-    TAP_STRIDE: tl.constexpr,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    THREAD_CHANNELS: tl.constexpr,
-) -> tl.tuple:
+def fetch_taps(conv: tl.tuple, first: tl.tensor, BLOCK_D: tl.constexpr, THREAD_CHANNELS: tl.constexpr) -> tl.tuple:
     """Start loading the taps of the channels from `first`. `sort_taps` turns the result into one vector a tap.
 
     With THREAD_CHANNELS > 1 the weight is contiguous. Each thread then reads the taps of its own channels in wide
@@ -49,13 +40,14 @@ def fetch_taps(
     """
     if THREAD_CHANNELS > 1:
         channels = first + tl.arange(0, BLOCK_D // THREAD_CHANNELS)[:, None] * THREAD_CHANNELS
-        ptrs = weight_ptr + channels.to(tl.int64) * WIDTH + tl.arange(0, THREAD_CHANNELS)[None, :]
+        ptrs = conv.weight_ptr + channels.to(tl.int64) * conv.width + tl.arange(0, THREAD_CHANNELS)[None, :]
     else:
         channels = first + tl.arange(0, BLOCK_D)
-        ptrs = weight_ptr + channels.to(tl.int64) * WEIGHT_CHANNEL_STRIDE
+        ptrs = conv.weight_ptr + channels.to(tl.int64) * conv.weight_stride
+    step: tl.constexpr = THREAD_CHANNELS if THREAD_CHANNELS > 1 else conv.tap_stride
     parts: tl.tuple = ()
-    for j in tl.static_range(WIDTH):
-        parts += (tl.load(ptrs + j * (THREAD_CHANNELS if THREAD_CHANNELS > 1 else TAP_STRIDE), mask=channels < DIM),)
+    for j in tl.static_range(conv.width):
+        parts += (tl.load(ptrs + j * step, mask=channels < conv.dim),)
     return parts
 
 
@@ -72,22 +64,20 @@ def sort_taps(parts: tl.tuple, WIDTH: tl.constexpr, THREAD_CHANNELS: tl.constexp
 
 
 @triton.jit
-def fetch_bias(bias_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    if bias_ptr is None:
+def fetch_bias(conv: tl.tuple, channels: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if conv.bias_ptr is None:
         bias = tl.zeros(channels.shape, tl.float32)
     else:
-        bias = tl.load(bias_ptr + channels * STRIDE, mask=mask)
+        bias = tl.load(conv.bias_ptr + channels * conv.bias_stride, mask=mask)
     return bias
 
 
 @triton.jit
-def apply_filter(
-    window: tl.tuple, taps: tl.tuple, bias: tl.tensor, WIDTH: tl.constexpr, SILU: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
-    """One output from WIDTH fp32 inputs, oldest first."""
+def apply_filter(conv: tl.tuple, window: tl.tuple, taps: tl.tuple, bias: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """One output from an fp32 input for each tap, oldest first."""
     y = bias
-    for j in tl.static_range(WIDTH):
+    for j in tl.static_range(conv.width):
         y = tl.fma(window[j], taps[j], y)
-    if SILU:
+    if conv.silu:
         y = silu(y, PTX)
     return y

@@ -1,4 +1,7 @@
-"""The prefill's first launch: the conv, from the projection's rows and column order into packed, plain scratch."""
+"""The prefill's first launch: the conv, from the projection's rows and column order into packed, plain scratch.
+
+A `block` is a program's channels in qkvz: the pointers to their columns in row 0, the row stride, and their mask.
+"""
 
 import triton
 import triton.language as tl
@@ -25,19 +28,14 @@ def _columns_of(sizes: tl.tuple, channels: tl.tensor, RUN: tl.constexpr) -> tl.t
 
 @triton.jit
 def _load_tokens(
-    qkvz: tl.tuple,
-    batch: tl.tuple,
-    column_ptrs: tl.tensor,
-    mask: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    TOKENS: tl.constexpr,
+    batch: tl.tuple, block: tl.tuple, first: tl.tensor, count: tl.tensor, TOKENS: tl.constexpr
 ) -> tl.tuple:
     """Start the loads of up to TOKENS packed tokens from `first`. Those past `count` are zeros."""
+    column_ptrs, row_stride, mask = block
     rows: tl.tuple = ()
     for i in tl.static_range(TOKENS):
         row, found = row_of(batch, first + i, i < count)
-        rows += (tl.load(column_ptrs + row * qkvz.row_stride, mask=mask & found, other=0.0),)
+        rows += (tl.load(column_ptrs + row * row_stride, mask=mask & found, other=0.0),)
     return rows
 
 
@@ -51,19 +49,12 @@ def _widened(rows: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _history_after(
-    qkvz: tl.tuple,
-    batch: tl.tuple,
-    column_ptrs: tl.tensor,
-    mask: tl.tensor,
-    history: tl.tuple,
-    start: tl.tensor,
-    tokens: tl.tensor,
-    STATE_LEN: tl.constexpr,
+    batch: tl.tuple, block: tl.tuple, history: tl.tuple, start: tl.tensor, tokens: tl.tensor
 ) -> tl.tuple:
-    """The last STATE_LEN inputs after a sequence's first `tokens`. If those are fewer, some `history` remains."""
-    count = tl.minimum(tokens, STATE_LEN)
-    last = _load_tokens(qkvz, batch, column_ptrs, mask, start + tokens - count, count, STATE_LEN)
-    for i in tl.static_range(STATE_LEN):
+    """The history after a sequence's first `tokens`. If those are few, some of the old `history` remains."""
+    count = tl.minimum(tokens, len(history))
+    last = _load_tokens(batch, block, start + tokens - count, count, len(history))
+    for i in tl.static_range(len(history)):
         if i < count:
             history = history[1:] + (last[i].to(tl.float32),)
     return history
@@ -71,13 +62,11 @@ def _history_after(
 
 @triton.jit
 def _advance_lines(
-    qkvz: tl.tuple,
     batch: tl.tuple,
     conv: tl.tuple,
     checkpoints: tl.tuple,
-    column_ptrs: tl.tensor,
+    block: tl.tuple,
     channel_ptrs: tl.tensor,
-    mask: tl.tensor,
     history: tl.tuple,
     sequence: tl.tensor,
     start: tl.tensor,
@@ -86,14 +75,15 @@ def _advance_lines(
 ) -> None:
     """Leave the sequence's last inputs in its line, and those before its checkpoint in that line."""
     kept: tl.constexpr = conv.width - 1
+    _, _, mask = block
     offset, checkpoint_line = load_checkpoint(batch, checkpoints, sequence, length)
     if offset > 0:
-        before = _history_after(qkvz, batch, column_ptrs, mask, history, start, offset, kept)
-        store_rows(channel_ptrs + checkpoint_line * conv.line_stride, conv.column_stride, before, mask, 0, kept, kept)
-    last = _history_after(qkvz, batch, column_ptrs, mask, history, start, length, kept)
+        before = _history_after(batch, block, history, start, offset)
+        store_rows(channel_ptrs + checkpoint_line * conv.line_stride, conv.column_stride, before, mask, 0, kept)
+    last = _history_after(batch, block, history, start, length)
     # Every thread must have read the old columns before another overwrites them.
     tl.debug_barrier()
-    store_rows(channel_ptrs + line * conv.line_stride, conv.column_stride, last, mask, 0, kept, kept)
+    store_rows(channel_ptrs + line * conv.line_stride, conv.column_stride, last, mask, 0, kept)
 
 
 @triton.jit
@@ -130,27 +120,22 @@ def delta_conv(
     mask = channels < sizes.conv_dim
     column_ptrs = qkvz.ptr + _columns_of(sizes, channels, RUN).to(tl.int64) * qkvz.column_stride
     channels = channels.to(tl.int64)
-    count = length - offset
-    rows = _load_tokens(qkvz, batch, column_ptrs, mask, start + offset, count, BLOCK_T)
-    taps = fetch_taps(
-        conv.weight_ptr, first, conv.weight_stride, conv.tap_stride, sizes.conv_dim, conv.width, BLOCK_D,
-        THREAD_CHANNELS,
-    )  # fmt: skip
-    bias = fetch_bias(conv.bias_ptr, channels, mask, conv.bias_stride)
+    block, count = (column_ptrs, qkvz.row_stride, mask), length - offset
+    rows = _load_tokens(batch, block, start + offset, count, BLOCK_T)
+    taps = fetch_taps(conv, first, BLOCK_D, THREAD_CHANNELS)
+    bias = fetch_bias(conv, channels, mask)
     if conv.width == 1:
         history = ()
     elif offset == 0:
         channel_ptrs = conv.pool_ptr + channels * conv.channel_stride
         history = load_history(channel_ptrs + line * conv.line_stride, conv.column_stride, mask & resumes, kept)
-        _advance_lines(
-            qkvz, batch, conv, checkpoints, column_ptrs, channel_ptrs, mask, history, sequence, start, length, line
-        )
+        _advance_lines(batch, conv, checkpoints, block, channel_ptrs, history, sequence, start, length, line)
     else:
-        history = _widened(_load_tokens(qkvz, batch, column_ptrs, mask, start + offset - kept, offset, kept), kept)
+        history = _widened(_load_tokens(batch, block, start + offset - kept, offset, kept), kept)
     taps, bias = sort_taps(taps, conv.width, THREAD_CHANNELS), bias.to(tl.float32)
     mixed_ptrs = mixed_ptr + (start + offset).to(tl.int64) * sizes.conv_dim + channels
     for i in tl.static_range(BLOCK_T):
         window = history + (rows[i].to(tl.float32),)
-        y = narrow(apply_filter(window, taps, bias, conv.width, True, PTX), mixed_ptr.dtype.element_ty)
+        y = narrow(apply_filter(conv, window, taps, bias, PTX), mixed_ptr.dtype.element_ty)
         tl.store(mixed_ptrs + i * sizes.conv_dim, y, mask=mask & (i < count))
         history = window[1:]

@@ -1,4 +1,4 @@
-"""Steps that the delta rule's kernels share. The tuples that they take are described in `operands.py`."""
+"""Steps that the delta rule's kernels share. Their tuples are in `operands.py`, here and in `recurrent/common`."""
 
 import triton
 import triton.language as tl

@@ -59,12 +59,12 @@ def _store_window(
         # The line keeps concat(history, x) without its first column. Token t's history starts at column t of that.
         column_ptrs = line_ptrs + tl.cast(token, tl.int64) * conv.column_stride
         first = tl.where(token == 0, 0, conv.width - 2)
-        store_rows(column_ptrs, conv.column_stride, window[1:], mask, first, conv.width, conv.width - 1)
+        store_rows(column_ptrs, conv.column_stride, window[1:], mask, first, conv.width)
         if conv.width == 1:
             tl.store(column_ptrs - conv.column_stride, window[0], mask=mask & (token > 0))
     else:
         last = mask & (token == length - 1)
-        store_rows(line_ptrs, conv.column_stride, window[1:], last, 0, conv.width, conv.width - 1)
+        store_rows(line_ptrs, conv.column_stride, window[1:], last, 0, conv.width)
 
 
 @triton.jit
@@ -189,7 +189,7 @@ def _load_head(
     history_ptrs = history_ptr + channels * conv.channel_stride
     history = load_history(history_ptrs, conv.column_stride, filtered & resumes, conv.width - 1)
     taps = load_history(conv.weight_ptr + channels * conv.weight_stride, conv.tap_stride, filtered, conv.width)
-    bias = fetch_bias(conv.bias_ptr, channels, filtered, conv.bias_stride).to(tl.float32)
+    bias = fetch_bias(conv, channels, filtered).to(tl.float32)
     return history, taps, bias, tl.load(state_ptr + offsets, mask=mask & resumes, other=0.0)
 
 
@@ -278,7 +278,7 @@ def delta_update(
             row, found, loaded, beta, log_decay = ahead
             ahead = _load_token(qkvz, batch, gates, sizes, head, start + token + 1, token + 1 < length, PTX)
             x = loaded.to(tl.float32)
-            inputs = tl.where(filtered, apply_filter(history + (x,), taps, bias, conv.width, True, PTX), x)
+            inputs = tl.where(filtered, apply_filter(conv, history + (x,), taps, bias, PTX), x)
             window = history + (x if loaded.dtype == conv.pool_ptr.dtype.element_ty else as_stored(x, conv.pool_ptr),)
             o, state = _step(state, _normalise_keys(inputs, sizes), beta, tl.exp(log_decay), sizes)
             # Every thread must have read the old states before another overwrites them.

@@ -11,13 +11,14 @@ from tilestep._core.sizes import TensorSpec
 from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Wait, pointer
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
+from tilestep.recurrent.common.operands import VECTOR
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
 from tilestep.recurrent.gated_delta.gpu.kernel_conv import delta_conv
 from tilestep.recurrent.gated_delta.gpu.kernel_norm import delta_norm
 from tilestep.recurrent.gated_delta.gpu.kernel_scan import delta_scan
 from tilestep.recurrent.gated_delta.gpu.kernel_solve import NUM_SCALES, delta_solve
 from tilestep.recurrent.gated_delta.gpu.kernel_update import delta_update
-from tilestep.recurrent.gated_delta.gpu.operands import VECTOR, bind, bind_prefill, is_vectorizable, matrix
+from tilestep.recurrent.gated_delta.gpu.operands import bind, bind_prefill, is_vectorizable, matrix
 from tilestep.recurrent.gated_delta.tiles import MMA_ROWS, SIZES, DeltaShape, block_of
 
 _CONV_TOKENS = 8  # No fewer than the longest history, so that only a sequence's first chunk reads its conv state.

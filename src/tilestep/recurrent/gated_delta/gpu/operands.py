@@ -5,20 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Fixed, Multiple, Pointer, Typed, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Fixed, Multiple, Pointer, Typed, Vector, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
+from tilestep.recurrent.common.operands import VECTOR, bind_conv, pool_strides
 from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
 from tilestep.recurrent.gated_delta.tiles import block_of
-
-VECTOR = 8  # Elements in the widest access to a 16-bit tensor.
-
-
-class Vector(NamedTuple):
-    ptr: Pointer | None
-    stride: Any
 
 
 class Entries(NamedTuple):
@@ -55,21 +48,6 @@ class Sizes(NamedTuple):
     value_step: Fixed
     a_offset: Fixed
     gate_step: Fixed
-
-
-class Conv(NamedTuple):
-    """The filter, and the pool of conv states."""
-
-    weight_ptr: Pointer
-    weight_stride: Fixed
-    tap_stride: Fixed
-    bias_ptr: Pointer | None
-    bias_stride: Fixed
-    width: Fixed
-    pool_ptr: Pointer
-    line_stride: Fixed
-    channel_stride: Fixed
-    column_stride: Fixed
 
 
 class Gates(NamedTuple):
@@ -133,21 +111,12 @@ def bind(call: DeltaCall, target: Target) -> dict[str, Any]:
         "qkvz": matrix(call.qkvz),
         "out": matrix(call.out),
         "sizes": Sizes(**{name: Fixed(size) for name, size in sizes.items()}),
-        "conv": Conv(
-            weight_ptr=_own(weights.conv_weight),
-            weight_stride=Fixed(weights.conv_weight.stride(0)),
-            tap_stride=Fixed(weights.conv_weight.stride(1)),
-            bias_ptr=_own(weights.conv_bias),
-            bias_stride=Fixed(stride_of(weights.conv_bias)),
-            width=Fixed(weights._width),
-            pool_ptr=_own(conv_states),
-            **_pool_strides(conv_states, "channel_stride", "column_stride"),
-        ),
+        "conv": bind_conv(weights.conv_weight, weights.conv_bias, conv_states, silu=True, pointer_to=_own),
         "gates": Gates(
             matrix(call.ba), _own_vector(weights.A_log), _own_vector(weights.dt_bias), Fixed(heads.max_beta)
         ),
         "norm": Norm(_own_vector(weights.norm_weight), Fixed(heads.eps), Fixed(heads.gate == "silu")),
-        "pool": Pool(ptr=_own(states), **_pool_strides(states, "head_stride", "v_stride", "k_stride")),
+        "pool": Pool(ptr=_own(states), **pool_strides(states, "head_stride", "v_stride", "k_stride")),
         "batch": _batch(call),
         "has_initial": None if call.has_initial_state is None else _entries(call.has_initial_state),
         "drafts": _drafts(call),
@@ -188,26 +157,16 @@ def _own_vector(tensor: Tensor | None) -> Vector:
     return Vector(_own(tensor), Fixed(stride_of(tensor)))
 
 
-def _vector(tensor: Tensor | None) -> Vector:
-    return Vector(pointer(tensor), stride_of(tensor))
-
-
 def _entries(tensor: Tensor) -> Entries:
     return Entries(pointer(tensor), stride_of(tensor), Typed(tensor.shape[0], "i32"))
-
-
-def _pool_strides(pool: Tensor, *inner: str) -> dict[str, Fixed]:
-    """Name a pool's strides. A pool of one line keeps its line stride, so that a larger one finds the same kernel."""
-    strides = {"line_stride": pool.stride(0), **{name: stride_of(pool, axis) for axis, name in enumerate(inner, 1)}}
-    return {name: Fixed(exact(stride)) for name, stride in strides.items()}
 
 
 def _batch(call: DeltaCall) -> Batch:
     args = call.batch.kernel_args()
     return Batch(
-        starts=_vector(call.query_start_loc),
-        state_indices=_vector(call.state_indices),
-        rows=_vector(call.token_indices),
+        starts=Vector.named("starts", args),
+        state_indices=Vector.named("state_indices", args),
+        rows=Vector(pointer(call.token_indices), stride_of(call.token_indices)),
         num_rows=Typed(call.qkvz.shape[0], "i32"),
         num_lines=args["num_lines"],
         **{name: Typed(args[name], "i32") for name in ("num_seqs", "num_tokens", "search_step", "null_block_id")},
@@ -218,4 +177,4 @@ def _drafts(call: DeltaCall) -> Drafts | None:
     if call.num_accepted_tokens is None:
         return None
     args, most = call.batch.kernel_args(), max_accepted(call.conv_states, call.weights.conv_weight)
-    return Drafts(_vector(call.num_accepted_tokens), args["indices_column_stride"], args["num_columns"], most)
+    return Drafts(Vector.named("accepted", args), args["indices_column_stride"], args["num_columns"], most)
