@@ -47,11 +47,7 @@ def plan_groups(groups: Sequence[Group], gather: str | None, target: Target | No
     """Plan the slots of these groups, whose tables lie at their offsets from `call.block_table`."""
     if target is None:
         return partial(torch_backend.slot_mappings, groups)
-    if target.ascend:
-        from tilestep.kv.ascend.launcher import slot_launch
-    else:
-        from tilestep.kv.gpu.launcher import slot_launch
-    return plan_slots(slot_launch, groups, call, gather, target)
+    return plan_slots(groups, call, gather, target)
 
 
 def _plan(call: OneGroupCall) -> Implementation:

@@ -1,25 +1,26 @@
 """What the slot kernels of GPUs and of Ascend have in common: their variants and most of their arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tilestep._runtime.launch import Fixed, Launch, pointer, stride_of
+from tilestep._runtime.launch import Fixed, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
 from tilestep.kv.arguments import AllGroupsCall, Group, SlotCall, batch_rows
 from tilestep.kv.tiles import SIZES, SlotTiles, choose_tiles, size_of
 
-MakeLaunch = Callable[[Sequence[Group], dict[str, Any], SlotTiles, Target], Launch]
 
-
-def plan_slots(
-    make: MakeLaunch, groups: Sequence[Group], call: SlotCall, gather: str | None, target: Target
-) -> Pipeline:
+def plan_slots(groups: Sequence[Group], call: SlotCall, gather: str | None, target: Target) -> Pipeline:
     """Plan the slot kernel's launch, and compile its variants for other sizes and strides too."""
+    if target.ascend:
+        from tilestep.kv.ascend.launcher import slot_launch
+    else:
+        from tilestep.kv.gpu.launcher import slot_launch
     launches = {}
     for size, unit_strides in [*((size, True) for size in SIZES), ("small", False)]:
         tiles = choose_tiles(size, target)
-        launches[size, unit_strides] = make(groups, _args(groups, call, gather, tiles, unit_strides), tiles, target)
+        args = _args(groups, call, gather, tiles, unit_strides)
+        launches[size, unit_strides] = slot_launch(groups, args, tiles, target)
     unit_strides = all(stride == 1 or length <= 1 for stride, length in _inner_strides(groups, call).values())
     pipeline = Pipeline(target, call.out.device)
     pipeline.add(launches[size_of(call.out.numel(), target) if unit_strides else "small", unit_strides])

@@ -1,4 +1,7 @@
-"""The slot kernel: a program takes one tile of the destination for one group, padding included."""
+"""The slot kernel: a program takes one tile of the destination for one group, padding included.
+
+`launcher.py` describes the tuples. Their annotations are quoted, since Triton for Ascend imports this file.
+"""
 
 import triton
 import triton.language as tl
@@ -11,9 +14,10 @@ _NEAR = tl.constexpr(32)  # One warp can count this many starts, with no barrier
 
 
 @triton.jit
-def _load_starts(starts_ptr: tl.tensor, places: tl.tensor, stride: tl.tensor, num_reqs: tl.tensor) -> tl.tensor:
+def _load_starts(batch: "tl.tuple", places: tl.tensor) -> tl.tensor:
     """Load entries of `query_start_loc`. Its padding of -1 reads as a start past every token, to keep the order."""
-    starts = tl.load(starts_ptr + places.to(tl.int64) * stride, mask=places <= num_reqs, other=_INT32_MAX)
+    listed = places <= batch.num_reqs
+    starts = tl.load(batch.starts.ptr + places.to(tl.int64) * batch.starts.stride, mask=listed, other=_INT32_MAX)
     return tl.where((starts < 0) & (places > 0), _INT32_MAX, starts)
 
 
@@ -25,28 +29,19 @@ def _count_passed(starts: tl.tensor, first: tl.tensor, BLOCK_T: tl.constexpr) ->
 
 
 @triton.jit
-def _find_requests(
-    starts_ptr: tl.tensor,
-    starts_stride: tl.tensor,
-    idx_mapping_ptr: tl.tensor,
-    idx_mapping_stride: tl.tensor,
-    first: tl.tensor,
-    num_reqs: tl.tensor,
-    sample_step: tl.tensor,
-    BLOCK_T: tl.constexpr,
-    SAMPLES: tl.constexpr,
-) -> tl.tensor:
+def _find_requests(batch: "tl.tuple", first: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tensor:
     """The table row of each token from `first`, or -1.
 
     A token's batch row is one less than the number of starts at or before it: with starts [0, 5, 9], token 6 has
     passed two and is in row 1. One or two wide loads bound that number for the whole tile. Inside a long request the
     bounds meet. Otherwise bisection does the rest, on cache lines that those loads brought in.
     """
-    sampled = _load_starts(starts_ptr, tl.arange(0, SAMPLES) * sample_step, starts_stride, num_reqs)
+    sampled = _load_starts(batch, tl.arange(0, batch.samples) * batch.sample_step)
     by_first, by_last = _count_passed(sampled, first, BLOCK_T)
-    fewest, most = tl.maximum((by_first - 1) * sample_step + 1, 0), tl.minimum(by_last * sample_step, num_reqs + 1)
-    if (sample_step > 1) & (most > fewest) & (most - fewest <= _NEAR):
-        near = _load_starts(starts_ptr, fewest + tl.arange(0, _NEAR), starts_stride, num_reqs)
+    fewest = tl.maximum((by_first - 1) * batch.sample_step + 1, 0)
+    most = tl.minimum(by_last * batch.sample_step, batch.num_reqs + 1)
+    if (batch.sample_step > 1) & (most > fewest) & (most - fewest <= _NEAR):
+        near = _load_starts(batch, fewest + tl.arange(0, _NEAR))
         by_first, by_last = _count_passed(near, first, BLOCK_T)
         fewest, most = fewest + by_first, fewest + by_last
 
@@ -55,105 +50,70 @@ def _find_requests(
     span = most - fewest
     while span > 0:
         step = (span + 1) // 2
-        start = _load_starts(starts_ptr, passed + step - 1, starts_stride, num_reqs)
+        start = _load_starts(batch, passed + step - 1)
         passed += tl.where(start <= tokens, step, 0)
         span -= step
-    in_range = (passed > 0) & (passed <= num_reqs)
-    if idx_mapping_ptr is None:
+    in_range = (passed > 0) & (passed <= batch.num_reqs)
+    if batch.idx_mapping.ptr is None:
         requests = tl.where(in_range, passed - 1, -1).to(tl.int64)
     else:
-        requests = load_index(idx_mapping_ptr, passed - 1, idx_mapping_stride, in_range, -1)
-    ends = tl.load(starts_ptr + passed.to(tl.int64) * starts_stride, mask=in_range, other=-1)
+        requests = load_index(batch.idx_mapping.ptr, passed - 1, batch.idx_mapping.stride, in_range, -1)
+    ends = tl.load(batch.starts.ptr + passed.to(tl.int64) * batch.starts.stride, mask=in_range, other=-1)
     return tl.where(ends < 0, -1, requests)
 
 
 @triton.jit
 def _gather_windowed(
-    table_ptr: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    columns: tl.tensor,
-    request: tl.tensor,
-    column: tl.tensor,
-    live: tl.tensor,
-    WINDOW: tl.constexpr,
+    tables: "tl.tuple", group: "tl.tuple", request: tl.tensor, column: tl.tensor, live: tl.tensor, WINDOW: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Entries from one contiguous window of one row, and which tokens that window served."""
+    columns, request, column = group.columns.to(tl.int32), request.to(tl.int32), column.to(tl.int32)
     row = tl.min(tl.where(live, request, _INT32_MAX))
     in_row = live & (request == row)
     first = tl.min(tl.where(in_row, column, columns))
     wanted = first + tl.arange(0, WINDOW)
-    window = load_index(table_ptr + row.to(tl.int64) * row_stride, wanted, column_stride, wanted < columns, -1)
+    row_ptr = tables.ptr + group.offset + row.to(tl.int64) * group.row_stride
+    window = load_index(row_ptr, wanted, tables.column_stride, wanted < columns, -1)
     served = in_row & (column - first < WINDOW)
     return tl.gather(window, tl.where(served, column - first, 0), 0), served
 
 
 @triton.jit
 def _group_slots(
-    table_ptr: tl.tensor,
-    table_rows: tl.tensor,
-    columns: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    request: tl.tensor,
-    position: tl.tensor,
-    cp_rank: tl.tensor,
-    KERNEL_BLOCK: tl.constexpr,
-    CP_SIZE: tl.constexpr,
-    CP_INTERLEAVE: tl.constexpr,
-    WINDOW: tl.constexpr,
+    tables: "tl.tuple", group: "tl.tuple", request: tl.tensor, position: tl.tensor, WINDOW: tl.constexpr
 ) -> tl.tensor:
-    live = (request >= 0) & (request < table_rows) & (position >= 0)
+    table_ptr = tables.ptr + group.offset
+    live = (request >= 0) & (request < tables.rows) & (position >= 0)
     # Constant divisors on a value known not to be negative compile to shifts and multiplications.
     position = tl.maximum(position, 0)
-    if CP_SIZE > 1:
+    if group.cp_size > 1:
         # The interleave divides the block size, so whole turns can be counted without regard to blocks.
-        turn = position // CP_INTERLEAVE
-        live &= turn % CP_SIZE == cp_rank
-        position = turn // CP_SIZE * CP_INTERLEAVE + position % CP_INTERLEAVE
-    column = position // KERNEL_BLOCK
-    live &= column < columns
-    entry_ptrs = table_ptr + request * row_stride + column * column_stride
+        turn = position // tables.cp_interleave
+        live &= turn % group.cp_size == tables.cp_rank
+        position = turn // group.cp_size * tables.cp_interleave + position % tables.cp_interleave
+    column = position // group.kernel_block
+    live &= column < group.columns
+    entry_ptrs = table_ptr + request * group.row_stride + column * tables.column_stride
     if WINDOW > 0:
-        near, served = _gather_windowed(
-            table_ptr, row_stride, column_stride, columns.to(tl.int32), request.to(tl.int32), column.to(tl.int32), live,
-            WINDOW,
-        )  # fmt: skip
+        near, served = _gather_windowed(tables, group, request, column, live, WINDOW)
         entry = tl.where(served, near, tl.load(entry_ptrs, mask=live & ~served, other=-1))
     else:
         entry = tl.load(entry_ptrs, mask=live, other=-1).to(tl.int64)
-    return tl.where((entry >= 0) & (entry <= _INT32_MAX), entry * KERNEL_BLOCK + position % KERNEL_BLOCK, -1)
+    valid = (entry >= 0) & (entry <= _INT32_MAX)
+    return tl.where(valid, entry * group.kernel_block + position % group.kernel_block, -1)
 
 
 @triton.jit
 def slot_mappings(
-    table_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    idx_mapping_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    tables: "tl.tuple",
+    groups: "tl.tuple",
+    batch: "tl.tuple",
     num_tokens: tl.int32,
     num_slots: tl.int32,
-    num_reqs: tl.int32,
-    sample_step: tl.int32,
-    cp_rank: tl.int32,
-    table_rows: tl.int32,
-    starts_stride: tl.int64,
-    positions_stride: tl.int64,
-    idx_mapping_stride: tl.int64,
+    positions: "tl.tuple",
+    out: "tl.tuple",
     out_group_stride: tl.int64,
-    out_stride: tl.int64,
-    column_stride: tl.int64,
-    offsets: "tl.tuple",  # Quoted, since Triton for Ascend imports this file and has no tuples.
-    columns: "tl.tuple",
-    row_strides: "tl.tuple",
-    GROUPS: tl.constexpr,
-    KERNEL_BLOCKS: tl.constexpr,
-    CP_SIZES: tl.constexpr,
-    ENABLED: tl.constexpr,
-    CP_INTERLEAVE: tl.constexpr,
     BLOCK_T: tl.constexpr,
-    SAMPLES: tl.constexpr,
     WINDOW: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -167,19 +127,13 @@ def slot_mappings(
     indices = first + tl.arange(0, BLOCK_T)
     result = tl.full([BLOCK_T], -1, tl.int64)
     if first < num_tokens:
-        position = load_index(positions_ptr, indices, positions_stride, indices < num_tokens, -1)
-        request = _find_requests(
-            starts_ptr, starts_stride, idx_mapping_ptr, idx_mapping_stride, first, num_reqs, sample_step, BLOCK_T,
-            SAMPLES,
-        )  # fmt: skip
-        for group in tl.static_range(GROUPS):
-            if ENABLED[group]:
-                if tl.program_id(1) == group:
-                    result = _group_slots(
-                        table_ptr + offsets[group], table_rows, columns[group], row_strides[group], column_stride,
-                        request, position, cp_rank, KERNEL_BLOCKS[group], CP_SIZES[group], CP_INTERLEAVE, WINDOW,
-                    )  # fmt: skip
-    if out_ptr.dtype.element_ty == tl.int32:
+        position = load_index(positions.ptr, indices, positions.stride, indices < num_tokens, -1)
+        request = _find_requests(batch, first, BLOCK_T)
+        for i in tl.static_range(len(groups)):
+            if groups[i].enabled:
+                if tl.program_id(1) == i:
+                    result = _group_slots(tables, groups[i], request, position, WINDOW)
+    if out.ptr.dtype.element_ty == tl.int32:
         result = tl.where(result <= _INT32_MAX, result, -1)
-    out_ptr += tl.program_id(1).to(tl.int64) * out_group_stride
-    tl.store(out_ptr + indices.to(tl.int64) * out_stride, result, mask=indices < num_slots)
+    out_ptr = out.ptr + tl.program_id(1).to(tl.int64) * out_group_stride
+    tl.store(out_ptr + indices.to(tl.int64) * out.stride, result, mask=indices < num_slots)
