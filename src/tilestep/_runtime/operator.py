@@ -62,7 +62,7 @@ class Operator(Generic[Call]):
         plan: Callable[[Call], Implementation],
         varying: Collection[str],
         check: Callable[[Call], None] = lambda call: None,
-        check_values: Callable[[Call], None] = lambda call: None,
+        check_values: Callable[[Call], None] | None = None,
         outputs: Mapping[str, Callable[[Call], Tensor]] | None = None,
         mutated: Collection[str] = (),
         in_place: Collection[str] = (),
@@ -89,22 +89,6 @@ class Operator(Generic[Call]):
 
     def _run(self, call: Call) -> list[Any]:
         """The torch op calls this too. It must not ask `is_compiling`, which is true while any thread compiles."""
-        plan, values, sizes, addresses = self._find_plan(call)
-        if not _planning.get():
-            plan.check_overlaps(values, sizes, addresses)
-            if checking_values():
-                self._check_values(call)
-            plan.run(values, sizes, addresses)
-        return values
-
-    def _with_outputs(self, call: Call) -> list[Any]:
-        values = list(call)
-        for position, allocate in self._outputs:
-            if values[position] is None:
-                values[position] = allocate(call)
-        return values
-
-    def _find_plan(self, call: Call) -> tuple[_Plan, list[Any], list[int], list[int]]:
         try:
             values = self._with_outputs(call)
             signature, sizes, addresses = read_call(values, self._varying)
@@ -118,7 +102,19 @@ class Operator(Generic[Call]):
             guards: Guards = {}
             plan = self._make_plan(values, guards)
             self._plans.store(signature, sizes, guards, plan)
-        return plan, values, sizes, addresses
+        if not _planning.get():
+            plan.check_overlaps(values, sizes, addresses)
+            if self._check_values and checking_values():
+                self._check_values(call)
+            plan.run(values, sizes, addresses)
+        return values
+
+    def _with_outputs(self, call: Call) -> list[Any]:
+        values = list(call)
+        for position, allocate in self._outputs:
+            if values[position] is None:
+                values[position] = allocate(call)
+        return values
 
     def _make_plan(self, values: list[Any], guards: Guards) -> _Plan:
         specs, names, count = stand_ins(values, self._varying, guards), list(self._fields), len(self._fields)
