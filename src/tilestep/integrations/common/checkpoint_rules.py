@@ -7,7 +7,6 @@ policy also asks the config, by the rules of the library that wrote it.
 from collections.abc import Callable, Iterator
 from itertools import product
 
-from tilestep._core.checks import Unsupported
 from tilestep.formats.schemes import Quantization, Scheme, read_quantization
 from tilestep.integrations.common.layers import ExpertsLayer
 
@@ -15,13 +14,10 @@ _PROJECTIONS = (("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"))
 
 
 def first_objection(layer: ExpertsLayer, objection: Callable[[Scheme], str | None]) -> str | None:
-    """The first `objection` to a scheme of one of the layer's projections, or why the config cannot be read."""
+    """The first `objection` to a scheme of one of the layer's projections. A bad config raises Unsupported."""
     if layer.format.name == "float" or not layer.quantization_config:
         return None
-    try:
-        quantization = read_quantization(layer.quantization_config)
-    except Unsupported as error:
-        return str(error)
+    quantization = read_quantization(layer.quantization_config)
     objections = {scheme: objection(scheme) for scheme in quantization.schemes()}
     if not any(objections.values()):  # This is usual, and spares matching thousands of names.
         return None

@@ -54,14 +54,11 @@ def _replace(patches: Patches, operator: str, ours: Function, *names: Symbol) ->
 
 def count_layers(layers: Iterable[Any], settings: Settings) -> None:
     """Count the layers that have a conv which the `gdn` part does not run. This part is not asked about each."""
-    reason = describe.policy("conv", settings).refusal(ConvLayer())
+    policy = describe.policy("conv", settings)
     for layer in layers:
         has_conv = isinstance(layer, symbols.MAMBA_LAYER.get()) and any("conv" in n for n, _ in layer.named_children())
         if has_conv and not hasattr(layer, "_tilestep"):
-            if reason:
-                tally.hand_back("conv_layers", reason, logging.INFO)
-            else:
-                tally.serve("conv_layers")
+            tally.attempt("conv_layers", partial(policy.require, ConvLayer()), logging.INFO)
 
 
 def _head(tensor: Tensor | None, length: int) -> Any:

@@ -64,16 +64,16 @@ class Heads(NamedTuple):
     def columns(self) -> Columns:
         key, group = self.head_k_dim, self.group
         values = group * self.head_v_dim
-        step, plain = 2 * key + 2 * values, not self.interleaved
+        if self.interleaved:
+            step = 2 * key + 2 * values
+            return Columns(
+                k_offset=key, v_offset=2 * key, z_offset=2 * key + values, key_step=step, value_step=step,
+                a_offset=group, gate_step=2 * group,
+            )  # fmt: skip
         return Columns(
-            k_offset=self.key_dim if plain else key,
-            v_offset=2 * self.key_dim if plain else 2 * key,
-            z_offset=self.conv_dim if plain else 2 * key + values,
-            key_step=key if plain else step,
-            value_step=values if plain else step,
-            a_offset=self.num_v_heads if plain else group,
-            gate_step=group if plain else 2 * group,
-        )
+            k_offset=self.key_dim, v_offset=2 * self.key_dim, z_offset=self.conv_dim, key_step=key, value_step=values,
+            a_offset=self.num_v_heads, gate_step=group,
+        )  # fmt: skip
 
     def checked(self) -> "Heads":
         """Check the options, and return them as plain Python values."""

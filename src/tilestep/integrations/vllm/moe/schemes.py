@@ -31,9 +31,8 @@ class Storage(NamedTuple):
 class Scheme(NamedTuple):
     """vLLM's method still creates and loads the weights. We then use them where they lie."""
 
-    storage: Callable[
-        [Any], Storage
-    ]  # It takes the method, and raises `Unsupported` for a variant that we do not serve.
+    # It takes the method, and raises Unsupported for a variant that we do not serve.
+    storage: Callable[[Any], Storage]
     # The step of the method that would repack the weights for vLLM's kernel, and that we replace.
     last_step: str = "process_weights_after_loading"
     weight_only: bool = False  # vLLM's GPU kernel would not quantise the activations, and our int8 one does.
