@@ -126,6 +126,14 @@ def test_a_wrong_value_that_the_user_asked_to_see_is_not_passed_to_vllm(start, m
         update(torch.randn(1, 8), state, weight, bias, None, ints(5))
 
 
+def test_checking_values_still_hands_back_a_shape_that_we_refuse(start, monkeypatch):
+    update = start(device="cuda", spy=True).update
+    monkeypatch.setenv("TILESTEP_CHECK_VALUES", "1")
+    weight, bias, state = conv_layer(8, 9)
+    assert update(torch.randn(1, 8), state, weight, bias, None, ints(1)).given["conv_state"] is state
+    assert score("causal_conv1d_update") == (0, 1)
+
+
 def test_the_adapters_trace_into_one_graph_that_counting_does_not_invalidate(start):
     vllm, x, (weight, bias, state) = start(device="cuda"), torch.randn(5, 8), conv_layer()
     prefill, update, lines, starts = vllm.prefill, vllm.update, ints(1, 0, 2, 3, 4), ints(0, 2, 5)
