@@ -97,6 +97,10 @@ def check_device(device: object) -> None:
         raise UnsupportedType(f"device must be a torch.device, a str or an int, got {type(device).__name__}")
 
 
+# Every call looks for this variable, and `os.environ` takes a microsecond to find that one is not set.
+_ENVIRONMENT, _CHECK_VALUES = os.environ._data, os.environ.encodekey("TILESTEP_CHECK_VALUES")  # type: ignore[attr-defined]
+
+
 def env_flag(name: str) -> bool:
     """Read an on/off environment variable, which is off unless it is set."""
     given = os.environ.get(name, "")
@@ -107,7 +111,7 @@ def env_flag(name: str) -> bool:
 
 def checking_values() -> bool:
     """Whether wrong values in device tensors should raise, at the cost of a sync."""
-    return env_flag("TILESTEP_CHECK_VALUES")
+    return _CHECK_VALUES in _ENVIRONMENT and env_flag("TILESTEP_CHECK_VALUES")
 
 
 def refuse_values(name: str, values: Tensor, wrong: Tensor, expected: str) -> None:

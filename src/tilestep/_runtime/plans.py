@@ -55,8 +55,8 @@ def read_call(values: list[Any], varying: Collection[int]) -> tuple[tuple[object
     addresses = []
     for position, value in enumerate(values):
         address = 0
-        if value is None:
-            signature.append(None)
+        if value is None or value is True or value is False:
+            signature.append(value)
         elif isinstance(value, Tensor):
             address = value.data_ptr()
             if position in varying:
