@@ -22,6 +22,12 @@ from tilestep.moe.weights import ExpertWeights
 from tilestep.recurrent.conv.api import causal_conv1d_fn, causal_conv1d_update
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
 from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
+from tilestep.recurrent.gated_delta.ring.api import (
+    gated_delta_ring_accept,
+    gated_delta_ring_flush,
+    gated_delta_ring_update,
+)
+from tilestep.recurrent.gated_delta.ring.state_ring import StateRing
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 __all__ = [
@@ -36,6 +42,7 @@ __all__ = [
     "Projection",
     "RankTimeout",
     "Router",
+    "StateRing",
     "Unsupported",
     "__version__",
     "add_rms_norm",
@@ -46,6 +53,9 @@ __all__ = [
     "fused_moe",
     "gated_delta_commit",
     "gated_delta_fn",
+    "gated_delta_ring_accept",
+    "gated_delta_ring_flush",
+    "gated_delta_ring_update",
     "gated_delta_update",
     "load_tuned",
     "moe_block",

@@ -7,7 +7,8 @@ from tilestep._core.checks import FLOATS, check_int
 from tilestep.moe.router.router import Router
 from tilestep.moe.warmup import plan_layer
 from tilestep.moe.weights import ExpertWeights
-from tilestep.recurrent.gated_delta.warmup import every_form, plan_commit, plan_forms
+from tilestep.recurrent.gated_delta.ring.state_ring import StateRing, check_ring, check_ring_type
+from tilestep.recurrent.gated_delta.warmup import every_form, every_ring_form, plan_commit, plan_forms, plan_ring_upkeep
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 
@@ -24,6 +25,7 @@ def warmup(
     shared_gate: Tensor | None = None,
     conv_states: Tensor | None = None,
     states: Tensor | None = None,
+    ring: StateRing | None = None,
     static_weights: bool = False,
     backend: str | None = None,
 ) -> None:
@@ -34,7 +36,8 @@ def warmup(
 
     For `GatedDeltaWeights`, pass the pools `conv_states` and `states`, whose dtypes and strides are compiled in.
     `dtype` is that of qkvz and ba: by default the conv weight's. Index tensors are taken to be int32, but
-    `token_indices` may be int64 too.
+    `token_indices` may be int64 too. With a `ring` it covers that ring's functions too, for steps of one token and
+    for those whose `max_query_len` is the most that the ring has room for.
 
     Pass the `static_weights` that the calls will pass. Nothing is run or written. The other operators need no warm-up
     beyond one call, which compiles all their variants.
@@ -46,7 +49,7 @@ def warmup(
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}; expected torch.float32, torch.float16 or torch.bfloat16")
     if isinstance(weights, ExpertWeights):
-        _refuse_given("GatedDeltaWeights", conv_states=conv_states, states=states)
+        _refuse_given("GatedDeltaWeights", conv_states=conv_states, states=states, ring=ring)
         plan_layer(
             weights, top_k=top_k, dtype=dtype, max_tokens=max_tokens, expert_map=expert_map, shared=shared,
             activation=activation, router=router, shared_gate=shared_gate, static_weights=static_weights,
@@ -59,8 +62,14 @@ def warmup(
     if conv_states is None or states is None:
         raise ValueError("a delta-rule layer's kernels are compiled for its pools; pass conv_states and states")
     forms = every_form(weights.device, backend)
-    plan_forms(forms, weights, conv_states, states, dtype or weights.conv_weight.dtype, backend, static_weights)
+    if ring is not None:
+        check_ring_type(ring)
+        check_ring(ring, weights, "lines")
+        forms += every_ring_form(ring)
+    plan_forms(forms, weights, conv_states, states, dtype or weights.conv_weight.dtype, backend, static_weights, ring)
     plan_commit(weights, conv_states, states, backend)
+    if ring is not None:
+        plan_ring_upkeep(weights, conv_states, states, ring, backend)
 
 
 def _refuse_given(owner: str, **arguments: object) -> None:

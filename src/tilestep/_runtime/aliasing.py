@@ -30,6 +30,11 @@ class _Layout(NamedTuple):
         """The bytes from its first element to the end of its last."""
         return self.itemsize + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def line(self) -> "_Layout":
+        """The layout of one entry of its first axis."""
+        return _Layout(self.shape[1:], self.strides[1:], self.itemsize)
+
     def at(self, address: int) -> Any:
         """Return an array with this layout at `address`, for NumPy's overlap test. Its memory is never read."""
         interface = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.itemsize}", "version": 3}
@@ -72,6 +77,11 @@ def overlap_check(
             if {names[i], names[j]} == set(in_place):
                 ours, theirs = (", ".join(map(source, (*layouts[k].shape, *layouts[k].strides))) for k in (i, j))
                 meet += f" and (addresses[{i}], {ours}) != (addresses[{j}], {theirs})"
+            if layouts[i].shape and layouts[j].shape:
+                # An engine's pools are views of one buffer of pages, in which each has a place of its own.
+                page, other = source(layouts[i].strides[0]), source(layouts[j].strides[0])
+                apart = f"{source(layouts[i].line.span)} <= (addresses[{j}] - addresses[{i}]) % {page}"
+                meet += f" and not (0 < {page} == {other} and {apart} <= {page} - {source(layouts[j].line.span)})"
             pair = f"{names[i]!r}, values[{i}], {names[j]!r}, values[{j}]"
             function.add(f"if {meet}: {source(_refuse_overlap)}({pair})")
     function.add("return None")

@@ -63,6 +63,7 @@ class MixerLayer(Layer):
 
     heads: Heads
     conv_width: int
+    has_ring: bool = False  # The engine defers its state writes, in a `StateRing`.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -145,6 +145,7 @@ class Policy:
         _keep_promise(self.batch_invariant, "our delta rule rounds differently in other batches")
         # With fewer heads a long prompt leaves cores idle, and with larger groups one request does.
         self._require_gain("layer", self.card.platform != "cpu" and heads.num_v_heads >= 32 and heads.group <= 4)
+        self._require_gain("ring", not layer.has_ring)  # It has not been timed.
 
     def _require_gain(self, what: str, is_known_to_gain: bool) -> None:
         if not (is_known_to_gain or self.force):

@@ -101,7 +101,7 @@ def mixer(layer: Any) -> MixerLayer:
         interleaved=bool(layer.gqa_interleaved_layout), allow_negative_eigenvalues=layer.beta_scale == 2,
     )  # fmt: skip
     obstacle = obstacles.for_mixer(layer, symbols.CURRENT_CONFIG.get()())
-    return MixerLayer(obstacle=obstacle, heads=heads, conv_width=layer.conv_kernel_size)
+    return MixerLayer(obstacle=obstacle, heads=heads, conv_width=layer.conv_kernel_size, has_ring=layer.use_replayssm)
 
 
 def decoder(layer: Any, family: Family, engine: Any, compiled: bool) -> DecoderLayer:

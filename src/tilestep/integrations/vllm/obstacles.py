@@ -107,7 +107,7 @@ def for_mixer(layer: Any, engine: Any) -> str | None:
     key, value = layer.head_k_dim, layer.head_v_dim
     if torch.version.hip and layer.num_spec and (key & (key - 1) or value & (value - 1) or value < 64):
         return "on ROCm with speculation, vLLM would then warm up a kernel that does not take these heads"
-    return "ReplaySSM keeps states of its own" if layer.use_replayssm else _monokernel(engine)
+    return _monokernel(engine)
 
 
 def for_decoder(layer: Any, engine: Any, compiled: bool) -> str | None:

@@ -18,6 +18,7 @@ _DIFFERENCES = {
     "output_gate_options": ("scale=None", "scale=None, key=None"),
     "model_share_config": ("", "model_share_config"),
     "neutral_plugins": ("", "_FRONTEND_NEUTRAL_GENERAL_PLUGINS"),
+    "ring_cursors": ("", "use_replayssm_trackers"),
     "int8_kernels": ("scaled_mm", "int8"),
     "fp8_kernels": ("scaled_mm", "fp8"),
     "cutlass_int8": ("CutlassInt8ScaledMMLinearKernel", "CutlassInt8LinearKernel"),

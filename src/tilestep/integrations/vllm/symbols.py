@@ -341,7 +341,8 @@ GDN_LAYER = _declare(
     "gdn",
     fields="A_log _checkpoint_alignment _forward_method activation beta_scale cache_config conv1d conv_kernel_size "
     "disable_tp_for_ba_proj dt_bias enable_fused_gdn_spec_decode gqa_interleaved_layout head_k_dim head_v_dim kv_cache "
-    "model_config norm num_k_heads num_spec num_v_heads prefix tp_size use_replayssm",
+    "model_config norm num_k_heads num_spec num_v_heads prefix tp_size use_replayssm $ring_cursors "
+    "replayssm_buffer_len _plans_replayssm_decode _replayssm_ring_start",
     methods={
         "bind_kv_cache": "(self, kv_cache)",
         "forward_cuda": "(self, hidden_states, qkvz_input=None)",
@@ -358,7 +359,14 @@ _declare(
     "gdn",
     fields="checkpoint has_initial_state non_spec_query_start_loc non_spec_state_indices_tensor non_spec_token_indx "
     "num_accepted_tokens num_actual_tokens num_decodes num_prefills num_spec_decodes spec_query_start_loc "
-    "spec_state_indices_tensor spec_token_indx",
+    "spec_state_indices_tensor spec_token_indx prefill_query_start_loc "
+    "write_pos_d is_flush_d replayssm_seq_lens_d replayssm_align_block_size",
+)
+PLAN_RING = _declare(
+    f"{_LAYERS}.mamba.ops.ssu_dispatch:plan_replayssm_decode",
+    "gdn",
+    "(ring_pos, state_batch_indices, write_pos, is_flush, buffer_len, seq_lens=None, align_block_size=0, "
+    "pad_slot_id=0)",
 )
 _declare(f"{_LAYERS}.mamba.checkpoint:MambaPrefillCheckpointMetadata", "gdn", fields="checkpoint_offsets state_indices")
 GDN_BUILDER = _declare(

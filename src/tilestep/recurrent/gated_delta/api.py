@@ -1,5 +1,7 @@
 """The public delta-rule functions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -94,7 +96,7 @@ def _run(call: DeltaCall) -> Tensor:
     return _operator(call)
 
 
-def _new_out(call: DeltaCall) -> Tensor:
+def new_out(call: Any) -> Tensor:
     return call.qkvz.new_empty((call.qkvz.size(0), call.weights._heads.value_dim))
 
 
@@ -128,6 +130,6 @@ _operator = Operator(
     check_values=arguments.check_values,
     plan=_plan,
     varying=set(DeltaCall._fields) - {"weights", "is_update", "null_block_id", "backend", "static_weights"},
-    outputs={"out": _new_out},
+    outputs={"out": new_out},
     mutated=("conv_states", "states", "out"),
 )

@@ -28,6 +28,14 @@ class ScanTiles(Tiles):
     stages: int = tile_field(1, 4, power_of_two=False)
 
 
+@dataclass(frozen=True)
+class RingTiles(Tiles):
+    warps: int = tile_field(1, 16)
+    chunk: int = tile_field(16, 256)  # The columns of a state that a program rebuilds at a time.
+    stages: int = tile_field(1, 4, power_of_two=False)
+    registers: int = tile_field(32, 255, power_of_two=False)  # The most that a thread may have in a large batch.
+
+
 def block_of(size: int) -> int:
     """The side of a tile that holds a head. `tl.dot` takes none under 16."""
     return max(next_pow2(size), 16)
@@ -73,6 +81,11 @@ class DeltaShape:
         elements = block_of(self.heads.head_k_dim) * block_of(self.heads.head_v_dim)
         warps = min(max(elements // (64 * target.warp_size), 1), 16)
         return tuned_or(UpdateTiles(warps, 128), self.key("update", target))
+
+    def ring_tiles(self, target: Target) -> RingTiles:
+        """Choose warps so that a thread holds 32 numbers of a chunk. Here `itemsize` is that of the ring."""
+        warps = max(block_of(self.heads.head_v_dim) // target.warp_size, 1)
+        return tuned_or(RingTiles(warps, 32, 2, 168), self.key("ring", target))
 
     def scan_rows(self, size: str, target: Target) -> int:
         """The rows of a state that one program of the scan has."""

@@ -22,7 +22,7 @@ _NEGLIGIBLE_LOG_DECAY = -40.0  # A smaller factor could make subnormal numbers, 
 
 
 @torch.no_grad()
-def run(call: DeltaCall) -> None:
+def run(call: DeltaCall, layer: "Layer | None" = None) -> None:
     qkvz, ba, out, rows = call.qkvz, call.ba, call.out, call.token_indices
     sequences = call.batch.live_sequences()
     if rows is not None:
@@ -33,7 +33,7 @@ def run(call: DeltaCall) -> None:
         sequences = [sequence for sequence in sequences if has_row[sequence.start]]
     if sum(sequence.length for sequence in sequences) != len(out) or call.num_accepted_tokens is not None:
         out.zero_()
-    layer = _Layer(call)
+    layer = layer or Layer(call)
     for sequence in sequences:
         span = slice(sequence.start, sequence.start + sequence.length)
         layer.serve(sequence, qkvz[span], ba[span], out[span])
@@ -41,7 +41,7 @@ def run(call: DeltaCall) -> None:
         call.out[rows] = out[tokens]
 
 
-class _Layer:
+class Layer:
     """One call's weights in fp32, and its index tensors as lists."""
 
     def __init__(self, call: DeltaCall) -> None:
@@ -74,15 +74,15 @@ class _Layer:
         for start, end in pairwise([*range(0, checkpoint, size), *range(checkpoint, length, size), length]):
             x, z, b, a = split_projections(self.heads, qkvz[start:end], ba[start:end])
             window = torch.cat([history, x])
-            inputs, history = self._inputs(window, b, a), window[end - start :]
+            inputs, history = self.inputs(window, b, a), window[end - start :]
             if stepwise:
-                o, state = _step(state, *(each[0] for each in inputs))
+                o, state, _ = step(state, *(each[0] for each in inputs))
                 # The next token sees what it would read from the pools, if it came in a step of its own.
                 o, state = o[None], state.to(call.states.dtype).float()
                 history = history.to(conv_lines.dtype).float()
             else:
                 o, state = _chunk(state, *inputs)
-            out[start:end] = self._gated_norm(o, z)
+            out[start:end] = self.gated_norm(o, z)
             if drafts:
                 oldest.append(window[:1])
                 if self.is_line(drafts[start]):
@@ -94,7 +94,7 @@ class _Layer:
         else:
             conv_lines[sequence.line, :kept], call.states[sequence.line] = history, state
 
-    def _inputs(self, window: Tensor, b: Tensor, a: Tensor) -> tuple[Tensor, ...]:
+    def inputs(self, window: Tensor, b: Tensor, a: Tensor) -> tuple[Tensor, ...]:
         """q and k as [tokens, 2, Hk, K], v as [tokens, Hv, V], and beta and the log decay as [tokens, Hv]."""
         heads, tokens = self.heads, len(b)
         y = self.conv(window, *window.new_empty(2, tokens, window.shape[1]))
@@ -105,7 +105,7 @@ class _Layer:
         v = y[:, 2 * heads.key_dim :].view(tokens, heads.num_v_heads, -1)
         return qk, v, b.float().sigmoid() * heads.max_beta, log_decay
 
-    def _gated_norm(self, o: Tensor, z: Tensor) -> Tensor:
+    def gated_norm(self, o: Tensor, z: Tensor) -> Tensor:
         gate = (torch.sigmoid if self.heads.gate == "sigmoid" else F.silu)(z.float())
         o = o * o.square().mean(2, keepdim=True).add_(self.heads.eps).rsqrt_()
         return o.mul_(self.call.weights.norm_weight).flatten(1).mul_(gate)
@@ -127,14 +127,14 @@ def _log_decay(x: Tensor, a_log: Tensor) -> Tensor:
     return (x - _SOFTPLUS_IS_EXP).clamp_(max=0).add_(a_log).exp_().mul_(softplus).neg_().clamp_(min=MIN_LOG_DECAY)
 
 
-def _step(state: Tensor, qk: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
-    """One token's output and a new state. A key head's value heads are stacked into one matrix."""
+def step(state: Tensor, qk: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, ...]:
+    """One token's output, a new state and what it wrote. A key head's value heads are stacked into one matrix."""
     q, k = qk[:, :, None]
     decayed = (state * log_decay.exp()[:, None, None]).contiguous()
     stacked = decayed.view(len(k), -1, k.shape[2])
     u = (v - torch.bmm(k, stacked.mT).view_as(v)).mul_(beta[:, None])
     stacked.addcmul_(u.view(len(k), -1, 1), k)
-    return torch.bmm(q, stacked.mT).view_as(v), decayed
+    return torch.bmm(q, stacked.mT).view_as(v), decayed, u
 
 
 def _chunk(state: Tensor, qk: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,8 +146,8 @@ def _chunk(state: Tensor, qk: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor
     q, k = qk.permute(1, 2, 0, 3)[:, :, None]
     v, beta, log_decay = (each.movedim(0, 1).unflatten(0, (len(k), -1)) for each in (v, beta, log_decay))
     state, beta, total = state.unflatten(0, (len(k), -1)).contiguous().clone(), beta[..., None], log_decay.cumsum(2)
-    between = _decay((total[..., None] - total[..., None, :]).tril_()).tril_()
-    from_start, to_end = _decay(total[..., None]), between[..., -1, :, None]
+    between = decay_of((total[..., None] - total[..., None, :]).tril_()).tril_()
+    from_start, to_end = decay_of(total[..., None]), between[..., -1, :, None]
     system = (k @ k.mT * between).mul_(beta)
     residual = (v - (k @ state.mT).mul_(from_start)).mul_(beta)
     u = torch.linalg.solve_triangular(system, residual, upper=False, unitriangular=True)
@@ -156,5 +156,5 @@ def _chunk(state: Tensor, qk: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor
     return o.flatten(0, 1).transpose(0, 1), state.flatten(0, 1)
 
 
-def _decay(log: Tensor) -> Tensor:
+def decay_of(log: Tensor) -> Tensor:
     return log.clamp(min=_NEGLIGIBLE_LOG_DECAY).exp_().masked_fill_(log < _NEGLIGIBLE_LOG_DECAY, 0)

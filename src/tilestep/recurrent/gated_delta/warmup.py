@@ -1,6 +1,7 @@
 """Compiling a delta-rule layer's kernels before serving starts."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -11,6 +12,12 @@ from tilestep._core.checks import INDICES
 from tilestep._runtime.operator import planning
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update, prefill_refusal
 from tilestep.recurrent.gated_delta.commit.api import gated_delta_commit
+from tilestep.recurrent.gated_delta.ring.api import (
+    gated_delta_ring_accept,
+    gated_delta_ring_flush,
+    gated_delta_ring_update,
+)
+from tilestep.recurrent.gated_delta.ring.state_ring import MAX_QUERY_LEN, StateRing
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 
@@ -22,12 +29,25 @@ class Form(NamedTuple):
     speculative: bool = False
     flagged: bool = False  # It has has_initial_state.
     rows: torch.dtype | None = None  # The dtype of token_indices.
+    ring_tokens: int = 0  # If it is a step of a ring, its max_query_len.
 
 
 def every_form(device: torch.device, backend: str | None) -> list[Form]:
     rows, either = (None, *INDICES), (False, True)
     prefills = [] if prefill_refusal(backend, device) else [Form(False, True, rows=dtype) for dtype in rows]
     return prefills + [Form(True, *options) for options in product(either, either, either, rows)]
+
+
+def every_ring_form(ring: StateRing) -> list[Form]:
+    """The steps of one token and, if the ring has cursors, packed ones of as many as it has room for."""
+    rows, most = (None, *INDICES), _most_tokens(ring)
+    forms = [Form(True, False, rows=dtype, ring_tokens=1) for dtype in rows]
+    packed = [] if ring.cursors is None else product((False, True), rows)
+    return forms + [Form(True, True, counted, rows=dtype, ring_tokens=most) for counted, dtype in packed]
+
+
+def _most_tokens(ring: StateRing) -> int:
+    return min(ring.updates.shape[2] - ring.window, ring.window, MAX_QUERY_LEN)
 
 
 @planning()
@@ -39,6 +59,7 @@ def plan_forms(
     dtype: torch.dtype,
     backend: str | None,
     static_weights: bool = False,
+    ring: Any = None,
 ) -> None:
     """Compile for calls whose other index tensors are int32. Nothing is run."""
     heads = weights._heads
@@ -53,15 +74,20 @@ def plan_forms(
     layer = qkvz, ba, weights, conv_states, states
     for form in forms:
         common = {"state_indices": index, "token_indices": empty(form.rows, 1), "out": out, "backend": backend}
-        common.update(
-            query_start_loc=starts if form.packed else None, has_initial_state=flags if form.flagged else None
-        )
-        if form.is_update:
+        common["query_start_loc"] = starts if form.packed else None
+        accepted, resumes = index if form.speculative else None, flags if form.flagged else None
+        if form.ring_tokens:
+            if ring.cursors is None:
+                common.update(write_positions=index, flush=empty(torch.int8, 1))
+            gated_delta_ring_update(
+                *layer, ring, **common, max_query_len=form.ring_tokens, num_accepted_tokens=accepted
+            )
+        elif form.is_update:
             gated_delta_update(
-                *layer, **common, max_query_len=1, num_accepted_tokens=index if form.speculative else None
+                *layer, **common, max_query_len=1, num_accepted_tokens=accepted, has_initial_state=resumes
             )
         else:
-            gated_delta_fn(*layer, **common, static_weights=static_weights)
+            gated_delta_fn(*layer, **common, has_initial_state=resumes, static_weights=static_weights)
 
 
 @planning()
@@ -69,3 +95,18 @@ def plan_commit(weights: GatedDeltaWeights, conv_states: Tensor, states: Tensor,
     """Compile `gated_delta_commit` for int32 index tensors. Nothing is run."""
     index = torch.empty(1, dtype=torch.int32, device=weights.device)
     gated_delta_commit(weights, conv_states, states, index, index, backend=backend)
+
+
+@planning()
+def plan_ring_upkeep(
+    weights: GatedDeltaWeights, conv_states: Tensor, states: Tensor, ring: StateRing, backend: str | None
+) -> None:
+    """Compile `gated_delta_ring_accept` and `gated_delta_ring_flush` for int32 index tensors. Nothing is run."""
+    index, starts = (torch.empty(size, dtype=torch.int32, device=weights.device) for size in (1, 2))
+    positions = index if ring.cursors is None else None
+    gated_delta_ring_flush(weights, states, ring, index, write_positions=positions, backend=backend)
+    if ring.cursors is not None:
+        accept = partial(gated_delta_ring_accept, weights, conv_states, ring, index, backend=backend)
+        accept()
+        for accepted in (None, index):
+            accept(accepted, query_start_loc=starts, max_query_len=_most_tokens(ring))

@@ -23,9 +23,12 @@ from tilestep import Unsupported
 from tilestep._runtime.plans import forget_plans
 from tilestep.harness.families.delta import vllm_layer
 from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase, require_close_rows
+from tilestep.harness.families.delta.ring_cases import RING_POOLS, RingCase
+from tilestep.harness.families.delta.ring_oracle import true_states_after
 from tilestep.integrations.common import mixer
 from tilestep.integrations.vllm import counts, describe
 from tilestep.integrations.vllm.gdn.mixer import VllmMixer
+from tilestep.integrations.vllm.releases import spellings
 from tilestep.integrations.vllm.settings import Settings
 
 NAME, HEADS = "model.layers.0.linear_attn", (2, 4, 32, 32)
@@ -244,6 +247,99 @@ def test_the_benchmarks_vllm_does_the_same_job(gpu_kernels, for_vllms_kernels, c
     expected = case.expected(given)
     require_close_rows("out", vllm_layer.bind(case, given)(), expected.out, 0.015)
     require_close_rows("states", given["states"].flatten(1), expected.states.flatten(1), 0.015)
+
+
+RING_STEPS = {
+    "decode": RingCase("", [1] * 4, HEADS, held=[15, 3, 0, 0], flushes=[0], padding=[3], null_block_id=0),
+    "speculative": RingCase("", [3, 1, 3], HEADS, held=[14, 15, 2], accepted=[2, 3, 1]),
+}
+
+
+@pytest.fixture
+def ring_layer(start, build, engine):
+    """Builds a layer under `--use-replayssm`, and moves a case's pools into its pages."""
+
+    def ring_layer(case, given, backend, **options):
+        if case.accepted and not spellings()["ring_cursors"]:
+            pytest.skip("this vLLM has no ring for drafts")
+        start("gdn", backend=backend)
+        engine.cache_config.use_replayssm = True
+        layer, names = build(**options), ["conv_states", "states", *RING_POOLS]
+        layer.conv1d.weight[:, 0], layer.A_log[:], layer.dt_bias[:], layer.norm.weight[:] = given[
+            "weights"
+        ]._operands()[:4]
+        layer.num_spec, layer.use_replayssm_trackers = max(case.lengths) - 1, bool(case.accepted)
+        lines, page = len(given["states"]), sum(given[name][0].nbytes for name in names) + 1024
+        layer.bind_kv_cache(torch.zeros(lines, 1, 1, page, dtype=torch.int8))
+        for name, pool in zip(names + ["cursors"] * bool(case.accepted), layer.kv_cache, strict=False):
+            given[name] = (pool.mT if name == "conv_states" else pool).copy_(given[name])
+        if len(layer.kv_cache) == len(names):
+            layer._replayssm_ring_start = torch.zeros(lines, dtype=torch.int32)
+        if not case.accepted:
+            layer._replayssm_ring_start[given["state_indices"]] = given["write_positions"]
+        return layer
+
+    return ring_layer
+
+
+def unplanned(metadata):
+    """The step's rows of the ring are not known until a layer has planned them."""
+    if metadata.write_pos_d is not None:
+        metadata.write_pos_d, metadata.is_flush_d = metadata.write_pos_d * 0 + 9, metadata.is_flush_d * 0
+    return metadata
+
+
+@pytest.mark.parametrize("step", RING_STEPS)
+def test_a_ring_is_served_in_vllms_pages(ring_layer, gpu_kernels, step):
+    case = RING_STEPS[step]
+    given = case.arguments(gpu_kernels.device)
+    layer = ring_layer(case, given, "triton")
+    expected, metadata = case.expected(given), unplanned(vllm_layer.metadata_of(case, given, ""))
+    with watch_compiles() as compiled:
+        case.compare(given, run(layer, given, metadata), expected)
+    assert served_counts() == {"gdn_layers": 1, f"gdn_{step}": 1}
+    assert not [binary for binary in compiled if binary.name.startswith("delta_")]
+    if step == "decode":
+        assert layer._replayssm_ring_start[given["state_indices"][:3]].tolist() == [0, 4, 1]
+
+
+def test_beside_a_prompt_the_decodes_go_through_the_ring_and_the_prompts_ring_is_emptied(ring_layer, gpu_kernels):
+    case = RingCase("", [1] * 3, HEADS, held=[15, 3, 7], flushes=[0])
+    given = case.arguments(gpu_kernels.device)
+    layer, lines = ring_layer(case, given, "triton"), given["state_indices"]
+    mixed = PrefillCase("", [1, 1, 9], HEADS, fresh=[2])
+    step = {
+        **mixed.arguments(gpu_kernels.device),
+        **{name: given[name] for name in ("weights", "conv_states", "states")},
+    }
+    step["state_indices"], given["qkvz"], given["ba"] = lines, step["qkvz"][:3], step["ba"][:3]
+    want = torch.cat([case.expected(given).out[:2], mixed.expected(step).out[2:]])
+    metadata = vllm_layer.metadata_of(mixed, step, "flashinfer")
+    metadata.write_pos_d, metadata.is_flush_d = given["write_positions"], given["flush"]
+    require_close_rows("out", run(layer, step, unplanned(metadata)), want, 0.015)
+    assert layer._replayssm_ring_start[lines].tolist() == [0, 4, 0] and counts()["gdn_mixed"]["served"] == 1
+
+
+def test_a_step_of_a_ring_that_we_refuse_is_not_planned_twice(ring_layer, one_rank, monkeypatch):
+    case = RING_STEPS["decode"]
+    given = case.arguments(one_rank)
+    layer = ring_layer(case, given, "torch", on_gpu=True)
+    monkeypatch.setattr(mixer, "gated_delta_ring_update", mock.Mock(side_effect=Unsupported("not this step")))
+    monkeypatch.setattr(layer, "_forward_core_fused_norm", mock.Mock())
+    run(layer, given, vllm_layer.metadata_of(case, given, ""))
+    assert layer._replayssm_ring_start[given["state_indices"]].tolist() == case.held
+    assert layer._forward_core_fused_norm.call_count == counts()["gdn_decode"]["declined"] == 1
+
+
+@pytest.mark.parametrize("step", RING_STEPS)
+def test_vllms_own_kernels_read_and_leave_a_ring_as_our_oracle_does(gpu_kernels, for_vllms_kernels, step):
+    if step == "speculative" and not spellings()["ring_cursors"]:
+        pytest.skip("this vLLM has no ring for drafts")
+    case = for_vllms_kernels(RING_STEPS[step])
+    given = case.arguments(gpu_kernels.device)
+    expected = case.expected(given)
+    require_close_rows("out", vllm_layer.bind(case, given)(), expected.out, 0.015)
+    require_close_rows("states", true_states_after(given).flatten(1), expected.true_states.flatten(1), 0.015)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,8 @@ from drafting import CONFIGS, SPECULATION, checkpoint
 from engines import DELTA_RULE, ON_CPU, assert_served, run_engine
 from reference import SAMPLING, VOCABULARY, distance
 
+from tilestep.integrations.vllm.releases import spellings
+
 pytestmark = pytest.mark.timeout(1800)
 
 ENGINE = {
@@ -18,17 +20,22 @@ ENGINE = {
     "enable_prefix_caching": True,
     "mamba_ssm_cache_dtype": "float32",
 }
+RING = {"use_replayssm": True, "replayssm_buffer_len": 4}  # So short that every answer folds it several times.
 OURS = {"TILESTEP_VLLM": "gdn", "TILESTEP_VLLM_BACKEND": "torch"}
 BF16_NOISE = 0.015  # Stock vLLM is off by 0.01 on these models, and an engine that loses a state by over 0.2.
 
 
+@pytest.mark.parametrize("ring", [{}, RING], ids=["plain states", "a ring"])
 @pytest.mark.parametrize("speculation", [SPECULATION, None], ids=["with drafts", "without"])
-def test_every_kind_of_step_keeps_its_log_probabilities(tmp_path, speculation):
-    model, random = checkpoint(CONFIGS["qwen3-next"](), tmp_path / "model", "cpu"), torch.Generator().manual_seed(1)
+def test_every_kind_of_step_keeps_its_log_probabilities(tmp_path, speculation, ring):
+    if ring and speculation and not spellings()["ring_cursors"]:
+        pytest.skip("this vLLM has no ring for drafts")
+    config, random = CONFIGS["qwen3.5" if ring else "qwen3-next"](), torch.Generator().manual_seed(1)
+    model = checkpoint(config, tmp_path / "model", "cpu")
     # The one-token prompt comes first. Beside drafts, vLLM 0.35 pads one with placeholders, and stock is far off too.
     first = [torch.randint(VOCABULARY, (length,), generator=random).tolist() for length in (1, 900, 700, 37)]
     second = [[*prompt, 5, 6, 7] for prompt in first[1:3]]
-    engine = {**ENGINE, "model": str(tmp_path / "model"), "speculative_config": speculation}
+    engine = {**ENGINE, **ring, "model": str(tmp_path / "model"), "speculative_config": speculation}
     job = {"engine": engine, "sampling": SAMPLING, "waves": [first, second]}
     ours = run_engine(tmp_path, job, **ON_CPU, **OURS, VLLM_CACHE_ROOT=str(tmp_path / "cache"))
     errors = [

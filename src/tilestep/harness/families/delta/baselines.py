@@ -14,6 +14,7 @@ from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.delta import vllm_layer
 from tilestep.harness.families.delta.cases import DeltaCase, UpdateCase
+from tilestep.harness.families.delta.ring_cases import RING_POOLS, RingCase
 from tilestep.harness.measure.timing import rotation_count
 from tilestep.integrations.common.patches import find
 from tilestep.recurrent.gated_delta.torch_backend import split_projections
@@ -27,6 +28,8 @@ _RULE_OPTIONS = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
 
 def compare(case: DeltaCase, arguments: Arguments) -> Comparison:
     """List a case's baselines. Its limit copies as many bytes as the projections, the result and the states have."""
+    if isinstance(case, RingCase):
+        return _compare_ring(case, arguments)
     qkvz, states, count = arguments["qkvz"], arguments["states"], len(case.lengths)
     speculative = "num_accepted_tokens" in arguments
     reads, stores = count - len(case.fresh), case.tokens if speculative else count
@@ -42,6 +45,20 @@ def compare(case: DeltaCase, arguments: Arguments) -> Comparison:
         baselines.append(Baseline("vLLM", partial(vllm_layer.bind, case)))
     if qkvz.is_cuda and not speculative and all(map(peer, (_FLA_CONV, _FLA_NORM, _FLA_RULE))):
         baselines.append(Baseline("fla", partial(_fla, case)))
+    return Comparison(rotation, [[source.clone for source in sources]], baselines)
+
+
+def _compare_ring(case: RingCase, arguments: Arguments) -> Comparison:
+    """The limit moves each state once, or twice if it is folded, and the rows of the ring that are read or written."""
+    qkvz, states, count = arguments["qkvz"], arguments["states"], len(case.lengths)
+    row = sum(arguments[name][0, :, 0].nbytes for name in RING_POOLS)
+    moved = qkvz.nbytes + arguments["ba"].nbytes + len(qkvz) * states[0, :, :, 0].numel() * qkvz.itemsize
+    moved += (count + len(case.folded)) * states[0].nbytes + 2 * count * arguments["conv_states"][0].nbytes
+    moved += (sum(case.held) + case.tokens) * row
+    copies, own = rotation_count(qkvz.device, moved), (*_OWN_COPY, *RING_POOLS)
+    rotation = [{**arguments, **{name: arguments[name].clone() for name in own}} for _ in range(copies)]
+    sources = torch.randint(0, 256, (2 * copies, moved // 2), dtype=torch.uint8, device=qkvz.device)
+    baselines = [Baseline("vLLM", partial(vllm_layer.bind, case))] if qkvz.is_cuda and peer(vllm_layer.MODULE) else []
     return Comparison(rotation, [[source.clone for source in sources]], baselines)
 
 

@@ -27,7 +27,7 @@ def _in_plain_order(qkvz: Tensor, ba: Tensor, weights: GatedDeltaWeights) -> lis
     return [part.flatten(1) for part in (*parts, *ba.unflatten(1, (runs, -1)).chunk(2, 2))]
 
 
-def _tokens(
+def token_loop(
     qkvz: Tensor, ba: Tensor, weights: GatedDeltaWeights, history: Tensor, state: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """For each token: its output, every conv input so far as [channels, columns], and the state after it."""
@@ -100,7 +100,7 @@ def gated_delta(
         history, state = conv_states[lines[0], :, first : first + kept].double(), states[lines[column]].double()
         if not resumes[i]:
             history, state = torch.zeros_like(history), torch.zeros_like(state)
-        for t, (y, inputs, now) in enumerate(_tokens(qkvz[own].double(), ba[own].double(), weights, history, state)):
+        for t, (y, inputs, now) in enumerate(token_loop(qkvz[own].double(), ba[own].double(), weights, history, state)):
             out[own[t]] = y
             if num_accepted_tokens is not None:
                 after.conv_states[lines[0], :, : kept + t] = inputs[:, 1:]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.delta.cases import DeltaCase, UpdateCase
+from tilestep.harness.families.delta.ring_cases import RING_POOLS, RingCase
 from tilestep.integrations.common.patches import find
 
 MODULE = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
@@ -31,7 +32,7 @@ def bind(case: DeltaCase, given: Arguments) -> Callable[[], Tensor]:
         else:
             (x, z), (b, a) = qkvz.tensor_split([len(weights.conv_weight)], 1), ba.chunk(2, 1)
         with override(context):
-            if "num_accepted_tokens" in given:
+            if "num_accepted_tokens" in given and not layer.use_replayssm:
                 layer._forward_core_fused_norm(x, b, a, z.unflatten(1, out.shape[1:]), out)
             else:
                 layer._forward_core(x, b, a, out)
@@ -69,6 +70,11 @@ def _layer(case: DeltaCase, given: Arguments) -> Any:
         enable_packed_recurrent_decode=module.envs.VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE,
         gdn_decode_kernel="cuda" if fused else "triton",
     )  # fmt: skip
+    if isinstance(case, RingCase):  # Only one layer of a model plans a decode step, so that is left out.
+        vars(layer).update(
+            kv_cache=(*layer.kv_cache, *(given[name] for name in (*RING_POOLS, "cursors"))), use_replayssm=True,
+            replayssm_buffer_len=case.window, num_spec=max(case.lengths) - 1, _plans_replayssm_decode=False,
+        )  # fmt: skip
     return layer
 
 
@@ -77,17 +83,19 @@ def metadata_of(case: DeltaCase, given: Arguments, prefill_backend: str) -> Any:
     build, lines = find(MODULE).GDNAttentionMetadata, given["state_indices"]
     count, tokens = len(case.lengths), case.tokens
     if "num_accepted_tokens" in given:
+        lines = lines.view(count, -1)
         return build(
             0, 0, 0, 0, count, tokens, tokens, spec_query_start_loc=given["query_start_loc"],
             spec_state_indices_tensor=lines, spec_sequence_masks=lines[:, 0] > 0,
             num_accepted_tokens=given["num_accepted_tokens"],
         )  # fmt: skip
     lines = lines.contiguous()
-    if isinstance(case, UpdateCase):
+    if isinstance(case, UpdateCase | RingCase):
         starts = torch.arange(count + 1, dtype=lines.dtype, device=lines.device)
         return build(
-            0, 0, count, count, 0, 0, count, non_spec_query_start_loc=starts, non_spec_state_indices_tensor=lines
-        )
+            0, 0, count, count, 0, 0, count, non_spec_query_start_loc=starts, non_spec_state_indices_tensor=lines,
+            write_pos_d=given.get("write_positions"), is_flush_d=given.get("flush"),
+        )  # fmt: skip
     starts, resumes, decodes = given["query_start_loc"], given["has_initial_state"], case.lengths.count(1)
     prompts = starts[decodes:] - decodes
     conv_plan = find("vllm.v1.attention.backends.utils").compute_causal_conv1d_metadata(

@@ -1,4 +1,4 @@
-"""A delta-rule layer of vLLM's as a `Mixer`: its weights, its pools, and its metadata as our steps."""
+"""A delta-rule layer of vLLM's as a `Mixer`: its weights, its pools, and its counts."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.common.mixer import Mixer, Step
+from tilestep.integrations.common.mixer import Mixer
 from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.gdn import steps
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
@@ -38,7 +39,8 @@ class VllmMixer:
         tensors = layer.conv1d.weight[:, 0], layer.A_log, layer.dt_bias, layer.norm.weight, layer.conv1d.bias
         weights = GatedDeltaWeights._unchecked(*tensors, self._mixer.heads)
         try:
-            self._mixer.bind(weights, **self._pools(layer), dtype=torch.bfloat16, drafts=layer.num_spec)
+            ring = steps.ring_of(layer)
+            self._mixer.bind(weights, **self._pools(layer), dtype=torch.bfloat16, drafts=layer.num_spec, ring=ring)
         except Unsupported:
             if self._on_cpu:  # On a GPU, each step meets the same refusal, and hands itself back with it.
                 raise
@@ -53,11 +55,10 @@ class VllmMixer:
         if (batch := self.metadata(layer)) is None:
             out.zero_()
             return self._on_cpu
-        kind, step, out = _kind_of(batch), _step_of(batch), out.flatten(1)
+        kind, out = _kind_of(batch), out.flatten(1)
         if self._whole_ba:
             ba = torch.cat(layer.split_ba(ba), 1)
-        if kind == DECODE and step.update and (count := len(step.update["state_indices"])) < len(qkvz):
-            qkvz, ba, out = qkvz[:count], ba[:count], out[:count]
+        step = steps.step_of(layer, batch, {"qkvz": qkvz, "ba": ba, "out": out})
 
         def ours() -> Tensor:
             return self._mixer.run(step, qkvz=qkvz, ba=ba, out=out, **self._pools(layer))
@@ -72,7 +73,7 @@ class VllmMixer:
         return True
 
     def _pools(self, layer: Any) -> dict[str, Tensor]:
-        conv_states, states = layer.kv_cache
+        conv_states, states = layer.kv_cache[:2]
         return {"conv_states": conv_states if self._dim_first else conv_states.transpose(1, 2), "states": states}
 
 
@@ -80,31 +81,3 @@ def _kind_of(batch: Any) -> str:
     if batch.num_prefills:
         return MIXED if batch.num_decodes or batch.num_spec_decodes else PREFILL
     return SPECULATIVE if batch.num_spec_decodes else DECODE
-
-
-def _step_of(batch: Any) -> Step:
-    """vLLM counts plain decodes as prefills when a step also has speculative ones."""
-    update: Any = None
-    lines, both = batch.non_spec_state_indices_tensor, batch.num_prefills and batch.num_spec_decodes
-    if count := batch.num_spec_decodes:
-        update = {
-            "state_indices": batch.spec_state_indices_tensor[:count],
-            "query_start_loc": batch.spec_query_start_loc[: count + 1],
-            "max_query_len": batch.spec_state_indices_tensor.shape[1],
-            "num_accepted_tokens": batch.num_accepted_tokens[:count],
-            "token_indices": batch.spec_token_indx if both else None,
-        }
-    elif batch.num_decodes and not batch.num_prefills:
-        update = {"state_indices": lines if len(lines) <= batch.num_actual_tokens else lines[: batch.num_actual_tokens]}
-    if not batch.num_prefills:
-        return Step(update)
-    starts, saved = batch.non_spec_query_start_loc, batch.checkpoint
-    prefill = {
-        "query_start_loc": starts,
-        "state_indices": lines[: len(starts) - 1],
-        "has_initial_state": batch.has_initial_state,
-        "checkpoint_offsets": None if saved is None else saved.checkpoint_offsets,
-        "checkpoint_indices": None if saved is None else saved.state_indices,
-        "token_indices": batch.non_spec_token_indx if both else None,
-    }
-    return Step(update, prefill)

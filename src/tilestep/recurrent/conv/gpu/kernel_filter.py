@@ -7,13 +7,13 @@ from tilestep._device.math import silu
 
 
 @triton.jit
-def _unzip(tile: tl.tensor) -> tl.tuple:
+def unzip(tile: tl.tensor) -> tl.tuple:
     """The columns of [rows, n], for n a power of two."""
     if tile.shape[1] == 1:
         columns = (tl.reshape(tile, [tile.shape[0]]),)
     else:
         even, odd = tl.split(tl.reshape(tile, [tile.shape[0], tile.shape[1] // 2, 2]))
-        evens, odds = _unzip(even), _unzip(odd)
+        evens, odds = unzip(even), unzip(odd)
         columns = ()  # type: ignore[assignment]
         for i in tl.static_range(tile.shape[1] // 2):
             columns += (evens[i], odds[i])  # type: ignore[assignment]
@@ -21,12 +21,14 @@ def _unzip(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _zip(columns: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+def zip_columns(columns: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
     """Interleave COUNT of `columns`, STEP apart, into one vector."""
     if COUNT == 1:
         vector = columns[FIRST]
     else:
-        pairs = tl.join(_zip(columns, FIRST, 2 * STEP, COUNT // 2), _zip(columns, FIRST + STEP, 2 * STEP, COUNT // 2))
+        pairs = tl.join(
+            zip_columns(columns, FIRST, 2 * STEP, COUNT // 2), zip_columns(columns, FIRST + STEP, 2 * STEP, COUNT // 2)
+        )
         vector = tl.reshape(pairs, [2 * pairs.shape[0]])
     return vector
 
@@ -56,10 +58,10 @@ def sort_taps(parts: tl.tuple, WIDTH: tl.constexpr, THREAD_CHANNELS: tl.constexp
     """WIDTH fp32 vectors, one for each tap."""
     flat: tl.tuple = ()
     for j in tl.static_range(WIDTH):
-        flat += _unzip(parts[j].to(tl.float32)) if THREAD_CHANNELS > 1 else (parts[j].to(tl.float32),)
+        flat += unzip(parts[j].to(tl.float32)) if THREAD_CHANNELS > 1 else (parts[j].to(tl.float32),)
     taps: tl.tuple = ()
     for j in tl.static_range(WIDTH):
-        taps += (_zip(flat, j, WIDTH, THREAD_CHANNELS),)
+        taps += (zip_columns(flat, j, WIDTH, THREAD_CHANNELS),)
     return taps
 
 

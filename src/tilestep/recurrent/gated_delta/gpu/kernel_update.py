@@ -68,7 +68,7 @@ def _store_window(
 
 
 @triton.jit
-def _folded_tile(pool: tl.tuple, sizes: tl.tuple, STEP: tl.constexpr) -> tuple[tl.tensor, ...]:
+def folded_tile(pool: tl.tuple, sizes: tl.tuple, STEP: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The offsets of one head's state as [runs x V, run / STEP], where a run is 128 bytes of a row, and their mask.
 
     With K = 128 in fp32, 8 threads then share a row in place of 32, and a sum over it takes 3 shuffles in place of 5.
@@ -103,9 +103,7 @@ def _step(
 
 
 @triton.jit
-def _store_head(
-    out: tl.tuple, sizes: tl.tuple, head: tl.tensor, row: tl.tensor, found: tl.tensor, y: tl.tensor
-) -> None:
+def store_head(out: tl.tuple, sizes: tl.tuple, head: tl.tensor, row: tl.tensor, found: tl.tensor, y: tl.tensor) -> None:
     lanes = tl.arange(0, sizes.BLOCK_V)
     ptrs = out.ptr + row * out.row_stride + (head * sizes.V + lanes).to(tl.int64) * out.column_stride
     tl.store(ptrs, narrow(y, out.ptr.dtype.element_ty), mask=(lanes < sizes.V) & found)
@@ -120,7 +118,7 @@ def _draft_line(
 
 
 @triton.jit
-def _prefetch_states(
+def prefetch_states(
     sizes: tl.tuple,
     conv: tl.tuple,
     pool: tl.tuple,
@@ -138,7 +136,7 @@ def _prefetch_states(
         accepted = load_index(drafts.accepted.ptr, sequence, drafts.accepted.stride, listed, 1, True)
         column = tl.minimum(tl.maximum(accepted, 1), drafts.num_columns) - 1
         source = load_index(lines.ptr + column * drafts.column_stride, sequence, lines.stride, listed, -1, True)
-    offsets, mask = _folded_tile(pool, sizes, 128)
+    offsets, mask = folded_tile(pool, sizes, 128)
     for member in range(HEADS):
         head_ptr = pool.ptr + source * pool.line_stride + (first_head + member).to(tl.int64) * pool.head_stride
         prefetch(head_ptr + offsets, mask & is_line(batch, source))
@@ -184,7 +182,7 @@ def _load_head(
     """A value head's conv history, taps and bias, and its state."""
     part, _, channels, used = _head_inputs(sizes, head)
     filtered = used & (part != _Z)
-    offsets, mask = _folded_tile(pool, sizes, 1)
+    offsets, mask = folded_tile(pool, sizes, 1)
     state_ptr = pool.ptr + head.to(tl.int64) * pool.head_stride + source * pool.line_stride
     history_ptrs = history_ptr + channels * conv.channel_stride
     history = load_history(history_ptrs, conv.column_stride, filtered & resumes, conv.width - 1)
@@ -234,7 +232,7 @@ def delta_update(
     else:
         if PREFETCH:
             sequence = number - (batch.starts.ptr is not None)
-            _prefetch_states(sizes, conv, pool, batch, drafts, sequence, first_head, heads)
+            prefetch_states(sizes, conv, pool, batch, drafts, sequence, first_head, heads)
         pdl_wait_then_release(PDL)
     sequence, start, length, valid = update_bounds(
         batch.starts.ptr, batch.starts.stride, number, batch.num_seqs, batch.num_tokens, max_query_len
@@ -258,10 +256,10 @@ def delta_update(
         for token in range(length):
             row, found = row_of(batch, start + token, token < length)
             for member in range(heads):
-                _store_head(out, sizes, first_head + member, row, found, tl.zeros([sizes.BLOCK_V], tl.float32))
+                store_head(out, sizes, first_head + member, row, found, tl.zeros([sizes.BLOCK_V], tl.float32))
         return
 
-    offsets, mask = _folded_tile(pool, sizes, 1)
+    offsets, mask = folded_tile(pool, sizes, 1)
     lanes = tl.arange(0, sizes.BLOCK_V)
     norm_weight = tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, mask=lanes < sizes.V)
     history_ptr = conv.pool_ptr + line * conv.line_stride + first_column * conv.column_stride
@@ -300,7 +298,7 @@ def delta_update(
             state = as_stored(state, pool.ptr)
             z = _part(inputs, _Z, sizes.BLOCK_V)
             y = gated_norm(o, z, norm_weight, norm.eps, sizes.V, norm.silu_gate, PTX)
-            _store_head(out, sizes, head, row, found, y)
+            store_head(out, sizes, head, row, found, y)
             if token == 0:
                 cluster_wait(CLUSTER, PTX)
             _store_window(conv, line_ptrs, owned, window, token, length, drafts is not None)

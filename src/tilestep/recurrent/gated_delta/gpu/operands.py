@@ -8,9 +8,11 @@ from torch import Tensor
 from tilestep._runtime.launch import Fixed, Multiple, Pointer, Typed, Vector, is_aligned, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
+from tilestep.recurrent.common.batch import StateBatch
 from tilestep.recurrent.common.operands import VECTOR, bind_conv, pool_strides
 from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.arguments import DeltaCall
+from tilestep.recurrent.gated_delta.heads import Heads
 from tilestep.recurrent.gated_delta.tiles import block_of
 
 
@@ -101,29 +103,37 @@ class Drafts(NamedTuple):
 
 def bind(call: DeltaCall, target: Target) -> dict[str, Any]:
     """The arguments of every kernel, for tensors of any strides."""
-    weights, heads, conv_states, states = call.weights, call.weights._heads, call.conv_states, call.states
-    sizes = dict(
-        k_heads=heads.num_k_heads, v_heads=heads.num_v_heads, group=heads.group, K=heads.head_k_dim, V=heads.head_v_dim,
-        BLOCK_K=block_of(heads.head_k_dim), BLOCK_V=block_of(heads.head_v_dim), key_dim=heads.key_dim,
-        conv_dim=heads.conv_dim, interleaved=heads.interleaved, **heads.columns._asdict(),
-    )  # fmt: skip
+    weights, heads, conv_states = call.weights, call.weights._heads, call.conv_states
     return {
         "qkvz": matrix(call.qkvz),
         "out": matrix(call.out),
-        "sizes": Sizes(**{name: Fixed(size) for name, size in sizes.items()}),
-        "conv": bind_conv(weights.conv_weight, weights.conv_bias, conv_states, silu=True, pointer_to=_own),
+        "sizes": bind_sizes(heads),
+        "conv": bind_conv(weights.conv_weight, weights.conv_bias, conv_states, silu=True, pointer_to=own),
         "gates": Gates(
             matrix(call.ba), _own_vector(weights.A_log), _own_vector(weights.dt_bias), Fixed(heads.max_beta)
         ),
         "norm": Norm(_own_vector(weights.norm_weight), Fixed(heads.eps), Fixed(heads.gate == "silu")),
-        "pool": Pool(ptr=_own(states), **pool_strides(states, "head_stride", "v_stride", "k_stride")),
-        "batch": _batch(call),
+        "pool": bind_pool(call.states),
+        "batch": bind_batch(call.batch, call.token_indices, call.qkvz.shape[0]),
         "has_initial": None if call.has_initial_state is None else _entries(call.has_initial_state),
         "drafts": _drafts(call),
         "checkpoints": None,
         "PTX": target.has_ptx,
         "PDL": target.supports_pdl,
     }
+
+
+def bind_sizes(heads: Heads) -> Sizes:
+    sizes = dict(
+        k_heads=heads.num_k_heads, v_heads=heads.num_v_heads, group=heads.group, K=heads.head_k_dim, V=heads.head_v_dim,
+        BLOCK_K=block_of(heads.head_k_dim), BLOCK_V=block_of(heads.head_v_dim), key_dim=heads.key_dim,
+        conv_dim=heads.conv_dim, interleaved=heads.interleaved, **heads.columns._asdict(),
+    )  # fmt: skip
+    return Sizes(**{name: Fixed(size) for name, size in sizes.items()})
+
+
+def bind_pool(states: Tensor) -> Pool:
+    return Pool(ptr=own(states), **pool_strides(states, "head_stride", "v_stride", "k_stride"))
 
 
 def bind_prefill(call: DeltaCall, pipeline: Pipeline) -> dict[str, Any]:
@@ -148,26 +158,26 @@ def is_vectorizable(tensor: Tensor) -> bool:
     return bool(is_aligned(tensor) and tensor.stride(1) == 1 and stride_of(tensor) % VECTOR == 0)
 
 
-def _own(tensor: Tensor | None) -> Any:
+def own(tensor: Tensor | None) -> Any:
     """The pointer to a tensor that belongs to the layer, whose alignment therefore never changes."""
     return pointer(tensor, is_aligned(tensor))
 
 
 def _own_vector(tensor: Tensor | None) -> Vector:
-    return Vector(_own(tensor), Fixed(stride_of(tensor)))
+    return Vector(own(tensor), Fixed(stride_of(tensor)))
 
 
 def _entries(tensor: Tensor) -> Entries:
     return Entries(pointer(tensor), stride_of(tensor), Typed(tensor.shape[0], "i32"))
 
 
-def _batch(call: DeltaCall) -> Batch:
-    args = call.batch.kernel_args()
+def bind_batch(batch: StateBatch, token_indices: Tensor | None = None, num_rows: int = 0) -> Batch:
+    args = batch.kernel_args()
     return Batch(
         starts=Vector.named("starts", args),
         state_indices=Vector.named("state_indices", args),
-        rows=Vector(pointer(call.token_indices), stride_of(call.token_indices)),
-        num_rows=Typed(call.qkvz.shape[0], "i32"),
+        rows=Vector(pointer(token_indices), stride_of(token_indices)),
+        num_rows=Typed(num_rows, "i32"),
         num_lines=args["num_lines"],
         **{name: Typed(args[name], "i32") for name in ("num_seqs", "num_tokens", "search_step", "null_block_id")},
     )

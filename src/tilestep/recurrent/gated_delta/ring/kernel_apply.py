@@ -1,0 +1,170 @@
+"""A ring step's second launch, which reads each state once: it multiplies that by the step's vectors, and norms."""
+
+import triton
+import triton.language as tl
+
+from tilestep._device.cache import prefetch
+from tilestep._device.indexing import load_index
+from tilestep._device.math import narrow
+from tilestep._device.pdl import pdl_wait_then_release
+from tilestep.recurrent.common.kernel_batch import update_bounds
+from tilestep.recurrent.gated_delta.gpu.kernel_steps import open_sequence, row_of, value_column
+from tilestep.recurrent.gated_delta.gpu.kernel_update import folded_tile, store_head
+from tilestep.recurrent.gated_delta.kernel_gates import gated_norm
+from tilestep.recurrent.gated_delta.ring.kernel_ring import (
+    corner,
+    dot_halves,
+    find_tokens,
+    fold,
+    rebuild_chunk,
+    split,
+    store_chunk,
+    tile,
+    weigh_tokens,
+)
+from tilestep.recurrent.gated_delta.ring.state_ring import MAX_QUERY_LEN
+
+# The product has a column for each token's update, and then one for each token's output.
+_TOKENS = tl.constexpr(MAX_QUERY_LEN)
+
+
+@triton.jit
+def _vectors(sizes: tl.tuple, head: tl.tensor, start: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The place in scratch of each column's vector, and whether the step has it."""
+    columns = tl.arange(0, 2 * _TOKENS)
+    tokens = columns % _TOKENS
+    return ((start + tokens).to(tl.int64) * sizes.v_heads + head) * 2 + columns // _TOKENS, tokens < length
+
+
+@triton.jit
+def _load_operands(
+    operands_ptr: tl.tensor, sizes: tl.tuple, vectors: tl.tuple, first: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    ptrs = operands_ptr + vectors[0][None, :] * (2 * sizes.BLOCK_K) + (first + tl.arange(0, CHUNK))[:, None]
+    return tl.load(ptrs, vectors[1][None, :], 0.0), tl.load(ptrs + sizes.BLOCK_K, vectors[1][None, :], 0.0)
+
+
+@triton.jit
+def _stream(
+    ring: tl.tuple,
+    pool: tl.tuple,
+    sizes: tl.tuple,
+    place: tl.tuple,
+    weighed: tl.tuple,
+    operands_ptr: tl.tensor,
+    vectors: tl.tuple,
+    STAGES: tl.constexpr,
+    FOLDS: tl.constexpr,
+) -> tl.tensor:
+    """The product, with one chunk of the state in registers at a time."""
+    product = tl.zeros([sizes.BLOCK_V, 2 * _TOKENS], tl.float32)
+    for first in tl.range(0, sizes.BLOCK_K, ring.CHUNK, num_stages=STAGES):
+        operands = _load_operands(operands_ptr, sizes, vectors, first, ring.CHUNK)
+        chunk = rebuild_chunk(ring, pool, sizes, place, weighed, first)
+        if FOLDS:
+            store_chunk(pool, sizes, place, first, chunk)
+        product = dot_halves(split(chunk), operands, product)
+    return product
+
+
+@triton.jit
+def _load_ends(
+    qkvz: tl.tuple,
+    sizes: tl.tuple,
+    norm: tl.tuple,
+    batch: tl.tuple,
+    bases_ptr: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    vectors: tl.tuple,
+) -> tuple[tl.tensor, ...]:
+    """What follows the product: the bases, the outputs' rows and whether they have one, z, and the norm's weight."""
+    columns, lanes = tl.arange(0, 2 * _TOKENS), tl.arange(0, sizes.BLOCK_V)[None, :]
+    bases = tl.load(bases_ptr + vectors[0][:, None] * sizes.BLOCK_V + lanes, vectors[1][:, None], 0.0)
+    rows, found = row_of(batch, start + columns % _TOKENS, vectors[1] & (columns >= _TOKENS))
+    z_columns = (sizes.z_offset + value_column(sizes, head) + lanes).to(tl.int64)
+    mask = found[:, None] & (lanes < sizes.V)
+    z = tl.load(qkvz.ptr + rows[:, None] * qkvz.row_stride + z_columns * qkvz.column_stride, mask, 0.0)
+    return (
+        bases,
+        rows,
+        mask,
+        z,
+        tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, lanes < sizes.V, 0.0),
+    )
+
+
+@triton.jit
+def delta_ring_apply(
+    qkvz: tl.tuple,
+    out: tl.tuple,
+    sizes: tl.tuple,
+    norm: tl.tuple,
+    pool: tl.tuple,
+    ring: tl.tuple,
+    batch: tl.tuple,
+    operands_ptr: tl.tensor,
+    bases_ptr: tl.tensor,
+    TOKENS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    STAGES: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Finish one value head of one sequence, append its updates, and fold its ring if that is due.
+
+    The state before the step needs nothing from the first launch. So with AHEAD a program rebuilds all of it while
+    that runs. Otherwise it only asks L2 for it, and keeps few registers so that several programs share a core. Both
+    ways make the same products in the same order.
+    """
+    number, head = tl.program_id(0) // sizes.v_heads, tl.program_id(0) % sizes.v_heads
+    sequence, start, length, valid = update_bounds(
+        batch.starts.ptr, batch.starts.stride, number, batch.num_seqs, batch.num_tokens, tl.full([], TOKENS, tl.int32)
+    )
+    line, live, _ = open_sequence(batch, None, sequence, start, valid, True)
+    if not live:  # Waiting would hold a core that a live program needs.
+        for token in range(length):
+            row, found = row_of(batch, start + token, token < length)
+            store_head(out, sizes, head, row, found, tl.zeros([sizes.BLOCK_V], tl.float32))
+        return
+    if PTX and not AHEAD:
+        offsets, inside = folded_tile(pool, sizes, 128)
+        prefetch(corner(pool, line, head) + offsets, inside)
+    oldest, count = find_tokens(ring, line, sequence, live)
+    place, vectors = (line, head, oldest, count), _vectors(sizes, head, start, length)
+    folds = (count + length > ring.WINDOW) & (ring.cursors.ptr is not None)
+    weighed = weigh_tokens(ring, sizes, *place)
+    if AHEAD:
+        chunks: tl.tuple = ()
+        for first in tl.static_range(0, sizes.BLOCK_K, ring.CHUNK):
+            chunks += (rebuild_chunk(ring, pool, sizes, place, weighed, first),)
+        pdl_wait_then_release(PDL)
+        operands: tl.tuple = ()
+        for index in tl.static_range(len(chunks)):
+            operands += (_load_operands(operands_ptr, sizes, vectors, index * ring.CHUNK, ring.CHUNK),)
+        bases, rows, mask, z, weight = _load_ends(qkvz, sizes, norm, batch, bases_ptr, head, start, vectors)
+        product = tl.zeros([sizes.BLOCK_V, 2 * _TOKENS], tl.float32)
+        for index in tl.static_range(len(chunks)):
+            product = dot_halves(split(chunks[index]), operands[index], product)
+    else:
+        pdl_wait_then_release(PDL)
+        if folds:
+            product = _stream(ring, pool, sizes, place, weighed, operands_ptr, vectors, STAGES, True)
+        else:
+            product = _stream(ring, pool, sizes, place, weighed, operands_ptr, vectors, STAGES, False)
+        bases, rows, mask, z, weight = _load_ends(qkvz, sizes, norm, batch, bases_ptr, head, start, vectors)
+    results, columns = bases + tl.trans(product), tl.arange(0, 2 * _TOKENS)[:, None]
+    lanes = tl.arange(0, sizes.BLOCK_V)[None, :]
+    y = gated_norm(tl.where(lanes < sizes.V, results, 0.0), z, weight, norm.eps, sizes.V, norm.silu_gate, PTX)
+    out_ptrs = out.ptr + rows[:, None] * out.row_stride + (head * sizes.V + lanes).to(tl.int64) * out.column_stride
+    tl.store(out_ptrs, narrow(y, out.ptr.dtype.element_ty), mask)
+    update_ptrs = tile(ring.updates, line, head, (oldest + count + columns) % ring.ROWS, lanes)
+    tl.store(update_ptrs, narrow(results, ring.updates.ptr.dtype.element_ty), (columns < length) & (lanes < sizes.V))
+    if ring.cursors.ptr is None:
+        if load_index(ring.flush.ptr, sequence, ring.flush.stride, live, 0) != 0:
+            tl.debug_barrier()  # The fold reads the row that was just stored.
+            fold(ring, pool, sizes, (line, head, oldest, count + 1))
+    elif AHEAD:
+        if folds:
+            for index in tl.static_range(len(chunks)):
+                store_chunk(pool, sizes, place, index * ring.CHUNK, chunks[index])
