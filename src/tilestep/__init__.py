@@ -10,6 +10,8 @@ from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
 from tilestep.linear.api import add_rms_norm, norm_linear
 from tilestep.linear.projection import Projection
+from tilestep.linear.shortlist.api import shortlist_logits
+from tilestep.linear.shortlist.head import ShortlistHead
 from tilestep.moe.api import fused_moe
 from tilestep.moe.block.api import moe_block
 from tilestep.moe.parallel.layer import ExpertParallelMoE
@@ -42,6 +44,7 @@ __all__ = [
     "Projection",
     "RankTimeout",
     "Router",
+    "ShortlistHead",
     "StateRing",
     "Unsupported",
     "__version__",
@@ -62,5 +65,6 @@ __all__ = [
     "norm_linear",
     "route",
     "select_comm_method",
+    "shortlist_logits",
     "warmup",
 ]

@@ -67,6 +67,13 @@ class MixerLayer(Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DraftHeadLayer(Layer):
+    """The head through which a drafter picks its most likely token."""
+
+    hidden_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderLayer(Layer):
     """The residual adds, norms and projections of a decoder layer."""
 

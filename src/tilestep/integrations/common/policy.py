@@ -14,11 +14,13 @@ from tilestep.integrations.common.layers import (
     BlockLayer,
     ConvLayer,
     DecoderLayer,
+    DraftHeadLayer,
     ExchangeLayer,
     ExpertsLayer,
     Layer,
     MixerLayer,
 )
+from tilestep.linear.shortlist.head import check_hidden_size
 from tilestep.moe.parallel.layer import MAX_CAPACITY
 from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
@@ -76,6 +78,9 @@ class Policy:
                 self._check_block(layer)
             case MixerLayer():
                 self._check_mixer(layer)
+            case DraftHeadLayer():
+                check_hidden_size(layer.hidden_size)
+                self._require_gain("draft head", False)  # It has not been timed.
             case ConvLayer():
                 _keep_promise(self.batch_invariant, "our conv may round differently in other batches")
             case ExchangeLayer() if layer.graph_tokens > MAX_CAPACITY:

@@ -17,6 +17,7 @@ _ENTRIES = {
     "moe": {"moe_layers": "layers", "moe_blocks": "whole blocks", "dispatch_layers": "exchanges"},
     "gdn": {"gdn_layers": "layers"},
     "layer": {"decoder_layers": "layers", "layer_projections": "projections"},
+    "draft": {"draft_heads": "heads"},
 }
 
 

@@ -6,7 +6,14 @@ import torch
 
 from tilestep._runtime.target import kernel_target
 from tilestep.formats.base import WeightFormat
-from tilestep.integrations.common.layers import BlockLayer, DecoderLayer, ExchangeLayer, ExpertsLayer, MixerLayer
+from tilestep.integrations.common.layers import (
+    BlockLayer,
+    DecoderLayer,
+    DraftHeadLayer,
+    ExchangeLayer,
+    ExpertsLayer,
+    MixerLayer,
+)
 from tilestep.integrations.common.policy import Card, Policy
 from tilestep.integrations.vllm import obstacles, symbols
 from tilestep.integrations.vllm.models import Family
@@ -102,6 +109,12 @@ def mixer(layer: Any) -> MixerLayer:
     )  # fmt: skip
     obstacle = obstacles.for_mixer(layer, symbols.CURRENT_CONFIG.get()())
     return MixerLayer(obstacle=obstacle, heads=heads, conv_width=layer.conv_kernel_size, has_ring=layer.use_replayssm)
+
+
+def draft_head(drafter: Any, head: Any) -> DraftHeadLayer:
+    """A drafter's use of the target model's head, which is None on a rank that has none."""
+    obstacle = obstacles.for_draft_head(drafter, head, symbols.CURRENT_CONFIG.get()())
+    return DraftHeadLayer(obstacle=obstacle, hidden_size=0 if obstacle else head.weight.shape[1])
 
 
 def decoder(layer: Any, family: Family, engine: Any, compiled: bool) -> DecoderLayer:

@@ -110,6 +110,21 @@ def for_mixer(layer: Any, engine: Any) -> str | None:
     return _monokernel(engine)
 
 
+def for_draft_head(drafter: Any, head: Any, engine: Any) -> str | None:
+    speculation, processor = engine.speculative_config, getattr(drafter, "logits_processor", None)
+    if speculation.method != "mtp" or type(processor) is not symbols.LOGITS_PROCESSOR.get():
+        return "the drafter is no MTP layer with vLLM's own logits processor"
+    if speculation.draft_sample_method != "greedy":
+        return "the drafts are sampled, and only our largest logits are exact"
+    if type(head) is not symbols.LM_HEAD.get() or not isinstance(head.quant_method, symbols.PLAIN_HEAD.get()):
+        return "the model's head is quantised, or is not vLLM's plain one"
+    if head.tp_size > 1:
+        return "the head is split over several ranks"
+    if not head.weight.numel() or drafter.logits_processor.head_dtype not in (None, head.weight.dtype):
+        return "vLLM has packed the head, or computes it in another dtype"
+    return None
+
+
 def for_decoder(layer: Any, engine: Any, compiled: bool) -> str | None:
     if engine.lora_config is not None:
         return "LoRA is on"

@@ -11,7 +11,7 @@ from tilestep._runtime.tuned import active_table
 from tilestep.integrations.common.counts_socket import publish
 from tilestep.integrations.common.patches import Patches, SymbolMismatch
 from tilestep.integrations.common.summary import summarize
-from tilestep.integrations.vllm import conv, loading, slots, symbols
+from tilestep.integrations.vllm import conv, draft, loading, slots, symbols
 from tilestep.integrations.vllm.counting import counts, logger, tally
 from tilestep.integrations.vllm.gdn import hooks as gdn
 from tilestep.integrations.vllm.layer import hooks as layer
@@ -26,6 +26,7 @@ _PARTS = {
     "moe": (moe.install, "MoE experts"),
     "gdn": (gdn.install, "the gated delta rule"),
     "layer": (layer.install, "norms and projections"),
+    "draft": (draft.install, "the drafts' head"),
 }
 # This process's state: the parts that are on, those that are off with the reasons, and the hooks that all share.
 _on: dict[str, Patches] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilestep._core.checks import SWITCH_WORDS, env_flag
 from tilestep.moe.parallel.selector import resolve_mode
 
-PARTS = ("conv", "slots", "moe", "gdn", "layer")
+PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft")
 BACKENDS = ("torch", "triton")
 
 

@@ -9,7 +9,7 @@ from tilestep.integrations.vllm.releases import spellings
 TABLE = SymbolTable(spellings)
 _declare = TABLE.declare
 
-_EVERY = "conv slots moe gdn layer"
+_EVERY = "conv slots moe gdn layer draft"
 _LAYERS = "vllm.model_executor.layers"
 _MODELS = "vllm.model_executor.models"
 _MOE = f"{_LAYERS}.fused_moe"
@@ -35,7 +35,7 @@ NEUTRAL_PLUGINS = _declare("vllm.entrypoints.launchers.frontend_selection:$neutr
 
 # The engine's configuration.
 
-CURRENT_CONFIG = _declare("vllm.config:get_current_vllm_config", "moe gdn", "()")
+CURRENT_CONFIG = _declare("vllm.config:get_current_vllm_config", "moe gdn draft", "()")
 _declare("vllm.config:VllmConfig", _EVERY, fields="compilation_config")
 _declare("vllm.config:CompilationConfig", _EVERY, fields="static_forward_context")
 _declare("vllm.config:VllmConfig", "moe gdn layer", fields="kernel_config")
@@ -447,3 +447,24 @@ def _qwen_decoder(path: str, only: str = "") -> Symbol:
 NVIDIA_QWEN3_5_DECODER = _qwen_decoder(f"{_NVIDIA_QWEN}:Qwen3_5DecoderLayer", only="cuda")
 QWEN3_5_DECODER = _qwen_decoder(f"{_MODELS}.qwen3_5:Qwen3_5DecoderLayer", only="gpu")
 QWEN3_NEXT_DECODER = _qwen_decoder(f"{_QWEN}:Qwen3NextDecoderLayer")
+
+# The drafts' head.
+
+SHARE_HEAD = _declare(
+    "vllm.v1.worker.gpu.spec_decode.eagle.utils:share_target_lm_head",
+    "draft",
+    "(draft_model, target_lm_head, quantization, can_share=True)",
+)
+REFRESH_HEADS = _declare(f"{_QUANTIZATION}.online.lm_head:refresh_quantized_lm_heads", "draft", "(model)")
+LOGITS_PROCESSOR = _declare(
+    f"{_LAYERS}.logits_processor:LogitsProcessor",
+    "draft",
+    fields="head_dtype",
+    methods={"_apply_head": "(self, lm_head, hidden_states, embedding_bias)"},
+)
+LM_HEAD = _declare(
+    f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead", "draft", fields="org_vocab_size quant_method tp_size"
+)
+PLAIN_HEAD = _declare(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "draft")
+_declare("vllm.config:VllmConfig", "draft", fields="speculative_config")
+_declare("vllm.config:SpeculativeConfig", "draft", fields="draft_sample_method method")

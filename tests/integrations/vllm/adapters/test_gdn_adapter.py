@@ -335,7 +335,7 @@ def test_a_step_of_a_ring_that_we_refuse_is_not_planned_twice(ring_layer, one_ra
 def test_vllms_own_kernels_read_and_leave_a_ring_as_our_oracle_does(gpu_kernels, for_vllms_kernels, step):
     if step == "speculative" and not spellings()["ring_cursors"]:
         pytest.skip("this vLLM has no ring for drafts")
-    case = for_vllms_kernels(RING_STEPS[step])
+    case = for_vllms_kernels(replace(RING_STEPS[step], padding=()))
     given = case.arguments(gpu_kernels.device)
     expected = case.expected(given)
     require_close_rows("out", vllm_layer.bind(case, given)(), expected.out, 0.015)

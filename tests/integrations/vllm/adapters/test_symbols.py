@@ -189,5 +189,7 @@ def test_every_attribute_that_an_adapter_uses_is_declared_or_is_not_vllms():
     known |= {"_make", "_replace", "__annotations__", "model_share_config", *map(last_word, symbols.TABLE)}
     # These belong to the compressed-tensors package's description of a scheme.
     known |= {"actorder", "strategy", "type"}
+    # Each drafter has its own class, and `obstacles.py` looks for these in it.
+    known |= {"lm_head", "logits_processor"}
     used = {(file.name, name) for file in ADAPTERS for name in attributes_used_in(file)}
     assert sorted(pair for pair in used if pair[1] not in known and "tilestep" not in pair[1]) == []

@@ -154,6 +154,7 @@ def served_by(case):
         "moe": () if case.model == "dense" else BLOCKS,
         "gdn": (*DELTA_RULE, *decode),
         "layer": LAYERS,
+        "draft": ("draft_heads", "shortlist_logits") * case.drafts,
     }
     if case.parts == "conv":  # With `gdn`, no layer calls it.
         return ("causal_conv1d_update",) if case.drafts else ("causal_conv1d_update", "causal_conv1d_fn")

@@ -12,6 +12,7 @@ from tilestep.harness.cases import Arguments
 from tilestep.harness.families.delta.cases import DeltaCase, UpdateCase
 from tilestep.harness.families.delta.ring_cases import RING_POOLS, RingCase
 from tilestep.integrations.common.patches import find
+from tilestep.integrations.vllm.releases import spellings
 
 MODULE = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
 _NAME = "layer"
@@ -71,8 +72,9 @@ def _layer(case: DeltaCase, given: Arguments) -> Any:
         gdn_decode_kernel="cuda" if fused else "triton",
     )  # fmt: skip
     if isinstance(case, RingCase):  # Only one layer of a model plans a decode step, so that is left out.
+        pools = [*RING_POOLS, *["cursors"] * bool(spellings()["ring_cursors"])]
         vars(layer).update(
-            kv_cache=(*layer.kv_cache, *(given[name] for name in (*RING_POOLS, "cursors"))), use_replayssm=True,
+            kv_cache=(*layer.kv_cache, *(given[name] for name in pools)), use_replayssm=True,
             replayssm_buffer_len=case.window, num_spec=max(case.lengths) - 1, _plans_replayssm_decode=False,
         )  # fmt: skip
     return layer

@@ -7,6 +7,7 @@ import torch
 from tilestep.formats import FORMATS
 from tilestep.harness.cases import Case
 from tilestep.harness.families.linear.cases import LinearCase
+from tilestep.harness.families.linear.head_cases import HeadCase
 from tilestep.harness.families.moe.cases import in_words
 
 _MIXED = LinearCase("FP8 blocks and bf16, one token", 1, 320, ((200, "fp8_block"), (24, "float")))
@@ -24,6 +25,10 @@ CHECKS: list[Case] = [
     LinearCase("one long token", 1, 8320, ((16, "fp8_block"),)),
     LinearCase("the norm alone", 4, 200),
     LinearCase("the norm alone in fp32", 1, 1, dtype=torch.float32, added=False, gemma=False),
+    HeadCase("a draft head", 3, 320, 2100),
+    HeadCase("a draft head, no tokens", 0, 32, 5),
+    HeadCase("a draft head, many tokens in fp16", 70, 96, 150, torch.float16),
+    HeadCase("a draft head, one row in fp32", 1, 32, 1, torch.float32, rivals=1),
 ]
 CHECKS += [
     LinearCase(f"the {name} format, {in_words(tokens)}", tokens, 512, ((72, name),), biased=True)
@@ -55,4 +60,7 @@ def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
     formats, batches = (("fp8_block", "float", "int8"), (1, 4, 32, 64)) if on_gpu else (("float",), (1, 32))
     cases: list[Case] = [case for f in formats for n in batches for case in around_delta_rule(*layer, f, n)]
     cases += [LinearCase(f"add and norm, {in_words(n)}", n, layer[0]) for n in (1, 32, 8000 if on_gpu else 512)]
+    if on_gpu:  # Qwen3.5's vocabulary, with the hidden sizes of the 35B and of the 27B.
+        sizes = (2048, 1), (2048, 4), (2048, 32), (5120, 1)
+        cases += [HeadCase(f"draft head of {hidden}, {in_words(n)}", n, hidden, 248320) for hidden, n in sizes]
     return cases[:1] if quick else cases

@@ -104,6 +104,7 @@ class MoeCase(Case):
     interleaved: bool = False
     biased: bool = False
     skew: float = 0  # Expert e is picked in proportion to (e + 1) ** -skew.
+    run_of: int = 0  # If not 0, each run of this many tokens is one sequence's, and routes as a trained model's does.
     ranks: int = 1  # The ids cover this many times our experts, and `expert_map` finds ours.
     ragged: bool = False  # Some tokens are masked and some routes are padding. Both hold NaN.
     shared: int = 0  # The shared expert's intermediate size.
@@ -136,11 +137,18 @@ class MoeCase(Case):
         popularity = torch.arange(1, spread + 1, device=random.device) ** -float(self.skew)
         # An exponential race draws distinct experts in proportion to their popularity.
         ids = (popularity / -random.uniform(self.tokens, spread).log()).topk(self.top_k).indices
+        if self.run_of:
+            ids = self._like_neighbours(random, spread).topk(self.top_k).indices
         return {
             "x": random.normal(self.tokens, self.hidden, dtype=self.dtype),
             "topk_ids": ids.to(self.index_dtype),
             "topk_weights": (random.normal(self.tokens, self.top_k) / 2).softmax(1),
         }
+
+    def _like_neighbours(self, random: Random, width: int) -> Tensor:
+        """Draw a row for each token, with 30% of its variance in common with all tokens and 40% with its run."""
+        runs = random.normal(self.tokens // self.run_of, width).repeat_interleave(self.run_of, 0)
+        return 0.3**0.5 * random.normal(width) + 0.4**0.5 * runs + 0.3**0.5 * random.normal(self.tokens, width)
 
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
         random = Random(device, seed)

@@ -95,6 +95,7 @@ _NARROW_SHAPES = {
     "Qwen3.5-397B on 8 ranks": (4096, 128, 512, 10),
     "DeepSeek-V3 shard": MOE_SHAPES["DeepSeek-V3 shard"],
 }
+_NEIGHBOURS = ((1, 2), (1, 4), (4, 1), (1, 8), (4, 4))  # Requests, and each one's tokens.
 _NARROW_BATCHES = ((1, 0), (16, 0), (64, 0), (64, 1), (256, 0), (4096, 0), (8192, 0))  # Tokens and skew.
 GPT_OSS: dict[str, Any] = {"interleaved": True, "biased": True, "activation": "swigluoai"}
 
@@ -107,6 +108,16 @@ _ON_GPU: list[Case] = [
         moe("Qwen3.5-35B", _NARROW_SHAPES["Qwen3.5-35B"], tokens, f)
         for f in ("fp8", "nvfp4")
         for tokens in (1, 64, 4096)
+    ),
+    *(
+        MoeCase(
+            f"{name} fp8_block, {count} x {each} neighbours",
+            count * each,
+            *_NARROW_SHAPES[name],
+            format="fp8_block",
+            run_of=each,
+        )
+        for name, (count, each) in product(("Qwen3.5-35B", "Qwen3.5-397B on 8 ranks"), _NEIGHBOURS)
     ),
     *(replace(moe("gpt-oss-20b", (2880, 2880, 32, 4), n, "mxfp4", skew), **GPT_OSS) for n, skew in _NARROW_BATCHES),
     *(moe(*named, tokens) for named in MOE_SHAPES.items() for tokens in (1, 4, 16, 64, 256, 4096)),
