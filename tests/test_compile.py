@@ -11,7 +11,7 @@ pytestmark = pytest.mark.compiles
 
 CHECKS = [
     *product(
-        ("every_kernel", "every_format", "whole_block", "delta_rule", "projections"),
+        ("every_kernel", "every_format", "whole_block", "delta_rule", "projections", "speculation"),
         ("sm_80", "sm_90", "sm_100", "gfx942"),
     ),
     ("old_card", "sm_75"),
@@ -33,6 +33,7 @@ CHECKS = [
             "warm_layers",
             "nothing_while_serving",
             "no_delta_kernel_while_serving",
+            "no_ring_kernel_while_serving",
             "flat_plan_cache",
             "launch_paths",
             "other_threads_do_not_wait",

@@ -20,7 +20,9 @@ from tilestep._runtime.target import kernel_target
 from tilestep.harness.families.block.cases import BlockCase, RouteCase, Routing
 from tilestep.harness.families.conv import cases as conv
 from tilestep.harness.families.delta import cases as delta
+from tilestep.harness.families.delta.ring_cases import RING_POOLS, RingAcceptCase, RingCase, RingFlushCase
 from tilestep.harness.families.linear.cases import LinearCase
+from tilestep.harness.families.linear.head_cases import HeadCase
 from tilestep.harness.families.moe.cases import MoeCase, OneRankCase
 from tilestep.harness.families.slots.cases import OneTableCase
 from tilestep.linear.projection import Projections
@@ -31,6 +33,7 @@ _LAYER = {"format": "fp8_block", "shared": 128, "shared_weighted": True}
 _ROUTING = Routing("sigmoid", biased=True, corrected=True)
 _MOE, _BLOCK = MoeCase("fused_moe", 1, 256, 128, 4, 2, **_LAYER), BlockCase("moe_block", 1, 256, 128, 4, 2, **_LAYER)
 _DELTA = {"heads": (1, 2, 32, 32), "bias": True}
+_KEEPERS = (delta.CommitCase, RingAcceptCase, RingFlushCase)  # They take only the weights' sizes.
 # The slowest to compile come first, so that several workers end together.
 CASES = [
     delta.PrefillCase("gated_delta_fn, a long batch", [140, 1, 3], other_rows=2, **_DELTA),
@@ -49,6 +52,11 @@ CASES = [
     delta.UpdateCase("gated_delta_update, drafts", [3, 2], accepted=[2, 3], **_DELTA),
     delta.UpdateCase("gated_delta_update, 140 tokens", [1] * 140, **_DELTA),
     delta.CommitCase("gated_delta_commit", [3, 2], accepted=[3, 2], **_DELTA),
+    RingCase("gated_delta_ring_update, drafts", [3, 2], held=[15, 4], accepted=[2, 3], **_DELTA),
+    RingCase("gated_delta_ring_update, 140 tokens", [1] * 140, held=[15, 4] * 70, flushes=range(0, 140, 2), **_DELTA),
+    RingAcceptCase("gated_delta_ring_accept", [3, 2], held=[15, 4], accepted=[3, 2], **_DELTA),
+    RingFlushCase("gated_delta_ring_flush", [1, 1], held=[15, 4], **_DELTA),
+    HeadCase("shortlist_logits", 3, 256, 1000),
     conv.PrefillCase("causal_conv1d_fn", [40, 3], 64),
     conv.UpdateCase("causal_conv1d_update, 1 token", [1], 64),
     conv.UpdateCase("causal_conv1d_update, drafts", [3, 2], 64, form="packed", accepted=[2, 3], spare_columns=2),
@@ -172,7 +180,8 @@ def test_every_operand_of_a_trial_shows_in_its_outcome(case, trials_of):
     for name, operand in trials.operands.items():
         assert_same(trials.outcome(name, torch.Tensor.copy_), want)
         stale = trials.outcome(name, lambda target, source: None)
-        unread = isinstance(case, delta.CommitCase) and name in trials.weights  # It takes only their sizes.
+        unread = isinstance(case, _KEEPERS) and name in trials.weights
+        unread |= isinstance(case, RingAcceptCase) and name in RING_POOLS
         if name not in DESTINATIONS and not unread:
             results = len(want) - sum(map(len, trials.operands.values()))
             assert operand.numel() and not torch.equal(stale[:results], want[:results]), name

@@ -18,7 +18,18 @@ from compiles import watch_compiles
 from helpers import CPU, Work
 from serving import compiled_while_serving, plans_over_random_steps, whole_layer
 
-from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe, gated_delta_fn, moe_block
+from tilestep import (
+    BackendError,
+    CommMethod,
+    ExpertWeights,
+    Router,
+    StateRing,
+    fused_moe,
+    gated_delta_fn,
+    gated_delta_ring_flush,
+    moe_block,
+    warmup,
+)
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
 from tilestep._runtime import compiler, triton_compat
@@ -33,12 +44,15 @@ from tilestep.harness.families.block.cases import BlockCase, RouteCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.delta import tables as delta
+from tilestep.harness.families.delta.ring_cases import RingAcceptCase, RingCase, with_ring
+from tilestep.harness.families.linear.head_cases import HeadCase
 from tilestep.harness.families.linear.tables import around_delta_rule
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
 from tilestep.harness.families.slots.cases import SlotCase
 from tilestep.moe.weights.layout import Layout
+from tilestep.recurrent.gated_delta.ring.arguments import FlushCall
 
 TARGETS = {
     "sm_75": Target("T4", "cuda", 75, 40, 65536),
@@ -166,6 +180,17 @@ def delta_rule(target):
     only_the_variant_that_runs()
     run(delta.prefill((1, 1, 256, 256), 1, 2))
     run(delta.CommitCase("", [2], delta.QWEN, accepted=[2]))
+
+
+def speculation(target):
+    """The ring and the draft head at Qwen3.5's sizes multiply on the matrix units."""
+    with watch_compiles() as compiled:
+        for drafts in (0, 3):
+            run(delta.ring(delta.QWEN, 1, drafts))
+        run(HeadCase("", 1, 2048, 4096))
+    products = [binary for binary in compiled if binary.name in ("delta_ring_apply", "shortlist_score")]
+    assert len({binary.name for binary in products}) == 2
+    assert all(re.search("mma|mfma", binary.asm.get("ptx") or binary.asm["amdgcn"]) for binary in products)
 
 
 def verify_sums_as_decode(target):
@@ -333,6 +358,27 @@ def nothing_while_serving(target):
 
 def no_delta_kernel_while_serving(target):
     assert compiled_while_serving("delta", CPU) == []
+
+
+def no_ring_kernel_while_serving(target):
+    """One warm-up covers few requests and many, with drafts and without."""
+    steps = [RingCase("", lengths, held=[3] * len(lengths)) for lengths in ([4, 2], [4] * 100)]
+    given = steps[0].arguments(CPU, "triton")
+    ring, pools = (
+        StateRing.empty(given["weights"], given["states"], 3),
+        {n: given[n] for n in ("conv_states", "states")},
+    )
+    with mock.patch("tilestep._warmup.every_form", lambda *_: []):  # The check above has the plain ones.
+        warmup(given["weights"], **pools, ring=ring, backend="triton")
+    with watch_compiles() as compiled:
+        for step in steps:
+            given = step.arguments(CPU, "triton")
+            step.run(given)
+            step.run(replace(step, accepted=[1] * len(step.held)).arguments(CPU, "triton"))
+            step.run({**given, "query_start_loc": None, **{n: given[n][: len(step.held)] for n in ("qkvz", "ba")}})
+            run(RingAcceptCase("", step.lengths, held=step.held, accepted=[1] * len(step.held)))
+            with_ring(gated_delta_ring_flush, {n: v for n, v in given.items() if n in FlushCall._fields})
+    assert [binary.name for binary in compiled] == []
 
 
 def flat_plan_cache(target):
