@@ -55,3 +55,4 @@ def test_the_performance_tables_are_the_stored_results():
     tool = runpy.run_path(str(ROOT / "tools" / "performance_tables.py"))
     page = tool["PAGE"].read_text()
     assert "| Case |" in page and tool["with_tables"](page) == page
+    assert tool["gains"]() == tool["GAINS"].read_text()

@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/performance.md from the results in docs/results.
+"""Rewrite the tables of docs/performance.md, and the gains that `tilestep explain` quotes, from docs/results.
 
 Each table follows a comment that names it, such as `<!-- h100: conv -->`. A `formats` table joins several files with +.
 """
@@ -9,6 +9,10 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
+from tilestep.harness.explain.flags import read_flags
+from tilestep.harness.explain.gains import GAINS, Gain, LoadGain
 from tilestep.harness.measure.bench import OURS, REPEATED, Result
 from tilestep.harness.results.report import format_time
 from tilestep.harness.results.serving_file import SIDES, STOCK, ServingRun
@@ -164,5 +168,26 @@ def with_tables(page: str) -> str:
     return re.sub(r"(<!-- (\S+): (\w+) -->\n)(?:\|.*\n)*", lambda found: found[1] + table(found[2], found[3]), page)
 
 
+def gains() -> str:
+    """What `tilestep explain` quotes: every stored serving run, in brief."""
+    runs = map(ServingRun.read, sorted((DOCS / "results" / "serving").glob("*.json")))
+    return "[\n" + ",\n".join(msgspec.json.encode(gain_of(run)).decode() for run in runs) + "\n]\n"
+
+
+def gain_of(run: ServingRun) -> Gain:
+    preset, layers, format = re.fullmatch(r"(\S+), (\d+) layers of random (\S+) weights", run.setup.model).groups()
+    speculation, stock, loads = read_flags(run.setup.arguments)[0].speculative_config, run.sides[STOCK], []
+    for load in run.setup.loads:
+        ratios = [row and row.speedups for row in map(rows_of(run, load).get, (THROUGHPUT, STEP))]
+        medians = [round(statistics.median(each), 2) if each else None for each in ratios]
+        loads.append(LoadGain(load.name, load.concurrency, *medians))
+    return Gain(
+        preset=preset, format=format, layers=int(layers), card=stock.machine["device"], vllm=stock.machine["vllm"],
+        drafts=speculation.num_speculative_tokens if speculation else 0, is_over_best_stock=bool(stock.variants),
+        loads=loads,
+    )  # fmt: skip
+
+
 if __name__ == "__main__":
     PAGE.write_text(with_tables(PAGE.read_text()))
+    GAINS.write_text(gains())

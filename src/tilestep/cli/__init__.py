@@ -8,11 +8,14 @@ import torch
 import typer
 
 from tilestep._core.version import __version__
-from tilestep.cli import bench, check, compare, counts, info, serve_bench, tune
+from tilestep.cli import bench, check, compare, counts, explain, info, serve_bench, tune
 from tilestep.cli.console import err, out
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_COMMANDS = info.info, counts.counts, check.check, bench.bench, serve_bench.serve_bench, compare.compare, tune.tune
+_COMMANDS = (
+    info.info, explain.explain, counts.counts, check.check, bench.bench, serve_bench.serve_bench, compare.compare,
+    tune.tune,
+)  # fmt: skip
 for _command in _COMMANDS:
     app.command()(_command)
 

@@ -45,7 +45,7 @@ class Config:
     nested: bool = False  # Whether the language model is a part of a multimodal one.
 
     @classmethod
-    def find(cls, name: str) -> "Config":
+    def find(cls, name: str, argument: str = "--model") -> "Config":
         """Read the config that `name` means: a file or a folder, else a preset, else a model on the hub."""
         if name and os.path.lexists(path := expanded(name)):
             path = path / _FILE if path.is_dir() else path
@@ -53,7 +53,7 @@ class Config:
         for key, preset in PRESETS.items():
             if name.lower() in (key, preset.hub_name.lower()):
                 return cls(preset.hub_name, preset.config)
-        check_hub_name("--model", name)
+        check_hub_name(argument, name)
         return cls._read(_from_hub(name, _FILE), name, partial(_from_hub, name))
 
     @classmethod

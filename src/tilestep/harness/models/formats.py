@@ -37,12 +37,12 @@ def read_formats(config: Config) -> Counter[str]:
         quantization = read_quantization(config.values.get("quantization_config"), config.values)
         if quantization.method is None:
             return Counter()
-        return Counter(_format(quantization, modules).key for modules in _modules(config, quantization, layers))
+        return Counter(_format(quantization, modules).key for modules in expert_modules(config, quantization, layers))
     except (TypeError, ValueError) as error:
         raise FileError(f"{config.source}: {error}. --format times another in its place") from error
 
 
-def _modules(config: Config, quantization: Quantization, layers: list[int]) -> list[list[str]]:
+def expert_modules(config: Config, quantization: Quantization, layers: list[int]) -> list[list[str]]:
     """Each layer's projections. No config says what its modules are called, so we take the names that its rules fit.
 
     The family's own names win if they give the experts a scheme. Failing that, those win that most rules point to.

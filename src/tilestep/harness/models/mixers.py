@@ -11,6 +11,8 @@ from tilestep.recurrent.gated_delta.heads import MAX_HEAD_DIM
 
 _LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
 _CONV_KINDS = ("linear_attention", "mamba", "conv", "M")
+_NO_MIXER = ("mlp", "moe", "-", "E")
+_QWEN_HYBRIDS = ("qwen3_next", "qwen3_5", "qwen4")
 _KIMI = "linear_attn_config"
 
 
@@ -53,6 +55,24 @@ def read_mixers(config: Config) -> Mixers:
     return Mixers(ConvSizes(convs, dim, width), attends, heads=heads)
 
 
+def delta_layers(config: Config) -> set[int]:
+    """The numbers of the layers that have Qwen's delta rule."""
+    count = layer_count(config)
+    if not config.family.startswith(_QWEN_HYBRIDS):
+        return set()
+    if config.has(*_LISTS):
+        return {number for number, kind in enumerate(config.per_layer(count, *_LISTS)) if kind in _CONV_KINDS}
+    return {number for number in range(count) if (number + 1) % config.number("full_attention_interval", default=4)}
+
+
+def cached_layers(config: Config) -> int:
+    """How many mixers keep a KV cache or a state. A layer of Falcon-H1 has one of each."""
+    count = layer_count(config)
+    if config.family == "nemotron_h":
+        return sum(kind not in _NO_MIXER for kind in config.per_layer(count, *_LISTS))
+    return count * (2 if config.family == "falcon_h1" else 1)
+
+
 def _heads(config: Config) -> HeadSizes:
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
     k_heads, v_heads, key, value = (config.number(f"linear_{key}") for key in keys)
@@ -75,7 +95,7 @@ def _placement(config: Config, count: int) -> tuple[int, bool]:
     if config.has(*_LISTS):
         kinds = config.per_layer(count, *_LISTS)
         others = [kind for kind in kinds if kind not in _CONV_KINDS]
-        return count - len(others), any(kind not in ("mlp", "moe", "-", "E") for kind in others)
+        return count - len(others), any(kind not in _NO_MIXER for kind in others)
     if family.startswith("qwen"):
         attention = count // config.number("full_attention_interval", default=4)
     elif config.has(_KIMI):
@@ -130,7 +150,7 @@ def _mamba2(config: Config) -> tuple[int, int]:
 
 # By the start of `model_type`. The first match counts.
 _FAMILIES: list[tuple[tuple[str, ...], Callable[[Config], tuple[int, int]]]] = [
-    (("qwen3_next", "qwen3_5", "qwen4", "olmo_hybrid"), _gated_delta),
+    ((*_QWEN_HYBRIDS, "olmo_hybrid"), _gated_delta),
     (("kimi_linear", "glm5_next"), _kimi_delta),
     (("lfm",), _short_conv),
     (("mamba2", "bamba", "granitemoehybrid", "falcon_h1", "nemotron_h"), _mamba2),

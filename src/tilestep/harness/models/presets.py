@@ -63,7 +63,7 @@ PRESETS = {
         "deepseek-ai/DeepSeek-V3",
         _moe(
             "deepseek_v3", "DeepseekV3", 61, 129280, (7168, 2048, 256, 8), count_key="n_routed_experts",
-            first_k_dense_replace=3, scoring_func="sigmoid", topk_method="noaux_tc",
+            first_k_dense_replace=3, scoring_func="sigmoid", topk_method="noaux_tc", routed_scaling_factor=2.5,
         ),
     ),
     "deepseek-v2-lite": Preset(

@@ -19,7 +19,7 @@ _GRAPHS = (
     "--compilation-config", "-cc", "--enforce-eager", "--cudagraph-capture-sizes", "--max-cudagraph-capture-size",
     "--config",
 )  # fmt: skip
-_LARGE_GRAPHS = ["--compilation-config", json.dumps({"max_prefill_cudagraph_capture_tokens": 8192})]
+LARGE_GRAPHS = ["--compilation-config", json.dumps({"max_prefill_cudagraph_capture_tokens": 8192})]
 _FEWEST_REQUESTS = 64
 _SHARE_ACCEPTED = 2 / 3  # Of the drafts, which is about what this family's own drafters reach on chat.
 
@@ -67,7 +67,7 @@ def shared_flags(own: Sequence[str], speculation: Speculation | None, random_wei
     """What both sides get. If `tuned`, that includes the settings that are best for both, where the user has none."""
     if speculation and speculates(own):
         raise ValueError("--drafts and vLLM's own --speculative-config both describe speculation; give one of them")
-    graphs = _LARGE_GRAPHS if tuned and not has_flag(own, *_GRAPHS) else []
+    graphs = LARGE_GRAPHS if tuned and not has_flag(own, *_GRAPHS) else []
     return [*own, *graphs, *(speculation.flags(random_weights, tuned) if speculation else ())]
 
 

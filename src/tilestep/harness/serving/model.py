@@ -11,18 +11,13 @@ from tilestep._core.files import FileError, expanded
 from tilestep.harness.models.config import Config, check_hub_name
 from tilestep.harness.models.mixers import layer_count
 from tilestep.harness.models.presets import PRESETS
+from tilestep.harness.models.schemes import quantization_config
 
 FORMATS = ("bf16", "fp8_block", "int4", "int8")
-_FORMAT_ALIASES = {"float": "bf16", "w8a8": "int8"}
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 # vLLM refuses a prompt that has more characters than its token limit times the longest token's length. This long token
 # raises that bound, so that the spaces between our short ones fit.
 _UNKNOWN = "unknown-token"
-# What published FP8 checkpoints leave in bf16, in each layer.
-_KEPT_FROM_FP8 = (
-    "linear_attn.conv1d", "linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.in_proj_ba",
-    "mlp.gate", "mlp.shared_expert_gate", "block_sparse_moe.gate",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -105,33 +100,11 @@ def _random_config(config: Config, layers: int | None, format: str | None) -> di
     if format is not None or not config.has("dtype", "torch_dtype"):
         values.update(dtype="bfloat16", torch_dtype="bfloat16")
     if format is not None:
-        values["quantization_config"] = _quantization_config(format, layers)
+        values["quantization_config"] = quantization_config(format, layers, FORMATS)
     if not values.get("quantization_config"):
         values.pop("quantization_config", None)
     # A multimodal checkpoint names its unquantised modules by their place in the whole model.
     return json.loads(json.dumps(values).replace("model.language_model.", "model."))
-
-
-def _quantization_config(given: str, layers: int) -> dict[str, Any] | None:
-    """Describe a random model's scheme. FP8 covers the projections too, and integers only the routed experts."""
-    format = _FORMAT_ALIASES.get(given.lower(), given.lower())
-    if format not in FORMATS:
-        raise ValueError(f"--format is {given!r}; expected one of {', '.join(FORMATS)}")
-    if format == "bf16":
-        return None
-    if format == "fp8_block":
-        kept = [f"model.layers.{layer}.{module}" for layer in range(layers) for module in _KEPT_FROM_FP8]
-        scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-        return {**scheme, "modules_to_not_convert": ["lm_head", "mtp.fc", *kept]}
-    integer = {"type": "int", "symmetric": True}
-    group: dict[str, Any] = {"targets": [r"re:.*\.experts\..*"]}
-    if format == "int4":
-        group["weights"] = {**integer, "num_bits": 4, "strategy": "group", "group_size": 128}
-    else:
-        group["weights"] = {**integer, "num_bits": 8, "strategy": "channel"}
-        group["input_activations"] = {**integer, "num_bits": 8, "strategy": "token", "dynamic": True}
-    layout = "pack-quantized" if format == "int4" else "int-quantized"
-    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {format: group}}
 
 
 def _format_of(config: dict[str, Any]) -> str:

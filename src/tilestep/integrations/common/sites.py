@@ -78,7 +78,8 @@ class Site:
             for linear in self.linears:
                 linear.projection()._check("its ")
         except Unsupported as reason:
-            self.hand_back(f"{self._tally.engine} has its own layout of a projection ({reason})")
+            logging.getLogger(__name__).debug("a projection cannot be read, since %s", reason)
+            self.hand_back(f"{self._tally.engine} has its own layout of a projection")
         else:
             for _ in self.linears:
                 self._tally.serve(PROJECTIONS)

@@ -74,7 +74,7 @@ def experts(layer: Any, method: Any, scheme: Scheme, settings: Settings, vllm_ha
         engine_has_kernel=vllm_has_kernel,
         exchanges_tokens=bool(settings.fused_mode and parallel.use_ep and parallel.dp_size > 1),
         quantization_config=_quantization_config(engine.model_config),
-        prefixes=_names_in_a_checkpoint(layer.layer_name),
+        prefixes=names_in_a_checkpoint(layer.layer_name),
     )
 
 
@@ -83,7 +83,7 @@ def _quantization_config(model: Any) -> Any:
     return next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None)
 
 
-def _names_in_a_checkpoint(name: str) -> tuple[str, ...]:
+def names_in_a_checkpoint(name: str) -> tuple[str, ...]:
     root = next((root for root in _ROOTS if name.startswith(root)), None)
     return (name,) if root is None else tuple(other + name.removeprefix(root) for other in _ROOTS)
 

@@ -8,7 +8,8 @@ from tilestep._core.checks import Unsupported
 from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp8 import Fp8Block
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
+from tilestep.integrations.vllm.counting import logger
 from tilestep.linear.projection import Projection
 
 
@@ -24,13 +25,16 @@ def kernel_of(linear: Any) -> Any:
 
 
 def format_of(linear: Any, what: str) -> WeightFormat:
-    """Raises Unsupported, calling the layer `what`, if vLLM will repack its weight."""
+    """Raises Unsupported, calling the layer `what`, if vLLM will repack its weight or is more exact than we are."""
     if is_float_linear(linear):
         return FORMATS["float"]
     kernel = kernel_of(linear)
     name = next((name for kind, name in symbols.LINEAR_KERNELS.items() if kind.is_class_of(kernel)), None)
     if name is None:
-        raise Unsupported(f"{what} is laid out for {type(kernel).__name__}")
+        logger.debug("%s is laid out for %s", what, type(kernel).__name__)
+        raise Unsupported(reasons.own_layout(what))
+    if name == "int8" and not kernel.config.input_symmetric:
+        raise Unsupported(reasons.asymmetric_inputs(what))
     return Fp8Block.of(linear.weight_block_size) if name == "fp8_block" else FORMATS[name]
 
 

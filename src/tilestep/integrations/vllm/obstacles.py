@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
 from tilestep.integrations.vllm.models import PLAIN_MODELS
 from tilestep.integrations.vllm.moe import kernel_layout
 from tilestep.integrations.vllm.moe.schemes import ACTIVATION_NAMES, Scheme
@@ -47,7 +47,7 @@ def _in_the_model(layer: Any, engine: Any) -> str | None:
         return f"the model has its own kind of layer, {type(layer).__name__}"
     module = symbols.MODEL_CLASS.get()(engine.model_config)[0].__module__ if engine.model_config else ""
     if module.startswith("vllm.models.") and not any(module.startswith(f"vllm.models.{own}.") for own in PLAIN_MODELS):
-        return "the model's own kernels may need vLLM's MoE kernel, or its layout of the weights"
+        return reasons.OWN_KERNELS
     return _monokernel(engine)
 
 
@@ -55,18 +55,13 @@ def _in_the_deployment(layer: Any, config: Any, engine: Any) -> str | None:
     parallel = config.moe_parallel_config
     if layer.expert_map_manager.num_fused_shared_experts:
         return "the shared experts are stored among the routed ones"
-    if config.is_lora_enabled:
-        return "LoRA is enabled"
-    if engine.parallel_config.enable_elastic_ep:
-        return "elastic expert parallelism is enabled"
-    if engine.parallel_config.enable_eplb and engine.parallel_config.eplb_config.use_async:
-        return "EPLB is asynchronous, which has never run with our experts; --eplb-config.use_async=false serves them"
-    if parallel.pcp_size > 1:
-        return "prefill context parallelism is enabled"
-    gathers = parallel.dp_size > 1 or parallel.is_sequence_parallel
-    if parallel.use_passthrough_all2all or (gathers and parallel.all2all_backend != "allgather_reducescatter"):
-        return f"the all-to-all back end is {parallel.all2all_backend}"
-    return None if config.moe_backend in ("auto", "triton") else f"--moe-backend is {config.moe_backend}"
+    sends = parallel.use_passthrough_all2all or parallel.dp_size > 1 or parallel.is_sequence_parallel
+    ranks = engine.parallel_config
+    return reasons.for_deployed_experts(
+        lora=config.is_lora_enabled, elastic=ranks.enable_elastic_ep,
+        async_eplb=ranks.enable_eplb and ranks.eplb_config.use_async, pcp_size=parallel.pcp_size,
+        all2all_backend=parallel.all2all_backend if sends else None, moe_backend=config.moe_backend,
+    )  # fmt: skip
 
 
 def for_block(runner: Any) -> str | None:
@@ -82,8 +77,8 @@ def for_block(runner: Any) -> str | None:
             return "the shared expert has another activation than the routed ones"
         guarded = runner.routed_scale_mode is symbols.FP16_GUARD.get() and runner.routed_scaling_factor != 1
         if guarded and config.in_dtype == torch.float16:
-            return "in fp16, the model scales its shared expert down"
-    return "the ranks exchange their tokens" if config.dp_size > 1 or config.is_sequence_parallel else None
+            return reasons.FP16_SHARED_EXPERT
+    return reasons.TOKENS_EXCHANGED if config.dp_size > 1 or config.is_sequence_parallel else None
 
 
 def for_exchange(layer: Any, engine: Any) -> str | None:
@@ -99,7 +94,7 @@ def for_exchange(layer: Any, engine: Any) -> str | None:
 
 def for_mixer(layer: Any, engine: Any) -> str | None:
     if layer.model_config.dtype != torch.bfloat16 or layer.norm.weight.dtype == torch.float16:
-        return "the model is not in bf16, and only then does vLLM pass the whole layer to one op"
+        return reasons.NOT_BF16
     if layer.activation not in ("silu", "swish") or layer.beta_scale not in (1, 2):
         return "its conv's activation is not SiLU, or its beta has a scale of its own"
     if layer.norm.bias is not None or layer.norm.group_size is not None or not layer.norm.norm_before_gate:
@@ -113,13 +108,13 @@ def for_mixer(layer: Any, engine: Any) -> str | None:
 def for_draft_head(drafter: Any, head: Any, engine: Any) -> str | None:
     speculation, processor = engine.speculative_config, getattr(drafter, "logits_processor", None)
     if speculation.method != "mtp" or type(processor) is not symbols.LOGITS_PROCESSOR.get():
-        return "the drafter is no MTP layer with vLLM's own logits processor"
+        return reasons.OTHER_DRAFTER
     if speculation.draft_sample_method != "greedy":
-        return "the drafts are sampled, and only our largest logits are exact"
+        return reasons.SAMPLED_DRAFTS
     if type(head) is not symbols.LM_HEAD.get() or not isinstance(head.quant_method, symbols.PLAIN_HEAD.get()):
-        return "the model's head is quantised, or is not vLLM's plain one"
+        return reasons.OTHER_HEAD
     if head.tp_size > 1:
-        return "the head is split over several ranks"
+        return reasons.SPLIT_HEAD
     if not head.weight.numel() or drafter.logits_processor.head_dtype not in (None, head.weight.dtype):
         return "vLLM has packed the head, or computes it in another dtype"
     return None
@@ -127,15 +122,15 @@ def for_draft_head(drafter: Any, head: Any, engine: Any) -> str | None:
 
 def for_decoder(layer: Any, engine: Any, compiled: bool) -> str | None:
     if engine.lora_config is not None:
-        return "LoRA is on"
+        return reasons.LORA
     if "forward" in vars(layer):
         return "its weights are offloaded"
     is_sharded = engine.parallel_config.tensor_parallel_size > 1
     if compiled and is_sharded and engine.compilation_config.pass_config.fuse_allreduce_rms:
-        return "torch.compile fuses its norms with the sums over the ranks"
+        return reasons.FUSED_ALL_REDUCE
     return _monokernel(engine)
 
 
 def _monokernel(engine: Any) -> str | None:
     """With that flag, a model may build a decode step of its own from its layers' weights and kernels."""
-    return "--monokernel is set" if engine.kernel_config.monokernel else None
+    return reasons.MONOKERNEL if engine.kernel_config.monokernel else None

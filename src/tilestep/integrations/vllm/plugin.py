@@ -152,15 +152,20 @@ def start_worker() -> None:
     def load_model(self: Any, *, load_dummy_weights: bool = False) -> None:
         before = counts()
         stock(self, load_dummy_weights=load_dummy_weights)
-        loading.finish()
-        layers = self.vllm_config.compilation_config.static_forward_context.values()
-        if "conv" in _on:
-            conv.count_layers(layers, settings)
-        if "slots" in _on:
-            slots.count_layers(layers)
+        count_loaded_layers(self.vllm_config)
         logger.log(*summarize(tally, before, installed_version(), _on.keys(), _off, settings.named))
         publish(f"vLLM worker of rank {self.rank}", counts, logger)
 
     patches.set(worker, "load_model", load_model)
     if "moe" in _on:
         kernel_layout.guard_worker(_on["moe"])
+
+
+def count_loaded_layers(engine: Any) -> None:
+    """Take the decisions that had to wait for the weights, and count the layers that no part was asked about."""
+    loading.finish()
+    layers = engine.compilation_config.static_forward_context.values()
+    if "conv" in _on:
+        conv.count_layers(layers, read_settings())
+    if "slots" in _on:
+        slots.count_layers(layers)

@@ -20,6 +20,7 @@ _DIFFERENCES = {
     "neutral_plugins": ("", "_FRONTEND_NEUTRAL_GENERAL_PLUGINS"),
     "ring_cursors": ("", "use_replayssm_trackers"),
     "int8_kernels": ("scaled_mm", "int8"),
+    "int8_config": ("scaled_mm.ScaledMMLinearKernel:Int8ScaledMMLinearLayerConfig", "int8.base:Int8LinearLayerConfig"),
     "fp8_kernels": ("scaled_mm", "fp8"),
     "cutlass_int8": ("CutlassInt8ScaledMMLinearKernel", "CutlassInt8LinearKernel"),
     "triton_int8": ("TritonInt8ScaledMMLinearKernel", "TritonInt8LinearKernel"),

@@ -19,8 +19,8 @@ class Settings:
     named: tuple[str, ...] = ()  # The parts that were asked for by their own names, and not through `all`.
 
 
-def read_settings() -> Settings:
-    given = os.environ.get("TILESTEP_VLLM", "")
+def read_settings(default: str = "") -> Settings:
+    given = os.environ.get("TILESTEP_VLLM") or default
     switch = SWITCH_WORDS.get(given.strip().lower())
     if switch is False:
         return Settings()

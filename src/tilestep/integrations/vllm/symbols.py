@@ -159,6 +159,8 @@ LINEAR_KERNELS = {
         "$fp8_kernels.triton:$triton_fp8_block": "fp8_block",
     }.items()
 }
+_declare(f"{_KERNELS}.$int8_kernels.cutlass:$cutlass_int8", "moe layer", fields="config")
+_declare(f"{_KERNELS}.$int8_config", "moe layer", fields="input_symmetric")
 _declare(f"{_KERNELS}.$fp8_kernels.deep_gemm:$deep_gemm_fp8_block", "layer", fields="quant_fp8")
 _declare(f"{_LAYERS}.quantization.input_quant_fp8:QuantFP8", "layer", fields="enabled")
 

@@ -89,7 +89,7 @@ def test_a_projection_that_vllm_repacks_stays_with_it(modules):
     method = modules[1][0].quant_method
     method.__class__ = type("MarlinLinearMethod", (type(method),), {})
     assert_as_vllms(loaded(modules), modules, 2)
-    assert list(counts()["layer_projections"]["reasons"]) == ["a projection is laid out for MarlinLinearMethod"]
+    assert list(counts()["layer_projections"]["reasons"]) == ["vLLM has its own layout of a projection"]
     assert score("norm_linear") == (0, 0)
 
 
@@ -146,7 +146,7 @@ def test_the_output_gate_gives_a_tensor_in_every_release(modules):
 @pytest.mark.parametrize(
     ("changes", "backend", "reason"),
     [
-        ({"lora": object()}, BACKEND, "LoRA is on"),
+        ({"lora": object()}, BACKEND, "LoRA is enabled"),
         ({"layer_scale": True}, BACKEND, "it has a layer scale"),
         ({"use_attn_reduce_scatter_for_moe": True}, BACKEND, "the ranks share out its tokens"),
         ({"forward": print}, BACKEND, "its weights are offloaded"),

@@ -9,7 +9,7 @@ from torch import Tensor
 from tilestep.integrations.common.decoder import Decoder
 from tilestep.integrations.common.patches import Patches, same_name_subclass
 from tilestep.integrations.common.sites import CALLS, PROJECTIONS
-from tilestep.integrations.vllm import describe, loading, symbols
+from tilestep.integrations.vllm import describe, loading, reasons, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.site_op import make_opaque
 from tilestep.integrations.vllm.linears import kernel_of
@@ -62,7 +62,7 @@ def prepare(site: Any, compiled: bool) -> None:
     modules = [linear.module for linear in site.linears if site.is_served]
     quantizers = [getattr(kernel_of(module), "quant_fp8", None) for module in modules]
     if compiled and any(quantizer is not None and not quantizer.enabled() for quantizer in quantizers):
-        site.hand_back("a projection's inputs are quantised by code that torch.compile must see")
+        site.hand_back(reasons.COMPILED_QUANTISER)
         return
     for module in modules:
         module._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilestep.integrations.common.decoder import DecoderSpec, Sublayer
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
 from tilestep.integrations.vllm.layer.modules import sublayer
 from tilestep.integrations.vllm.models.family import Family
 
@@ -67,7 +67,7 @@ def _obstacle(layer: Any) -> str | None:
     norms = layer.input_layernorm, layer.post_attention_layernorm
     if layer.layer_scale or not all(any(kind.is_class_of(norm) for kind in symbols.QWEN_NORMS) for norm in norms):
         return "it has a layer scale, or its own kind of norm"
-    return "the ranks share out its tokens" if layer.use_attn_reduce_scatter_for_moe else None
+    return reasons.TOKENS_SHARED_OUT if layer.use_attn_reduce_scatter_for_moe else None
 
 
 def _registered(layer: Any) -> tuple[Any, str]:

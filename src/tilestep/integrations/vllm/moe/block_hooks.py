@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.patches import Patches, same_name_subclass
-from tilestep.integrations.vllm import loading, symbols
-from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm import loading, reasons, symbols
+from tilestep.integrations.vllm.counting import logger, tally
 from tilestep.integrations.vllm.moe.block import VllmBlock
 from tilestep.integrations.vllm.settings import Settings
 
@@ -56,7 +56,8 @@ def install(settings: Settings, patches: Patches) -> None:
         except Unsupported as reason:
             runner.__class__ = stock
             del runner._tilestep
-            tally.hand_back(_BLOCKS, f"vLLM has its own layout of the shared expert ({reason})", logging.INFO)
+            logger.debug("the shared expert cannot be read, since %s", reason)
+            tally.hand_back(_BLOCKS, reasons.own_layout("the shared expert"), logging.INFO)
         else:
             tally.serve(_BLOCKS)
 

@@ -10,13 +10,9 @@ from typing import Any
 from weakref import WeakSet
 
 from tilestep.integrations.common.patches import Patches
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
 
-# These lists name what is known to be safe, so that a new loader or back end is left to vLLM.
-_CHECKPOINT_LOADERS = (
-    "auto", "dummy", "fastsafetensors", "hf", "instanttensor", "mistral", "npcache", "pt", "runai_streamer",
-    "safetensors",
-)  # fmt: skip
+# This lists what is known to be safe, so that a new back end is left to vLLM.
 _CHECKPOINT_TRANSFERS = ("inproc", "ipc", "nccl", "nccl_m2n", "sharded_rdt")
 
 holders: "WeakSet[Any]" = WeakSet()  # The layers of this process whose experts are in our layout.
@@ -26,8 +22,8 @@ def obstacle(engine: Any) -> str | None:
     """Why this engine's experts must be in vLLM's layout, if they must."""
     draft = engine.speculative_config and engine.speculative_config.draft_load_config
     for config in filter(None, (engine.load_config, draft)):
-        if config.load_format not in _CHECKPOINT_LOADERS:
-            return f"--load-format is {config.load_format}, whose weights may be laid out for a kernel of vLLM's"
+        if reason := reasons.for_load_format(config.load_format):
+            return reason
     if (transfer := engine.weight_transfer_config) and transfer.backend not in _CHECKPOINT_TRANSFERS:
         return f"weights are updated by {transfer.backend}, which may send them laid out for a kernel of vLLM's"
     if getattr(engine, "model_share_config", None) is not None:

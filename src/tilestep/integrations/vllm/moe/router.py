@@ -3,7 +3,7 @@
 from typing import Any
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
 from tilestep.integrations.vllm.linears import is_float_linear
 from tilestep.moe.router.router import Router, Rule
 
@@ -21,14 +21,14 @@ class VllmRouter:
         router = runner.router
         kind = next((kind for kind in _ROUTERS if kind.is_class_of(router)), None)
         if runner.gate is None:
-            raise Unsupported("the model computes the router's logits itself")
+            raise Unsupported(reasons.ROUTER_OUTSIDE)
         if not is_plain_gate(runner.gate) or runner.shared_expert_gate is not None:
             raise Unsupported("the router's gate is not a plain float one")
         special = ("custom_routing_function", "_hash_indices_table", "bias_vl")
         if kind is None or any(getattr(router, name, None) is not None for name in special):
             raise Unsupported("the model has its own way of routing")
         if router.eplb_state is not None:
-            raise Unsupported("EPLB needs vLLM's own top-k")
+            raise Unsupported(reasons.EPLB_ROUTES)
         grouped = getattr(router, "use_grouped_topk", kind is symbols.GROUPED_ROUTER)
         if grouped and router.num_expert_group >= router.global_num_experts:
             raise Unsupported("the router has no more experts than groups")

@@ -10,7 +10,7 @@ from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp4 import Nvfp4
 from tilestep.formats.fp8 import BLOCK_SIDES, Fp8Block
 from tilestep.formats.int4 import GROUP_SIZES, WHOLE_ROW, Int4
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
 from tilestep.integrations.vllm.moe import repack
 
 # vLLM's names, and ours. Its kernels disagree on what a gated "relu2" is.
@@ -60,10 +60,14 @@ def _fp8_by_tensor(method: Any) -> Storage:
     return Storage(FORMATS["fp8"], {"weight": None, "weight_scale": repack.scale_for_each_row})
 
 
-def _fp8_by_block(shape: list[int], scales: str) -> Storage:
+def fp8_block_of(shape: list[int]) -> Fp8Block:
     if not all(side in BLOCK_SIDES for side in shape):
         raise Unsupported(f"its FP8 blocks are {shape[0]} x {shape[1]}, and a side must be 32, 64 or 128")
-    return Storage(Fp8Block.of(shape), {"weight": None, scales: None})
+    return Fp8Block.of(shape)
+
+
+def _fp8_by_block(shape: list[int], scales: str) -> Storage:
+    return Storage(fp8_block_of(shape), {"weight": None, scales: None})
 
 
 def _fp8(method: Any) -> Storage:
@@ -82,9 +86,14 @@ def _compressed_fp8(method: Any) -> Storage:
 def _int4(method: Any, bits: int, group_size: int, zero_points: bool) -> Int4:
     if bits != 4:
         raise Unsupported(f"its weights are weight-only int{bits}, not int4")
+    return int4_of(group_size, zero_points, method.moe.hidden_dim, method.moe.intermediate_size_per_partition)
+
+
+def int4_of(group_size: int, zero_points: bool, hidden_size: int, intermediate_size: int) -> Int4:
+    """The format of a rank's experts. We keep vLLM's scales, so the groups must be of a size that we have."""
     if group_size not in GROUP_SIZES:
         raise Unsupported(f"its int4 groups have {group_size} inputs, not 16, 32, 64 or 128")
-    if method.moe.hidden_dim % group_size or method.moe.intermediate_size_per_partition % group_size:
+    if hidden_size % group_size or intermediate_size % group_size:
         raise Unsupported(f"its int4 groups of {group_size} do not divide this rank's part of the layer")
     return Int4(group_size, int(zero_points))
 
@@ -96,7 +105,7 @@ def _compressed_int4(method: Any) -> Storage:
     if weights.type != "int":
         raise Unsupported(f"its packed weights are of the type {weights.type}, not int")
     if weights.strategy != "group":
-        raise Unsupported("vLLM loads packed weights with a scale for each channel only for its Marlin kernel")
+        raise Unsupported(reasons.INT4_BY_CHANNEL)
     format = _int4(method, method.num_bits, method.group_size, not method.symmetric)
     zeros = {} if method.symmetric else {"weight_zero_point": repack.column_major_zeros}
     return Storage(format, {"weight_packed": repack.row_major_codes, "weight_scale": None, **zeros})

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.formats.fp8 import Fp8Block
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
 from tilestep.integrations.vllm.linears import format_of, scale_of, weight_of
 from tilestep.integrations.vllm.moe.router import is_plain_gate
 from tilestep.moe.weights import ExpertWeights
@@ -26,7 +26,7 @@ class VllmShared:
             raise Unsupported("the shared expert's gate is not a plain float one")
         format = format_of(mlp.down_proj, "the shared expert")
         if format_of(mlp.gate_up_proj, "the shared expert") != format:
-            raise Unsupported("the shared expert's projections have two formats")
+            raise Unsupported(reasons.TWO_SHARED_FORMATS)
         if isinstance(format, Fp8Block) and mlp.down_proj.input_size_per_partition % format.block_n:
             raise Unsupported("one of the shared expert's FP8 blocks holds both gate and up rows")
         self.format, self._layout = format, Layout(format)

@@ -220,7 +220,7 @@ def _marlin(options):
         ({**GROUPED, "num_expert_group": 3}, "num_groups is 3"),
         ({**GROUPED, "num_expert_group": 8}, "no more experts than groups"),
         ({"shared_experts": torch.nn.Identity()}, "of another kind, Identity"),
-        ({"shared": "qwen", "edit": _marlin}, "laid out for Marlin"),
+        ({"shared": "qwen", "edit": _marlin}, "its own layout of the shared expert"),
         ({"shared": "qwen", "swiglu_limit": 7.0}, "another activation"),
         ({"routed_output_transform": torch.nn.Identity()}, "a projection of the hidden state"),
         ({**BLOCKS["DeepSeek-V3, scaled afterwards"], "dtype": torch.float16}, "in fp16"),

@@ -1,0 +1,1 @@
+"""What the plugin would serve of a model, from its config.json alone."""

@@ -1,0 +1,88 @@
+"""What `tilestep explain` prints, for people and for programs."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tilestep.harness.explain.families import family_of
+from tilestep.harness.explain.forecast import Forecast
+from tilestep.harness.explain.gains import Gain, nearest_gain
+from tilestep.harness.serving.flags import LARGE_GRAPHS
+from tilestep.integrations.common.summary import describe_parts, serves_nothing, shares_of
+
+_MTP = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
+
+
+def as_data(forecast: Forecast, not_followed: Sequence[str]) -> dict[str, Any]:
+    return {
+        "model": forecast.config.source,
+        "engine": "vllm",
+        "card": _card(forecast),
+        "parts": shares_of(forecast.counts, forecast.settings.parts),
+        "flags": [{"arguments": arguments, "why": why} for arguments, why in _suitable_flags(forecast)],
+        "gain": msgspec.to_builtins(nearest_gain(forecast)),
+        "notes": list(_notes(forecast, not_followed)),
+    }
+
+
+def as_lines(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:
+    nothing = " nothing" * serves_nothing(forecast.counts)
+    yield f"For {forecast.config.source} on {_card(forecast)}, tilestep in vLLM would serve{nothing}:"
+    yield from describe_parts(forecast.counts, "vLLM", forecast.settings.parts, {})
+    if flags := list(_suitable_flags(forecast)):
+        yield from ("", "These flags of vLLM's suit it:")
+        for arguments, why in flags:
+            yield from (f"  {shlex.join(arguments)}", f"    {why}")
+    yield from ("", *_describe_gain(nearest_gain(forecast)))
+    if notes := list(_notes(forecast, not_followed)):
+        yield from ("", *notes)
+
+
+def _card(forecast: Forecast) -> str:
+    return forecast.card.target.name if forecast.card.target else "CPU"
+
+
+def _suitable_flags(forecast: Forecast) -> Iterator[tuple[list[str], str]]:
+    """They were measured on the hybrid Qwen models alone."""
+    flags, family = forecast.flags, family_of(forecast.config)
+    if forecast.card.platform != "cuda" or not (family and family.delta_inputs):
+        return
+    if not (flags.enforce_eager or flags.compilation_config):
+        yield LARGE_GRAPHS, "Steps with prompts then run in CUDA graphs too, with or without tilestep."
+    if forecast.drafter_layers and not flags.speculative_config:
+        yield ["--speculative-config", json.dumps(_MTP)], "The model has a drafter, which gains most with few requests."
+    if flags.use_replayssm:
+        without = Forecast(forecast.config, forecast.card, replace(flags, use_replayssm=False), forecast.settings)
+        if without.served("gdn_layers") > forecast.served("gdn_layers"):
+            yield ["--no-use-replayssm"], "We then serve the delta rule too, which gains with up to 32 requests."
+
+
+def _describe_gain(gain: Gain | None) -> Iterator[str]:
+    if gain is None:
+        yield "We have measured no case like this one. `tilestep serve-bench` measures yours."
+        return
+    drafts = f", with {gain.drafts} drafts" * bool(gain.drafts)
+    yield (
+        f"The nearest case that we measured is {gain.preset}, with {gain.layers} layers of random {gain.format} "
+        f"weights{drafts}, on one {gain.card} in vLLM {gain.vllm}."
+    )
+    if gain.differences:
+        yield f"Yours has {', '.join(gain.differences)}, so its gain may differ. `tilestep serve-bench` measures it."
+    yield f"Over {'best stock' if gain.is_over_best_stock else 'stock without ReplaySSM'}, it gave:"
+    for load in gain.loads:
+        step = "" if load.step is None else f", and {load.step:.2f} x by the card's time for a step"
+        yield f"  {load.name:6} {load.requests:3} at once: {load.tokens_a_second:.2f} x the tokens a second{step}"
+
+
+def _notes(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:
+    yield from (f"This leaves out {what}." for what in forecast.left_out)
+    if not_followed:
+        yield f"This does not take account of {', '.join(not_followed)}, which may change it."
+    if (forecast.experts or forecast.mixers.convs) and not family_of(forecast.config):
+        yield f"This is an estimate: we have not compared it with vLLM's {forecast.config.family}."
+    if forecast.card.platform != "cuda":
+        yield "On this device, vLLM's kernels for quantised layers depend on the machine, and so does what we serve."
