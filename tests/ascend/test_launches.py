@@ -83,6 +83,19 @@ def test_conv(compiled, layer):
     require_sound(compiled)
 
 
+@pytest.mark.parametrize("dim", [8192, 1024])
+def test_conv_with_the_transposed_weight_of_vllm_ascend(compiled, dim):
+    options = {"dim": dim, "bias": False, "margin": 2048}
+    for case in (
+        PrefillCase("", [3], **options),
+        UpdateCase("", [1], form="packed", **options),
+        UpdateCase("", [3], form="packed", accepted=[1], spare_columns=2, **options),
+    ):
+        given = case.arguments(CPU, "ascend")
+        case.run(given | {"weight": given["weight"].t().contiguous().t(), "null_block_id": 0})
+    require_sound(compiled)
+
+
 DELTA_LAYERS = {
     "Qwen3.5": {"heads": delta.QWEN},
     "Qwen3-Next on 8 ranks, bf16 state": {"heads": (2, 4, 128, 128), "interleaved": True, "state_dtype": BF16},
