@@ -14,8 +14,10 @@ NEWEST_VLLM := $(lastword $(VLLM_VENVS))
 ASCEND_VENV ?= .venv-ascend
 ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
 GPTQMODEL_VENV ?= .venv-gptqmodel
+VLLM_ASCEND_VENV ?= .venv-ascend-vllm
 
-.PHONY: bench test test-slow test-gptqmodel lint ascend ascend-execute test-versions test-plugin test-vllm ranks
+.PHONY: bench test test-slow test-gptqmodel lint ascend ascend-execute test-versions test-plugin test-vllm
+.PHONY: test-vllm-ascend ranks
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
@@ -51,6 +53,9 @@ test-plugin: $(VLLM_VENVS:%=%/.ready)
 test-vllm: $(VLLM_VENVS:%=%/.ready)
 	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -v -rP tests/integrations/vllm/engine $(ARGS) || exit; done
 
+test-vllm-ascend: $(VLLM_ASCEND_VENV)/.ready
+	$(VLLM_ASCEND_VENV)/bin/python -m pytest -q tests/integrations/vllm_ascend $(ARGS)
+
 # It installs nothing: $(PYTHON) must have this package, pytest and a vLLM for the devices.
 ranks:
 	$(PYTHON) tools/prove_ranks.py $(ARGS)
@@ -62,6 +67,11 @@ ranks:
 # triton-ascend installs under the name `triton`, so it gets an environment of its own.
 $(ASCEND_VENV)/.ready: $(VENV)/.dev
 	.ci/layered-venv $(VENV) $(ASCEND_VENV) triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11
+	touch $@
+
+# vLLM Ascend claims the machine for its platform as soon as it is installed, so it stays out of vLLM's environment.
+$(VLLM_ASCEND_VENV)/.ready: .venv-vllm-0.35/.ready
+	.ci/layered-venv $(<D) $(VLLM_ASCEND_VENV) vllm-ascend==0.35.0rc1 scipy==1.17.1
 	touch $@
 
 # GPTQModel asks for a newer torch than it needs here, so it goes in with only the packages that it imports.

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -19,6 +20,7 @@ from tilestep.integrations.vllm.moe import hooks as moe
 from tilestep.integrations.vllm.moe import kernel_layout
 from tilestep.integrations.vllm.releases import SUPPORTED, describe_supported, installed_version, is_supported
 from tilestep.integrations.vllm.settings import Settings, read_settings
+from tilestep.integrations.vllm_ascend import worker as ascend
 
 _PARTS = {
     "conv": (conv.install, "conv"),
@@ -55,6 +57,9 @@ def register() -> None:
         version = installed_version()
     except SymbolMismatch as error:
         raise UnsupportedVllm(str(error)) from error
+    if on_ascend():
+        _hand_over_to_ascend(settings)
+        return
     if device := unknown_device():
         logger.warning("tilestep leaves everything to vLLM, which has found %s", device)
         return
@@ -65,12 +70,34 @@ def register() -> None:
         logger.warning("%s, not %s, although it has the names that we need", describe_supported(), version)
     _register_variables(settings)
     if "worker" not in _hooks:
-        _hook_workers(_hooks.setdefault("worker", Patches()))
+        _hook_workers(_hooks.setdefault("worker", Patches()), start_worker)
     for part in parts:
         _PARTS[part][0](settings, _on.setdefault(part, Patches()))
     # vLLM's first process loads plugins before it sets logging up, and until then Python shows only warnings.
     level = logging.INFO if logger.hasHandlers() else logging.WARNING
     logger.log(level, "tilestep %s is switched on for %s", __version__, ", ".join(_PARTS[part][1] for part in parts))
+
+
+def on_ascend() -> bool:
+    """Whether vLLM Ascend has claimed the machine."""
+    return bool(_device_kinds()) and getattr(symbols.PLATFORM.get(), "device_type", None) == "npu"
+
+
+def _hand_over_to_ascend(settings: Settings) -> None:
+    """That adapter has never run on an NPU, so `all` switches none of it on. It starts in the workers alone."""
+
+    def start() -> None:
+        if "ascend" not in _hooks:
+            try:
+                ascend.start(settings.named, tally, logger, _hooks.setdefault("ascend", Patches()))
+            except SymbolMismatch as error:
+                raise UnsupportedVllm(str(error)) from error
+
+    if not ascend.PARTS.keys() & settings.named:
+        logger.warning("on an NPU, tilestep serves only these parts, and only by name: %s", ",".join(ascend.PARTS))
+    elif "worker" not in _hooks:
+        _register_variables(settings)
+        _hook_workers(_hooks.setdefault("worker", Patches()), start)
 
 
 def unknown_device() -> str | None:
@@ -131,8 +158,8 @@ def _allow_the_rust_front_end() -> None:
         logger.warning("vLLM may pick its Python front end, since %s; VLLM_USE_RUST_FRONTEND=1 picks Rust", error)
 
 
-def _hook_workers(patches: Patches) -> None:
-    patches.after(symbols.WORKER_WRAPPER.get(), "init_device", lambda _: start_worker())
+def _hook_workers(patches: Patches, start: Callable[[], None]) -> None:
+    patches.after(symbols.WORKER_WRAPPER.get(), "init_device", lambda _: start())
     # A method that `collective_rpc` can call by name, which needs no pickling.
     patches.set(symbols.WORKER_BASE.get(), "tilestep_counts", staticmethod(counts))
 

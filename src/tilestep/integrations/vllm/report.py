@@ -3,7 +3,7 @@
 import importlib.util
 
 from tilestep.integrations.common.patches import SymbolMismatch
-from tilestep.integrations.vllm.plugin import find_mismatches, unknown_device
+from tilestep.integrations.vllm.plugin import find_mismatches, on_ascend, unknown_device
 from tilestep.integrations.vllm.releases import describe_supported, installed_version, is_supported
 from tilestep.integrations.vllm.settings import PARTS, read_settings
 
@@ -17,6 +17,8 @@ def describe_installation() -> dict[str, str]:
     except SymbolMismatch as error:
         return {"vllm": str(error)}
     lines = {"vllm": version if is_supported(version) else f"{version}; {describe_supported()}"}
+    if on_ascend():
+        return {**lines, "  parts": "conv, slots and moe, by name; on an NPU, a worker checks them as it starts"}
     if device := unknown_device():
         return {**lines, "  parts": f"none, since vLLM has found {device}"}
     settings = read_settings()

@@ -1,0 +1,1 @@
+"""The adapter for vLLM Ascend, to which the vLLM plugin hands over on an NPU. It has never run on one."""
