@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import chdir
 from unittest import mock
 
 import device_libraries
@@ -58,7 +59,13 @@ def rank(tmp_path_factory):
     )  # fmt: skip
     # vLLM would inspect the model's class in a child process, which has none of the stand-ins.
     inspecting = mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
-    with device_libraries.OnTheHost(), inspecting, mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(folder)):
+    # It caches what it finds, and vLLM Ascend makes folders in the current one.
+    with (
+        device_libraries.OnTheHost(),
+        inspecting,
+        mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(folder)),
+        chdir(folder),
+    ):
         config, wrapper = arguments.create_engine_config(), find("vllm.v1.worker.worker_base:WorkerWrapperBase")()
         wrapper.init_worker([{"vllm_config": config, "local_rank": 0, "rank": 0, "distributed_init_method": ""}])
         with find("vllm.config:set_current_vllm_config")(config):

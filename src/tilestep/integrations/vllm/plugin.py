@@ -80,7 +80,7 @@ def register() -> None:
 
 def on_ascend() -> bool:
     """Whether vLLM Ascend has claimed the machine."""
-    return bool(_device_kinds()) and getattr(symbols.PLATFORM.get(), "device_type", None) == "npu"
+    return unknown_device() is not None and symbols.PLATFORM.get().device_type == "npu"
 
 
 def _hand_over_to_ascend(settings: Settings) -> None:
