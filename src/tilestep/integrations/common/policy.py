@@ -38,7 +38,7 @@ _FP8 = ("fp8", "fp8_block")
 class Card:
     """The device that the engine runs on."""
 
-    platform: str  # "cpu", "cuda" or "rocm".
+    platform: str  # "cpu", "cuda", "rocm" or "npu".
     target: Target | None = None  # What our kernels would be compiled for. It is None where PyTorch does the work.
     has_fnuz_fp8: bool = False
 

@@ -186,7 +186,8 @@ def test_every_attribute_that_an_adapter_uses_is_declared_or_is_not_vllms():
     python = [torch.Tensor, torch.nn.Module, logging.Logger, Counter, WeakSet, ExitStack, inspect.Parameter]
     python += [value for value in vars(builtins).values() if inspect.isclass(value)]
     known = {name for kind in python for name in dir(kind)} | set(names_defined_in(SOURCE.rglob("*.py")))
-    known |= {"_make", "_replace", "__annotations__", "model_share_config", *map(last_word, symbols.TABLE)}
+    known |= {"_make", "_replace", "__annotations__", *map(last_word, symbols.TABLE)}
+    known |= {"model_share_config", "use_replayssm_trackers"}  # They are declared for the newer release alone.
     # These belong to the compressed-tensors package's description of a scheme.
     known |= {"actorder", "strategy", "type"}
     # Each drafter has its own class, and `obstacles.py` looks for these in it.
