@@ -25,6 +25,8 @@ from engines import (
 )
 from reference import LIMIT, SAMPLING, VOCABULARY, distance, waves
 
+from tilestep.integrations.vllm.releases import spellings
+
 pytestmark = pytest.mark.timeout(1800)
 
 
@@ -34,10 +36,11 @@ class Case(NamedTuple):
     sleeps: bool = False
     format: str = "bf16"
     speculates: bool = True
+    ring: bool = False  # With --use-replayssm.
 
     def __str__(self):
         words = self.model, self.format, self.parts or "stock", "sleeping" * self.sleeps, "drafts" * self.drafts
-        return "-".join(filter(None, words))
+        return "-".join(filter(None, (*words, "ring" * self.ring)))
 
     @property
     def caches(self):
@@ -64,6 +67,8 @@ class Case(NamedTuple):
 WHOLE = [Case(model, "all") for model in CONFIGS]
 KINDS = {"bf16": "bf16", "fp8": "fp8 by block", "int4": "compressed int4"}
 WHOLE += [Case("qwen3.5", "all", False, *pair) for pair in list(product(KINDS, (True, False)))[1:]]
+RINGS = (False, True) if spellings()["ring_cursors"] else (False,)  # vLLM 0.35 has no ring for drafts.
+WHOLE += [Case("qwen3.5", "all", speculates=speculates, ring=True) for speculates in RINGS]
 ROBBED = WHOLE[: 2 if ON_GPU else 1]
 ALONE = [Case("qwen3.5", part) for part in ("conv", "slots", "moe", "gdn", "layer")]
 if ON_GPU:  # Beside drafts, a GPU's prefill never calls the conv.
@@ -138,6 +143,8 @@ def options_of(case):
         options["kernel_config"] = {**options["kernel_config"], "moe_backend": "auto"}
     if case.drafts:
         options["speculative_config"] = SPECULATION
+    if case.ring:  # So short that every answer folds it several times.
+        options |= {"use_replayssm": True, "replayssm_buffer_len": 4}
     if case.model == "multimodal":
         options["language_model_only"] = True  # Pictures would need a tokenizer, a processor and torchvision.
         if not ON_GPU:
@@ -148,7 +155,7 @@ def options_of(case):
 
 
 def served_by(case):
-    decode = ["gdn_speculative"] if case.drafts else ["gdn_decode", *["gdn_metadata"] * ON_GPU]
+    decode = ["gdn_speculative"] if case.drafts else ["gdn_decode", *["gdn_metadata"] * (ON_GPU and not case.ring)]
     names = {
         "slots": ("compute_slot_mappings",),
         "moe": () if case.model == "dense" else BLOCKS,

@@ -21,6 +21,7 @@ from engines import (
 from traffic import CANCELLED, FINISHED, run_traffic
 
 from tilestep.harness.serving.model import Model
+from tilestep.integrations.vllm.releases import spellings
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 300))
 pytestmark = pytest.mark.timeout(1800 + SECONDS)
@@ -51,11 +52,14 @@ def memory_of(server):
     return {"host": psutil.Process(worker["pid"]).memory_info().rss / 2**20, "device": worker["device_bytes"] / 2**20}
 
 
-@pytest.fixture(scope="module")
-def soak(tmp_path_factory):
+@pytest.fixture(scope="module", params=["--no-use-replayssm", "--use-replayssm"], ids=["plain states", "a ring"])
+def soak(request, tmp_path_factory):
+    if request.param == "--use-replayssm" and not spellings()["ring_cursors"]:
+        pytest.skip("this vLLM has no ring for drafts")
     folder = tmp_path_factory.mktemp("soak")
     CONFIGS["qwen3.5"]().to_json_file(folder / "config.json")
     arguments = Model.find(str(folder / "config.json")).server_arguments(folder, 1024)
+    arguments.append(request.param)
     arguments += [f"--{name}={value}" for name, value in OPTIONS.items()] + ([] if ON_GPU else ["--enforce-eager"])
     settings = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
     if not ON_GPU:
@@ -87,6 +91,7 @@ def test_the_server_preempted_dropped_and_reused(soak):
 
 def test_our_parts_served_every_call(soak):
     assert_served(vars(soak), (*DELTA_RULE, "gdn_speculative", "compute_slot_mappings", *BLOCKS, *LAYERS))
+    assert_served(vars(soak), ["shortlist_logits"])
 
 
 @pytest.mark.skipif(not ON_GPU, reason="our kernels are compiled only for a GPU")
