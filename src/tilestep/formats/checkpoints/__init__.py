@@ -6,13 +6,14 @@ import torch
 
 from tilestep._core.checks import FLOATS
 from tilestep.formats.checkpoints import eight_bit, fp4, packed
+from tilestep.formats.checkpoints.arguments import PREFIX_EXAMPLES, check_named_tensors, checked_prefix
 from tilestep.formats.checkpoints.common_format import common_format, converted
 from tilestep.formats.checkpoints.stored import Loaded, Stored
 from tilestep.formats.dense import Dense
 from tilestep.formats.inputs import E4M3
 from tilestep.formats.schemes import UNQUANTIZED, Quantization, Scheme
 
-__all__ = ["Loaded", "Stored", "common_format", "converted", "read_projection"]
+__all__ = ["Loaded", "Stored", "check_named_tensors", "checked_prefix", "common_format", "converted", "read_projection"]
 
 _Reader = Callable[[Stored, Scheme], Loaded]
 
@@ -62,7 +63,7 @@ def _read_by_any(stored: Stored, schemes: Sequence[Scheme], refusals: Sequence[s
             raise ValueError(
                 f"quantization_config has rules for each module, by which {stored.prefix[:-1]} could be "
                 f"{first.format.key} or {other.format.key}; pass prefix, the module's full name in the checkpoint, "
-                'such as "model.layers.3.mlp.experts"'
+                f"such as {PREFIX_EXAMPLES}"
             )
     return first
 

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from tilestep._core.checks import FLOATS
 from tilestep.formats.base import WeightFormat
-from tilestep.formats.checkpoints import Loaded, Stored, common_format, converted, read_projection
+from tilestep.formats.checkpoints import (
+    Loaded,
+    Stored,
+    check_named_tensors,
+    checked_prefix,
+    common_format,
+    converted,
+    read_projection,
+)
 from tilestep.formats.fp8 import Fp8Block
 from tilestep.formats.schemes import Quantization, read_quantization
 from tilestep.moe.weights.layout import MAX_EXPERTS, Layout
@@ -42,11 +50,8 @@ def read_layer(
     tensors: Mapping[str, Tensor], quantization_config: Any, prefix: str | None
 ) -> tuple[Layout, list[Tensor]]:
     """Return a layout and its banks. One expert is converted at a time, so that the temporaries stay small."""
-    if prefix is not None and not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a module's name or None, got {type(prefix).__name__}")
-    if prefix is not None and not (prefix := prefix.removesuffix(".")):
-        raise ValueError('prefix is empty; expected None, or a name such as "model.layers.3.mlp.experts"')
-    quantization, (found, interleaved) = read_quantization(quantization_config), _sort_by_expert(tensors)
+    prefix, quantization = checked_prefix(prefix), read_quantization(quantization_config)
+    found, interleaved = _sort_by_expert(tensors)
     layer = _Layer(found, quantization, prefix)
     if quantization.method == "quark" and "0.gate_up_proj.bias" in tensors:
         raise ValueError(
@@ -119,15 +124,10 @@ class _Layer:
 
 def _sort_by_expert(tensors: Mapping[str, Tensor]) -> tuple[_Found, bool]:
     """Return the modules by projection and expert, and whether gate and up rows alternate."""
-    if not isinstance(tensors, Mapping):
-        raise TypeError(f"tensors must be a dict of tensors by name, got {type(tensors).__name__}")
-    if not tensors:
-        raise ValueError('tensors is empty; expected names such as "0.gate_proj.weight"')
+    check_named_tensors(tensors, "0.gate_proj.weight")
     found: _Found = {}
     transposed = _is_transposed(tensors)
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
         if match := _OF_ONE_EXPERT.fullmatch(str(name)):
             projection, part, experts = _MIXTRAL.get(match[2], match[2]), match[3], {int(match[1]): tensor}
             module = f"{match[1]}.{match[2]}"
@@ -145,11 +145,6 @@ def _sort_by_expert(tensors: Mapping[str, Tensor]) -> tuple[_Found, bool]:
             parts = found.setdefault(projection, {}).setdefault(expert, _Module(module, prefix, {})).tensors
             if parts.setdefault(part, piece) is not piece:
                 raise ValueError(f"tensors has {name} under two names")
-    devices = {tensor.device: name for name, tensor in tensors.items() if not name.endswith("weight_shape")}
-    if len(devices) > 1:
-        raise ValueError(
-            " and ".join(f"{name} is on {device}" for device, name in devices.items()) + "; expected one device"
-        )
     return found, "gate_up_proj_blocks" in tensors or (transposed and "gate_up_proj_bias" in tensors)
 
 
