@@ -10,10 +10,8 @@ import pytest
 import torch
 from helpers import run_python
 
-from tilestep import ExpertWeights
+from tilestep import ExpertWeights, Projection
 from tilestep.formats import FORMATS
-from tilestep.formats.base import Matrix
-from tilestep.formats.checkpoints import Stored, read_projection
 from tilestep.formats.schemes import read_quantization
 
 EIGHT_BITS = {"fp8", "int8_w8a16", "fp8_block_w8a16"}
@@ -60,8 +58,9 @@ def assert_as_meant(got, format, want, quantizes_inputs):
 
 
 def check_projection(config, tensors, meant, name):
-    format, parts, k = read_projection(Stored(f"{name}.", below(name, tensors)), read_quantization(config), name)
-    assert_as_meant(format.dequantize(parts, Matrix(len(parts[0]), k), torch.float32), format, *meant[name])
+    projection = Projection.from_checkpoint(below(name, tensors), config, prefix=name)
+    assert_as_meant(projection.dequantize(), projection._format, *meant[name])
+    assert_same_or_asks_for_prefix(projection, below(name, tensors), config)
 
 
 def check_layer(config, tensors, meant, prefix):
@@ -72,11 +71,15 @@ def check_layer(config, tensors, meant, prefix):
         for name, got in zip(("gate_proj", "up_proj", "down_proj"), (*w13[expert].chunk(2), w2[expert]), strict=True):
             assert_as_meant(got, weights._format, *meant[f"{prefix}.{expert}.{name}"])
     assert read_quantization(config).scheme_of(f"{prefix}.0.up_proj").weight_format().name == weights.format
+    assert_same_or_asks_for_prefix(weights, own, config)
+    return weights.format
+
+
+def assert_same_or_asks_for_prefix(named, tensors, config):
     try:
-        unnamed = ExpertWeights.from_checkpoint(own, config)
+        unnamed = type(named).from_checkpoint(tensors, config)
     except ValueError as error:
         assert "pass prefix" in str(error)
     else:
-        assert unnamed.format == weights.format
-        torch.testing.assert_close(unnamed.dequantize(), (w13, w2), rtol=0, atol=0)
-    return weights.format
+        assert unnamed.format == named.format
+        torch.testing.assert_close(unnamed.dequantize(), named.dequantize(), rtol=0, atol=0)

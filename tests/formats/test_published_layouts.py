@@ -11,7 +11,7 @@ import pytest
 import torch
 from layers import NAMES, assert_reads, written_layer
 
-from tilestep import ExpertWeights
+from tilestep import ExpertWeights, Projection
 from tilestep.formats.schemes import METHODS, read_quantization
 
 E4M3 = torch.float8_e4m3fn
@@ -172,6 +172,11 @@ def test_a_method_that_stores_one_of_our_layouts_loads(method, config, write, fo
         weights = ExpertWeights.from_checkpoint(tensors, config, prefix=prefix)
         assert weights.format == format
         torch.testing.assert_close(weights.dequantize(), (w13, w2), rtol=1e-6, atol=0)
+    down = {name.removeprefix("0.down_proj."): t for name, t in tensors.items() if name.startswith("0.down_proj.")}
+    for prefix in (f"{PREFIX}.0.down_proj", None):
+        projection = Projection.from_checkpoint(down, config, prefix=prefix)
+        assert projection.format == format
+        torch.testing.assert_close(projection.dequantize(), w2[0], rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("method", REFUSED.split())

@@ -1,5 +1,6 @@
 """The residual add, the norm and the projections, against PyTorch's own and on awkward arguments."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -9,12 +10,14 @@ from helpers import CPU, NAN, assert_same, captured, spaced
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilestep import BackendError, Projection, add_rms_norm, norm_linear
+from tilestep import BackendError, ExpertWeights, Projection, add_rms_norm, norm_linear
+from tilestep.formats import FORMATS
 from tilestep.harness.families.delta.tables import QWEN
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.tables import around_delta_rule
 
 MIXED = LinearCase("", 3, 256, [(136, "fp8_block"), (8, "float")])
+FOUR_BITS = ["int4", "int4 16 1", "int4 -1 0", "mxfp4", "nvfp4"]
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -32,17 +35,22 @@ def test_it_equals_pytorchs_norm_and_linear(off_ascend, tokens, gemma):
 
 
 @st.composite
-def cases(draw):
-    formats = st.sampled_from(["float", "int8", "fp8", "fp8_block", "fp8_block 32 64"])
+def cases(draw, keys):
+    formats = st.sampled_from(keys)
     projections = draw(st.lists(st.tuples(st.sampled_from([24, 64, 130]), formats), max_size=3))
     flags = {name: draw(st.booleans()) for name in ("added", "gemma", "biased")}
     tokens, hidden = draw(st.sampled_from([1, 2, 17, 65])), draw(st.sampled_from([72, 256, 768]))
     return LinearCase("", tokens, hidden, projections, normed=not projections or draw(st.booleans()), **flags)
 
 
-def test_any_mix_of_formats_matches_the_oracle(off_ascend):
+@pytest.mark.parametrize(
+    "keys",
+    [["float", "int8", "fp8", "fp8_block", "fp8_block 32 64"], [*FOUR_BITS, "float", "fp8_block", "int8_group_w8a16"]],
+    ids=["8 bits and more", "with 4 bits"],
+)
+def test_any_mix_of_formats_matches_the_oracle(off_ascend, keys):
     @settings(max_examples=12)
-    @given(cases())
+    @given(cases(keys))
     def check(case):
         case.verify(off_ascend.device, off_ascend.backend)
 
@@ -69,7 +77,50 @@ def test_a_transposed_weight_and_one_scale_for_all_rows_are_used_where_they_lie(
     case.compare(given, case.run(given), case.expected(given))
 
 
-@pytest.mark.parametrize("format", ["float", "int8", "fp8", "fp8_block"])
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_packed_parts_may_have_any_strides(off_ascend, format):
+    given = LinearCase("", 2, 512, [(40, format)], biased=True).arguments(off_ascend.device, off_ascend.backend)
+    (projection,), want = given["projections"], norm_linear(**given)
+    odd = Projection._of(projection._format, [*map(spaced, projection._parts)], 512, spaced(projection.bias))
+    assert_same(norm_linear(**given | {"projections": [odd]}), want)
+
+
+def test_packed_weights_that_differ_only_in_their_inputs_share_no_plan(off_ascend):
+    """Rows of 40 and of 48 inputs both take eight words and three scales."""
+    fits, longer = (LinearCase("", 2, hidden, [(8, "nvfp4")]).arguments(off_ascend.device) for hidden in (40, 48))
+    norm_linear(fits["x"], fits["projections"], backend=off_ascend.backend)
+    with pytest.raises(ValueError, match=r"projections\[0\] has 48 inputs; expected 40"):
+        norm_linear(fits["x"], longer["projections"], backend=off_ascend.backend)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_packed_and_plain_projections_run_together_under_torch_compile(off_ascend, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(norm_linear, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for tokens, hidden in ((3, 72), (5, 200)):
+        case = LinearCase("", tokens, hidden, [(24, "int4 32 1"), (8, "float"), (16, "nvfp4"), (8, "mxfp4")])
+        given = replace(case, biased=True).arguments(off_ascend.device, off_ascend.backend)
+        assert_same(compiled(**given), norm_linear(**given))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_a_program_prefetches_each_line_of_its_rows_and_nothing_else(format, monkeypatch):
+    from early_accesses import declarations_enforced
+
+    from tilestep.linear.gpu import kernel_project
+
+    given, asked = LinearCase("", 2, 3072, [(16, format), (8, "float")]).timed_arguments(CPU, "triton"), set()
+    monkeypatch.setattr(
+        kernel_project, "prefetch", lambda ptrs, mask: asked.update(ptrs.handle.data[:, mask.handle.data[0]].flat)
+    )
+    with declarations_enforced():
+        norm_linear(**given)
+    weights = [projection.weight for projection in given["projections"]]
+    assert asked == {each.data_ptr() + offset for each in weights for offset in range(0, each.nbytes, 128)}
+
+
+@pytest.mark.parametrize("format", ["float", "int8", "fp8", "fp8_block", "int4", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("normed", [False, True])
 def test_a_nan_stays_in_its_own_token(off_ascend, format, tokens, normed):
@@ -151,7 +202,13 @@ def test_the_sum_may_not_overwrite_the_residual():
             ValueError,
             r"scale has shape \[1, 1\]; expected \[2, 1\]",
         ),
-        (lambda: Projection.quantize(half(8, 128), "int4"), ValueError, "format is 'int4'"),
+        (lambda: Projection.quantize(half(8, 128), "int3"), ValueError, "format is 'int3'; expected one of .*'int4'"),
+        (lambda: Projection.quantize(half(8, 128), "int4", group_size=48), ValueError, "group_size is 48"),
+        (lambda: Projection.quantize(half(8, 128), "int4", symmetric="no"), TypeError, "symmetric must be True"),
+        (lambda: Projection.quantize(half(8, 128), block_shape=(1, 128)), ValueError, r"block_shape is \(1, 128\)"),
+        (lambda: Projection.quantize(half(8, 128), "nvfp4", bias=half(9)), ValueError, r"bias has shape \[9\]"),
+        (lambda: Projection.quantize(half(8, 0), "nvfp4"), ValueError, "number of inputs is 0"),
+        (lambda: Projection.quantize(half(8, 128) + 2**30, "int4"), ValueError, "weight has a scale of"),
     ],
 )
 def test_a_wrong_projection_is_refused(make, error, message):
@@ -159,11 +216,36 @@ def test_a_wrong_projection_is_refused(make, error, message):
         make()
 
 
-@pytest.mark.parametrize(("format", "bound"), [("float", 0), ("int8", 0.01), ("fp8", 0.04), ("fp8_block", 0.04)])
+@pytest.mark.parametrize(
+    ("format", "bound"),
+    [("float", 0), ("int8", 0.01), ("fp8", 0.04), ("fp8_block", 0.04), ("int4", 0.12), ("mxfp4", 0.12), ("nvfp4", 0.1)],
+)
 def test_quantising_keeps_the_weight(format, bound):
     weight = torch.randn(200, 300, generator=torch.Generator().manual_seed(0))
     projection = Projection.quantize(weight, format)
     assert projection.format == format and (projection.dequantize() - weight).norm() <= bound * weight.norm()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("options", [{}, {"group_size": 32, "symmetric": False, "block_shape": (32, 64)}], ids=len)
+def test_a_projection_is_quantised_as_an_expert_is(format, options):
+    weight = torch.randn(40, 203, generator=torch.Generator().manual_seed(0)).bfloat16()
+    experts = ExpertWeights.quantize(weight[None], weight.t()[None], format, gated=False, **options)
+    projection = Projection.quantize(weight, format, **options)
+    assert projection._format == experts._format and (projection.out_features, projection.in_features) == (40, 203)
+    assert_same(projection.dequantize(), experts.dequantize()[0][0])
+
+
+@pytest.mark.parametrize(("format", "nbytes"), [("int8", 8 * (72 + 4)), ("int4", 8 * (48 + 3)), ("nvfp4", 8 * 57)])
+def test_a_projection_is_moved_and_copied_with_all_its_parts(format, nbytes):
+    weight = torch.randn(8, 72, generator=torch.Generator().manual_seed(0)).bfloat16()
+    projection = Projection.quantize(weight, format, symmetric=False, bias=half(8))
+    moved = projection.to("meta")
+    assert all(tensor.is_meta for tensor in (*moved._parts, moved.bias))
+    assert moved.nbytes == projection.nbytes == nbytes + 16
+    assert repr(moved) == f"Projection(outputs=8, inputs=72, format={format!r}, device=meta)"
+    assert projection.to("cpu").weight is projection.weight
+    assert_same(deepcopy(projection).dequantize(), projection.dequantize())
 
 
 @pytest.mark.parametrize("tokens", [1, 9])

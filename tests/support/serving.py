@@ -132,7 +132,8 @@ def delta(device):
 
 
 def linear(device):
-    layers = [LinearCase("", 1, 512, each) for each in ([(64, "fp8_block")], [(64, "int8"), (8, "float")], [])]
+    mixes = [(64, "fp8_block")], [(64, "int8"), (8, "float")], [(64, "int4")], []
+    layers = [LinearCase("", 1, 512, each) for each in mixes]
     for layer in layers:
         _run(layer, device)
     yield

@@ -5,9 +5,10 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tilestep._core.checks import Unsupported
+from tilestep._core.checks import Unsupported, UnsupportedType, check_flag, dtype_name
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.dense import Dense
 from tilestep.formats.fp4 import Mxfp4, Nvfp4
@@ -26,7 +27,7 @@ FORMATS: dict[str, WeightFormat] = {
 }
 _ALIASES = {"w8a8": "int8", "w8a16": "int8_w8a16"}
 
-# What the constructor of `ExpertWeights` recognises. The first format of a dtype wins.
+# What the constructors of `ExpertWeights` and `Projection` recognise. The first format of a dtype wins.
 _BY_DTYPE = {dtype: each for each in reversed(FORMATS.values()) if not each.packed for dtype in each.code_dtypes}
 CODE_DTYPES = tuple(dict.fromkeys(dtype for each in FORMATS.values() if not each.packed for dtype in each.code_dtypes))
 
@@ -41,12 +42,27 @@ def format_of(codes: Tensor, block_shape: Sequence[int] | None = None) -> Weight
     return Fp8Block.of(block_shape)
 
 
+def refuse_packed(name: str, codes: object, owner: str) -> None:
+    """Raise for a tensor of a dtype in which libraries pack their codes, and say how the class `owner` takes those."""
+    if isinstance(codes, Tensor) and codes.dtype in (torch.int32, torch.uint8):
+        raise UnsupportedType(
+            f"{name} has dtype {dtype_name(codes.dtype)}; expected {' or '.join(map(dtype_name, CODE_DTYPES))}. "
+            f"Pass packed codes to {owner}.from_checkpoint, under the names that their library gives them"
+        )
+
+
 def format_named(name: object, argument: str = "format", **options: Any) -> WeightFormat:
     """Return the format that a user's word names, with those of the `options` that are its fields."""
     format = FORMATS.get(_ALIASES.get(name.lower(), name.lower())) if isinstance(name, str) else None
     if format is None:
         raise Unsupported(f"{argument} is {name!r}; expected one of {', '.join(map(repr, [*FORMATS, *_ALIASES]))}")
     return replace(format, **{field.name: options[field.name] for field in fields(format) if field.name in options})
+
+
+def format_to_quantize(name: object, group_size: object, symmetric: object, block_shape: object) -> WeightFormat:
+    """Return the format that the arguments of a public `quantize` ask for."""
+    sizes: Any = {"group_size": group_size, "zero_points": int(not check_flag("symmetric", symmetric))}
+    return format_named(name, **sizes, **vars(Fp8Block.of(block_shape)))
 
 
 @cache

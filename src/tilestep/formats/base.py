@@ -13,6 +13,7 @@ from tilestep._core.checks import Unsupported
 from tilestep._runtime.target import BackendError, Target
 from tilestep.formats.inputs import InputFormat, scale_groups
 from tilestep.formats.matmul.moe_tiles import MatvecLimits, MoeShape, MoeTiles
+from tilestep.formats.matmul.tiles import WantedTiles
 from tilestep.formats.matmul.torch_products import float_matmul, new_spare
 
 
@@ -56,12 +57,14 @@ class WeightFormat(ABC):
 
     name: ClassVar[str]
     code_dtypes: ClassVar[tuple[torch.dtype, ...]]
-    packed: ClassVar[bool] = False  # Whether an element of the codes holds several weights.
+    weights_per_element: ClassVar[int] = 1  # How many weights an element of the codes holds.
     batch_invariant: ClassVar[bool] = False  # Whether a token's result has the same bits in any batch.
     runs_on_ascend: ClassVar[bool] = False
     # Whether its codes are floats that a GPU may multiply by unquantised activations, as it does for a few tokens.
     has_matvec: ClassVar[bool] = False
     matvec_limits: ClassVar[MatvecLimits] = MatvecLimits()
+    # A projection with few outputs splits its sums until each core has about this many programs.
+    programs_per_core: ClassVar[int] = 1
     oldest_sm: ClassVar[int] = 0  # The first NVIDIA architecture that has the instructions of its kernels.
     # The kernels of some formats fold a power of two into each scale, so a scale must be below 2 to this power.
     scale_limit_log2: ClassVar[int | None] = None
@@ -73,6 +76,10 @@ class WeightFormat(ABC):
     def key(self) -> str:
         """The name and the fields, such as "fp8_block 128 128". Only this crosses a torch op."""
         return " ".join([self.name, *[str(getattr(self, field.name)) for field in fields(self)]])
+
+    @property
+    def packed(self) -> bool:
+        return self.weights_per_element > 1
 
     @property
     def suffixes(self) -> tuple[str, ...]:
@@ -95,6 +102,10 @@ class WeightFormat(ABC):
 
     def moe_tiles(self, tiles: MoeTiles, shape: MoeShape, target: Target, whole_blocks: bool) -> MoeTiles:
         """Adapt the MoE's default tiles. `whole_blocks` says that large ones will go to `moe_prefill_matmul`."""
+        return tiles
+
+    def projection_tiles(self, tiles: WantedTiles) -> WantedTiles:
+        """Adapt the tiles of a call's projections to one that has this format. They all keep the same warps."""
         return tiles
 
     def check_target(self, target: Target) -> None:

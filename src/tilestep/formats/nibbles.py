@@ -15,6 +15,7 @@ from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.inputs import in_groups
 from tilestep.formats.matmul.moe_tiles import MoeShape, MoeTiles
+from tilestep.formats.matmul.tiles import WantedTiles
 
 RUN = 32
 SYMMETRIC_ZERO = 8  # The int4 code that stands for 0 in a group with no zero point of its own.
@@ -22,7 +23,8 @@ SYMMETRIC_ZERO = 8  # The int4 code that stands for 0 in a group with no zero po
 
 class FourBit(WeightFormat):
     code_dtypes = (torch.int32,)
-    packed = True
+    weights_per_element = 8
+    programs_per_core = 3  # A program waits for each product before it unpacks more, so others must fill that time.
 
     @property
     def max_block_k(self) -> int:
@@ -46,6 +48,10 @@ class FourBit(WeightFormat):
         if shape.intermediate % 256:  # As in gpt-oss.
             return tiles.with_matmuls(narrow, narrow)
         return tiles.with_matmuls(wide if tiles.block_m == 32 else narrow, wide)
+
+    def projection_tiles(self, tiles: WantedTiles) -> WantedTiles:
+        """A byte of weights meets four of each token's inputs. Longer steps would crowd shared memory, or spill."""
+        return tiles._replace(block_k_bytes=min(tiles.block_k_bytes, 128 if tiles.block_m <= 16 else 64))
 
     def _words(self, matrix: Matrix) -> Part:
         return Part(self.code_dtypes, [(matrix.n, round_up(matrix.k, RUN) // 8)])

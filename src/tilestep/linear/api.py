@@ -85,7 +85,7 @@ def _new_sum(call: LinearCall) -> Any:
 def _new_output(index: int, call: LinearCall) -> Any:
     each = call.projections.each
     if index < len(each):
-        return call.x.new_empty((call.x.size(0), each[index].weight.shape[0]))
+        return call.x.new_empty((call.x.size(0), each[index].out_features))
     return packed_like(call.x) if index == 0 else None
 
 

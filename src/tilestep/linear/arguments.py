@@ -77,7 +77,7 @@ def check_linear(call: LinearCall) -> None:
         raise Unsupported(f"eps is {call.eps}; expected a finite number above 0")
     for index, projection in enumerate(each):
         _check_projection(f"projections[{index}]", projection, x)
-    widths = [projection.weight.shape[0] for projection in each] or [hidden]
+    widths = [projection.out_features for projection in each] or [hidden]
     for index, (out, width) in enumerate(zip(call.outputs, widths, strict=True)):
         check_optional(f"out[{index}]" if each else "out", out, (x.dtype,), (tokens, width), device=x.device)
 
@@ -86,7 +86,7 @@ def _check_projection(name: str, projection: Projection, x: Tensor) -> None:
     projection._check(f"{name}.")
     if projection.device != x.device:
         raise Unsupported(f"{name} is on {projection.device}; expected {x.device}, where x is")
-    if projection.weight.shape[1] != x.shape[1]:
-        raise Unsupported(f"{name} has {projection.weight.shape[1]} inputs; expected {x.shape[1]}, as x has")
+    if projection.in_features != x.shape[1]:
+        raise Unsupported(f"{name} has {projection.in_features} inputs; expected {x.shape[1]}, as x has")
     if (dtype := projection._format.activation_dtype(projection.weight)) not in (None, x.dtype):
         raise UnsupportedType(f"{name} has dtype {dtype_name(dtype or x.dtype)}; expected x's, {dtype_name(x.dtype)}")

@@ -50,10 +50,13 @@ class LinearShape:
         share = floor_pow2(max(2 * nbytes // (3 * target.cores), 1024))
         return tuned_or(MatvecTiles(min(4096 * warps, share), warps), self.key(target))
 
-    def matmul_tiles(self, target: Target) -> MatmulTiles:
-        """Choose tiles of which two programs fit a core. A matrix with few rows uses split-K, so no core is idle."""
-        splits = min(floor_pow2(max(64 * target.cores // self.outputs, 1)), 8)
-        stages = 4 if self.tokens <= 32 else 3
+    def matmul_tiles(self, target: Target, programs_per_core: int = 1) -> MatmulTiles:
+        """Choose tiles of which two programs fit a core, or three if the weights' format asks for so many.
+
+        A matrix with few rows uses split-K, so that no core is idle.
+        """
+        splits = min(floor_pow2(max(64 * programs_per_core * target.cores // self.outputs, 1)), 8)
+        stages = 4 if self.tokens <= 32 and programs_per_core < 3 else 3
         if splits > 1 and self.bits == 8 and self.tokens == 32:  # A split of 1,024 inputs is then loaded all at once.
             stages = 5
         return tuned_or(MatmulTiles(64, 256, 4, stages, splits, 8), self.key(target))

@@ -63,9 +63,10 @@ def _project_tile(
     located, bias = FORMAT.locate(matrix.weights, split, rows, FORMAT), _load_bias(matrix, rows)
     starts = FORMAT.find_rows(located, rows)
     if matrix.PREFETCH > 0:
+        packing: tl.constexpr = FORMAT.format.weights_per_element
         line: tl.constexpr = _LINE_BITS // starts[0].dtype.element_ty.primitive_bitwidth
-        columns = tl.arange(0, max(matrix.PREFETCH // line, 1))[None, :] * line
-        prefetch(starts[0][:, None] + columns * starts[1], columns < matrix.K)
+        columns = tl.arange(0, max(matrix.PREFETCH // (line * packing), 1))[None, :] * line
+        prefetch(starts[0][:, None] + columns * starts[1], columns < (matrix.K + packing - 1) // packing)
     pdl_wait_then_release(PDL)
     if inputs.GROUP_SIZE > 0:
         groups: tl.constexpr = (matrix.K + inputs.GROUP_SIZE - 1) // inputs.GROUP_SIZE

@@ -75,7 +75,7 @@ class _Matrix(NamedTuple):
 def plan(call: LinearCall, target: Target) -> Pipeline:
     """Plan the call, and compile the other size classes too, so that no later batch compiles while serving."""
     # The small matrices go first, so that their programs are not the last to end.
-    pairs = sorted(zip(call.projections.each, call.outputs, strict=False), key=lambda pair: pair[0].weight.shape[0])
+    pairs = sorted(zip(call.projections.each, call.outputs, strict=False), key=lambda pair: pair[0].out_features)
     for projection, _ in pairs:
         projection._format.check_target(target)
     new_pipeline = partial(Pipeline, target, call.x.device, call.static_weights)
@@ -124,17 +124,20 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
     copies = {each: _new_copy(pipeline, call.x, each) for each in dict.fromkeys(formats) if each or not unchanged}
     if copies:
         pipeline.add(_norm_launch(call, list(copies.values()), target, Wait.AFTER_TRIGGER))
-    (n, k), tiles = pairs[-1][0].weight.shape, _shape_of(pairs[-1][0], block_m).matmul_tiles(target)
+    largest = pairs[-1][0]
+    n, k = largest.out_features, largest.in_features
+    tiles = _shape_of(largest, block_m).matmul_tiles(target, largest._format.programs_per_core)
     splits = math.gcd(tiles.splits, k // _SPLIT_UNIT) if len(pairs) == 1 and k % _SPLIT_UNIT == 0 else 1
     wanted = WantedTiles(block_m, tiles.block_n, tiles.block_k_bytes, tiles.warps, tiles.stages)
-    rows_in_all = splits * sum(each.weight.shape[0] for each, _ in pairs)
+    rows_in_all = splits * sum(each.out_features for each, _ in pairs)
     prefetched = tiles.prefetch_mib * 2**20 // rows_in_all if target.supports_pdl else 0
     matrices: list[_Matrix] = []
     for projection, out in pairs:
         format, bits = projection._format, _bits(projection)
         input_bits = format.input_bits(format.inputs.dtype if format.inputs else call.x.dtype)
-        shape = MatmulShape(projection.weight.shape[0], k // splits, bits, input_bits, format.max_block_k)
-        fit, columns = MatmulTiles.fit(wanted, shape, target), min(8 * prefetched // bits, next_pow2(shape.k))
+        shape = MatmulShape(projection.out_features, k // splits, bits, input_bits, format.max_block_k)
+        fit = MatmulTiles.fit(format.projection_tiles(wanted), shape, target)
+        columns = min(8 * prefetched // bits, next_pow2(shape.k))
         unroll, prefetch = fit.unroll if fit.unroll > 1 else None, columns and floor_pow2(columns)
         loop = {"BLOCK_K": fit.block_k, "STAGES": fit.stages, "UNROLL": unroll, "PREFETCH": prefetch}
         matrices.append(_matrix(projection, out, target, matrices, splits, BLOCK_N=fit.block_n, **loop))
@@ -167,7 +170,7 @@ def _bits(projection: Projection) -> int:
 
 
 def _shape_of(projection: Projection, tokens: int) -> LinearShape:
-    return LinearShape(*projection._matrix[:2], _bits(projection), tokens)
+    return LinearShape(projection.out_features, projection.in_features, _bits(projection), tokens)
 
 
 def _rows(matrix: Tensor | None) -> tuple[Any, Any]:
@@ -214,11 +217,12 @@ def _matrix(
             column_stride=Fixed(column_stride), aligned=Fixed(False),
         )  # fmt: skip
 
-    (n, k), first = projection.weight.shape, before[-1].PID_END.value if before else 0
+    n, k, first = projection.out_features, projection.in_features, before[-1].PID_END.value if before else 0
+    steps = projection._format.matmul_steps(target, out.dtype)  # The result has x's dtype.
     weights = WeightArgs(tuple(map(part, projection._parts)), None, Fixed(0), Fixed(False))
     (out_ptr, out_stride), (bias_ptr, bias_stride) = _rows(out), _vector(projection.bias)
     return _Matrix(
         weights=weights, out_ptr=out_ptr, out_stride=out_stride, bias_ptr=bias_ptr, BIAS_STRIDE=bias_stride,
-        FORMAT=Fixed(projection._format.matmul_steps(target)), N=Fixed(n), K=Fixed(k // splits), PID_START=Fixed(first),
+        FORMAT=Fixed(steps), N=Fixed(n), K=Fixed(k // splits), PID_START=Fixed(first),
         PID_END=Fixed(first + ceil_div(n, tiles["BLOCK_N"])), **{name: Fixed(value) for name, value in tiles.items()},
     )  # fmt: skip

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from tilestep._core.checks import FLOATS, Unsupported, check_device, check_flag
 from tilestep._runtime.plans import Bundle, Packed
-from tilestep.formats import CODE_DTYPES, format_named, format_of, format_with_key
+from tilestep.formats import CODE_DTYPES, format_of, format_to_quantize, format_with_key, refuse_packed
 from tilestep.formats.base import Matrix, WeightFormat
 from tilestep.formats.fp8 import Fp8Block
 from tilestep.moe.weights.banks import Bank, check_bank, first_of, frozen, map_experts, tensors_of
@@ -51,6 +51,7 @@ class ExpertWeights(Bundle):
         interleaved: bool = False,
     ) -> None:
         if not torch.compiler.is_dynamo_compiling():
+            refuse_packed("w13", w13, "ExpertWeights")
             check_codes(frozen(w13), CODE_DTYPES)
             gated, interleaved = check_flag("gated", gated), check_flag("interleaved", interleaved)
         biased = w13_bias is not None or w2_bias is not None
@@ -107,8 +108,7 @@ class ExpertWeights(Bundle):
         `group_size` is for int4 and int8 in groups, `symmetric` for int4, and `block_shape` for FP8 in blocks. The
         biases are not copied.
         """
-        sizes: Any = {"group_size": group_size, "zero_points": int(not check_flag("symmetric", symmetric))}
-        chosen = format_named(format, **sizes, **vars(Fp8Block.of(block_shape)))
+        chosen = format_to_quantize(format, group_size, symmetric, block_shape)
         for name, bank in (("w13", w13), ("w2", w2)):
             check_bank(name, frozen(bank), FLOATS, [("rows", "columns")])
         floats = cls(w13, w2, w13_bias=w13_bias, w2_bias=w2_bias, gated=gated, interleaved=interleaved)

@@ -40,8 +40,7 @@ class LinearCase(Case):
         rows, columns = (sizes_in_runs(random, 1, count) for count in (outputs, self.hidden))
         weight = (random.normal(outputs, self.hidden) * rows.t() * columns / self.hidden**0.5).to(self.dtype)
         format, bias = format_with_key(key), random.normal(outputs, dtype=self.dtype) if self.biased else None
-        codes, *scales = format.quantize(weight, Matrix(outputs, self.hidden))
-        return Projection._unchecked(format.key, codes, scales[0] if scales else None, bias)
+        return Projection._of(format, format.quantize(weight, Matrix(outputs, self.hidden)), self.hidden, bias)
 
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
         random = Random(device, seed)
