@@ -14,6 +14,7 @@ CHECKS = [
         ("every_kernel", "every_format", "whole_block", "delta_rule", "projections"),
         ("sm_80", "sm_90", "sm_100", "gfx942"),
     ),
+    *product(("int4_projections", "nvfp4_projections"), ("sm_80", "sm_90")),
     ("old_card", "sm_75"),
     *(
         (check, "sm_90")

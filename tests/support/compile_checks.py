@@ -1,12 +1,14 @@
 """Compiling for GPUs with no device. `test_compile.py` runs these in a process that is not interpreting."""
 
 import re
+import subprocess
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from threading import Thread
 from unittest import mock
 
@@ -18,7 +20,7 @@ from compiles import watch_compiles
 from helpers import CPU, Work
 from serving import compiled_while_serving, plans_over_random_steps, whole_layer
 
-from tilestep import BackendError, CommMethod, ExpertWeights, Router, fused_moe, gated_delta_fn, moe_block
+from tilestep import BackendError, CommMethod, ExpertWeights, Projection, Router, fused_moe, gated_delta_fn, moe_block
 from tilestep._core.checks import FLOATS
 from tilestep._core.extras import release
 from tilestep._runtime import compiler, triton_compat
@@ -33,7 +35,7 @@ from tilestep.harness.families.block.cases import BlockCase, RouteCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.delta import tables as delta
-from tilestep.harness.families.linear.tables import around_delta_rule
+from tilestep.harness.families.linear.tables import around_delta_rule, dense_27b
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
@@ -139,6 +141,35 @@ def projections(target):
             run(case)
         names = [binary.name for binary in compiled]
         assert names.count("linear_matvec") == 1 and names.count("linear_matmul") == 3, names
+
+
+def spilled_bytes(binary):
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def dense_projections(format, target):
+    """Every size class of the 27B's projections is on the matrix units, and keeps its values in registers."""
+    for case in dense_27b(format, 1):
+        x, weights = empty(1, case.hidden, dtype=case.dtype), []
+        for outputs, name in case.projections:
+            weights.append(Projection.quantize(empty(outputs, case.hidden, dtype=case.dtype), name))
+        with watch_compiles() as compiled:
+            case.run({"x": x, "projections": weights, "backend": "triton"})
+        matmuls = [binary for binary in compiled if binary.name == "linear_matmul"]
+        assert len(matmuls) == 3, case.label
+        for binary in matmuls:
+            assert re.search(HOPPER_MMA[1] if target.arch == 90 else "mma", binary.asm["ptx"]), case.label
+            assert not spilled_bytes(binary), case.label
+            # Only a float weight's dot may still run when the next step starts, since it is read from shared memory.
+            running = re.findall(r"warp_group_dot_wait.*pendings = [1-9]", binary.asm["ttgir"])
+            assert len(running) <= sum(each.format == "float" for each in weights), case.label
+
+
+int4_projections, nvfp4_projections = partial(dense_projections, "int4"), partial(dense_projections, "nvfp4")
 
 
 def summed_layouts(binary):

@@ -12,6 +12,8 @@ from tilestep.harness.families.moe.cases import in_words
 
 _MIXED = LinearCase("FP8 blocks and bf16, one token", 1, 320, ((200, "fp8_block"), (24, "float")))
 _FOUR = ((70, "int8"), (33, "fp8_block 32 64"), (8, "float"), (40, "fp8"))
+_INT4 = LinearCase("int4 and bf16, one token", 1, 640, ((200, "int4"), (24, "float")))
+_PACKED = ((70, "int4 32 1"), (33, "nvfp4"), (8, "mxfp4"), (90, "fp8_block"))
 CHECKS: list[Case] = [
     _MIXED,
     replace(_MIXED, label="FP8 blocks and bf16, a few tokens", tokens=5),
@@ -23,6 +25,14 @@ CHECKS: list[Case] = [
     LinearCase("a plain projection", 2, 128, ((64, "float"),), normed=False, added=False),
     LinearCase("an add with no norm", 1, 128, ((64, "float"),), normed=False),
     LinearCase("one long token", 1, 8320, ((16, "fp8_block"),)),
+    _INT4,
+    replace(_INT4, label="4-bit formats with a short last group", tokens=20, hidden=203, projections=_PACKED),
+    replace(_INT4, label="4-bit formats, many tokens", tokens=70, hidden=256, projections=_PACKED[:2], biased=True),
+    LinearCase("int4 by whole rows, split", 4, 1024, ((40, "int4 -1 1"),), normed=False, added=False, biased=True),
+    LinearCase("int4 in long splits", 16, 5120, ((24, "int4"),), normed=False, added=False),
+    LinearCase("nvfp4 in long splits", 16, 5120, ((24, "nvfp4"),), normed=False, added=False),
+    LinearCase("4-bit formats in fp16", 3, 160, ((24, "int4 16 0"), (40, "nvfp4")), torch.float16),
+    LinearCase("4-bit formats in fp32", 2, 96, ((24, "int4 64 1"), (20, "mxfp4")), torch.float32),
     LinearCase("the norm alone", 4, 200),
     LinearCase("the norm alone in fp32", 1, 1, dtype=torch.float32, added=False, gemma=False),
     HeadCase("a draft head", 3, 320, 2100),
@@ -32,9 +42,8 @@ CHECKS: list[Case] = [
 ]
 CHECKS += [
     LinearCase(f"the {name} format, {in_words(tokens)}", tokens, 512, ((72, name),), biased=True)
-    for name, format in FORMATS.items()
+    for name in FORMATS
     for tokens in (1, 3)
-    if not format.packed
 ]
 
 CHANGING: list[Case] = [
@@ -54,8 +63,24 @@ def around_delta_rule(hidden: int, heads: tuple[int, int, int, int], format: str
     ]
 
 
+def dense_27b(format: str, tokens: int) -> list[LinearCase]:
+    """The projections of Qwen3.5-27B. Its attention's output projection has the shape of its delta rule's."""
+    hidden, intermediate, ending = 5120, 17408, f"{format}, {in_words(tokens)}"
+    qkv = 2 * (24 + 4) * 256  # Each query head has a gate, and each key head a value head.
+    cases = [
+        *around_delta_rule(hidden, (16, 48, 128, 128), format, tokens),
+        LinearCase(f"norm and qkv {ending}", tokens, hidden, ((qkv, format),)),
+        LinearCase(f"norm, gate and up {ending}", tokens, hidden, ((2 * intermediate, format),)),
+        LinearCase(f"down projection {ending}", tokens, intermediate, ((hidden, format),), normed=False, added=False),
+    ]
+    return [replace(case, label=f"27B {case.label}") for case in cases]
+
+
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
-    """List the timed cases, at the sizes of Qwen3.5-35B and Qwen3-Next. A CPU gets a quarter of each size."""
+    """List the timed cases, at the sizes of Qwen3.5-35B and Qwen3-Next, and on a GPU also of the dense 27B.
+
+    A CPU gets a quarter of each size.
+    """
     layer = (2048, (16, 32, 128, 128)) if on_gpu else (512, (4, 8, 128, 128))
     formats, batches = (("fp8_block", "float", "int8"), (1, 4, 32, 64)) if on_gpu else (("float",), (1, 32))
     cases: list[Case] = [case for f in formats for n in batches for case in around_delta_rule(*layer, f, n)]
@@ -63,4 +88,5 @@ def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
     if on_gpu:  # Qwen3.5's vocabulary, with the hidden sizes of the 35B and of the 27B.
         sizes = (2048, 1), (2048, 4), (2048, 32), (5120, 1)
         cases += [HeadCase(f"draft head of {hidden}, {in_words(n)}", n, hidden, 248320) for hidden, n in sizes]
+        cases += [case for f in ("fp8_block", "int4", "nvfp4") for n in (1, 4, 16) for case in dense_27b(f, n)]
     return cases[:1] if quick else cases
