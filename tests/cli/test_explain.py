@@ -82,11 +82,38 @@ def test_an_unknown_family_is_called_an_estimate(data, tmp_path):
     assert explained["notes"][-1].startswith("This is an estimate") and "blocks" not in explained["parts"]["moe"]
 
 
+def test_a_family_whose_experts_we_cannot_read_is_no_error(explain, data, tmp_path):
+    folder = folder_with(tmp_path, model_type="other_moe", architectures=None, moe_intermediate_size=[512] * 40)
+    assert "cannot read this family's layers" in data(str(folder))["parts"]["moe"]["reasons"][0]
+    assert "moe:" not in explain(str(folder))[1]
+    assert explain(str(folder_with(tmp_path, moe_intermediate_size=[512] * 40)))[0] == 2, "Qwen's has no such list"
+
+
+def test_a_presets_hub_name_means_the_published_format(data):
+    published, preset = (data(f"{name} --card A100") for name in ("deepseek-ai/DeepSeek-V3", "deepseek-v3"))
+    assert published["model"].endswith("in fp8_block") and published["parts"]["moe"]["served"] == 0
+    assert preset["model"].endswith("in bf16") and preset["parts"]["moe"]["served"] == 58
+
+
+def test_a_checkpoint_that_quantises_only_its_kv_cache_has_float_experts(data, tmp_path):
+    scheme = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (folder_with(tmp_path) / "hf_quant_config.json").write_text(json.dumps(scheme))
+    assert data(str(tmp_path))["parts"] == data(QWEN)["parts"]
+
+
+def test_it_says_where_vllm_would_not_start(data, tmp_path):
+    scheme = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
+    for line in (f"{QWEN} --format fp8_block --tp 8", str(folder_with(tmp_path, quantization_config=scheme))):
+        assert data(line)["notes"][0].startswith("vLLM itself would not start") and data(line)["gain"] is None
+    assert data(f"{QWEN} --format fp8_block --tp 4")["notes"] == []
+
+
 def test_the_gain_is_that_of_the_nearest_run_and_says_what_differs(data):
     plain, drafts = (data(f"{QWEN} --format fp8_block -- {flags}")["gain"] for flags in ("", "--spec-method mtp"))
     assert (plain["format"], plain["drafts"], plain["differences"], drafts["drafts"]) == ("fp8_block", 0, [], 3)
     assert data(f"{QWEN} --format int8 --card B200")["gain"]["differences"] == ["another card"]
     assert [data(line)["gain"] for line in (f"{QWEN} --tp 2", "olmoe", f"{QWEN} --format nvfp4")] == [None] * 3
+    assert data(f"{QWEN} --format fp8_block -- --spec-method ngram")["gain"] is None
 
 
 def test_a_flag_is_advised_only_where_it_helps(data):
@@ -107,6 +134,7 @@ def test_a_flag_that_we_cannot_follow_is_named_and_no_value_is_printed(explain):
     ("line", "flags"),
     [
         ("--max-model-len 5 --trust-remote-code --chat-template {x", Flags()),
+        ("--tensor-parallel 2 --use-replay --model x", Flags(tensor_parallel_size=2, use_replayssm=True)),
         ("-ep -dp=2 --enable_lora --no-enable-lora", Flags(enable_expert_parallel=True, data_parallel_size=2)),
         ("""-sc '{"method": "mtp"}' -sc.num_speculative_tokens 2""", Flags(speculative_config=Speculation("mtp", 2))),
     ],

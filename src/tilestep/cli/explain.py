@@ -14,6 +14,7 @@ from tilestep.harness.explain.flags import MAX_RANKS, read_flags
 from tilestep.harness.explain.forecast import Forecast
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.mixers import layer_count
+from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.models.schemes import FORMATS, quantization_config
 from tilestep.integrations.vllm.settings import read_settings
 
@@ -38,12 +39,15 @@ def explain(
         default_card() if card is None else card_named(card),
         read_flags(arguments or [], tp),
     )
-    settings, config = read_settings(default="all"), Config.find(model, "the model")
-    if not settings.parts:
-        raise ValueError("TILESTEP_VLLM switches the plugin off; unset it to see what `all` would serve")
+    settings, config = read_settings(even_if_off=True), Config.find(model, "the model")
+    preset = next((preset for preset in PRESETS.values() if preset.config is config.values), None)
+    if preset is not None:  # It has no scheme of its own.
+        format = format or (preset.format if model.lower() == preset.hub_name.lower() else "bf16")
+        config = replace(config, source=f"the preset of {config.source}")
     if format is not None:
         scheme = quantization_config(format, layer_count(config))
-        config = replace(config, values={**config.values, "quantization_config": scheme, "dtype": "bfloat16"})
+        values = {**config.values, "quantization_config": scheme, "dtype": "bfloat16"}
+        config = replace(config, source=f"{config.source} in {format}", values=values)
     forecast = Forecast(config, chosen, flags, settings)
     if json:
         out.print(json_module.dumps(report.as_data(forecast, not_followed), indent=2), soft_wrap=True)

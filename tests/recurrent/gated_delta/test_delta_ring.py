@@ -182,6 +182,16 @@ def test_a_wrong_value_is_reported_on_request(monkeypatch, case, message):
         case.run(case.arguments(torch.device("cpu")))
 
 
+def test_a_sequence_that_has_a_line_and_no_row_is_reported_on_request(monkeypatch):
+    monkeypatch.setenv("TILESTEP_CHECK_VALUES", "1")
+    case = replace(VERIFY, other_rows=2)
+    given = case.arguments(torch.device("cpu"))
+    case.run(cloned(given))
+    given["token_indices"][4] = -1
+    with pytest.raises(ValueError, match=r"state_indices\[1\] is \d+; expected padding"):
+        case.run(given)
+
+
 @pytest.mark.parametrize("case", [VERIFY, SCHEDULED, ACCEPT, FLUSH], ids=["verify", "a schedule", "accept", "flush"])
 def test_torch_compile_traces_each_function_whole(case):
     given = case.arguments(torch.device("cpu"))

@@ -52,6 +52,9 @@ def read_quantization(config: Any, model: Mapping[str, Any] | None = None) -> Qu
         raise TypeError(f"quantization_config must be a dict or None, got {type(config).__name__}")
     if not config:
         return Quantization(Scheme())
+    own = config.get("quantization") or config
+    if isinstance(own, Mapping) and own.get("quant_algo", "") is None and own.get("kv_cache_quant_algo"):
+        return Quantization(UNQUANTIZED, method="modelopt")  # ModelOpt has quantised the KV cache alone.
     section = Section(config)
     # ModelOpt's hf_quant_config.json nests its keys, as did compressed-tensors' first releases.
     for nest in ("quantization", "quantization_config"):

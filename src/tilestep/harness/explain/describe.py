@@ -1,9 +1,12 @@
 """A config's layers in the terms of the policy, as the plugin would describe them once vLLM had built them."""
 
+from collections.abc import Iterator
+
 import torch
 
 from tilestep._core.checks import Unsupported
 from tilestep.formats.base import WeightFormat
+from tilestep.formats.int4 import WHOLE_ROW
 from tilestep.formats.schemes import UNQUANTIZED
 from tilestep.harness.explain.families import Family, family_of, has_own_kernels
 from tilestep.harness.explain.flags import Flags
@@ -34,6 +37,17 @@ class Describer:
         is_fp16 = lacks_bf16 or (config.values.get("dtype") or config.values.get("torch_dtype")) == "float16"
         self._dtype = _DTYPES.get(flags.dtype, torch.float16 if is_fp16 and flags.dtype == "auto" else torch.bfloat16)
 
+    def faults(self) -> Iterator[str]:
+        """The usual reasons why vLLM itself would not start. There are others."""
+        scheme, flags = self.weights.given or {}, self.flags
+        if scheme.get("desc_act") is True and scheme.get("group_size") != WHOLE_ROW:
+            yield "its GPTQ groups are in activation order (desc_act)"
+        size = self.config.values.get("shared_expert_intermediate_size")
+        blocks = self.weights.scheme_of("model.layers.0.mlp.shared_expert.down_proj").block_shape
+        is_split = isinstance(size, int) and flags.tensor_parallel_size > 1 and not flags.is_sequence_parallel
+        if is_split and size and blocks and size // flags.tensor_parallel_size % blocks[1]:
+            yield f"{flags.tensor_parallel_size} ranks would cut the shared expert's blocks of {blocks[1]} inputs"
+
     def mixer(self, heads: HeadSizes) -> layers.MixerLayer:
         (k_heads, v_heads, key, value), tp = heads, self.flags.tensor_parallel_size
         k_heads, v_heads = (_divided(count, tp, "heads of the delta rule") for count in (k_heads, v_heads))
@@ -59,7 +73,7 @@ class Describer:
             lora=flags.enable_lora, elastic=flags.enable_elastic_ep,
             async_eplb=flags.enable_eplb and flags.eplb_config.use_async, pcp_size=flags.prefill_context_parallel_size,
             all2all_backend=flags.all2all_backend if flags.data_parallel_size > 1 else None,
-            moe_backend=flags.moe_backend,
+            moe_backend=flags.moe_backend.lower().replace("-", "_"),
         )  # fmt: skip
         obstacles = (
             reasons.OWN_KERNELS * has_own,

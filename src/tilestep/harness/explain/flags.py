@@ -11,6 +11,8 @@ _Ranks = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
 _SHORT = {
     "tp": "tensor_parallel_size",
     "dp": "data_parallel_size",
+    "pp": "pipeline_parallel_size",
+    **{f"O{level}": "optimization_level" for level in ("", 0, 1, 2, 3)},
     "pcp": "prefill_context_parallel_size",
     "ep": "enable_expert_parallel",
     "sc": "speculative_config",
@@ -23,7 +25,7 @@ _SHORT = {
 # These matter too, in ways that only vLLM itself can work out.
 _NOT_FOLLOWED = (
     "config", "cpu_offload_gb", "hf_config_path", "hf_overrides", "kernel_config", "linear_backend", "model_impl",
-    "offload_group_size", "quantization", "quantization_config", "weight_transfer_config",
+    "offload_group_size", "optimization_level", "quantization", "quantization_config", "weight_transfer_config",
 )  # fmt: skip
 
 
@@ -47,6 +49,7 @@ class Flags(msgspec.Struct, frozen=True):
 
     tensor_parallel_size: _Ranks = 1
     data_parallel_size: _Ranks = 1
+    pipeline_parallel_size: _Ranks = 1
     prefill_context_parallel_size: _Ranks = 1
     enable_expert_parallel: bool = False
     enable_eplb: bool = False
@@ -85,11 +88,17 @@ def read_flags(arguments: Sequence[str], tp: int | None = None) -> tuple[Flags, 
     return flags, [f"--{name.replace('_', '-')}" for name in _NOT_FOLLOWED if name in values]
 
 
+def _full_name(name: str) -> str:
+    """vLLM also takes the start of a name, if no other starts so."""
+    longer = [field for field in Flags.__struct_fields__ if field.startswith(name)]
+    return _SHORT.get(name) or (longer[0] if len(longer) == 1 and len(name) > 3 else name)
+
+
 def _store(values: dict[str, Any], word: str, following: str) -> None:
     """vLLM takes `--a-b 1`, `--a_b=1`, `--no-a-b`, `--a-b '{"c": 1}'` and `--a-b.c 1`."""
     flag, has_value, text = word.partition("=")
     name, dot, keys = flag.lstrip("-").replace("-", "_").partition(".")
-    *outer, last = f"{_SHORT.get(name, name.removeprefix('no_'))}{dot}{keys}".split(".")
+    *outer, last = f"{_full_name(name.removeprefix('no_'))}{dot}{keys}".split(".")
     value: Any = text if has_value else not name.startswith("no_") if following.startswith("-") else following
     if isinstance(value, str) and value.lstrip().startswith("{") and (outer or [last])[0] in Flags.__struct_fields__:
         try:

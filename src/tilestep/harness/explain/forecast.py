@@ -1,16 +1,19 @@
 """Going through a config's layers, and asking the plugin's own policy about each."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
+from tilestep._core.files import FileError
 from tilestep.harness.explain.describe import Describer
 from tilestep.harness.explain.families import family_of
 from tilestep.harness.explain.flags import Flags
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.experts import read_experts, sparse_layers
 from tilestep.harness.models.formats import expert_modules
-from tilestep.harness.models.mixers import cached_layers, delta_layers, layer_count, read_mixers
+from tilestep.harness.models.mixers import Mixers, cached_layers, delta_layers, layer_count, read_mixers
 from tilestep.integrations.common.layers import ConvLayer, Layer
 from tilestep.integrations.common.policy import Card, Policy
 from tilestep.integrations.common.sites import PROJECTIONS
@@ -18,15 +21,19 @@ from tilestep.integrations.common.summary import layer_entry
 from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.vllm.settings import Settings
 
+_T = TypeVar("_T")
+
 
 class Forecast:
     """`counts` has the entries that a worker has after loading. With pipeline stages, it is the sum of theirs."""
 
     def __init__(self, config: Config, card: Card, flags: Flags, settings: Settings) -> None:
         self.config, self.card, self.flags, self.settings = config, card, flags, settings
-        self.mixers, (self.experts, left_out) = read_mixers(config), read_experts(config)
-        self.left_out = list(filter(None, (self.mixers.left_out, left_out)))
-        self.served_formats: set[str] = set()  # Of the experts.
+        self.mixers = _read(read_mixers, config, lambda why: Mixers(None, True, f"the conv, since {why}"))
+        self.experts, self.experts_left_out = _read(
+            read_experts, config, lambda why: (None, f"the experts, since {why}")
+        )
+        self.served_formats: Counter[str] = Counter()  # How many layers' experts we serve in each.
         self.drafter_layers = config.number("mtp_num_hidden_layers", "num_nextn_predict_layers", default=0, least=0)
         self._describe, self._tally = Describer(config, card, flags, bool(settings.fused_mode)), Tally("vLLM")
         self._policy = Policy(
@@ -39,6 +46,10 @@ class Forecast:
         if flags.speculative_config and flags.speculative_config.is_mtp:
             self._count_drafter()
         self.counts = self._tally.snapshot()
+
+    @property
+    def faults(self) -> list[str]:
+        return list(self._describe.faults())
 
     def served(self, entry: str) -> int:
         return self._tally.served[entry]
@@ -85,7 +96,7 @@ class Forecast:
             and self.experts
             and self._ask("moe", "moe_layers", partial(describe.experts, self.experts, experts))
         ):
-            self.served_formats.add(describe.experts(self.experts, experts).format.name)
+            self.served_formats[describe.experts(self.experts, experts).format.name] += 1
             if family_of(self.config):
                 self._ask("moe", "moe_blocks", partial(describe.block, experts[0].rpartition(".experts.")[0]))
         # On ROCm, vLLM has other classes for the families that it does not compile.
@@ -98,6 +109,16 @@ class Forecast:
         for site in sites:
             for _ in site:
                 self._tally.attempt(PROJECTIONS, partial(describe.require_projections, site))
+
+
+def _read(reader: Callable[[Config], _T], config: Config, left_out: Callable[[str], _T]) -> _T:
+    """A family that we do not know may have keys of its own, so there the fault need not be the file's."""
+    try:
+        return reader(config)
+    except FileError as error:
+        if family_of(config):
+            raise
+        return left_out(f"we cannot read this family's layers ({error})")
 
 
 def _if_set(variable: str) -> str | None:

@@ -18,11 +18,14 @@ _MTP = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantizatio
 
 
 def as_data(forecast: Forecast, not_followed: Sequence[str]) -> dict[str, Any]:
+    parts = shares_of(forecast.counts, forecast.settings.parts)
+    if forecast.experts_left_out and "moe" in parts:
+        parts["moe"]["reasons"].append(f"this leaves out {forecast.experts_left_out}")
     return {
         "model": forecast.config.source,
         "engine": "vllm",
         "card": _card(forecast),
-        "parts": shares_of(forecast.counts, forecast.settings.parts),
+        "parts": parts,
         "flags": [{"arguments": arguments, "why": why} for arguments, why in _suitable_flags(forecast)],
         "gain": msgspec.to_builtins(nearest_gain(forecast)),
         "notes": list(_notes(forecast, not_followed)),
@@ -30,9 +33,10 @@ def as_data(forecast: Forecast, not_followed: Sequence[str]) -> dict[str, Any]:
 
 
 def as_lines(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:
-    nothing = " nothing" * serves_nothing(forecast.counts)
+    nothing = " nothing" * (serves_nothing(forecast.counts) and not forecast.experts_left_out)
     yield f"For {forecast.config.source} on {_card(forecast)}, tilestep in vLLM would serve{nothing}:"
-    yield from describe_parts(forecast.counts, "vLLM", forecast.settings.parts, {})
+    parts = [part for part in forecast.settings.parts if not (part == "moe" and forecast.experts_left_out)]
+    yield from describe_parts(forecast.counts, "vLLM", parts, {})
     if flags := list(_suitable_flags(forecast)):
         yield from ("", "These flags of vLLM's suit it:")
         for arguments, why in flags:
@@ -79,7 +83,8 @@ def _describe_gain(gain: Gain | None) -> Iterator[str]:
 
 
 def _notes(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:
-    yield from (f"This leaves out {what}." for what in forecast.left_out)
+    yield from (f"vLLM itself would not start, since {fault}." for fault in forecast.faults)
+    yield from (f"This leaves out {what}." for what in (forecast.mixers.left_out, forecast.experts_left_out) if what)
     if not_followed:
         yield f"This does not take account of {', '.join(not_followed)}, which may change it."
     if (forecast.experts or forecast.mixers.convs) and not family_of(forecast.config):

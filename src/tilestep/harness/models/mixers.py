@@ -34,7 +34,7 @@ class Mixers:
 def layer_count(config: Config) -> int:
     if not config.has("num_hidden_layers") and isinstance(kinds := config.values.get("layers_block_type"), list):
         return len(kinds)
-    return config.number("num_hidden_layers", "num_layers", "n_layer", most=4096)
+    return config.number("num_hidden_layers", "num_layers", "n_layer", "n_layers", most=4096)
 
 
 def read_mixers(config: Config) -> Mixers:

@@ -11,6 +11,7 @@ from tilestep.harness.families.moe.tables import GRANITE, MOE_SHAPES
 class Preset(NamedTuple):
     hub_name: str
     config: dict[str, Any]
+    format: str = "bf16"  # That of the checkpoint on the hub. The config leaves it out.
 
 
 def _moe(
@@ -65,6 +66,7 @@ PRESETS = {
             "deepseek_v3", "DeepseekV3", 61, 129280, (7168, 2048, 256, 8), count_key="n_routed_experts",
             first_k_dense_replace=3, scoring_func="sigmoid", topk_method="noaux_tc", routed_scaling_factor=2.5,
         ),
+        "fp8_block",
     ),
     "deepseek-v2-lite": Preset(
         "deepseek-ai/DeepSeek-V2-Lite",

@@ -88,7 +88,7 @@ def _random_config(config: Config, layers: int | None, format: str | None) -> di
         raise ValueError(f"--layers is {layers}, and {config.source} has {depth}")
     layers = layers or depth
     for key, value in values.items():
-        if key in ("num_hidden_layers", "num_layers", "n_layer"):
+        if key in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
             values[key] = layers
         elif isinstance(value, list | str) and len(value) == depth and re.search("layer|pattern", key):
             values[key] = value[:layers]

@@ -80,7 +80,6 @@ class Policy:
                 self._check_mixer(layer)
             case DraftHeadLayer():
                 check_hidden_size(layer.hidden_size)
-                self._require_gain("draft head", False)  # It has not been timed.
             case ConvLayer():
                 _keep_promise(self.batch_invariant, "our conv may round differently in other batches")
             case ExchangeLayer() if layer.graph_tokens > MAX_CAPACITY:

@@ -14,7 +14,7 @@ TOKENS_SHARED_OUT = "the ranks share out its tokens"
 COMPILED_QUANTISER = "a projection's inputs are quantised by code that torch.compile must see"
 INT4_BY_CHANNEL = "vLLM loads packed weights with a scale for each channel only for its Marlin kernel"
 OTHER_DRAFTER = "the drafter is no MTP layer with vLLM's own logits processor"
-SAMPLED_DRAFTS = "the drafts are sampled, and only our largest logits are exact"
+SAMPLED_DRAFTS = "the drafts are sampled, and only our best logit is exact"
 OTHER_HEAD = "the model's head is quantised, or is not vLLM's plain one"
 SPLIT_HEAD = "the head is split over several ranks"
 

@@ -7,6 +7,7 @@ from tilestep._core.checks import SWITCH_WORDS, env_flag
 from tilestep.moe.parallel.selector import resolve_mode
 
 PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft")
+_BY_NAME_ONLY = ("draft",)  # It has not been timed, so `all` leaves it out.
 BACKENDS = ("torch", "triton")
 
 
@@ -19,12 +20,13 @@ class Settings:
     named: tuple[str, ...] = ()  # The parts that were asked for by their own names, and not through `all`.
 
 
-def read_settings(default: str = "") -> Settings:
-    given = os.environ.get("TILESTEP_VLLM") or default
+def read_settings(even_if_off: bool = False) -> Settings:
+    """With `even_if_off`, a plugin that is switched off is taken to be on with `all`."""
+    given = os.environ.get("TILESTEP_VLLM", "")
     switch = SWITCH_WORDS.get(given.strip().lower())
-    if switch is False:
+    if switch is False and not even_if_off:
         return Settings()
-    names = {"all"} if switch else {name.strip() for name in given.lower().split(",")}
+    names = {"all"} if switch is not None else {name.strip() for name in given.lower().split(",")}
     if not names <= {*PARTS, "all"}:
         raise ValueError(f'TILESTEP_VLLM is {given!r}; expected "all", or some of {", ".join(PARTS)} joined by commas')
     backend = os.environ.get("TILESTEP_VLLM_BACKEND") or None
@@ -32,4 +34,5 @@ def read_settings(default: str = "") -> Settings:
         raise ValueError(f"TILESTEP_VLLM_BACKEND is {backend!r}; expected {' or '.join(BACKENDS)}")
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
     named = tuple(part for part in PARTS if part in names)
-    return Settings(PARTS if "all" in names else named, backend, force, resolve_mode(None), named)
+    parts = tuple(part for part in PARTS if part in names or ("all" in names and part not in _BY_NAME_ONLY))
+    return Settings(parts, backend, force, resolve_mode(None), named)

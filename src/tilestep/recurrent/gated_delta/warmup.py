@@ -80,7 +80,7 @@ def plan_forms(
             if ring.cursors is None:
                 common.update(write_positions=index, flush=empty(torch.int8, 1))
             gated_delta_ring_update(
-                *layer, ring, **common, max_query_len=form.ring_tokens, num_accepted_tokens=accepted
+                *layer, ring, **common, max_query_len=form.ring_tokens, num_accepted_elsewhere=accepted
             )
         elif form.is_update:
             gated_delta_update(

@@ -46,17 +46,23 @@ def test_the_drafter_picks_the_exact_heads_tokens_also_after_a_reload(start, bui
     assert not compiled and (counts()["draft_heads"]["served"], counts()["shortlist_logits"]["served"]) == (1, 2)
 
 
+def test_all_leaves_the_head_alone_even_with_a_back_end(start, build):
+    start("all", backend="torch")
+    drafter, head = build()
+    assert utils.share_target_lm_head(drafter, head, None) is head
+    assert "_apply_head" not in vars(drafter.logits_processor) and "draft_heads" not in counts()
+
+
 @pytest.mark.parametrize(
-    ("backend", "options", "reason"),
+    ("options", "reason"),
     [
-        ("", {}, "our draft head is not known to be faster"),
-        ("torch", {"draft_sample_method": "probabilistic"}, "the drafts are sampled"),
-        ("torch", {"method": "eagle3"}, "no MTP layer"),
-        ("torch", {"hidden": 48}, "a multiple of 32"),
+        ({"draft_sample_method": "probabilistic"}, "the drafts are sampled"),
+        ({"method": "eagle3"}, "no MTP layer"),
+        ({"hidden": 48}, "a multiple of 32"),
     ],
 )
-def test_a_head_that_we_do_not_take_is_shared_as_ever(start, build, backend, options, reason):
-    start("draft", backend=backend)
+def test_a_head_that_we_do_not_take_is_shared_as_ever(start, build, options, reason):
+    start("draft")
     drafter, head = build(**options)
     assert utils.share_target_lm_head(drafter, head, None) is head
     assert "_apply_head" not in vars(drafter.logits_processor)

@@ -1,6 +1,7 @@
 """`tilestep explain` says what the plugin reports once vLLM has built the model for that card."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from copy import deepcopy
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import transformers
@@ -22,10 +24,10 @@ from tilestep.harness.models.schemes import FORMATS, quantization_config
 from tilestep.harness.serving.model import Model
 from tilestep.integrations.common.summary import shares_of
 from tilestep.integrations.vllm.models import PLAIN_MODELS
-from tilestep.integrations.vllm.settings import PARTS
+from tilestep.integrations.vllm.settings import read_settings
 
 QWEN, NEXT, MTP = "qwen3.5-35b", "qwen3-next", "-sc.method mtp -sc.num_speculative_tokens 3"
-FORCED = {"TILESTEP_VLLM_BACKEND": "triton"}
+FORCED, DRAFT = {"TILESTEP_VLLM_BACKEND": "triton"}, {"TILESTEP_VLLM": "all,draft"}
 OTHER_MODELS = {
     "dense": transformers.Qwen3_5TextConfig,
     "mixtral": transformers.MixtralConfig,
@@ -69,8 +71,8 @@ class Case(NamedTuple):
 
 QUANTISED = ("fp8_block", "all compressed fp8 by channel", "all int8", "gptq")
 ENGINE_FLAGS = (
-    MTP, "--use-replayssm", "--enable-lora", "--dtype float16", "--moe-backend triton", "--load-format sharded_state",
-    "-tp 2 -ep", "-dp 2 -ep", "-dp 2 -tp 2 -ep", "-tp 2 -ep --enable-eplb",
+    MTP, "--use-replayssm", "--enable-lora", "--dtype float16", "--moe-backend TRITON", "--load-format sharded_state",
+    "--tensor-parallel 2 -ep", "-dp 2 -ep", "-dp 2 -tp 2 -ep", "-tp 2 -ep --enable-eplb",
     "-tp 2 -ep --enable-eplb --eplb-config.use_async=false",
 )  # fmt: skip
 CASES = [
@@ -80,12 +82,12 @@ CASES = [
     *(Case("H100", model, "bf16", "-tp 8") for model in (QWEN, "deepseek-v3")),
     *(Case("H100", QWEN, scheme, environment=FORCED) for scheme in SCHEMES if scheme != "mxfp4"),
     *(Case("H100", QWEN, "bf16", flags) for flags in ENGINE_FLAGS),
-    *(Case("H100", QWEN, "fp8_block", flags, FORCED) for flags in (MTP, f"{MTP} -tp 2", "-dp 2 -tp 2 -ep")),
+    *(Case("H100", QWEN, "fp8_block", flags, FORCED | DRAFT) for flags in (MTP, f"{MTP} -tp 2", "-dp 2 -tp 2 -ep")),
     *(Case("H100", NEXT, "all compressed fp8 by channel", flags) for flags in ("", "--enforce-eager")),
     *(Case("H100", model) for model in OTHER_MODELS),
     Case("H100", "dense", "fp8_block", environment=FORCED),
     Case("H100", "gpt-oss", "mxfp4"),
-    Case("H100", NEXT, flags=MTP),
+    *(Case("H100", model, flags=MTP, environment=DRAFT) for model in (NEXT, "deepseek-v3")),
     Case("H100", "deepseek-v3", flags="--dtype float16"),
     Case("H100", QWEN, "int8", environment={"VLLM_BATCH_INVARIANT": "1"}),
     Case("H100", QWEN, "fp8_block", environment={"VLLM_STRICT_QUANT_SCHEME": "1"}),
@@ -139,7 +141,8 @@ def test_it_equals_what_the_plugin_reports_after_loading(ask_a_worker, tmp_path,
     command = ["explain", str(tmp_path), "--card", case.card, "--json", "--", *flags]
     explained = json.loads(CliRunner().invoke(app, command, env=environment, catch_exceptions=False).stdout)
     counts = ask_a_worker(case.card, {"arguments": [str(tmp_path), *flags], "environment": environment})
-    parts = PARTS if environment["TILESTEP_VLLM"] == "all" else environment["TILESTEP_VLLM"].split(",")
+    with mock.patch.dict(os.environ, environment):
+        parts = read_settings().parts
     assert explained["parts"] == shares_of(counts, parts)
     assert not [note for note in explained["notes"] if "estimate" in note]
     if case.format == "asymmetric int8":

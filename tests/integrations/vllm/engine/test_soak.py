@@ -61,7 +61,7 @@ def soak(request, tmp_path_factory):
     arguments = Model.find(str(folder / "config.json")).server_arguments(folder, 1024)
     arguments.append(request.param)
     arguments += [f"--{name}={value}" for name, value in OPTIONS.items()] + ([] if ON_GPU else ["--enforce-eager"])
-    settings = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
+    settings = {"TILESTEP_VLLM": "all,draft", "TILESTEP_VLLM_BACKEND": "triton"}
     if not ON_GPU:
         settings |= {**ON_CPU, "TILESTEP_VLLM_BACKEND": "torch", "VLLM_CACHE_ROOT": str(folder / "cache")}
         settings |= FEW_MATMULS

@@ -36,13 +36,15 @@ def step_of(layer: Any, batch: Any, rows: Rows) -> Step:
         return Step(_decode(batch, rows) if batch.num_decodes and not prefill else None, prefill)
     verify = {
         "query_start_loc": batch.spec_query_start_loc[: count + 1],
-        "num_accepted_tokens": batch.num_accepted_tokens[:count],
         "token_indices": batch.spec_token_indx if prefill else None,
     }
-    lines = batch.spec_state_indices_tensor
+    lines, accepted = batch.spec_state_indices_tensor[:count], batch.num_accepted_tokens[:count]
     if ring is None:
-        return Step({**verify, "state_indices": lines[:count], "max_query_len": lines.shape[1]}, prefill)
-    verify.update(ring=ring, state_indices=lines[:count, 0], max_query_len=1 + layer.num_spec)
+        verify.update(state_indices=lines, max_query_len=lines.shape[1], num_accepted_tokens=accepted)
+        return Step(verify, prefill)
+    verify.update(
+        ring=ring, state_indices=lines[:, 0], max_query_len=1 + layer.num_spec, num_accepted_elsewhere=accepted
+    )
     return Step(prefill=prefill, ring_update=verify)
 
 

@@ -28,7 +28,7 @@ def gated_delta_ring_update(
     *,
     query_start_loc: Tensor | None = None,
     max_query_len: int = -1,
-    num_accepted_tokens: Tensor | None = None,
+    num_accepted_elsewhere: Tensor | None = None,
     write_positions: Tensor | None = None,
     flush: Tensor | None = None,
     token_indices: Tensor | None = None,
@@ -39,8 +39,8 @@ def gated_delta_ring_update(
     """Decode or verify as `gated_delta_update` does, but append the tokens to `ring` and seldom write `states`.
 
     state_indices is [sequences], since drafts need no lines of their own, and `max_query_len` is at most 8. Call
-    `gated_delta_ring_accept` after every step. An engine that moves the cursors itself instead passes the last step's
-    `num_accepted_tokens`, which says where the conv's history starts.
+    `gated_delta_ring_accept` after every step. Only an engine that moves the cursors itself, and never calls that,
+    passes the last step's counts as `num_accepted_elsewhere`. They say where the conv's history starts.
 
     For a ring with no cursors, sequence i's one token goes to row `write_positions[i]`, after that many earlier ones.
     Where `flush[i]`, its state then takes in all of those rows.
@@ -51,7 +51,7 @@ def gated_delta_ring_update(
     return _update(UpdateCall(
         updates=ring.updates, keys=ring.keys, log_decays=ring.log_decays, cursors=ring.cursors, window=ring.window,
         weights=weights, qkvz=qkvz, ba=ba, conv_states=conv_states, states=states, state_indices=state_indices,
-        query_start_loc=query_start_loc, max_query_len=max_query_len, num_accepted_tokens=num_accepted_tokens,
+        query_start_loc=query_start_loc, max_query_len=max_query_len, num_accepted_elsewhere=num_accepted_elsewhere,
         write_positions=write_positions, flush=flush, token_indices=token_indices, null_block_id=null_block_id, out=out,
         backend=backend,
     ))  # fmt: skip

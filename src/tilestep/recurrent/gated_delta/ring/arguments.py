@@ -39,7 +39,7 @@ class UpdateCall(NamedTuple):
     state_indices: Tensor
     query_start_loc: Tensor | None
     max_query_len: int
-    num_accepted_tokens: Tensor | None
+    num_accepted_elsewhere: Tensor | None
     write_positions: Tensor | None
     flush: Tensor | None
     token_indices: Tensor | None
@@ -51,8 +51,7 @@ class UpdateCall(NamedTuple):
     def plain(self) -> DeltaCall:
         """The same step with no ring and no drafts."""
         shared = {name: getattr(self, name) for name in self._fields if name in DeltaCall._fields}
-        shared["num_accepted_tokens"] = None
-        return DeltaCall(**shared, has_initial_state=None, is_update=True)
+        return DeltaCall(**shared, num_accepted_tokens=None, has_initial_state=None, is_update=True)
 
 
 class AcceptCall(NamedTuple):
@@ -112,9 +111,9 @@ def check_update(call: UpdateCall) -> None:
     arguments.check_call(plain)
     check_ring(ring_of(call), call.weights, call.states.shape[0])
     count = _check_lines(call)
-    check_optional("num_accepted_tokens", call.num_accepted_tokens, INDICES, (count,), device=device)
+    check_optional("num_accepted_elsewhere", call.num_accepted_elsewhere, INDICES, (count,), device=device)
     _check_schedule(call, count, write_positions=INDICES, flush=FLAGS)
-    if call.cursors is None and (call.query_start_loc is not None or call.num_accepted_tokens is not None):
+    if call.cursors is None and (call.query_start_loc is not None or call.num_accepted_elsewhere is not None):
         raise Unsupported("the ring has no cursors, so it takes one token for each sequence and no drafts")
     _check_room(call)
 
@@ -177,6 +176,12 @@ def _check_schedule(call: UpdateCall | FlushCall, count: int, **dtypes: Any) -> 
 def check_update_values(call: UpdateCall) -> None:
     arguments.check_values(call.plain)
     live = _check_places(call, call.plain.batch, call.write_positions)
+    if (rows := call.token_indices) is not None and len(rows):  # `gated_delta_ring_accept` cannot see such padding.
+        starts = (
+            torch.arange(len(live) + 1, device=live.device) if call.query_start_loc is None else call.query_start_loc
+        )
+        has_no_row = live & (starts.diff() > 0) & (rows[starts[:-1].clamp(0, len(rows) - 1)] < 0)
+        refuse_values("state_indices", call.state_indices, has_no_row, "padding, since that sequence's first row is")
     if call.write_positions is not None and call.flush is not None:
         full = live & (call.write_positions == call.updates.shape[2] - 1) & (call.flush == 0)
         refuse_values("flush", call.flush, full, "true, since the token takes the ring's last row")

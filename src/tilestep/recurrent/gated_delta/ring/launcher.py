@@ -47,7 +47,7 @@ def plan_update(call: UpdateCall, target: Target) -> Pipeline:
     args = {
         **bind(plain, target),
         "ring": _bind_ring(call, tiles, call.write_positions, call.flush),
-        "accepted": _vector(call.num_accepted_tokens),
+        "accepted": _vector(call.num_accepted_elsewhere),
         "max_conv_accepted": max_accepted(call.conv_states, call.weights.conv_weight),
         "operands_ptr": pipeline.scratch(torch.bfloat16, places * (4 * block_of(heads.head_k_dim))),
         "bases_ptr": pipeline.scratch(torch.float32, places * (2 * block_of(heads.head_v_dim))),

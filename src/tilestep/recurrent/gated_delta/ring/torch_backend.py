@@ -70,7 +70,7 @@ class _RingLayer(torch_backend.Layer):
         state, total = _rebuild(call, line, start, count)
         if call.cursors is not None and count + sequence.length > call.window:
             call.states[line], total = state, torch.zeros_like(total)
-        accepted = 1 if call.num_accepted_tokens is None else int(call.num_accepted_tokens[sequence.number])
+        accepted = 1 if call.num_accepted_elsewhere is None else int(call.num_accepted_elsewhere[sequence.number])
         first = min(max(accepted, 1), max_accepted(call.conv_states, call.weights.conv_weight)) - 1
         conv_line, (x, z, b, a) = call.conv_states[line].t(), split_projections(self.heads, qkvz, ba)
         past = torch.cat([conv_line[first : first + kept], x.to(conv_line.dtype)])
