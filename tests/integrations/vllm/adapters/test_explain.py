@@ -24,6 +24,7 @@ from tilestep.harness.models.schemes import FORMATS, quantization_config
 from tilestep.harness.serving.model import Model
 from tilestep.integrations.common.summary import shares_of
 from tilestep.integrations.vllm.models import PLAIN_MODELS
+from tilestep.integrations.vllm.releases import SUPPORTED, installed_version
 from tilestep.integrations.vllm.settings import read_settings
 
 QWEN, NEXT, MTP = "qwen3.5-35b", "qwen3-next", "-sc.method mtp -sc.num_speculative_tokens 3"
@@ -159,8 +160,10 @@ def test_every_family_that_is_called_known_has_a_case():
 
 
 def test_the_models_with_kernels_of_their_own_are_those_of_vllms_registry():
+    is_newest = installed_version().startswith(SUPPORTED[-1])
     for architecture, (module, _) in _VLLM_MODELS.items():
         if architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
             package = module.removeprefix("vllm.models.").partition(".")[0]
             is_plain = not module.startswith("vllm.models.") or package in {own.split(".")[0] for own in PLAIN_MODELS}
-            assert has_own_kernels(architecture) != is_plain, architecture
+            # The list is the newest release's, in which more models have moved there.
+            assert has_own_kernels(architecture) != is_plain or (is_plain and not is_newest), architecture

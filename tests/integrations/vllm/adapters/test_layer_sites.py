@@ -94,16 +94,18 @@ def test_a_projection_that_vllm_repacks_stays_with_it(modules):
 
 
 @pytest.mark.parametrize(
-    ("method", "served"),
+    ("method", "symmetric", "served"),
     [
-        ("CompressedTensorsLinearMethod", 1),
-        ("CompressedTensorsLinearTransformMethod", 0),
-        ("InputHadamardLinearMethod", 0),
+        ("CompressedTensorsLinearMethod", True, 1),
+        ("CompressedTensorsLinearMethod", False, 0),
+        ("CompressedTensorsLinearTransformMethod", True, 0),
+        ("InputHadamardLinearMethod", True, 0),
     ],
 )
-def test_a_method_that_rotates_its_inputs_stays_with_vllm(modules, method, served):
+def test_a_method_that_rotates_its_inputs_or_gives_them_zero_points_stays_with_vllm(modules, method, symmetric, served):
     linear = modules[1][0]
     linear.scheme = SimpleNamespace(kernel=kernel_for("int8"))
+    linear.scheme.kernel.config = SimpleNamespace(input_symmetric=symmetric)
     linear.quant_method = type(method, (), {})()
     linear.weight, linear.weight_scale = torch.nn.Parameter(linear.weight.to(torch.int8), False), torch.ones(96, 1)
     site_of(None, [linear]).confirm()
@@ -118,7 +120,7 @@ def test_a_weight_that_vllm_has_padded_is_left_to_its_own_method(modules):
         each.quant_method.process_weights_after_loading(each)
     site.confirm()
     assert_as_vllms(site, modules, 2)
-    assert ["weight is padded" in reason for reason in counts()["layer_projections"]["reasons"]] == [True]
+    assert list(counts()["layer_projections"]["reasons"]) == ["vLLM has its own layout of a projection"]
     assert score("layer_projections") == (0, 2) and score("norm_linear") == (0, 0)
 
 

@@ -140,7 +140,7 @@ def test_routes_that_are_recorded_come_from_vllms_router(start, engine, kind):
 def as_quantised(weights):
     """Gives a shared MLP the tensors that a GPU's kernel leaves after loading, which a CPU cannot build."""
     kernel = next(kind.name for kind, format in symbols.LINEAR_KERNELS.items() if format == weights.format)
-    transposed = weights.format != "fp8_block"
+    transposed, config = weights.format != "fp8_block", SimpleNamespace(input_symmetric=True)
 
     def edit(options):
         mlp = options["shared_experts"]
@@ -148,7 +148,7 @@ def as_quantised(weights):
             codes, scales = getattr(weights, name)[0], getattr(weights, f"{name}_scale")[0]
             linear.weight = torch.nn.Parameter(codes.t() if transposed else codes, False)
             linear.weight_scale = scales if weights.block_shape else scales.reshape(-1, 1)
-            linear.quant_method = SimpleNamespace(fp8_linear=type(kernel, (), {})())
+            linear.quant_method = SimpleNamespace(fp8_linear=type(kernel, (), {"config": config})())
             linear.weight_block_size = weights.block_shape
 
     return edit
