@@ -35,31 +35,33 @@ class Gain(msgspec.Struct):
 
 def nearest_gain(forecast: Forecast) -> Gain | None:
     """Return a run of the same family, format and kind of decoding, if we would serve the same parts."""
-    counts, flags = forecast.counts, forecast.flags
-    entries = ("moe_layers", "gdn_layers", "decoder_layers")
-    if forecast.faults or not all(
-        entry in counts and counts[entry]["served"] > counts[entry]["declined"] for entry in entries
-    ):
-        return None
-    if flags.speculative_config and not flags.speculative_config.is_mtp:
+    speculation = forecast.flags.speculative_config
+    counts = map(forecast.counts.get, ("moe_layers", "gdn_layers", "decoder_layers"))
+    serves_most = all(count and count["served"] > count["declined"] for count in counts)
+    if forecast.faults or not serves_most or (speculation and not speculation.is_mtp):
         return None
     ((usual_format, _),) = forecast.served_formats.most_common(1)
     for gain in msgspec.json.decode(GAINS.read_bytes(), type=list[Gain]):
         measured, format = Config.find(gain.preset), "float" if gain.format == "bf16" else gain.format
         is_related = measured.family.removesuffix("_text") == forecast.config.family.removesuffix("_text")
-        if is_related and format == usual_format and bool(gain.drafts) == bool(flags.speculative_config):
-            differences = {
-                "other sizes": _sizes(read_experts(measured)[0]) != _sizes(forecast.experts),
-                "another depth": layer_count(forecast.config) != gain.layers,
-                "layers that stay with vLLM": any(count["declined"] for count in counts.values()),
-                "another card": not (forecast.card.target and "H100" in forecast.card.target.name),
-                "several ranks": flags.tensor_parallel_size * flags.data_parallel_size * flags.pipeline_parallel_size
-                > 1,
-                "no CUDA graphs": flags.enforce_eager,
-                "ReplaySSM": flags.use_replayssm,
-            }
-            return msgspec.structs.replace(gain, differences=list(filter(differences.get, differences)))
+        if is_related and format == usual_format and bool(gain.drafts) == bool(speculation):
+            return msgspec.structs.replace(gain, differences=_differences(forecast, measured, gain.layers))
     return None
+
+
+def _differences(forecast: Forecast, measured: Config, layers: int) -> list[str]:
+    flags = forecast.flags
+    ranks = flags.tensor_parallel_size * flags.data_parallel_size * flags.pipeline_parallel_size
+    holds = {
+        "other sizes": _sizes(read_experts(measured)[0]) != _sizes(forecast.experts),
+        "another depth": layer_count(forecast.config) != layers,
+        "layers that stay with vLLM": any(count["declined"] for count in forecast.counts.values()),
+        "another card": not (forecast.card.target and "H100" in forecast.card.target.name),
+        "several ranks": ranks > 1,
+        "no CUDA graphs": flags.enforce_eager,
+        "ReplaySSM": flags.use_replayssm,
+    }
+    return list(filter(holds.get, holds))
 
 
 def _sizes(experts: ExpertSizes | None) -> object:
