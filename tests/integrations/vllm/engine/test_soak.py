@@ -35,10 +35,10 @@ OPTIONS = {
     "max-num-seqs": ROWS,
     "max-num-batched-tokens": 384,
     "mamba-ssm-cache-dtype": "float32",
-    # Too few for all the rows.
-    "num-gpu-blocks-override": 8 * ROWS,
     "speculative-config": json.dumps(SPECULATION),
 }
+# Too few blocks for all the rows. With a ring, the drafts need none of their own.
+BLOCKS_EACH = {"--no-use-replayssm": 8, "--use-replayssm": 3}
 KERNELS = {"enable_flashinfer_autotune": False, "enable_jit_warmup": False}
 if ON_GPU:
     OPTIONS |= {"gpu-memory-utilization": 0.02, "kv-cache-memory-bytes": 2**28}
@@ -52,14 +52,14 @@ def memory_of(server):
     return {"host": psutil.Process(worker["pid"]).memory_info().rss / 2**20, "device": worker["device_bytes"] / 2**20}
 
 
-@pytest.fixture(scope="module", params=["--no-use-replayssm", "--use-replayssm"], ids=["plain states", "a ring"])
+@pytest.fixture(scope="module", params=BLOCKS_EACH, ids=["plain states", "a ring"])
 def soak(request, tmp_path_factory):
     if request.param == "--use-replayssm" and not spellings()["ring_cursors"]:
         pytest.skip("this vLLM has no ring for drafts")
     folder = tmp_path_factory.mktemp("soak")
     CONFIGS["qwen3.5"]().to_json_file(folder / "config.json")
     arguments = Model.find(str(folder / "config.json")).server_arguments(folder, 1024)
-    arguments.append(request.param)
+    arguments += [request.param, f"--num-gpu-blocks-override={BLOCKS_EACH[request.param] * ROWS}"]
     arguments += [f"--{name}={value}" for name, value in OPTIONS.items()] + ([] if ON_GPU else ["--enforce-eager"])
     settings = {"TILESTEP_VLLM": "all,draft", "TILESTEP_VLLM_BACKEND": "triton"}
     if not ON_GPU:
