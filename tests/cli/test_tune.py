@@ -69,14 +69,19 @@ def test_the_delta_rule_is_tuned_under_the_keys_that_its_calls_look_up(tmp_path,
     launches = []
     monkeypatch.setattr(Pipeline, "build", lambda one: launches.extend(one.launches) or (lambda *_: None))
     searches = FAMILIES["delta"].searches(SIZES, INTERPRETER)
-    assert [search.key.kernel for search in searches] == ["delta-update", "delta-scan", "delta-scan"]
+    assert [search.key.kernel for search in searches] == ["delta-update", "delta-ring", "delta-scan", "delta-scan"]
+    # For each kind of key: the tiles to store, its kernel, and the warps that the kernel must then have.
+    effects = {
+        "delta-update": ({"warps": 4}, "delta_update", 4),
+        "delta-ring": ({"warps": 16}, "delta_ring_apply", 16),  # So small a batch takes at least 8 in any case.
+        "delta-scan": ({"groups": 4}, "delta_scan", 16),
+    }
     for search in searches:
-        field = "warps" if search.key.kernel == "delta-update" else "groups"
-        tune.store(path := tmp_path / f"{len(launches)}.json", search.key, {field: 4})
+        tiles, kernel, warps = effects[search.key.kernel]
+        tune.store(path := tmp_path / f"{len(launches)}.json", search.key, tiles)
         load_tuned(path)
         search.case.run(search.case.arguments(torch.device("cpu"), "triton"))
-        last = {launch.kernel.fn.__name__: launch.warps for launch in launches}
-        assert last[search.key.kernel.replace("-", "_")] == (4 if field == "warps" else 16)
+        assert {launch.kernel.fn.__name__: launch.warps for launch in launches}[kernel] == warps
 
 
 def test_a_table_changes_the_tiles_for_its_own_card_alone(tmp_path):
