@@ -47,8 +47,12 @@ test-versions: $(VENV)/.dev
 	VENV=$(VENV) .ci/test-versions $(ARGS)
 
 test-plugin: $(VLLM_VENVS:%=%/.ready)
-	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -q tests/integrations/vllm/adapters $(ARGS) || exit; done
+	$(MAKE) --no-print-directory -j $(VLLM_RELEASES:%=test-adapters-%)
 	$(NEWEST_VLLM)/bin/python -m pytest -q -n auto --maxprocesses 8 tests/test_compile.py $(ARGS)
+
+# Each release's tests take one core, so they run side by side.
+test-adapters-%: .venv-vllm-%/.ready
+	.venv-vllm-$*/bin/python -m pytest -q -p no:cacheprovider tests/integrations/vllm/adapters $(ARGS)
 
 test-vllm: $(VLLM_VENVS:%=%/.ready)
 	for venv in $(VLLM_VENVS); do $$venv/bin/python -m pytest -v -rP tests/integrations/vllm/engine $(ARGS) || exit; done
