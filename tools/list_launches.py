@@ -31,6 +31,7 @@ from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target, ascend_target, assume
 from tilestep.formats import FORMATS, format_with_key
 from tilestep.harness.cases import Case, Random
+from tilestep.harness.explain.cards import CARDS
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.block.cases import BlockCase
 from tilestep.harness.families.moe.cases import MoeCase
@@ -39,8 +40,8 @@ from tilestep.moe.router.router import Router
 from tilestep.moe.weights.layout import Layout
 
 TARGETS = {
-    "sm_80": Target("A100", "cuda", 80, 108, 166912),
-    "sm_90": Target("H100", "cuda", 90, 132, 232448),
+    "sm_80": CARDS["A100"].target,
+    "sm_90": CARDS["H100"].target,
     "ascend": ascend_target("Ascend910B3", 40),
 }
 CPU = torch.device("cpu")

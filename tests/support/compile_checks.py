@@ -42,6 +42,7 @@ from tilestep._runtime.plans import forget_plans
 from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
 from tilestep.formats import FORMATS, format_of
 from tilestep.harness.cases import Random
+from tilestep.harness.explain.cards import CARDS
 from tilestep.harness.families import CHECKS
 from tilestep.harness.families.block.cases import BlockCase, RouteCase
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
@@ -58,11 +59,11 @@ from tilestep.moe.weights.layout import Layout
 from tilestep.recurrent.gated_delta.ring.arguments import FlushCall
 
 TARGETS = {
-    "sm_75": Target("T4", "cuda", 75, 40, 65536),
-    "sm_80": Target("A100", "cuda", 80, 108, 166912),
-    "sm_90": Target("H100", "cuda", 90, 132, 232448),
-    "sm_100": Target("B200", "cuda", 100, 148, 232448),
-    "gfx942": Target("MI300X", "hip", "gfx942", 304, 65536, warp_size=64),
+    "sm_75": CARDS["T4"].target,
+    "sm_80": CARDS["A100"].target,
+    "sm_90": CARDS["H100"].target,
+    "sm_100": CARDS["B200"].target,
+    "gfx942": CARDS["MI300X"].target,
 }
 TENSOR_MEMORY_COLUMNS = 512  # Beyond Blackwell's, Triton compiles a kernel that only traps.
 HOPPER_MMA = (r"wgmma\S*e4m3\.e4m3", r"wgmma\S*bf16\.bf16")  # With quantised inputs, and without.

@@ -142,6 +142,11 @@ def pointer(tensor: Any, aligned: bool = False) -> Any:
     return None if tensor is None else Pointer(tensor.operand, tensor.dtype, aligned)
 
 
+def own_pointer(tensor: Any) -> Any:
+    """Return the Pointer for a tensor that belongs to the layer, whose alignment therefore never changes."""
+    return pointer(tensor, is_aligned(tensor))
+
+
 def pointers_in(value: Any) -> Iterator[Pointer]:
     """The Pointers of one argument, which may be a tuple of tuples."""
     if isinstance(value, Pointer):

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from tilestep._core.intmath import next_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Fixed, Launch, Multiple, Pointer, Typed, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import (
+    Fixed,
+    Launch,
+    Multiple,
+    Pointer,
+    Typed,
+    own_pointer,
+    pointer,
+    stride_of,
+)
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import ALIGNMENT
 from tilestep._runtime.rows import fast_stride
@@ -226,7 +235,7 @@ class Layer(NamedTuple):
         return {
             "x_ptr": self.x.pointer,
             "x_stride": self.x.stride_argument,
-            "gate_ptr": pointer(self.shared_gate, is_aligned(self.shared_gate)),
+            "gate_ptr": own_pointer(self.shared_gate),
             "shared_weight_ptr": self.shared_weight and self.shared_weight.pointer,
             "GATE_STRIDE": stride_of(self.shared_gate, -1),
             "HIDDEN": self.x.columns,

@@ -22,6 +22,7 @@ from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.vllm.settings import Settings
 
 _T = TypeVar("_T")
+_L = TypeVar("_L", bound=Layer)
 
 
 class Forecast:
@@ -54,10 +55,10 @@ class Forecast:
     def served(self, entry: str) -> int:
         return self._tally.served[entry]
 
-    def _ask(self, part: str, entry: str, describe: Callable[[], Layer]) -> Layer | None:
+    def _ask(self, part: str, entry: str, describe: Callable[[], _L]) -> _L | None:
         """Count one layer if its part is on, and return its description if we would serve it."""
 
-        def take() -> Layer:
+        def take() -> _L:
             self._policy.require(layer := describe())
             return layer
 
@@ -91,12 +92,9 @@ class Forecast:
     def _count_layer(self, name: str, mixer: str | None, experts: list[str] | None) -> None:
         """`mixer` is None for a delta rule that stays with vLLM, which then keeps its projections too."""
         describe, family = self._describe, self._describe.family
-        if (
-            experts
-            and self.experts
-            and self._ask("moe", "moe_layers", partial(describe.experts, self.experts, experts))
-        ):
-            self.served_formats[describe.experts(self.experts, experts).format.name] += 1
+        sizes = self.experts
+        if experts and sizes and (taken := self._ask("moe", "moe_layers", partial(describe.experts, sizes, experts))):
+            self.served_formats[taken.format.name] += 1
             if family_of(self.config):
                 self._ask("moe", "moe_blocks", partial(describe.block, experts[0].rpartition(".experts.")[0]))
         # On ROCm, vLLM has other classes for the families that it does not compile.

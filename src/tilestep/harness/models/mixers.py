@@ -97,7 +97,7 @@ def _placement(config: Config, count: int) -> tuple[int, bool]:
         others = [kind for kind in kinds if kind not in _CONV_KINDS]
         return count - len(others), any(kind not in _NO_MIXER for kind in others)
     if family.startswith("qwen"):
-        attention = count // config.number("full_attention_interval", default=4)
+        attention = count - len(delta_layers(config))
     elif config.has(_KIMI):
         attention = count - len(config.section(_KIMI).indices("kda_layers") or config.missing("layer_types"))
     elif family == "jamba":

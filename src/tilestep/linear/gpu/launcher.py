@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.rows import fast_stride
 from tilestep._runtime.target import Target
@@ -180,7 +180,7 @@ def _rows(matrix: Tensor | None) -> tuple[Any, Any]:
 
 
 def _vector(vector: Tensor | None) -> tuple[Any, Fixed]:
-    return pointer(vector, is_aligned(vector)), Fixed(stride_of(vector))
+    return own_pointer(vector), Fixed(stride_of(vector))
 
 
 def _norm(call: LinearCall) -> _Norm:
@@ -212,7 +212,7 @@ def _matrix(
         column_stride = stride_of(tensor, 1) if tensor.dim() > 1 else 0
         split_stride = column_stride and tensor.shape[1] // splits * column_stride
         return PartArgs(
-            ptr=pointer(tensor, is_aligned(tensor)), shared_ptr=Fixed(0), has_shared=Fixed(False),
+            ptr=own_pointer(tensor), shared_ptr=Fixed(0), has_shared=Fixed(False),
             expert_stride=Fixed(split_stride), table_offset=Fixed(0), row_stride=Fixed(stride_of(tensor)),
             column_stride=Fixed(column_stride), aligned=Fixed(False),
         )  # fmt: skip

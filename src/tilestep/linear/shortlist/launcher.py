@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._core.sizes import exact
 from tilestep._core.tuned_file import TunedKey
-from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
@@ -57,9 +56,9 @@ def plan(call: Any, target: Target) -> Pipeline:
     args = {
         "x": _Matrix(pointer(call.x), stride_of(call.x), stride_of(call.x, 1)),
         "out": _Matrix(pointer(call.out), stride_of(call.out), Fixed(exact(stride_of(call.out, 1)))),
-        "weight": _Matrix(_own(call.weight), *(Fixed(stride_of(call.weight, axis)) for axis in (0, 1))),
-        "codes_ptr": _own(call.codes),
-        "scales_ptr": _own(call.scales),
+        "weight": _Matrix(own_pointer(call.weight), *(Fixed(stride_of(call.weight, axis)) for axis in (0, 1))),
+        "codes_ptr": own_pointer(call.codes),
+        "scales_ptr": own_pointer(call.scales),
         "rounded_ptr": pipeline.scratch(torch.int8, tokens * hidden),
         "tokens_ptr": pipeline.scratch(torch.float32, tokens * TOKEN_STRIDE.value),
         "num_tokens": tokens,
@@ -86,7 +85,3 @@ def plan(call: Any, target: Target) -> Pipeline:
     grid = (tokens * ceil_div(rows, args["BLOCK_ROWS"]),)
     pipeline.add(Launch(shortlist_rescore, grid, args, wait=Wait.BEFORE_TRIGGER))
     return pipeline
-
-
-def _own(tensor: Tensor) -> Any:
-    return pointer(tensor, is_aligned(tensor))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2, round_up
-from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep._runtime.target import Target
 from tilestep.moe.operands import Rows, Strided, optional_vector
@@ -45,7 +45,7 @@ def add_logits(pipeline: Pipeline, x: Rows, tokens: int, router: Router) -> Logi
     args = {
         "x_ptr": x.pointer,
         "x_stride": x.stride_argument,
-        "weight_ptr": pointer(weight, is_aligned(weight)),
+        "weight_ptr": own_pointer(weight),
         "logits_ptr": logits,
         "num_tokens": tokens,
         "row_stride": _matrix_stride(weight, 0),

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, floor_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Wait, is_aligned, pointer
+from tilestep._runtime.launch import Wait, own_pointer
 from tilestep._runtime.pipeline import Pipeline, grid_stride_launch
 from tilestep._runtime.target import Target
 from tilestep.recurrent.conv.arguments import max_accepted
@@ -31,8 +31,8 @@ def plan(call: CommitCall, target: Target) -> Pipeline:
         **call.batch.kernel_args(),
         **_strides(call.conv_states, "CONV_LINE_STRIDE", "CHANNEL_STRIDE", "COLUMN_STRIDE"),
         **_strides(call.states, "POOL_LINE_STRIDE", "HEAD_STRIDE", "V_STRIDE", "K_STRIDE"),
-        "conv_ptr": pointer(call.conv_states, is_aligned(call.conv_states)),
-        "pool_ptr": pointer(call.states, is_aligned(call.states)),
+        "conv_ptr": own_pointer(call.conv_states),
+        "pool_ptr": own_pointer(call.states),
         "max_conv_accepted": max_accepted(call.conv_states, call.weights.conv_weight),
         "DIM": heads.conv_dim,
         "STATE_LEN": call.weights._width - 1,

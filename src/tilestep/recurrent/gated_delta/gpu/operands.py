@@ -5,7 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._runtime.launch import Fixed, Multiple, Pointer, Typed, Vector, is_aligned, pointer, stride_of
+from tilestep._runtime.launch import (
+    Fixed,
+    Multiple,
+    Pointer,
+    Typed,
+    Vector,
+    is_aligned,
+    own_pointer,
+    pointer,
+    stride_of,
+)
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
 from tilestep.recurrent.common.batch import StateBatch
@@ -108,7 +118,7 @@ def bind(call: DeltaCall, target: Target) -> dict[str, Any]:
         "qkvz": matrix(call.qkvz),
         "out": matrix(call.out),
         "sizes": bind_sizes(heads),
-        "conv": bind_conv(weights.conv_weight, weights.conv_bias, conv_states, silu=True, pointer_to=own),
+        "conv": bind_conv(weights.conv_weight, weights.conv_bias, conv_states, silu=True, pointer_to=own_pointer),
         "gates": Gates(
             matrix(call.ba), _own_vector(weights.A_log), _own_vector(weights.dt_bias), Fixed(heads.max_beta)
         ),
@@ -133,7 +143,7 @@ def bind_sizes(heads: Heads) -> Sizes:
 
 
 def bind_pool(states: Tensor) -> Pool:
-    return Pool(ptr=own(states), **pool_strides(states, "head_stride", "v_stride", "k_stride"))
+    return Pool(ptr=own_pointer(states), **pool_strides(states, "head_stride", "v_stride", "k_stride"))
 
 
 def bind_prefill(call: DeltaCall, pipeline: Pipeline) -> dict[str, Any]:
@@ -158,13 +168,8 @@ def is_vectorizable(tensor: Tensor) -> bool:
     return bool(is_aligned(tensor) and tensor.stride(1) == 1 and stride_of(tensor) % VECTOR == 0)
 
 
-def own(tensor: Tensor | None) -> Any:
-    """The pointer to a tensor that belongs to the layer, whose alignment therefore never changes."""
-    return pointer(tensor, is_aligned(tensor))
-
-
 def _own_vector(tensor: Tensor | None) -> Vector:
-    return Vector(own(tensor), Fixed(stride_of(tensor)))
+    return Vector(own_pointer(tensor), Fixed(stride_of(tensor)))
 
 
 def _entries(tensor: Tensor) -> Entries:

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._core.sizes import TensorSpec, exact
-from tilestep._runtime.launch import Early, Fixed, Launch, Vector, Wait, pointer, stride_of
+from tilestep._runtime.launch import Early, Fixed, Launch, Vector, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
 from tilestep.recurrent.common.operands import bind_conv, pool_strides
 from tilestep.recurrent.conv.arguments import max_accepted
-from tilestep.recurrent.gated_delta.gpu.operands import Matrix, Pool, bind, bind_batch, bind_pool, bind_sizes, own
+from tilestep.recurrent.gated_delta.gpu.operands import Matrix, Pool, bind, bind_batch, bind_pool, bind_sizes
 from tilestep.recurrent.gated_delta.ring.arguments import AcceptCall, FlushCall, UpdateCall
 from tilestep.recurrent.gated_delta.ring.kernel_apply import delta_ring_apply
 from tilestep.recurrent.gated_delta.ring.kernel_prepare import delta_ring_prepare
@@ -94,7 +94,7 @@ def plan_accept(call: AcceptCall, target: Target) -> Pipeline:
     channels = min(_ACCEPT_CHANNELS, block_of(weights._heads.conv_dim))
     blocks = 1 if call.query_start_loc is None else ceil_div(weights._heads.conv_dim, channels)
     args = {
-        "conv": bind_conv(weights.conv_weight, None, call.conv_states, silu=True, pointer_to=own),
+        "conv": bind_conv(weights.conv_weight, None, call.conv_states, silu=True, pointer_to=own_pointer),
         "ring": _bind_ring(call, _tiles(call, target)),
         "batch": bind_batch(batch),
         "accepted": _vector(call.num_accepted_tokens),
@@ -146,7 +146,7 @@ def _bind_ring(
     return Ring(
         updates=bind_pool(call.updates),
         keys=bind_pool(call.keys),
-        log_decays=Pool(ptr=own(call.log_decays), k_stride=Fixed(0), **decay_strides),
+        log_decays=Pool(ptr=own_pointer(call.log_decays), k_stride=Fixed(0), **decay_strides),
         cursors=Matrix(pointer(cursors), cursor_strides["line_stride"], cursor_strides["column_stride"]),
         positions=_vector(positions),
         flush=_vector(flush),
