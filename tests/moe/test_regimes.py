@@ -23,8 +23,8 @@ ROUTER, BLOCK_MATMULS = "router_logits router_select", "moe_block_matmul moe_blo
         (EXPERTS, 4, H100, "moe_matvec_up moe_matvec_down"),
         (EXPERTS, 5, H100, "moe_prepare moe_matmul moe_requantize moe_matmul moe_combine"),
         (BLOCK, 4, H100, f"{ROUTER} moe_matvec_up moe_matvec_down"),
-        (BLOCK, 16, H100, f"router_logits moe_block_prepare {BLOCK_MATMULS}"),
-        (BLOCK, 17, H100, f"{ROUTER} moe_block_prepare {BLOCK_MATMULS} moe_combine"),
+        (BLOCK, 8, H100, f"router_logits moe_block_prepare {BLOCK_MATMULS}"),
+        (BLOCK, 9, H100, f"{ROUTER} moe_block_prepare {BLOCK_MATMULS} moe_combine"),
         (BLOCK, 128, H100, f"{ROUTER} moe_block_prepare moe_prefill_matmul moe_prefill_matmul moe_combine"),
         (
             replace(BLOCK, format="float"),

@@ -45,6 +45,11 @@ class Target:
         return self.has_ptx and int(self.arch) >= 89
 
     @property
+    def is_large(self) -> bool:
+        """Whether a core has as much shared memory as an H100's."""
+        return self.shared_bytes > 200_000
+
+    @property
     def has_wgmma(self) -> bool:
         """Whether it has Hopper's matrix instruction, which goes on reading its registers after it was issued."""
         return self.has_ptx and self.arch == 90

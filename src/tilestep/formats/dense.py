@@ -25,7 +25,7 @@ class Dense(WeightFormat):
     name = "float"
     code_dtypes = FLOATS
     runs_on_ascend = has_matvec = True
-    matvec_limits = MatvecLimits(several_tokens=False, weights=2**20, top_k=8)
+    matvec_limits = MatvecLimits(hidden_values=0, weights=2**20, top_k=8)
 
     @property
     def suffixes(self) -> tuple[str, ...]:

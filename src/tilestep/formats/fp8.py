@@ -12,11 +12,12 @@ from tilestep._runtime.target import Target
 from tilestep.formats.base import Matrix, Part, WeightFormat
 from tilestep.formats.inputs import E4M3, LARGEST, InputFormat, in_groups, scale_groups
 from tilestep.formats.int8 import RowScaled
-from tilestep.formats.matmul.moe_tiles import BLOCK_SIDE, MoeShape, MoeTiles
+from tilestep.formats.matmul.moe_tiles import BLOCK_SIDE, MatvecLimits, MoeShape, MoeTiles
 
 BLOCK_SIDES = (32, 64, 128)
 # Hopper's FP8 instructions keep about 14 bits of a sum. That moves some hidden values by a whole step of e4m3.
 _TOLERANCE, _MEDIAN_TOLERANCE = 0.04, 0.015
+_SMALL_MATRIX = 2048 * 512  # One projection of an expert of Qwen3.5-35B.
 
 
 def widen(codes: Tensor, dtype: torch.dtype) -> Tensor:
@@ -49,6 +50,7 @@ class Fp8Block(WeightFormat):
     name = "fp8_block"
     code_dtypes = (E4M3,)
     has_matvec = True
+    matvec_limits = MatvecLimits(hidden_values=2048)
     tolerance, median_tolerance = _TOLERANCE, _MEDIAN_TOLERANCE
 
     block_n: int = 128
@@ -79,6 +81,12 @@ class Fp8Block(WeightFormat):
             if not whole_blocks:
                 return replace(tiles, block_m=64)
             return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1, group_m=8)
+        if target.is_large and shape.intermediate > BLOCK_SIDE and shape.hidden * shape.intermediate <= _SMALL_MATRIX:
+            # Drafts share so many experts that even 16 tokens are bound by latency.
+            if shape.tokens in (2, 4):
+                return replace(tiles, block_m=8, up_stages=6)
+            if shape.tokens == 16:
+                return replace(tiles, prefetch_steps=3, max_halvings=0).with_matmuls(up, up)
         if tiles.prefetch_steps:
             return tiles
         if shape.is_large:

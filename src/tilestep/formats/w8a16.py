@@ -50,6 +50,7 @@ class Fp8W8A16(_RowsWeightOnly, Fp8):
 
 class Fp8BlockW8A16(WeightOnly, Fp8Block):
     name = "fp8_block_w8a16"
+    matvec_limits = Fp8.matvec_limits
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 
 BLOCK_TOKENS = (16, 32, 64)  # A batch takes the first that holds it, or several of the last.
-LONGEST_MATVEC = 8192  # Longer rows would not fit a program's registers.
+FEW_TOKENS = (4, 8, 16)  # The sizes of `linear_few_tokens`.
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,12 @@ class LinearShape:
     def key(self, target: Target) -> TunedKey:
         return TunedKey.of(target.name, "linear-matvec" if self.tokens == 1 else "linear", self)
 
+    def fits_registers(self, target: Target) -> bool:
+        """Whether all of an FP8 matrix can wait in a large GPU's registers, with 16 whole rows in each program."""
+        width = next_pow2(self.inputs)
+        fits = 256 <= width <= 4096 and self.outputs * width <= target.cores * 2**16
+        return fits and self.bits == 8 and target.is_large
+
     def matvec_tiles(self, target: Target) -> MatvecTiles:
         """Choose tiles in which a thread has 16 inputs and up to 32 registers of weights, and each core has work."""
         warps, nbytes = min(max(next_pow2(self.inputs) // 512, 2), 16), self.outputs * self.inputs * self.bits // 8
@@ -60,6 +66,11 @@ class LinearShape:
         if splits > 1 and self.bits == 8 and self.tokens == 32:  # A split of 1,024 inputs is then loaded all at once.
             stages = 5
         return tuned_or(MatmulTiles(64, 256, 4, stages, splits, 8), self.key(target))
+
+
+def suits_matvec(inputs: int) -> bool:
+    """A row is padded to a power of two, and must fit a program's registers. At 5,120, tiles take half the time."""
+    return inputs <= 4096 or 6144 <= inputs <= 8192
 
 
 def block_tokens(tokens: int) -> int:

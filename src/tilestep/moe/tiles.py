@@ -64,7 +64,7 @@ def default_tiles(shape: MoeShape, target: Target) -> MoeTiles:
 def has_whole_blocks(format: WeightFormat, hidden: int, intermediate: int, target: Target) -> bool:
     """Return whether `moe_prefill_matmul` takes these sizes. It is for the usual FP8 checkpoint, on a large GPU."""
     whole = intermediate % BLOCK_SIDE == 0 and hidden % (2 * BLOCK_SIDE) == 0
-    return whole and format.has_prefill_matmul and target.shared_bytes > 200_000
+    return whole and format.has_prefill_matmul and target.is_large
 
 
 def choose_tiles(shape: MoeShape, target: Target, whole_blocks: bool = False) -> MoeTiles:

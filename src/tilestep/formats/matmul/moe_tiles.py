@@ -88,6 +88,6 @@ class MoeShape:
 class MatvecLimits(NamedTuple):
     """The matrix-vector kernels are faster than the tiled ones within these limits."""
 
-    several_tokens: bool = True
+    hidden_values: int = 4096  # Several tokens may each have this many, over all of their routes.
     weights: int = LARGE_MATRIX  # This counts one projection of one expert.
     top_k: int | None = None

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from tilestep._device.cache import prefetch
-from tilestep._device.math import narrow
+from tilestep._device.math import dot_operand, narrow
 from tilestep._device.pdl import pdl_wait_then_release
 from tilestep.formats.matmul.kernel_tiled import multiply_tile
-from tilestep.formats.matmul.kernel_vector import fetch_rows, multiply_rows
+from tilestep.formats.matmul.kernel_vector import cut_rows, fetch_rows, multiply_rows
 from tilestep.linear.gpu.kernel_norm import add_and_normalise, load_norm_weight
 
 _LINE_BITS = tl.constexpr(1024)
@@ -44,6 +44,36 @@ def linear_matvec(norm: "tl.tuple", matrices: "tl.tuple", COUNT: tl.constexpr, P
     for i in tl.static_range(COUNT):
         if (tl.program_id(0) >= matrices[i].PID_START) & (tl.program_id(0) < matrices[i].PID_END):
             _project_token(norm, matrices[i], matrices[i].FORMAT, PDL)
+
+
+@triton.jit
+def linear_few_tokens(
+    inputs: "tl.tuple",
+    matrix: "tl.tuple",
+    num_tokens: tl.int32,
+    BLOCK_M: tl.constexpr,
+    RUNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Project a few tokens by a matrix that fits the cores' registers, where it waits for them.
+
+    With 2,048 rows of 4,096, each of 128 programs has 16 rows, and each of its 8 warps has 4 runs of 128 inputs.
+    """
+    FORMAT: tl.constexpr = matrix.FORMAT
+    first, tokens = tl.program_id(0) * matrix.BLOCK_N, tl.arange(0, BLOCK_M).to(tl.int64)
+    outputs, live = first + tl.arange(0, matrix.BLOCK_N), tokens < num_tokens
+    rows = tl.minimum(outputs, matrix.N - 1)
+    fetched, bias = fetch_rows(matrix, tl.zeros([1], tl.int32), first, rows, FORMAT), _load_bias(matrix, rows)
+    weights, scales = cut_rows(fetched, RUNS, inputs.ptr.dtype.element_ty, FORMAT)
+    pdl_wait_then_release(PDL)
+    run: tl.constexpr = matrix.BLOCK_K // RUNS
+    columns = tl.arange(0, RUNS)[:, None, None] * run + tl.arange(0, run)[None, :, None]
+    x = tl.load(
+        inputs.ptr + tokens[None, None, :] * inputs.stride + columns, live[None, None, :] & (columns < matrix.K), 0.0
+    )
+    y = FORMAT.finish(tl.sum(tl.dot(weights, dot_operand(x)) * scales, 0), fetched[2]) + bias.to(tl.float32)[:, None]
+    out_ptrs = matrix.out_ptr + tokens[None, :] * matrix.out_stride + outputs[:, None]
+    tl.store(out_ptrs, narrow(y, matrix.out_ptr.dtype.element_ty), live[None, :] & (outputs[:, None] < matrix.N))
 
 
 @triton.jit

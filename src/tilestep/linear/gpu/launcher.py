@@ -1,6 +1,7 @@
 """Turning a call into launches. A `Fixed` field is compiled in."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,12 +21,13 @@ from tilestep.formats.matmul.operands import PartArgs, WeightArgs
 from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles, WantedTiles
 from tilestep.linear.arguments import LinearCall
 from tilestep.linear.gpu.kernel_norm import linear_norm
-from tilestep.linear.gpu.kernel_project import linear_matmul, linear_matmul_sum, linear_matvec
+from tilestep.linear.gpu.kernel_project import linear_few_tokens, linear_matmul, linear_matmul_sum, linear_matvec
 from tilestep.linear.projection import Projection
-from tilestep.linear.tiles import BLOCK_TOKENS, LONGEST_MATVEC, LinearShape, block_tokens, norm_warps
+from tilestep.linear.tiles import BLOCK_TOKENS, FEW_TOKENS, LinearShape, norm_warps, suits_matvec
 
 _SPLIT_UNIT = 256  # A split has a multiple of this many inputs, and so whole blocks of scales.
 _SUM_BLOCK = 512
+_FEW_TOKENS_WARPS = 8
 
 
 class _Norm(NamedTuple):
@@ -83,13 +85,18 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
         pipeline = new_pipeline()
         pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.BEFORE_TRIGGER))
         return pipeline
-    pipelines = {size: new_pipeline() for size in BLOCK_TOKENS}
-    for size, pipeline in pipelines.items():
-        _add_matmul(pipeline, call, pairs, size)
-    if call.x.shape[1] <= LONGEST_MATVEC and all(projection._format.has_matvec for projection, _ in pairs):
-        pipelines[1] = new_pipeline()
-        pipelines[1].add(_matvec_launch(call, pairs, target))
-    chosen = pipelines[1 if 1 in pipelines and call.x.shape[0] == 1 else block_tokens(call.x.shape[0])]
+    pipelines: dict[int, Pipeline] = defaultdict(new_pipeline)  # By the most tokens that each takes, in order.
+    if all(projection._format.has_matvec for projection, _ in pairs):
+        if suits_matvec(exact(call.x.shape[1])):
+            pipelines[1].add(_matvec_launch(call, pairs, target))
+        if _suits_few_tokens(call, pairs, target):
+            for size in FEW_TOKENS:
+                pipelines[size].add(_few_tokens_launch(call, *pairs[0], size, target))
+    for size in BLOCK_TOKENS:
+        if size not in pipelines:
+            _add_matmul(pipelines[size], call, pairs, size)
+    *smaller, largest = pipelines
+    chosen = pipelines[next((size for size in smaller if 0 < call.x.shape[0] <= size), largest)]
     chosen.variants += [launch for pipeline in pipelines.values() for launch in pipeline.launches]
     return chosen
 
@@ -116,6 +123,21 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
     grid = (matrices[-1].PID_END.value,)
     return Launch(linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
+
+
+def _suits_few_tokens(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> bool:
+    alone = len(pairs) == 1 and call.residual is None and call.norm_weight is None
+    return alone and call.x.element_size() == 2 and _shape_of(pairs[0][0], 1).fits_registers(target)
+
+
+def _few_tokens_launch(call: LinearCall, projection: Projection, out: Tensor, block_m: int, target: Target) -> Launch:
+    block_k = next_pow2(projection.in_features)
+    matrix = _matrix(projection, out, target, (), 1, BLOCK_N=16, BLOCK_K=block_k)
+    runs = max(block_k // (projection._format.max_block_k or 128), _FEW_TOKENS_WARPS)
+    args = {"inputs": _Copy(*_rows(call.x)), "matrix": matrix, "num_tokens": call.x.shape[0], "BLOCK_M": block_m}
+    args |= {"RUNS": runs, "PDL": target.supports_pdl}
+    grid, early = (matrix.PID_END.value,), Early(weights=_weights_of([matrix]))
+    return Launch(linear_few_tokens, grid, args, _FEW_TOKENS_WARPS, wait=Wait.BEFORE_TRIGGER, early=early)
 
 
 def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], block_m: int) -> None:

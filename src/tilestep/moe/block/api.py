@@ -34,7 +34,7 @@ def moe_block(
     static_weights: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """Run `route` and then `fused_moe`, in fewer launches: on a GPU, four for up to 16 tokens.
+    """Run `route` and then `fused_moe`, in fewer launches: on a GPU, four for up to 8 tokens.
 
     The shared expert's result is multiplied by sigmoid(x . shared_gate), where `shared_gate` is [hidden] or
     [1, hidden], or by 1 if that is None. `expert_map` has an entry for each of the router's experts. An engine that

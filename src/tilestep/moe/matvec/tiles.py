@@ -11,8 +11,6 @@ from tilestep.moe.tiles import size_class
 
 MAX_TOKENS = 4
 _LONGEST_ROW = 8192
-# With more hidden values than this for a token, several tokens are faster in the tiled kernels.
-_FEW_HIDDEN_VALUES = 4096
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class MatvecShape:
     def suits(self, format: WeightFormat, tokens: int) -> bool:
         """The rows must fit a program's registers. A batch reads an expert once for each route, so it must be small."""
         limits, longest = format.matvec_limits, max(self.hidden, self.top_k * next_pow2(self.intermediate) // 2)
-        most = MAX_TOKENS if limits.several_tokens and self.top_k * self.intermediate <= _FEW_HIDDEN_VALUES else 1
+        most = MAX_TOKENS if self.top_k * self.intermediate <= limits.hidden_values else 1
         small = self.hidden * self.intermediate <= limits.weights and self.top_k <= (limits.top_k or self.top_k)
         return format.has_matvec and small and longest <= _LONGEST_ROW and size_class(tokens) <= most
 

@@ -13,7 +13,7 @@ from tilestep.moe.gpu.stages import GpuPipeline
 from tilestep.moe.operands import Layer, PlannedExperts
 from tilestep.moe.tiles import size_class
 
-DECODE_TOKENS = 16
+DECODE_TOKENS = 8
 # A shared expert is in the routed experts' grids up to this many tokens. It must take their warps, and adds to their
 # registers and shared memory, which would cost a larger batch more than launches of its own.
 _ONE_GRID_TOKENS = 64
@@ -70,6 +70,6 @@ def _shared_in_one_grid(layer: Layer, target: Target) -> PlannedExperts | None:
         return replace(shared, tiles=routed.tiles)
     tiles = PlannedExperts.of(shared.weights, shared.activation, tokens, routes.top_k, routes.map_size, target).tiles
     common = {name: getattr(routed.tiles, name) for name in ("up_warps", "down_warps", "down_block_n")}
-    if tokens >= DECODE_TOKENS:  # Every program gets the shared memory that the larger of the two matmuls needs.
+    if tokens > DECODE_TOKENS:  # Every program gets the shared memory that the larger of the two matmuls needs.
         common |= {"up_block_k_bytes": 128, "up_stages": 4 if tiles.block_m <= 16 else 3, "down_stages": 2}
     return replace(shared, tiles=replace(tiles, **common))

@@ -91,6 +91,11 @@ class BlockCase(MoeCase):
 
     routing: Routing = field(default_factory=Routing)
 
+    def batch(self, random: Random) -> Arguments:
+        """Tokens that are alike get logits that are alike."""
+        batch = super().batch(random)
+        return batch | {"x": self._like_neighbours(random, self.hidden).to(self.dtype)} if self.run_of else batch
+
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
         given, random = super().arguments(device, backend, seed), Random(device, seed + 1)
         arguments = {name: given[name] for name in given if name not in ("topk_ids", "topk_weights", "shared_weight")}

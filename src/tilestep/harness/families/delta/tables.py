@@ -53,6 +53,8 @@ CHECKS: list[Case] = [
     RingCase("ring, every option", [8, 1], (1, 1, 32, 16), 8, torch.float16, held=[30, 20], window=32, **_OPTIONS),  # type: ignore[arg-type]
     RingCase("ring, heads of 128", [4, 4], (1, 2, 128, 128), held=[9, 15]),
     RingCase("ring, more heads than cores", [2] * 3, (6, 48, 64, 16), held=[9, 15, 0]),
+    replace(_SCHEDULED, label="ring, a schedule of odd heads, scattered", heads=(2, 12, 40, 18), width=1, other_rows=3),
+    RingCase("ring, a schedule of many heads", [1] * 3, (6, 48, 64, 16), held=[9, 15, 0], flushes=[1]),
     RingAcceptCase(
         "ring, accept", [4, 4, 0, 2, 3, 1], held=[12, 13, 5, 16, 2, 0], accepted=[2, 4, 1, 9, 1, 0], padding=[4]
     ),

@@ -13,6 +13,7 @@ from tilestep.harness.families.linear import oracle
 from tilestep.harness.families.moe.cases import require_close_tokens, sizes_in_runs
 from tilestep.linear.api import add_rms_norm, norm_linear
 from tilestep.linear.projection import Projection
+from tilestep.linear.tiles import FEW_TOKENS
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,9 @@ class LinearCase(Case):
             for got, want, key in zip(result[0], expected[0].split(widths, 1), keys, strict=True):
                 require_close_tokens(got, want, key)
         except Mismatch:
-            if len(result[1]) > 1 or not all(format_with_key(key).has_matvec for key in keys):
+            if len(result[1]) > FEW_TOKENS[-1] or not all(format_with_key(key).has_matvec for key in keys):
                 raise
-            # The kernel for one token quantises no inputs, and is held to the bound of float weights.
+            # The kernels for a few tokens quantise no inputs, and are held to the bound of float weights.
             unquantized = self.expected({**arguments, "quantize_inputs": False})[0]
             for got, want in zip(result[0], unquantized.split(widths, 1), strict=True):
                 require_close_tokens(got, want, "float")

@@ -14,6 +14,7 @@ _MIXED = LinearCase("FP8 blocks and bf16, one token", 1, 320, ((200, "fp8_block"
 _FOUR = ((70, "int8"), (33, "fp8_block 32 64"), (8, "float"), (40, "fp8"))
 _INT4 = LinearCase("int4 and bf16, one token", 1, 640, ((200, "int4"), (24, "float")))
 _PACKED = ((70, "int4 32 1"), (33, "nvfp4"), (8, "mxfp4"), (90, "fp8_block"))
+_BARE = LinearCase("FP8 blocks with no norm", 3, 1100, ((200, "fp8_block_w8a16"),), normed=False, added=False)
 CHECKS: list[Case] = [
     _MIXED,
     replace(_MIXED, label="FP8 blocks and bf16, a few tokens", tokens=5),
@@ -25,6 +26,9 @@ CHECKS: list[Case] = [
     LinearCase("a plain projection", 2, 128, ((64, "float"),), normed=False, added=False),
     LinearCase("an add with no norm", 1, 128, ((64, "float"),), normed=False),
     LinearCase("one long token", 1, 8320, ((16, "fp8_block"),)),
+    _BARE,
+    replace(_BARE, label="FP8 rows with no norm", tokens=13, hidden=200, projections=((21, "fp8_w8a16"),), biased=True),
+    replace(_BARE, label="small FP8 blocks with no norm", tokens=8, projections=_FOUR[1:2], dtype=torch.float16),
     _INT4,
     replace(_INT4, label="4-bit formats with a short last group", tokens=20, hidden=203, projections=_PACKED),
     replace(_INT4, label="4-bit formats, many tokens", tokens=70, hidden=256, projections=_PACKED[:2], biased=True),

@@ -21,11 +21,11 @@ from tilestep.recurrent.gated_delta.gpu.kernel_steps import (
 )
 from tilestep.recurrent.gated_delta.kernel_gates import as_stored, gated_norm, inverse_length
 
-_Q, _K, _V, _Z = map(tl.constexpr, range(4))
+PART_Q, PART_K, PART_V, PART_Z = map(tl.constexpr, range(4))
 
 
 @triton.jit
-def _head_inputs(sizes: tl.tuple, head: tl.tensor) -> tuple[tl.tensor, ...]:
+def head_inputs(sizes: tl.tuple, head: tl.tensor) -> tuple[tl.tensor, ...]:
     """A value head's q, k, v and z as one vector, with as many lanes for each.
 
     Returns each lane's part, its column of qkvz, its conv channel and whether it is used. In one vector the threads
@@ -33,19 +33,19 @@ def _head_inputs(sizes: tl.tuple, head: tl.tensor) -> tuple[tl.tensor, ...]:
     """
     span: tl.constexpr = max(sizes.BLOCK_K, sizes.BLOCK_V)
     part, lane, key_head = tl.arange(0, 4 * span) // span, tl.arange(0, 4 * span) % span, head // sizes.group
-    value_columns = tl.where(part == _V, sizes.v_offset, sizes.z_offset) + value_column(sizes, head)
-    columns = tl.where(part < _V, part * sizes.k_offset + key_head * sizes.key_step, value_columns) + lane
-    channels = tl.where(part < _V, part * sizes.key_dim + key_head * sizes.K, 2 * sizes.key_dim + head * sizes.V) + lane
-    return part, columns.to(tl.int64), channels.to(tl.int64), lane < tl.where(part < _V, sizes.K, sizes.V)
+    value_columns = tl.where(part == PART_V, sizes.v_offset, sizes.z_offset) + value_column(sizes, head)
+    columns = tl.where(part < PART_V, part * sizes.k_offset + key_head * sizes.key_step, value_columns) + lane
+    firsts = tl.where(part < PART_V, part * sizes.key_dim + key_head * sizes.K, 2 * sizes.key_dim + head * sizes.V)
+    return part, columns.to(tl.int64), (firsts + lane).to(tl.int64), lane < tl.where(part < PART_V, sizes.K, sizes.V)
 
 
 @triton.jit
-def _part(vector: tl.tensor, PART: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+def part_of(vector: tl.tensor, PART: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
     return tl.gather(vector, PART * (vector.shape[0] // 4) + tl.arange(0, SIZE), 0)
 
 
 @triton.jit
-def _store_window(
+def store_window(
     conv: tl.tuple,
     line_ptrs: tl.tensor,
     mask: tl.tensor,
@@ -82,10 +82,10 @@ def folded_tile(pool: tl.tuple, sizes: tl.tuple, STEP: tl.constexpr) -> tuple[tl
 
 
 @triton.jit
-def _normalise_keys(inputs: tl.tensor, sizes: tl.tuple) -> tl.tensor:
+def normalise_keys(inputs: tl.tensor, sizes: tl.tuple) -> tl.tensor:
     parts, part = tl.reshape(inputs, [4, inputs.shape[0] // 4]), tl.arange(0, 4)
-    scale = inverse_length(tl.sum(parts * parts, 1)) * tl.where(part == _Q, sizes.K**-0.5, 1.0)
-    return tl.reshape(parts * tl.where(part < _V, scale, 1.0)[:, None], inputs.shape)
+    scale = inverse_length(tl.sum(parts * parts, 1)) * tl.where(part == PART_Q, sizes.K**-0.5, 1.0)
+    return tl.reshape(parts * tl.where(part < PART_V, scale, 1.0)[:, None], inputs.shape)
 
 
 @triton.jit
@@ -95,10 +95,10 @@ def _step(
     """One token's output before its norm, and the new state."""
     run: tl.constexpr = folded.shape[1]
     state = tl.reshape(folded, [sizes.BLOCK_K // run, sizes.BLOCK_V, run]) * decay
-    k = tl.reshape(_part(inputs, _K, sizes.BLOCK_K), [state.shape[0], 1, run])
-    written = beta * (_part(inputs, _V, sizes.BLOCK_V) - tl.sum(tl.sum(state * k, 0), 1))
+    k = tl.reshape(part_of(inputs, PART_K, sizes.BLOCK_K), [state.shape[0], 1, run])
+    written = beta * (part_of(inputs, PART_V, sizes.BLOCK_V) - tl.sum(tl.sum(state * k, 0), 1))
     state = tl.fma(tl.broadcast_to(written[None, :, None], state.shape), tl.broadcast_to(k, state.shape), state)
-    q = tl.reshape(_part(inputs, _Q, sizes.BLOCK_K), k.shape)
+    q = tl.reshape(part_of(inputs, PART_Q, sizes.BLOCK_K), k.shape)
     return tl.sum(tl.sum(state * q, 0), 1), tl.reshape(state, folded.shape)
 
 
@@ -140,8 +140,8 @@ def prefetch_states(
     for member in range(HEADS):
         head_ptr = pool.ptr + source * pool.line_stride + (first_head + member).to(tl.int64) * pool.head_stride
         prefetch(head_ptr + offsets, mask & is_line(batch, source))
-        part, _, channels, used = _head_inputs(sizes, first_head + member)
-        some = used & (part != _Z) & (channels % 16 == 0) & is_line(batch, line)
+        part, _, channels, used = head_inputs(sizes, first_head + member)
+        some = used & (part != PART_Z) & (channels % 16 == 0) & is_line(batch, line)
         prefetch(conv.weight_ptr + channels * conv.weight_stride, some)
         for past in tl.static_range(conv.width - 1):
             prefetch(
@@ -151,7 +151,7 @@ def prefetch_states(
 
 
 @triton.jit
-def _load_token(
+def load_token(
     qkvz: tl.tuple,
     batch: tl.tuple,
     gates: tl.tuple,
@@ -163,14 +163,14 @@ def _load_token(
 ) -> tuple[tl.tensor, ...]:
     """A packed token's row and whether it has one, and the head's inputs, beta and log decay."""
     row, found = row_of(batch, token, wanted)
-    _, columns, _, used = _head_inputs(sizes, head)
+    _, columns, _, used = head_inputs(sizes, head)
     x = tl.load(qkvz.ptr + row * qkvz.row_stride + columns * qkvz.column_stride, mask=used & found, other=0.0)
     beta, log_decay = load_gates(gates, sizes, head, row, found, PTX)
     return row, found, x, beta, log_decay
 
 
 @triton.jit
-def _load_head(
+def load_head(
     sizes: tl.tuple,
     conv: tl.tuple,
     pool: tl.tuple,
@@ -180,8 +180,8 @@ def _load_head(
     head: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
     """A value head's conv history, taps and bias, and its state."""
-    part, _, channels, used = _head_inputs(sizes, head)
-    filtered = used & (part != _Z)
+    part, _, channels, used = head_inputs(sizes, head)
+    filtered = used & (part != PART_Z)
     offsets, mask = folded_tile(pool, sizes, 1)
     state_ptr = pool.ptr + head.to(tl.int64) * pool.head_stride + source * pool.line_stride
     history_ptrs = history_ptr + channels * conv.channel_stride
@@ -265,20 +265,20 @@ def delta_update(
     history_ptr = conv.pool_ptr + line * conv.line_stride + first_column * conv.column_stride
     for member in range(heads):
         head = first_head + member
-        history, taps, bias, stored = _load_head(sizes, conv, pool, history_ptr, source, resumes, head)
-        ahead = _load_token(qkvz, batch, gates, sizes, head, start, live, PTX)
+        history, taps, bias, stored = load_head(sizes, conv, pool, history_ptr, source, resumes, head)
+        ahead = load_token(qkvz, batch, gates, sizes, head, start, live, PTX)
         state, head_ptr = stored.to(tl.float32), pool.ptr + head.to(tl.int64) * pool.head_stride
-        part, _, channels, used = _head_inputs(sizes, head)
-        filtered = used & (part != _Z)
-        owned = filtered & ((part == _V) | (head % sizes.group == sizes.group - 1))
+        part, _, channels, used = head_inputs(sizes, head)
+        filtered = used & (part != PART_Z)
+        owned = filtered & ((part == PART_V) | (head % sizes.group == sizes.group - 1))
         line_ptrs = conv.pool_ptr + line * conv.line_stride + channels * conv.channel_stride
         for token in range(length):
             row, found, loaded, beta, log_decay = ahead
-            ahead = _load_token(qkvz, batch, gates, sizes, head, start + token + 1, token + 1 < length, PTX)
+            ahead = load_token(qkvz, batch, gates, sizes, head, start + token + 1, token + 1 < length, PTX)
             x = loaded.to(tl.float32)
             inputs = tl.where(filtered, apply_filter(conv, history + (x,), taps, bias, PTX), x)
             window = history + (x if loaded.dtype == conv.pool_ptr.dtype.element_ty else as_stored(x, conv.pool_ptr),)
-            o, state = _step(state, _normalise_keys(inputs, sizes), beta, tl.exp(log_decay), sizes)
+            o, state = _step(state, normalise_keys(inputs, sizes), beta, tl.exp(log_decay), sizes)
             # Every thread must have read the old states before another overwrites them.
             tl.debug_barrier()
             if token == 0:
@@ -294,12 +294,12 @@ def delta_update(
                     copy_ptr = head_ptr + checkpoint_line * pool.line_stride
                     tl.store(copy_ptr + offsets, narrow(state, pool.ptr.dtype.element_ty), mask)
                     copy_ptrs = line_ptrs + (checkpoint_line - line) * conv.line_stride
-                    _store_window(conv, copy_ptrs, owned, window, token, length, False)
+                    store_window(conv, copy_ptrs, owned, window, token, length, False)
             state = as_stored(state, pool.ptr)
-            z = _part(inputs, _Z, sizes.BLOCK_V)
+            z = part_of(inputs, PART_Z, sizes.BLOCK_V)
             y = gated_norm(o, z, norm_weight, norm.eps, sizes.V, norm.silu_gate, PTX)
             store_head(out, sizes, head, row, found, y)
             if token == 0:
                 cluster_wait(CLUSTER, PTX)
-            _store_window(conv, line_ptrs, owned, window, token, length, drafts is not None)
+            store_window(conv, line_ptrs, owned, window, token, length, drafts is not None)
             history = window[1:]

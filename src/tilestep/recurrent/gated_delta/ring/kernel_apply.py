@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from tilestep._device.cache import prefetch
-from tilestep._device.indexing import load_index
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_wait_then_release
 from tilestep.recurrent.common.kernel_batch import update_bounds
@@ -15,7 +14,6 @@ from tilestep.recurrent.gated_delta.ring.kernel_ring import (
     corner,
     dot_halves,
     find_tokens,
-    fold,
     rebuild_chunk,
     split,
     store_chunk,
@@ -132,7 +130,7 @@ def delta_ring_apply(
         prefetch(corner(pool, line, head) + offsets, inside)
     oldest, count = find_tokens(ring, line, sequence, live)
     place, vectors = (line, head, oldest, count), _vectors(sizes, head, start, length)
-    folds = (count + length > ring.WINDOW) & (ring.cursors.ptr is not None)
+    folds = count + length > ring.WINDOW
     weighed = weigh_tokens(ring, sizes, *place)
     if AHEAD:
         chunks: tl.tuple = ()
@@ -160,11 +158,7 @@ def delta_ring_apply(
     tl.store(out_ptrs, narrow(y, out.ptr.dtype.element_ty), mask)
     update_ptrs = tile(ring.updates, line, head, (oldest + count + columns) % ring.ROWS, lanes)
     tl.store(update_ptrs, narrow(results, ring.updates.ptr.dtype.element_ty), (columns < length) & (lanes < sizes.V))
-    if ring.cursors.ptr is None:
-        if load_index(ring.flush.ptr, sequence, ring.flush.stride, live, 0) != 0:
-            tl.debug_barrier()  # The fold reads the row that was just stored.
-            fold(ring, pool, sizes, (line, head, oldest, count + 1))
-    elif AHEAD:
+    if AHEAD:
         if folds:
             for index in tl.static_range(len(chunks)):
                 store_chunk(pool, sizes, place, index * ring.CHUNK, chunks[index])

@@ -8,17 +8,15 @@ products of their keys. This kernel works those out, so the next one has only to
 import triton
 import triton.language as tl
 
-from tilestep._device.cache import prefetch
-from tilestep._device.indexing import load_index
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_wait_then_release
 from tilestep.recurrent.common.kernel_batch import history_column, update_bounds
 from tilestep.recurrent.conv.gpu.kernel_filter import apply_filter, fetch_bias, unzip, zip_columns
 from tilestep.recurrent.conv.gpu.kernel_rows import load_history, store_rows
-from tilestep.recurrent.gated_delta.gpu.kernel_steps import is_line, load_gates, open_sequence, row_of, value_column
+from tilestep.recurrent.gated_delta.gpu.kernel_steps import load_gates, open_sequence, row_of, value_column
 from tilestep.recurrent.gated_delta.gpu.kernel_update import prefetch_states
 from tilestep.recurrent.gated_delta.kernel_gates import as_stored, inverse_length
-from tilestep.recurrent.gated_delta.ring.kernel_ring import corner, find_tokens, split, tile
+from tilestep.recurrent.gated_delta.ring.kernel_ring import corner, find_tokens, prefetch_ring, split, tile
 
 
 @triton.jit
@@ -125,29 +123,6 @@ def _store_solved(
 
 
 @triton.jit
-def _prefetch_rows(pool: tl.tuple, line: tl.tensor, head: tl.tensor, mask: tl.tensor, ROWS: tl.constexpr) -> None:
-    """Ask L2 for the first four cache lines of each row of a head's ring."""
-    rows, lines = tl.arange(0, 128) // 4, tl.arange(0, 128) % 4
-    inside = (rows < ROWS) & (lines * 1024 < pool.v_stride * pool.ptr.dtype.element_ty.primitive_bitwidth)
-    row_ptrs = corner(pool, line, head) + rows.to(tl.int64) * pool.v_stride
-    prefetch(row_ptrs + lines * (1024 // pool.ptr.dtype.element_ty.primitive_bitwidth), mask & inside)
-
-
-@triton.jit
-def _prefetch_ring(ring: tl.tuple, sizes: tl.tuple, batch: tl.tuple, sequence: tl.tensor, key_head: tl.tensor) -> None:
-    """The line may not be written yet, and a wrong one does no harm."""
-    listed = (sequence >= 0) & (sequence < batch.num_seqs)
-    line = load_index(batch.state_indices.ptr, sequence, batch.state_indices.stride, listed, -1, True)
-    live = is_line(batch, line)
-    if ring.cursors.ptr is not None:
-        prefetch(ring.cursors.ptr + line * ring.cursors.row_stride, live)
-    _prefetch_rows(ring.keys, line, key_head, live, ring.ROWS)
-    for member in range(sizes.group):
-        _prefetch_rows(ring.updates, line, key_head * sizes.group + member, live, ring.ROWS)
-        _prefetch_rows(ring.log_decays, line, key_head * sizes.group + member, live, ring.ROWS)
-
-
-@triton.jit
 def delta_ring_prepare(
     qkvz: tl.tuple,
     sizes: tl.tuple,
@@ -175,7 +150,7 @@ def delta_ring_prepare(
     if PREFETCH:
         early = number - (batch.starts.ptr is not None)
         prefetch_states(sizes, conv, pool, batch, None, early, key_head * sizes.group, sizes.group)
-        _prefetch_ring(ring, sizes, batch, early, key_head)
+        prefetch_ring(ring, sizes, batch, early, key_head)
     pdl_wait_then_release(PDL)
     sequence, start, length, valid = update_bounds(
         batch.starts.ptr, batch.starts.stride, number, batch.num_seqs, batch.num_tokens, tl.full([], TOKENS, tl.int32)
@@ -203,11 +178,9 @@ def delta_ring_prepare(
             own_gates: tl.tuple = ()
             for token in tl.static_range(TOKENS):
                 own_gates += (load_gates(gates, sizes, head, rows[token][0], rows[token][1], PTX),)
-            total = tl.full([], 0.0, tl.float32)
-            if ring.cursors.ptr is not None:  # After a fold, the sums start again.
-                latest = ((oldest + count - 1) % ring.ROWS).to(tl.int64) * ring.log_decays.v_stride
-                goes_on = (count > 0) & (count + length <= ring.WINDOW)
-                total = tl.load(corner(ring.log_decays, line, head) + latest, goes_on, 0.0)
+            latest = ((oldest + count - 1) % ring.ROWS).to(tl.int64) * ring.log_decays.v_stride
+            goes_on = (count > 0) & (count + length <= ring.WINDOW)  # After a fold, the sums start again.
+            total = tl.load(corner(ring.log_decays, line, head) + latest, goes_on, 0.0)
             members += ((head, v_channel, v, v_past, own_gates, total),)
         unit_q, unit_k, pairs = _normalise(q, k, sizes.K, SUMS)
         tl.debug_barrier()  # Every thread must have read the old conv state before another overwrites it.

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from tilestep._device.cache import prefetch
 from tilestep._device.indexing import load_index
 from tilestep._device.math import dot_operand, narrow
+from tilestep.recurrent.gated_delta.gpu.kernel_steps import is_line
 
 
 @triton.jit
@@ -92,3 +94,26 @@ def fold(ring: tl.tuple, pool: tl.tuple, sizes: tl.tuple, place: tl.tuple) -> No
     weighed = weigh_tokens(ring, sizes, *place)
     for first in range(0, sizes.BLOCK_K, ring.CHUNK):
         store_chunk(pool, sizes, place, first, rebuild_chunk(ring, pool, sizes, place, weighed, first))
+
+
+@triton.jit
+def _prefetch_rows(pool: tl.tuple, line: tl.tensor, head: tl.tensor, mask: tl.tensor, ROWS: tl.constexpr) -> None:
+    """Ask L2 for the first four cache lines of each row of a head's ring."""
+    rows, lines = tl.arange(0, 128) // 4, tl.arange(0, 128) % 4
+    inside = (rows < ROWS) & (lines * 1024 < pool.v_stride * pool.ptr.dtype.element_ty.primitive_bitwidth)
+    row_ptrs = corner(pool, line, head) + rows.to(tl.int64) * pool.v_stride
+    prefetch(row_ptrs + lines * (1024 // pool.ptr.dtype.element_ty.primitive_bitwidth), mask & inside)
+
+
+@triton.jit
+def prefetch_ring(ring: tl.tuple, sizes: tl.tuple, batch: tl.tuple, sequence: tl.tensor, key_head: tl.tensor) -> None:
+    """The line may not be written yet, and a wrong one does no harm."""
+    listed = (sequence >= 0) & (sequence < batch.num_seqs)
+    line = load_index(batch.state_indices.ptr, sequence, batch.state_indices.stride, listed, -1, True)
+    live = is_line(batch, line)
+    if ring.cursors.ptr is not None:
+        prefetch(ring.cursors.ptr + line * ring.cursors.row_stride, live)
+    _prefetch_rows(ring.keys, line, key_head, live, ring.ROWS)
+    for member in range(sizes.group):
+        _prefetch_rows(ring.updates, line, key_head * sizes.group + member, live, ring.ROWS)
+        _prefetch_rows(ring.log_decays, line, key_head * sizes.group + member, live, ring.ROWS)

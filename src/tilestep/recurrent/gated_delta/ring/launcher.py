@@ -16,6 +16,7 @@ from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.gpu.operands import Matrix, Pool, bind, bind_batch, bind_pool, bind_sizes
 from tilestep.recurrent.gated_delta.ring.arguments import AcceptCall, FlushCall, UpdateCall
 from tilestep.recurrent.gated_delta.ring.kernel_apply import delta_ring_apply
+from tilestep.recurrent.gated_delta.ring.kernel_decode import delta_ring_decode
 from tilestep.recurrent.gated_delta.ring.kernel_prepare import delta_ring_prepare
 from tilestep.recurrent.gated_delta.ring.kernel_upkeep import delta_ring_accept, delta_ring_flush, delta_ring_reset
 from tilestep.recurrent.gated_delta.tiles import DeltaShape, RingTiles, block_of
@@ -40,13 +41,36 @@ class Ring(NamedTuple):
 
 
 def plan_update(call: UpdateCall, target: Target) -> Pipeline:
-    """Plan a step's two launches, and compile them for the other size class too."""
+    """Plan a step, and compile it for the other size class too."""
+    return (_plan_scheduled if call.cursors is None else _plan_with_cursors)(call, target)
+
+
+def _plan_scheduled(call: UpdateCall, target: Target) -> Pipeline:
+    heads, pipeline = call.weights._heads, Pipeline(target, call.qkvz.device)
+    shape = DeltaShape(heads, call.updates.element_size())
+    tiles, cluster = shape.ring_decode_tiles(target), shape.cluster(target)
+    args = {**bind(call.plain, target), "ring": _bind_ring(call, tiles.chunk, call.write_positions, call.flush)}
+    grid = (call.plain.batch.num_segments * heads.num_k_heads,)
+    for few in (False, True):
+        own = {
+            "PREFETCH": few and target.supports_pdl,
+            "LEAD": 0 if few or not target.has_ptx else tiles.lead,
+            "CLUSTER": cluster,
+        }
+        early, registers = Early(racing=_pointers(call.state_indices)), None if few else tiles.registers
+        options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": early, "registers": registers, "cluster": cluster}
+        pipeline.variants.append(Launch(delta_ring_decode, grid, args | own, tiles.warps, **options))
+    pipeline.add(pipeline.variants[bool(call.plain.batch.num_seqs * (heads.num_k_heads * cluster) <= target.cores)])
+    return pipeline
+
+
+def _plan_with_cursors(call: UpdateCall, target: Target) -> Pipeline:
     plain, heads, pipeline = call.plain, call.weights._heads, Pipeline(target, call.qkvz.device)
     tiles, tokens, places = _tiles(call, target), plain.longest, plain.num_tokens * heads.num_v_heads
     most = min(_SOLVED_AT_ONCE // tokens, 4)
     args = {
         **bind(plain, target),
-        "ring": _bind_ring(call, tiles, call.write_positions, call.flush),
+        "ring": _bind_ring(call, tiles.chunk),
         "accepted": _vector(call.num_accepted_elsewhere),
         "max_conv_accepted": max_accepted(call.conv_states, call.weights.conv_weight),
         "operands_ptr": pipeline.scratch(torch.bfloat16, places * (4 * block_of(heads.head_k_dim))),
@@ -78,7 +102,7 @@ def _apply(call: UpdateCall, target: Target, args: dict[str, Any], tiles: RingTi
     """Return the second launch. If the programs are `few`, each has a core's registers for its whole state."""
     heads = call.weights._heads
     ahead = few and block_of(heads.head_k_dim) * block_of(heads.head_v_dim) <= 128 * 128
-    indices = call.state_indices, call.query_start_loc, call.token_indices, call.write_positions, call.cursors
+    indices = call.state_indices, call.query_start_loc, call.token_indices, call.cursors
     # The first launch writes only rows of the ring that this one does not read before it waits.
     early = Early(
         inputs=_pointers(*indices, call.states, call.updates, call.out), racing=_pointers(call.keys, call.log_decays)
@@ -95,7 +119,7 @@ def plan_accept(call: AcceptCall, target: Target) -> Pipeline:
     blocks = 1 if call.query_start_loc is None else ceil_div(weights._heads.conv_dim, channels)
     args = {
         "conv": bind_conv(weights.conv_weight, None, call.conv_states, silu=True, pointer_to=own_pointer),
-        "ring": _bind_ring(call, _tiles(call, target)),
+        "ring": _bind_ring(call, _tiles(call, target).chunk),
         "batch": bind_batch(batch),
         "accepted": _vector(call.num_accepted_tokens),
         "max_query_len": batch.max_query_len,
@@ -112,7 +136,7 @@ def plan_flush(call: FlushCall, target: Target) -> Pipeline:
     args = {
         "sizes": bind_sizes(heads),
         "pool": bind_pool(call.states),
-        "ring": _bind_ring(call, tiles, call.write_positions),
+        "ring": _bind_ring(call, tiles.chunk, call.write_positions),
         "batch": bind_batch(batch),
         "PDL": target.supports_pdl,
     }
@@ -136,7 +160,7 @@ def _tiles(call: UpdateCall | AcceptCall | FlushCall, target: Target) -> RingTil
 
 def _bind_ring(
     call: UpdateCall | AcceptCall | FlushCall,
-    tiles: RingTiles,
+    chunk: int,
     positions: Tensor | None = None,
     flush: Tensor | None = None,
 ) -> Ring:
@@ -153,7 +177,7 @@ def _bind_ring(
         ROWS=Fixed(rows),
         WINDOW=Fixed(call.window),
         BLOCK=Fixed(block_of(rows if cursors is None else call.window)),
-        CHUNK=Fixed(min(tiles.chunk, block_of(call.weights._heads.head_k_dim))),
+        CHUNK=Fixed(min(chunk, block_of(call.weights._heads.head_k_dim))),
     )
 
 
