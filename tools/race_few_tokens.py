@@ -1,6 +1,7 @@
 """Race tiles and regimes for the kernels of a round with drafts, on a GPU. All variants first compile on every core.
 
-Each line has a case, its limit, and its variants from the fastest. A variant is checked before it is timed.
+Each line has a case, its limit, and its variants from the fastest, with vLLM's own ring where it is installed.
+A variant is checked before it is timed.
 """
 
 import argparse
@@ -12,13 +13,14 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, product
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from tilestep._runtime.plans import forget_plans
+from tilestep.formats.matmul.moe_tiles import MatvecLimits
 from tilestep.harness.cases import Case
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import grid
@@ -29,36 +31,58 @@ from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.measure.timing import time_calls
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-FP8_FORMATS = ("fp8_block", "fp8_block_w8a16")
+MOE, RING = "moe.tiles", "recurrent.gated_delta.tiles"
 
 
 class Variant(NamedTuple):
     case: Case
     chooser: str  # The module whose `tuned_or` picks the tiles.
     tiles: dict[str, int]
-    matvec_tokens: int = 4  # The most tokens that the MoE's matrix-vector kernels take.
+    patch: tuple[str, Any] | None = None  # A name under `tilestep` and another value for it, to take another regime.
+
+    def __str__(self) -> str:
+        words = [f"{name}={value}" for name, value in self.tiles.items()]
+        return " ".join([*words, f"other {self.patch[0].rpartition('.')[2]}"] if self.patch else words) or "as it is"
+
+
+def rings() -> Iterator[Variant]:
+    for batch, drafts in product((1, 4, 32, 128), (0, 3)):
+        verify = grid(warps=(4,), chunk=(32,), registers=(128, 168))
+        for tiles in [{}, *(verify if drafts else grid(warps=(4,), registers=(255,)))]:
+            yield Variant(delta.ring(delta.QWEN, batch, drafts), RING, tiles)
+
+
+def blocks() -> Iterator[Variant]:
+    matvec = "formats.fp8.Fp8Block.matvec_limits", MatvecLimits()
+    fused, plain_tiles = ("moe.launcher.DECODE_TOKENS", 16), ("formats.fp8._SMALL_MATRIX", 0)
+    for case in FAMILIES["block"].benchmarks(True, False):
+        is_small_fp8 = (case.format, case.hidden) == ("fp8_block", 2048)
+        others = {4: [matvec, plain_tiles] * is_small_fp8, 16: [fused]}.get(case.tokens)
+        if others:
+            yield from (Variant(case, MOE, {}, patch) for patch in (None, *others))
+    for count, each in ((1, 2), (1, 4), (2, 4), (4, 4)):
+        case = MoeCase(f"experts, {count} x {each}", count * each, 2048, 512, 256, 8, format="fp8_block", run_of=each)
+        yield from (Variant(case, MOE, {}, patch) for patch in (None, plain_tiles))
+
+
+def projections() -> Iterator[Variant]:
+    tiled = "linear.gpu.launcher._few_tokens_sizes", _no_sizes
+    for format, tokens in product(("fp8_block", "fp8"), (4, 16)):
+        for hidden, heads in ((2048, delta.QWEN), (4096, (2, 8, 128, 128))):
+            case = around_delta_rule(hidden, heads, format, tokens)[1]
+            case = replace(case, label=f"{case.label}, into {hidden}")
+            yield from (Variant(case, "linear.tiles", {}, patch) for patch in (None, tiled))
+    for tokens in (1, 4, 16, 32):
+        for tiles in grid(block_n=(64, 128), stages=(3,)):
+            yield Variant(HeadCase(f"draft head, {tokens}", tokens, 2048, 248320), "linear.shortlist.launcher", tiles)
+
+
+def _no_sizes(*arguments: Any) -> tuple[int, ...]:
+    return ()
 
 
 def variants() -> Iterator[Variant]:
-    rings = grid(warps=(4,), chunk=(32,), stages=(1, 2, 3), registers=(128, 168))
-    rings += grid(warps=(8,), chunk=(32, 64), stages=(2,), registers=(80, 128))
-    for batch in ((1,), (32,), (128,), (1, 3), (4, 3), (32, 3)):
-        for tiles in rings if batch[0] > 4 else grid(chunk=(32, 64, 128)):
-            yield Variant(delta.ring(delta.QWEN, *batch), "recurrent.gated_delta.tiles", tiles)
-    for tokens in (1, 32):
-        for tiles in grid(block_n=(64, 128), block_k_bytes=(128, 256), stages=(3, 4)):
-            yield Variant(HeadCase(f"draft head, {tokens}", tokens, 2048, 248320), "linear.shortlist.launcher", tiles)
-    experts = [{}, *grid(up_block_n=(32, 64), up_stages=(4, 6), down_block_n=(64, 128))]
-    for format in FP8_FORMATS:
-        for count, each in ((1, 2), (1, 4), (4, 1), (4, 4)):
-            case = MoeCase(
-                f"experts {format}, {count} x {each}", count * each, 2048, 512, 256, 8, format=format, run_of=each
-            )
-            yield from (Variant(case, "moe.tiles", tiles, matvec_tokens=1) for tiles in experts)
-            yield Variant(case, "moe.tiles", {})
-        for case in around_delta_rule(2048, delta.QWEN, format, 4):
-            for tiles in [{}, *grid(block_n=(16, 32), splits=(1,), stages=(4, 8))]:
-                yield Variant(case, "linear.tiles", tiles)
+    return chain(rings(), blocks(), projections())
 
 
 def chosen(variant: Variant) -> ExitStack:
@@ -68,7 +92,8 @@ def chosen(variant: Variant) -> ExitStack:
     forget_plans()
     patches = ExitStack()
     patches.enter_context(mock.patch(f"tilestep.{variant.chooser}.tuned_or", tuned_or))
-    patches.enter_context(mock.patch("tilestep.moe.matvec.tiles.MAX_TOKENS", variant.matvec_tokens))
+    if variant.patch:
+        patches.enter_context(mock.patch(f"tilestep.{variant.patch[0]}", variant.patch[1]))
     return patches
 
 
@@ -96,14 +121,15 @@ def main() -> None:
     for case, group in groupby(zip(listed, faults, strict=True), lambda pair: pair[0].case):
         comparison, times = FAMILIES[case.family].compare(case, case.timed_arguments(DEVICE)), []
         for variant, fault in group:
-            name = (
-                " ".join([*map(str, variant.tiles.values()), *["tiled"] * (variant.matvec_tokens == 1)]) or "as it is"
-            )
             if fault:
-                print(f"{case.label}: {name}: {fault}")
+                print(f"{case.label}: {variant}: {fault}")
                 continue
             with chosen(variant):
-                times.append((time_calls([partial(case.run, given) for given in comparison.rotation], DEVICE), name))
+                times.append(
+                    (time_calls([partial(case.run, given) for given in comparison.rotation], DEVICE), str(variant))
+                )
+        for peer in comparison.baselines if case.family == "delta" else ():
+            times.append((time_calls([peer.bind(given) for given in comparison.rotation], DEVICE), peer.name))
         limit = min(time_calls(calls, DEVICE) for calls in comparison.rooflines)
         print(
             case.label,

@@ -11,8 +11,9 @@ CASE = HeadCase("", 24, 256, 600, torch.float32, rivals=4)
 
 
 def head_and_x(where, seed=0):
-    given = CASE.arguments(where.device, where.backend, seed)
-    return ShortlistHead(given["weight"], given["codes"], given["scales"]), given["x"]
+    """The margins miss about one such token in 5,000, so every device gets the same ones."""
+    given = CASE.arguments(CPU, seed=seed)
+    return ShortlistHead.quantize(given["weight"].to(where.device)), given["x"].to(where.device)
 
 
 def exact_picks(x, weight):

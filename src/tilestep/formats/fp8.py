@@ -81,12 +81,9 @@ class Fp8Block(WeightFormat):
             if not whole_blocks:
                 return replace(tiles, block_m=64)
             return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1, group_m=8)
-        if target.is_large and shape.intermediate > BLOCK_SIDE and shape.hidden * shape.intermediate <= _SMALL_MATRIX:
-            # Drafts share so many experts that even 16 tokens are bound by latency.
-            if shape.tokens in (2, 4):
-                return replace(tiles, block_m=8, up_stages=6)
-            if shape.tokens == 16:
-                return replace(tiles, prefetch_steps=3, max_halvings=0).with_matmuls(up, up)
+        is_small = shape.intermediate > BLOCK_SIDE and shape.hidden * shape.intermediate <= _SMALL_MATRIX
+        if shape.tokens == 4 and is_small and target.is_large:  # Few programs must keep the memory busy.
+            return replace(tiles, block_m=8, up_stages=6)
         if tiles.prefetch_steps:
             return tiles
         if shape.is_large:

@@ -6,9 +6,10 @@ from tilestep._core.intmath import floor_pow2, next_pow2
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
+from tilestep.formats.base import WeightFormat
 
 BLOCK_TOKENS = (16, 32, 64)  # A batch takes the first that holds it, or several of the last.
-FEW_TOKENS = (4, 8, 16)  # The sizes of `linear_few_tokens`.
+FEW_TOKENS = (4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,13 @@ class LinearShape:
     def key(self, target: Target) -> TunedKey:
         return TunedKey.of(target.name, "linear-matvec" if self.tokens == 1 else "linear", self)
 
-    def fits_registers(self, target: Target) -> bool:
-        """Whether all of an FP8 matrix can wait in a large GPU's registers, with 16 whole rows in each program."""
+    def few_tokens_sizes(self, format: WeightFormat, target: Target) -> tuple[int, ...]:
+        """The sizes of `linear_few_tokens`, for an FP8 matrix that fits a large GPU's registers."""
         width = next_pow2(self.inputs)
         fits = 256 <= width <= 4096 and self.outputs * width <= target.cores * 2**16
-        return fits and self.bits == 8 and target.is_large
+        if not (fits and format.has_matvec and self.bits == 8 and target.is_large):
+            return ()
+        return FEW_TOKENS if format.max_block_k else FEW_TOKENS[:-1]  # Tiles are faster where no step has a scale.
 
     def matvec_tiles(self, target: Target) -> MatvecTiles:
         """Choose tiles in which a thread has 16 inputs and up to 32 registers of weights, and each core has work."""

@@ -23,7 +23,7 @@ from tilestep.linear.arguments import LinearCall
 from tilestep.linear.gpu.kernel_norm import linear_norm
 from tilestep.linear.gpu.kernel_project import linear_few_tokens, linear_matmul, linear_matmul_sum, linear_matvec
 from tilestep.linear.projection import Projection
-from tilestep.linear.tiles import BLOCK_TOKENS, FEW_TOKENS, LinearShape, norm_warps, suits_matvec
+from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, norm_warps, suits_matvec
 
 _SPLIT_UNIT = 256  # A split has a multiple of this many inputs, and so whole blocks of scales.
 _SUM_BLOCK = 512
@@ -89,9 +89,8 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
     if all(projection._format.has_matvec for projection, _ in pairs):
         if suits_matvec(exact(call.x.shape[1])):
             pipelines[1].add(_matvec_launch(call, pairs, target))
-        if _suits_few_tokens(call, pairs, target):
-            for size in FEW_TOKENS:
-                pipelines[size].add(_few_tokens_launch(call, *pairs[0], size, target))
+        for size in _few_tokens_sizes(call, pairs, target):
+            pipelines[size].add(_few_tokens_launch(call, *pairs[0], size, target))
     for size in BLOCK_TOKENS:
         if size not in pipelines:
             _add_matmul(pipelines[size], call, pairs, size)
@@ -125,9 +124,10 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
     return Launch(linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
 
 
-def _suits_few_tokens(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> bool:
-    alone = len(pairs) == 1 and call.residual is None and call.norm_weight is None
-    return alone and call.x.element_size() == 2 and _shape_of(pairs[0][0], 1).fits_registers(target)
+def _few_tokens_sizes(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Sequence[int]:
+    if len(pairs) > 1 or call.residual is not None or call.norm_weight is not None or call.x.element_size() > 2:
+        return ()
+    return _shape_of(pairs[0][0], 1).few_tokens_sizes(pairs[0][0]._format, target)
 
 
 def _few_tokens_launch(call: LinearCall, projection: Projection, out: Tensor, block_m: int, target: Target) -> Launch:

@@ -46,7 +46,7 @@ def score_key(hidden: int, block_m: int, target: Target) -> TunedKey:
 def score_tiles(hidden: int, block_m: int, target: Target) -> ScoreTiles:
     """Choose tiles of which two programs fit a core."""
     return tuned_or(
-        ScoreTiles(128, 128, 4, 4 if target.shared_bytes > 150_000 else 2), score_key(hidden, block_m, target)
+        ScoreTiles(128, 128, 4, 3 if target.shared_bytes > 150_000 else 2), score_key(hidden, block_m, target)
     )
 
 

@@ -36,14 +36,6 @@ class RingTiles(Tiles):
     registers: int = tile_field(32, 255, power_of_two=False)  # The most that a thread may have in a large batch.
 
 
-@dataclass(frozen=True)
-class RingDecodeTiles(Tiles):
-    warps: int = tile_field(1, 16)
-    chunk: int = tile_field(16, 256)  # The columns of a state that a program folds at a time.
-    registers: int = tile_field(32, 255, power_of_two=False)  # The most that a thread may have in a large batch.
-    lead: int = tile_field(0, 1024, power_of_two=False)  # How many sequences ahead a large batch's states are fetched.
-
-
 def block_of(size: int) -> int:
     """The side of a tile that holds a head. `tl.dot` takes none under 16."""
     return max(next_pow2(size), 16)
@@ -92,16 +84,15 @@ class DeltaShape:
         elements = block_of(self.heads.head_k_dim) * block_of(self.heads.head_v_dim)
         return min(max(elements // (64 * target.warp_size), 1), 16)
 
-    def ring_decode_tiles(self, target: Target) -> RingDecodeTiles:
-        """Choose the update's warps, and fetch as many states ahead as the cores hold. `itemsize` is the ring's."""
-        lead = max(2 * target.cores // self.heads.num_v_heads, 1)
-        default = RingDecodeTiles(self._warps_for_a_state(target), 64, 128, lead)
-        return tuned_or(default, self.key("ring-decode", target))
+    def ring_decode_tiles(self, target: Target) -> UpdateTiles:
+        """Choose as for the update. Here `itemsize` is that of the ring."""
+        return tuned_or(UpdateTiles(self._warps_for_a_state(target), 128), self.key("ring-decode", target))
 
     def ring_tiles(self, target: Target) -> RingTiles:
         """Choose warps so that a thread holds 32 numbers of a chunk. Here `itemsize` is that of the ring."""
-        warps = max(block_of(self.heads.head_v_dim) // target.warp_size, 1)
-        return tuned_or(RingTiles(warps, 32, 2, 128), self.key("ring", target))
+        warps = min(max(2 * block_of(self.heads.head_v_dim) // target.warp_size, 1), 16)
+        default = RingTiles(warps, 64, 2, 128) if target.is_large else RingTiles(max(warps // 2, 1), 32, 2, 168)
+        return tuned_or(default, self.key("ring", target))
 
     def scan_rows(self, size: str, target: Target) -> int:
         """The rows of a state that one program of the scan has."""

@@ -13,7 +13,6 @@ from tilestep.recurrent.gated_delta.tiles import SIZES, DeltaShape
 _PROMPT_TOKENS = 1024
 _THREADS = [*grid(warps=(2, 4, 8), registers=(128, 168, 255)), *grid(warps=(16,), registers=(64, 128))]
 _RING_ROUNDS = [grid(warps=(4, 8), chunk=(16, 32, 64), stages=(1, 2, 3)), grid(registers=(96, 128, 168, 255))]
-_DECODE_ROUNDS = [_THREADS, grid(lead=(0, 4, 8, 16, 32))]
 
 
 def searches(sizes: TuneSizes, target: Target) -> list[Search]:
@@ -25,7 +24,7 @@ def searches(sizes: TuneSizes, target: Target) -> list[Search]:
     pool = DeltaShape(shape.heads, verify.state_dtype.itemsize)
     found.append(Search(verify, pool.key("ring", target), pool.ring_tiles(target), _RING_ROUNDS))
     scheduled = replace(ring(sizes.heads, 64), width=sizes.width, dtype=sizes.dtype)
-    found.append(Search(scheduled, pool.key("ring-decode", target), pool.ring_decode_tiles(target), _DECODE_ROUNDS))
+    found.append(Search(scheduled, pool.key("ring-decode", target), pool.ring_decode_tiles(target), [_THREADS]))
     for size, count in zip(SIZES, (1, 4 * (shape.most_few_sequences(target) + 1)), strict=True):
         if size == "many" or shape.most_few_sequences(target):
             case = replace(

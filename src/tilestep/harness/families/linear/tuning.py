@@ -8,7 +8,7 @@ from tilestep._runtime.target import Target
 from tilestep.formats import format_with_key
 from tilestep.harness.families.base import Search, TuneSizes, grid
 from tilestep.harness.families.linear.tables import around_delta_rule
-from tilestep.linear.tiles import BLOCK_TOKENS, FEW_TOKENS, LinearShape, block_tokens, suits_matvec
+from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, block_tokens, suits_matvec
 
 _MATVEC = [grid(weight_bytes=(8192, 16384, 32768, 65536), warps=(4, 8))]
 _MATMUL = [
@@ -28,7 +28,7 @@ def searches(sizes: TuneSizes, target: Target) -> list[Search]:
         for case in around_delta_rule(sizes.hidden, sizes.heads, format.key, tokens):
             alone = tokens == 1 and format.has_matvec and suits_matvec(case.hidden)
             shape = LinearShape(case.projections[0][0], case.hidden, bits, 1 if alone else block_tokens(tokens))
-            if 1 < tokens <= FEW_TOKENS[-1] and format.has_matvec and not case.normed and shape.fits_registers(target):
+            if not case.normed and 1 < tokens <= max(shape.few_tokens_sizes(format, target), default=0):
                 continue  # Its kernel has no tiles to choose.
             tiles, rounds = (shape.matvec_tiles(target), _MATVEC) if alone else (shape.matmul_tiles(target), _MATMUL)
             found[shape] = Search(replace(case, dtype=sizes.dtype), shape.key(target), tiles, rounds)

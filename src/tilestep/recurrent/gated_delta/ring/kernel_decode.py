@@ -88,16 +88,11 @@ def delta_ring_decode(
     ring: tl.tuple,
     batch: tl.tuple,
     PREFETCH: tl.constexpr,
-    LEAD: tl.constexpr,
     CLUSTER: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Run the conv, the recurrence and the norm, with the programs and clusters of `delta_update`.
-
-    Few programs fit a core, and they load nothing while they compute. So each asks L2 for the state that it would
-    have in the sequence LEAD places later.
-    """
+    """Run the conv, the recurrence and the norm, with the programs and clusters of `delta_update`."""
     heads: tl.constexpr = sizes.group // CLUSTER
     cluster, rank = place_in_cluster(CLUSTER, PTX)
     key_head, sequence = cluster % sizes.k_heads, cluster // sizes.k_heads
@@ -109,8 +104,6 @@ def delta_ring_decode(
     line, live, resumes = open_sequence(batch, None, sequence, sequence, valid, True)
     oldest, count = find_tokens(ring, line, sequence, valid)
     flushes = load_index(ring.flush.ptr, sequence, ring.flush.stride, valid, 0) != 0
-    if LEAD > 0:
-        prefetch_states(sizes, conv, pool, batch, None, sequence + LEAD, first_head, heads)
     if not live:
         own_row, has_row = row_of(batch, sequence, valid)
         for member in range(heads):

@@ -22,6 +22,7 @@ from tilestep.recurrent.gated_delta.ring.kernel_upkeep import delta_ring_accept,
 from tilestep.recurrent.gated_delta.tiles import DeltaShape, RingTiles, block_of
 
 _ACCEPT_CHANNELS = 1024
+_FOLDED_AT_ONCE = 64  # The columns of a state, in a step of one launch.
 _SOLVED_AT_ONCE = 16  # Tokens times value heads. More would not fit a thread's registers.
 
 
@@ -49,14 +50,10 @@ def _plan_scheduled(call: UpdateCall, target: Target) -> Pipeline:
     heads, pipeline = call.weights._heads, Pipeline(target, call.qkvz.device)
     shape = DeltaShape(heads, call.updates.element_size())
     tiles, cluster = shape.ring_decode_tiles(target), shape.cluster(target)
-    args = {**bind(call.plain, target), "ring": _bind_ring(call, tiles.chunk, call.write_positions, call.flush)}
+    args = {**bind(call.plain, target), "ring": _bind_ring(call, _FOLDED_AT_ONCE, call.write_positions, call.flush)}
     grid = (call.plain.batch.num_segments * heads.num_k_heads,)
     for few in (False, True):
-        own = {
-            "PREFETCH": few and target.supports_pdl,
-            "LEAD": 0 if few or not target.has_ptx else tiles.lead,
-            "CLUSTER": cluster,
-        }
+        own = {"PREFETCH": few and target.supports_pdl, "CLUSTER": cluster}
         early, registers = Early(racing=_pointers(call.state_indices)), None if few else tiles.registers
         options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": early, "registers": registers, "cluster": cluster}
         pipeline.variants.append(Launch(delta_ring_decode, grid, args | own, tiles.warps, **options))
