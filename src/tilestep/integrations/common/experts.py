@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilestep.integrations.common.layers import ExpertsLayer
 from tilestep.integrations.common.policy import Policy
+from tilestep.integrations.common.rehearsal import is_rehearsing
 from tilestep.moe.api import fused_moe
 from tilestep.moe.block.api import moe_block
 from tilestep.moe.warmup import plan_size_classes
@@ -41,7 +42,7 @@ class Experts:
         return self._run(moe_block, weights, x=x, padding_mask=padding_mask)
 
     def _run(self, operator: Callable[..., Tensor], weights: dict[str, Any], **batch: Tensor | None) -> Tensor:
-        if not torch.compiler.is_compiling() and operator not in self._planned:
+        if not torch.compiler.is_compiling() and operator not in self._planned and not is_rehearsing():
             plan_size_classes(partial(operator, **weights, **self.options), self._max_tokens, **batch, out=batch["x"])
             self._planned.add(operator)
-        return operator(**batch, **weights, **self.options)
+        return operator(**batch, **{**self.options, **weights})

@@ -10,6 +10,7 @@ from torch import Tensor
 from tilestep._runtime.operator import planning
 from tilestep.integrations.common.layers import MixerLayer
 from tilestep.integrations.common.policy import Policy
+from tilestep.integrations.common.rehearsal import is_rehearsing
 from tilestep.recurrent.gated_delta.api import gated_delta_fn, gated_delta_update
 from tilestep.recurrent.gated_delta.ring.api import gated_delta_ring_update
 from tilestep.recurrent.gated_delta.ring.state_ring import StateRing
@@ -51,6 +52,8 @@ class Mixer:
     ) -> None:
         """Take the loaded weights, and compile every kind of step for pools with these strides."""
         self._weights = weights
+        if is_rehearsing():
+            return
         prefill, tokens = Form(is_update=False, packed=True), 0 if ring is None else 1 + drafts
         forms = [prefill, Form(is_update=True, packed=False, ring_tokens=0 if drafts else tokens)]
         if drafts:

@@ -70,9 +70,10 @@ def preserved(tensors: Sequence[Tensor]) -> Iterator[None]:
             tensor.copy_(values)
 
 
-def noise(*shape: int, like: Tensor) -> Tensor:
+def noise(*shape: int, like: Tensor, seed: int = 0) -> Tensor:
     """Normal values in the dtype and on the device of `like`. The engine's own random stream does not move."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu").to(like)
+    random = torch.Generator(like.device if like.is_cuda else "cpu").manual_seed(sum(shape) + seed * 2**20)
+    return torch.randn(shape, generator=random, device=random.device).to(like)
 
 
 def _error_of(trial: Trial) -> float:

@@ -1,5 +1,6 @@
 """A site is a place in a decoder layer where a norm, some projections, or both are one call of our operator."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -102,6 +103,12 @@ class Site:
             normed, total = self.norm(x, residual)
             return self._run(normed, None, None)[0], total
         return self._run(x, residual, self.norm)
+
+    def run_alone(self, x: Tensor, residual: Tensor, ours: bool, **options: Any) -> Results:
+        """Our side or the engine's, without a norm that would wait for other ranks. `options` go to our operators."""
+        norm, site = None if self.norm is None or self.norm.sums_ranks else self.norm, copy.copy(self)
+        site._options = {**self._options, **options}
+        return (site._run if ours else site._run_the_engines)(x, None if norm is None else residual, norm)
 
     def _run(self, x: Tensor, residual: Tensor | None, norm: Norm | None) -> Results:
         if self.linears and self._projects(len(x)):

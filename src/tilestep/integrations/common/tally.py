@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.rehearsal import is_rehearsing
 
 _SIZES = re.compile(r"\b\d+\b")
 
@@ -31,23 +32,30 @@ class Tally:
         self.served.update(dict.fromkeys(operators, 0))
 
     def serve(self, operator: str) -> None:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or is_rehearsing():
             return
         if self._logger and not self.served[operator]:
             self._logger.info("tilestep is serving %s", operator)
         self.served[operator] += 1
 
     def hand_back(self, operator: str, reason: str, level: int = logging.WARNING) -> None:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or is_rehearsing():
             return
         # Reasons that differ only in their sizes are one reason, or every new batch would add a line to the log.
-        reason = self._first_wordings.setdefault(_SIZES.sub("#", reason), reason)
+        self._count(operator, self._first_wordings.setdefault(_SIZES.sub("#", reason), reason), level)
+
+    def _count(self, operator: str, reason: str, level: int) -> None:
         reasons = self._reasons.setdefault(operator, Counter())
         self.watch(operator)
         if self._logger and reason not in reasons:
             self._logger.log(level, "tilestep leaves %s to %s: %s", operator, self.engine, reason)
         reasons[reason] += 1
         self.handed_back[reason] += 1
+
+    def take_back(self, operator: str, reason: str) -> None:
+        """Hand back a layer that was counted as served. The caller has logged why."""
+        self.served[operator] -= 1
+        self._count(operator, reason, logging.DEBUG)
 
     def attempt(self, operator: str, ours: Callable[[], Any], level: int = logging.WARNING) -> Any:
         """Return what `ours` returns, or None if it raises Unsupported and the engine must serve the call itself."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.layers import ConvLayer
 from tilestep.integrations.common.patches import Patches
+from tilestep.integrations.common.rehearsal import is_rehearsing
 from tilestep.integrations.common.symbols import Symbol
 from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.counting import tally
@@ -18,47 +19,74 @@ from tilestep.recurrent.conv import api
 
 Function = Callable[..., Tensor]
 
-_PREFILL, _UPDATE = "causal_conv1d_fn", "causal_conv1d_update"
+LAYERS, PREFILL, UPDATE = "conv_layers", "causal_conv1d_fn", "causal_conv1d_update"
 _PAD_SLOT = -1
 _NULL_BLOCK = 0
 # The CPU functions take any keyword. These are the ones that the adapters can follow or safely ignore.
 _HARMLESS = frozenset({"metadata", "validate_data", "null_block_id", "max_query_len"})
 
+sides: dict[str, tuple[Function, Function]] = {}  # For each operator, our function and vLLM's.
+refusals: list[str] = []  # A call does not say which layer makes it, so one layer's failure hands them all back.
+
 
 def install(settings: Settings, patches: Patches) -> None:
     """Replace vLLM's functions."""
-    tally.watch("conv_layers", _PREFILL, _UPDATE)
+    tally.watch(LAYERS, PREFILL, UPDATE)
+    patches.callback(sides.clear)
+    patches.callback(refusals.clear)
     if describe.policy("conv", settings).refusal(ConvLayer()):
         return
     if symbols.PLATFORM.get().is_cpu():
-        _replace(patches, _PREFILL, partial(prefill, settings.backend, False), *symbols.CPU_CONV_PREFILLS)
-        _replace(patches, _UPDATE, partial(_cpu_update, settings.backend), *symbols.CPU_CONV_UPDATES)
+        _replace(patches, PREFILL, partial(prefill, settings.backend, False), *symbols.CPU_CONV_PREFILLS)
+        _replace(patches, UPDATE, partial(_cpu_update, settings.backend), *symbols.CPU_CONV_UPDATES)
     else:
-        _replace(patches, _PREFILL, partial(prefill, settings.backend, True), symbols.CONV_PREFILL)
-        _replace(patches, _UPDATE, partial(gpu_update, settings.backend), symbols.CONV_UPDATE)
+        _replace(patches, PREFILL, partial(prefill, settings.backend, True), symbols.CONV_PREFILL)
+        _replace(patches, UPDATE, partial(gpu_update, settings.backend), symbols.CONV_UPDATE)
 
 
 def _replace(patches: Patches, operator: str, ours: Function, *names: Symbol) -> None:
     """Make each of these functions call `ours`. A call that we refuse goes to the first of them, untouched."""
     functions = [name.get() for name in names if name.exists]
     stock = functions[0]
+    sides[operator] = ours, stock
     for function in functions:
 
         @wraps(function)
         def adapter(*arguments: Any, **keywords: Any) -> Tensor:
+            if refusals or is_rehearsing():  # In a rehearsal, only vLLM's side of a layer comes here.
+                return stock(*arguments, **keywords)
             result = tally.attempt(operator, lambda: ours(*arguments, **keywords))
             return stock(*arguments, **keywords) if result is None else result
 
         patches.rebind(function, adapter)
 
 
+def callers(layers: Iterable[Any]) -> list[Any]:
+    """The layers that have a conv which the `gdn` part does not run."""
+    mambas = (layer for layer in layers if isinstance(layer, symbols.MAMBA_LAYER.get()))
+    return [layer for layer in mambas if convs_of(layer) and not hasattr(layer, "_tilestep")]
+
+
+def convs_of(layer: Any) -> list[Any]:
+    return [child for name, child in layer.named_children() if "conv" in name]
+
+
 def count_layers(layers: Iterable[Any], settings: Settings) -> None:
-    """Count the layers that have a conv which the `gdn` part does not run. This part is not asked about each."""
-    policy = describe.policy("conv", settings)
-    for layer in layers:
-        has_conv = isinstance(layer, symbols.MAMBA_LAYER.get()) and any("conv" in n for n, _ in layer.named_children())
-        if has_conv and not hasattr(layer, "_tilestep"):
-            tally.attempt("conv_layers", partial(policy.require, ConvLayer()), logging.INFO)
+    """This part is not asked about each layer."""
+    refusal = describe.policy("conv", settings).refusal(ConvLayer()) or next(iter(refusals), None)
+    for _ in callers(layers):
+        if refusal:
+            tally.hand_back(LAYERS, refusal, logging.INFO)
+        else:
+            tally.serve(LAYERS)
+
+
+def launch_plan(starts: Tensor) -> dict[str, Any]:
+    """The fields of a prefill's metadata that vLLM's GPU conv reads."""
+    if not starts.is_cuda:
+        return {}
+    plan = symbols.PLAN_CONV.get()(starts.cpu(), device=starts.device)
+    return dict(zip(("nums_dict", "batch_ptr", "token_chunk_offset_ptr"), plan, strict=True))
 
 
 def _head(tensor: Tensor | None, length: int) -> Any:

@@ -38,6 +38,18 @@ def format_of(linear: Any, what: str) -> WeightFormat:
     return Fp8Block.of(linear.weight_block_size) if name == "fp8_block" else FORMATS[name]
 
 
+def has_static_inputs(linear: Any) -> bool:
+    """Whether vLLM quantises its inputs with a scale from the checkpoint, which would clip made-up ones."""
+    return getattr(linear, "input_scale", None) is not None
+
+
+def release(*modules: Any) -> None:
+    """On a CPU, let vLLM pack the weights that we have kept it from packing, as we will not read them again."""
+    for module in modules if symbols.PLATFORM.get().is_cpu() else ():
+        if vars(module).pop("_cpu_skip_gemm_dispatch", False) and hasattr(module, "weight") and is_float_linear(module):
+            module.quant_method.process_weights_after_loading(module)
+
+
 def weight_of(linear: Any) -> Tensor:
     """[outputs, inputs]. Raises Unsupported for a weight that vLLM has padded."""
     weight = linear.weight if linear.weight.stride(-1) == 1 else linear.weight.t()

@@ -12,12 +12,16 @@ from tilestep._runtime.tuned import active_table
 from tilestep.integrations.common.counts_socket import publish
 from tilestep.integrations.common.patches import Patches, SymbolMismatch
 from tilestep.integrations.common.summary import summarize
-from tilestep.integrations.vllm import conv, draft, loading, slots, symbols
+from tilestep.integrations.vllm import conv, draft, loading, proving, slots, symbols
+from tilestep.integrations.vllm.conv_contest import ConvContest, served_convs
 from tilestep.integrations.vllm.counting import counts, logger, tally
 from tilestep.integrations.vllm.gdn import hooks as gdn
+from tilestep.integrations.vllm.gdn.contest import MixerContest
 from tilestep.integrations.vllm.layer import hooks as layer
+from tilestep.integrations.vllm.layer.contest import DecoderContest
 from tilestep.integrations.vllm.moe import hooks as moe
 from tilestep.integrations.vllm.moe import kernel_layout
+from tilestep.integrations.vllm.moe.block_contest import BlockContest
 from tilestep.integrations.vllm.releases import SUPPORTED, describe_supported, installed_version, is_supported
 from tilestep.integrations.vllm.settings import Settings, read_settings
 from tilestep.integrations.vllm_ascend import worker as ascend
@@ -140,7 +144,7 @@ def _register_variables(settings: Settings) -> None:
     variables = symbols.VARIABLES.get()
     for name in [name for name in os.environ if name.startswith("TILESTEP_")]:
         variables[name] = lambda name=name: os.environ.get(name)
-    variables["TILESTEP_VLLM"] = lambda: f"{__version__} {sorted(_on)} {settings}"
+    variables["TILESTEP_VLLM"] = lambda: f"{__version__} {sorted(_on)} {settings} {sorted(proving.handed_back)}"
 
 
 def _allow_the_rust_front_end() -> None:
@@ -178,7 +182,11 @@ def start_worker() -> None:
     @wraps(stock)
     def load_model(self: Any, *, load_dummy_weights: bool = False) -> None:
         before = counts()
-        stock(self, load_dummy_weights=load_dummy_weights)
+        with proving.loading(self, settings) as prover:
+            stock(self, load_dummy_weights=load_dummy_weights)
+            loading.finish()
+            if prover is not None:
+                _prove_loaded_layers(prover, self.vllm_config)
         count_loaded_layers(self.vllm_config)
         logger.log(*summarize(tally, before, installed_version(), _on.keys(), _off, settings.named))
         publish(f"vLLM worker of rank {self.rank}", counts, logger)
@@ -186,6 +194,15 @@ def start_worker() -> None:
     patches.set(worker, "load_model", load_model)
     if "moe" in _on:
         kernel_layout.guard_worker(_on["moe"])
+
+
+def _prove_loaded_layers(prover: proving.Prover, engine: Any) -> None:
+    """The order matters: a delta rule that goes back takes its decoder layer with it, and starts to call the conv."""
+    prover.settle(BlockContest, prover.entered[BlockContest])
+    prover.settle(MixerContest, prover.entered[MixerContest])
+    prover.settle(DecoderContest, layer.follow_the_mixers(prover.entered[DecoderContest]))
+    prover.settle(ConvContest, served_convs(engine.compilation_config.static_forward_context.values()))
+    prover.report()
 
 
 def count_loaded_layers(engine: Any) -> None:

@@ -18,6 +18,7 @@ class Settings:
     force_w8a8: bool = False  # Serve weight-only int8 and FP8 experts too, by quantising their activations.
     fused_mode: int = 0  # If not 0, we also exchange the tokens under data and expert parallelism.
     named: tuple[str, ...] = ()  # The parts that were asked for by their own names, and not through `all`.
+    self_check: bool = True
 
 
 def read_settings(even_if_off: bool = False) -> Settings:
@@ -35,4 +36,10 @@ def read_settings(even_if_off: bool = False) -> Settings:
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
     named = tuple(part for part in PARTS if part in names)
     parts = tuple(part for part in PARTS if part in names or ("all" in names and part not in _BY_NAME_ONLY))
-    return Settings(parts, backend, force, resolve_mode(None), named)
+    return Settings(parts, backend, force, resolve_mode(None), named, _switch("SELF_CHECK") is not False)
+
+
+def _switch(word: str) -> bool | None:
+    """None if the variable is unset or empty."""
+    name = f"TILESTEP_VLLM_{word}"
+    return env_flag(name) if os.environ.get(name, "").strip() else None

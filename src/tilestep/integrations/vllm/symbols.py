@@ -23,7 +23,7 @@ PLATFORM = _declare("vllm.platforms:current_platform", _EVERY, fields="device_ty
 VARIABLES = _declare("vllm.envs:environment_variables", _EVERY)
 BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer")
 STRICT_SCHEME = _declare("vllm.envs:VLLM_STRICT_QUANT_SCHEME", "moe layer")
-WORKER_BASE = _declare("vllm.v1.worker.worker_base:WorkerBase", _EVERY, fields="vllm_config rank")
+WORKER_BASE = _declare("vllm.v1.worker.worker_base:WorkerBase", _EVERY, fields="device rank vllm_config")
 WORKER_WRAPPER = _declare("vllm.v1.worker.worker_base:WorkerWrapperBase", _EVERY, methods={"init_device": "(self)"})
 WORKER = _declare(
     "vllm.v1.worker.gpu_worker:Worker", _EVERY, methods={"load_model": "(self, *, load_dummy_weights=False)"}, late=True
@@ -35,12 +35,11 @@ NEUTRAL_PLUGINS = _declare("vllm.entrypoints.launchers.frontend_selection:$neutr
 
 # The engine's configuration.
 
-CURRENT_CONFIG = _declare("vllm.config:get_current_vllm_config", "moe gdn draft", "()")
+CURRENT_CONFIG = _declare("vllm.config:get_current_vllm_config", "conv moe gdn layer draft", "()")
 _declare("vllm.config:VllmConfig", _EVERY, fields="compilation_config")
 _declare("vllm.config:CompilationConfig", _EVERY, fields="static_forward_context")
 _declare("vllm.config:VllmConfig", "moe gdn layer", fields="kernel_config")
 _declare("vllm.config:KernelConfig", "moe gdn layer", fields="monokernel")
-_declare("vllm.config:VllmConfig", "moe layer", fields="parallel_config")
 _declare(
     "vllm.config:VllmConfig",
     "moe",
@@ -50,7 +49,7 @@ _declare("vllm.config:ModelConfig", "moe", fields="hf_config hf_text_config")
 _declare("vllm.config:LoadConfig", "moe", fields="load_format")
 _declare("vllm.config:SpeculativeConfig", "moe", fields="draft_load_config")
 _declare("vllm.config:WeightTransferConfig", "moe", fields="backend")
-_declare("vllm.config:ParallelConfig", "moe", fields="enable_elastic_ep enable_eplb eplb_config")
+_declare("vllm.config:ParallelConfig", "moe", fields="enable_eplb eplb_config")
 _declare("vllm.config:EPLBConfig", "moe", fields="use_async")
 _declare("vllm.config:VllmConfig", "gdn", fields="cache_config")
 _declare("vllm.config:CacheConfig", "gdn", fields="enable_prefix_caching")
@@ -69,6 +68,24 @@ REGISTER_OP = _declare("vllm.utils.torch_utils:direct_register_custom_op", "moe 
 LAYER_NAME_TYPE = _declare("vllm.utils.torch_utils:LayerNameType", "layer")
 ENCODE_LAYER_NAME = _declare("vllm.utils.torch_utils:_encode_layer_name", "layer", "(layer_name)")
 RESOLVE_LAYER_NAME = _declare("vllm.utils.torch_utils:_resolve_layer_name", "layer", "(layer_name)")
+
+# Proving layers beside vLLM's own.
+
+_PROVED = "conv moe gdn layer"
+SET_CONFIG = _declare("vllm.config:set_current_vllm_config", _PROVED)
+CONTEXT_CLASS = _declare("vllm.forward_context:ForwardContext", _PROVED, fields="is_padding")
+OVERRIDE_CONTEXT = _declare("vllm.forward_context:override_forward_context", _PROVED, "(forward_context)")
+WORKSPACES = _declare("vllm.v1.worker:workspace", _PROVED)
+_declare("vllm.v1.worker.workspace:_manager", _PROVED)
+_declare("vllm.v1.worker.workspace:WorkspaceManager", _PROVED, fields="_num_lanes _num_ubatches")
+WORLD_GROUP = _declare("vllm.distributed:get_world_group", _PROVED, "()")
+TP_GROUP = _declare("vllm.distributed:get_tp_group", _PROVED, "()")
+_declare("vllm.distributed:GroupCoordinator", _PROVED, fields="cpu_group world_size")
+_declare("vllm.config:VllmConfig", _PROVED, fields="parallel_config scheduler_config")
+_declare("vllm.config:ParallelConfig", _PROVED, fields="enable_elastic_ep")
+_declare("vllm.config:SchedulerConfig", _PROVED, fields="max_num_batched_tokens")
+_declare("vllm.config:CompilationConfig", _PROVED, fields="cudagraph_capture_sizes cudagraph_mode")
+PLAN_CONV = _declare("vllm.v1.attention.backends.utils:compute_causal_conv1d_metadata", "conv gdn", only="gpu")
 
 # The conv.
 
@@ -143,7 +160,7 @@ _declare(f"{_QUANTIZATION}.compressed_tensors.schemes:CompressedTensorsW8A8Int8"
 _declare(
     f"{_QUANTIZATION}.fp8:Fp8LinearMethod",
     "moe layer",
-    fields="fp8_linear weight_block_size weight_scale weight_scale_inv",
+    fields="fp8_linear input_scale weight_block_size weight_scale weight_scale_inv",
 )
 # The kernels that leave a quantised weight and its scales in order, if perhaps transposed, and their formats.
 LINEAR_KERNELS = {
@@ -170,7 +187,7 @@ ROUTED_EXPERTS = _declare(
     f"{_MOE}.routed_experts:RoutedExperts",
     "moe",
     fields="_loaded_expert_biases apply_router_weight_on_input expert_map expert_map_manager layer_name moe_config "
-    "quant_method",
+    "params_dtype quant_config quant_method weight_loader",
     methods={"_get_quant_method": "(self, prefix, quant_config, moe_config)"},
 )
 # Other subclasses belong to models that reach into vLLM's kernel.
@@ -182,14 +199,15 @@ PLAIN_EXPERTS = (
 _declare(
     f"{_MOE}.config:FusedMoEConfig",
     "moe",
-    fields="activation device dp_size experts_per_token has_bias hidden_dim in_dtype "
+    fields="activation device dp_size experts_per_token has_bias hidden_dim hidden_dim_unpadded in_dtype "
     "intermediate_size_per_partition is_act_and_mul is_lora_enabled is_sequence_parallel max_num_tokens moe_backend "
-    "moe_parallel_config num_experts num_local_experts swiglu_alpha swiglu_beta swiglu_limit",
+    "moe_parallel_config num_experts num_local_experts router_logits_dtype swiglu_alpha swiglu_beta swiglu_limit",
 )
 _declare(
     f"{_MOE}.config:FusedMoEParallelConfig",
     "moe",
-    fields="all2all_backend dp_size ep_size is_sequence_parallel pcp_size use_ep use_passthrough_all2all",
+    fields="all2all_backend dp_rank dp_size enable_eplb ep_size is_sequence_parallel pcp_size sp_size use_ep "
+    "use_passthrough_all2all",
 )
 _declare(f"{_MOE}.expert_map_manager:ExpertMapManager", "moe", fields="num_fused_shared_experts placement_strategy")
 _declare("vllm.platforms:current_platform", "moe", fields="is_fp8_fnuz")
@@ -201,6 +219,12 @@ _declare(
     "moe",
     fields="accepts_quantized_input is_monolithic moe supports_eplb supports_internal_mk "
     "supports_pre_processed_weights",
+    methods={
+        "apply_monolithic": "(self, layer, x, router_logits, input_ids=None)",
+        "create_weights": "(self, layer, num_experts, hidden_size, intermediate_size_per_partition, params_dtype, "
+        "**extra_weight_attrs)",
+        "maybe_roundup_sizes": "(self, hidden_size, intermediate_size_per_partition, act_dtype, moe_parallel_config)",
+    },
 )
 # The ways in which weights enter or leave a running worker in the layout of its kernels.
 _declare(
@@ -273,11 +297,10 @@ _declare(f"{_QUANTIZATION}.modelopt:ModelOptNvFp4Config", "moe", fields="group_s
 # Exchanging tokens between ranks: through vLLM's collectives or, under the condition "exchange", through ours.
 
 EP_GROUP = _declare("vllm.distributed:get_ep_group", "moe", "()")
-TP_GROUP = _declare("vllm.distributed:get_tp_group", "moe", "()", only="exchange")
 _declare(
     "vllm.distributed:GroupCoordinator",
     "moe",
-    fields="device_group rank_in_group world_size",
+    fields="device_group rank_in_group",
     methods={
         "dispatch": "(self, hidden_states, topk_weights, topk_ids, is_sequence_parallel=False, extra_tensors=None)",
         "combine": "(self, hidden_states, is_sequence_parallel=False)",
@@ -316,7 +339,7 @@ FP16_GUARD = _declare(f"{_MOE}.config:RoutedScaleMode.OUTPUT_FP16_GUARD", "moe")
 _declare(f"{_MOE}.runner.shared_experts:SharedExperts", "moe", fields="_layer")
 PADDING_MASK = _declare(f"{_MOE}.router.base_router:get_moe_padding_mask", "moe", "(num_tokens)")
 GATES = (_declare(f"{_MOE}.router.gate_linear:GateLinear", "moe"), _declare(f"{_LINEAR}:ReplicatedLinear", "moe"))
-_ROUTES = "_routing_replay_out capture_fn eplb_state global_num_experts renormalize scoring_func top_k"
+_ROUTES = "_compute_routing _routing_replay_out capture_fn eplb_state global_num_experts renormalize scoring_func top_k"
 _CORRECTS = f"{_ROUTES} e_score_correction_bias routed_scaling_factor"
 _GROUPS = f"{_CORRECTS} num_expert_group topk_group"
 TOP_K_ROUTER = _declare(f"{_MOE}.router.fused_topk_router:FusedTopKRouter", "moe", fields=_ROUTES)
@@ -344,7 +367,8 @@ GDN_LAYER = _declare(
     fields="A_log _checkpoint_alignment _forward_method activation beta_scale cache_config conv1d conv_kernel_size "
     "disable_tp_for_ba_proj dt_bias enable_fused_gdn_spec_decode gqa_interleaved_layout head_k_dim head_v_dim kv_cache "
     "model_config norm num_k_heads num_spec num_v_heads prefix tp_size use_replayssm $ring_cursors "
-    "replayssm_buffer_len _plans_replayssm_decode _replayssm_ring_start",
+    "replayssm_buffer_len _plans_replayssm_decode _replayssm_ring_start gdn_prefill_backend "
+    "get_state_dtype get_state_shape in_proj_ba",
     methods={
         "bind_kv_cache": "(self, kv_cache)",
         "forward_cuda": "(self, hidden_states, qkvz_input=None)",
@@ -356,13 +380,21 @@ GDN_LAYER = _declare(
 )
 _declare(f"{_LAYERS}.layernorm:RMSNormGated", "gdn", fields="activation bias eps group_size norm_before_gate weight")
 CONV_DIM_FIRST = _declare(f"{_LAYERS}.mamba.mamba_utils:is_conv_state_dim_first", "gdn", "()")
-_declare(
+CPU_GDN_CORE = _declare(
+    f"{_LAYERS}.mamba.ops.cpu.gdn_attention:cpu_gdn_attention_core",
+    "gdn",
+    "(mixed_qkv, b, a, core_attn_out, layer_name)",
+    only="cpu",
+)
+GDN_METADATA = _declare(
     "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata",
     "gdn",
     fields="checkpoint has_initial_state non_spec_query_start_loc non_spec_state_indices_tensor non_spec_token_indx "
     "num_accepted_tokens num_actual_tokens num_decodes num_prefills num_spec_decodes spec_query_start_loc "
     "spec_state_indices_tensor spec_token_indx prefill_query_start_loc "
-    "write_pos_d is_flush_d replayssm_seq_lens_d replayssm_align_block_size",
+    "write_pos_d is_flush_d replayssm_seq_lens_d replayssm_align_block_size "
+    "batch_ptr chunk_indices chunk_offsets num_decode_tokens num_prefill_tokens num_spec_decode_tokens nums_dict "
+    "prefill_has_initial_state prefill_state_indices spec_sequence_masks token_chunk_offset_ptr",
 )
 PLAN_RING = _declare(
     f"{_LAYERS}.mamba.ops.ssu_dispatch:plan_replayssm_decode",
@@ -380,6 +412,7 @@ GDN_BUILDER = _declare(
         "build": "(self, common_prefix_len, common_attn_metadata, num_accepted_tokens=None, "
         "num_decode_draft_tokens_cpu=None, fast_build=False)",
         "update_block_table": "(self, metadata, blk_table, slot_mapping)",
+        "_build_chunk_metadata": "(self, prefill_query_start_loc, prefill_query_start_loc_cpu, device)",
     },
 )
 _declare(
@@ -395,7 +428,6 @@ BUILD_MODEL = _declare(
     "layer",
     "(vllm_config, *, prefix='', model_class=None, model_config=None)",
 )
-SET_CONFIG = _declare("vllm.config:set_current_vllm_config", "layer")
 ALL_REDUCE = _declare("vllm.distributed:tensor_model_parallel_all_reduce", "layer", "(input_)")
 OUTPUT_GATE = _declare(
     "vllm.kernels.triton.fused_sigmoid_gate_mul:fused_sigmoid_gate_mul", "layer", "(x, gate, $output_gate_options)"

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from tilestep.integrations.vllm import loading, plugin, symbols
+from tilestep.integrations.vllm import loading, plugin, proving, symbols
 from tilestep.integrations.vllm.moe import kernel_layout
 
 
@@ -19,5 +19,5 @@ def as_on(device):
 def take_out():
     for patches in reversed([*plugin._hooks.values(), *plugin._on.values()]):
         patches.close()
-    for state in (plugin._on, plugin._off, plugin._hooks, kernel_layout.holders, loading._waiting):
+    for state in (plugin._on, plugin._off, plugin._hooks, kernel_layout.holders, loading._waiting, proving.handed_back):
         state.clear()

@@ -26,7 +26,12 @@ from tilestep.harness.families.delta.cases import PrefillCase, UpdateCase, requi
 from tilestep.harness.families.delta.ring_cases import RING_POOLS, RingCase
 from tilestep.harness.families.delta.ring_oracle import true_states_after
 from tilestep.integrations.common import mixer
+from tilestep.integrations.common.comparison import objection
+from tilestep.integrations.common.contest import Size
+from tilestep.integrations.common.rehearsal import rehearsal
 from tilestep.integrations.vllm import counts, describe
+from tilestep.integrations.vllm.counting import logger
+from tilestep.integrations.vllm.gdn.contest import MixerContest
 from tilestep.integrations.vllm.gdn.mixer import VllmMixer
 from tilestep.integrations.vllm.releases import spellings
 from tilestep.integrations.vllm.settings import Settings
@@ -346,3 +351,31 @@ def test_vllms_own_kernels_read_and_leave_a_ring_as_our_oracle_does(gpu_kernels,
 def test_with_nearly_equal_keys_we_are_no_further_off_than_vllm(gpu):
     case, given = nearly_equal_keys(gpu, torch.bfloat16)
     assert error_of(case, given, case.run) <= error_of(case, given, lambda own: vllm_layer.bind(case, own)())
+
+
+@pytest.mark.parametrize(
+    ("interleaved", "drafts", "ring"), [(False, 0, False), (True, 2, False), (False, 0, True), (False, 2, True)]
+)
+def test_the_self_check_runs_vllms_gpu_kernels_on_its_own_pools(
+    start, engine, build, gpu_kernels, for_vllms_kernels, monkeypatch, caplog, interleaved, drafts, ring
+):
+    if ring and drafts and not spellings()["ring_cursors"]:
+        pytest.skip("this vLLM has no ring for drafts")
+    start("gdn", backend="torch")
+    case = for_vllms_kernels(UpdateCase("", [1], HEADS, interleaved=interleaved))
+    layer = build(interleaved, on_gpu=True).to(case.dtype)
+    layer.model_config.dtype = case.dtype
+    load(layer, case.arguments(gpu_kernels.device))
+    engine.cache_config.use_replayssm = layer.use_replayssm = ring
+    layer.num_spec, layer.use_replayssm_trackers = drafts, bool(ring and drafts)
+    layer.replayssm_buffer_len = engine.cache_config.replayssm_buffer_len
+    monkeypatch.setattr(describe, "platform", lambda: "cuda")
+    monkeypatch.setattr("tilestep.integrations.common.comparison._FEWEST_TOKENS", 1)
+    # The interpreter cannot run vLLM's prefill.
+    sizes = [Size(2), *[Size(70, is_prefill=True)] * (gpu_kernels.device.type == "cuda")]
+    before = [pool.clone() for pool in layer.kv_cache]
+    with rehearsal(), torch.device("cpu"):
+        assert objection(MixerContest(layer), sizes, "vLLM", logger) is None
+    assert "self-check passed" in caplog.text and "could not compare" not in caplog.text
+    assert_same(list(layer.kv_cache), before)
+    assert served_counts() == {"gdn_layers": 1}

@@ -176,7 +176,9 @@ def names_defined_in(files):
 
 def attributes_used_in(file):
     for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Attribute) and not re.match(r"(torch|os|logging|math|importlib)\b", ast.unparse(node)):
+        if isinstance(node, ast.Attribute) and not re.match(
+            r"(torch|os|logging|math|importlib|time)\b", ast.unparse(node)
+        ):
             yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
             yield from (each.value for each in node.args[1:2] if isinstance(each, ast.Constant))

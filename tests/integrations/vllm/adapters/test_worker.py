@@ -43,7 +43,7 @@ def load(start, engine, monkeypatch, caplog):
         start(parts, backend=BACKEND)
         plugin.start_worker()
         load.worker = object.__new__(Worker)
-        vars(load.worker).update(vllm_config=engine, rank=0, make=make)
+        vars(load.worker).update(vllm_config=engine, rank=0, device=None, make=make)
         load.worker.load_model()
         summary = [record for record in caplog.records if " serves" in record.getMessage().partition("\n")[0]][-1]
         return summary.levelno, summary.getMessage().splitlines()

@@ -3,18 +3,16 @@
 import logging
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.patches import Patches, same_name_subclass
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import proving, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.gdn import metadata
-from tilestep.integrations.vllm.gdn.mixer import CHECKPOINTS, STEPS, VllmMixer
+from tilestep.integrations.vllm.gdn.contest import MixerContest
+from tilestep.integrations.vllm.gdn.mixer import CHECKPOINTS, LAYERS, STEPS, VllmMixer, run_vllms_core
 from tilestep.integrations.vllm.settings import Settings
-
-_LAYERS = "gdn_layers"
 
 
 def install(settings: Settings, patches: Patches) -> None:
@@ -27,7 +25,7 @@ def install(settings: Settings, patches: Patches) -> None:
 
     def _forward_core_fused_norm_packed(self: Any, mixed_qkvz: Tensor, ba: Tensor, core_attn_out: Tensor) -> None:
         if not self._tilestep.run(self, mixed_qkvz, ba, core_attn_out):
-            _run_vllms_core(stock, self, mixed_qkvz, ba, core_attn_out)
+            run_vllms_core(self, mixed_qkvz, ba, core_attn_out)
 
     methods = {method.__name__: method for method in (bind_kv_cache, _forward_core_fused_norm_packed)}
     ours = same_name_subclass(stock, methods)
@@ -38,16 +36,8 @@ def install(settings: Settings, patches: Patches) -> None:
         layer._tilestep, layer.__class__ = VllmMixer(layer, settings), ours
         # With these, every step reaches the method above, on every platform.
         layer.enable_fused_gdn_spec_decode, layer._forward_method = True, layer.forward_cuda
+        proving.enter(MixerContest, layer)
 
-    tally.watch(_LAYERS, *STEPS, CHECKPOINTS, metadata.REUSED)
-    patches.after(stock, "__init__", lambda layer: tally.attempt(_LAYERS, lambda: take_over(layer), logging.INFO))
+    tally.watch(LAYERS, *STEPS, CHECKPOINTS, metadata.REUSED)
+    patches.after(stock, "__init__", lambda layer: tally.attempt(LAYERS, lambda: take_over(layer), logging.INFO))
     metadata.install(patches)
-
-
-def _run_vllms_core(stock: Any, layer: Any, qkvz: Tensor, ba: Tensor, out: Tensor) -> None:
-    """vLLM's own method takes only the plain order, but for the profiling run the order does not matter."""
-    if not layer.gqa_interleaved_layout or layer._tilestep.metadata(layer) is None:
-        stock._forward_core_fused_norm_packed(layer, qkvz, ba, out)
-        return
-    *qkv, z, b, a = layer.fix_query_key_value_ordering(qkvz, ba)
-    layer._forward_core_fused_norm(torch.cat([part.flatten(1) for part in qkv], 1), b, a, z, out)

@@ -14,9 +14,11 @@ from tilestep.integrations.vllm.settings import Settings
 from tilestep.recurrent.gated_delta.arguments import CHECKPOINT_ALIGNMENT
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
+LAYERS = "gdn_layers"
 STEPS = PREFILL, DECODE, MIXED, SPECULATIVE = ("gdn_prefill", "gdn_decode", "gdn_mixed", "gdn_speculative")
 CHECKPOINTS = "gdn_checkpoints"  # The steps in which we also stored states for the prefix cache.
 _NULL_LINE = 0
+_CHANGED_FIELDS = ("enable_fused_gdn_spec_decode", "_forward_method", "_checkpoint_alignment")
 
 
 class VllmMixer:
@@ -25,6 +27,7 @@ class VllmMixer:
     def __init__(self, layer: Any, settings: Settings) -> None:
         policy = describe.policy("gdn", settings)
         self._mixer = Mixer(describe.mixer(layer), policy, _NULL_LINE)
+        self.heads, self.stock_fields = self._mixer.heads, {name: getattr(layer, name) for name in _CHANGED_FIELDS}
         # vLLM's CPU code stores a state transposed, so there a layer can never hand a step back.
         self._on_cpu = policy.card.platform == "cpu"
         self._context, self._dim_first = symbols.FORWARD_CONTEXT.get(), symbols.CONV_DIM_FIRST.get()()
@@ -37,7 +40,7 @@ class VllmMixer:
     def warm_up(self, layer: Any) -> None:
         """Call this when the weights are loaded and the layer has its pools."""
         tensors = layer.conv1d.weight[:, 0], layer.A_log, layer.dt_bias, layer.norm.weight, layer.conv1d.bias
-        weights = GatedDeltaWeights._unchecked(*tensors, self._mixer.heads)
+        weights = GatedDeltaWeights._unchecked(*tensors, self.heads)
         try:
             ring = steps.ring_of(layer)
             self._mixer.bind(weights, **self._pools(layer), dtype=torch.bfloat16, drafts=layer.num_spec, ring=ring)
@@ -75,6 +78,15 @@ class VllmMixer:
     def _pools(self, layer: Any) -> dict[str, Tensor]:
         conv_states, states = layer.kv_cache[:2]
         return {"conv_states": conv_states if self._dim_first else conv_states.transpose(1, 2), "states": states}
+
+
+def run_vllms_core(layer: Any, qkvz: Tensor, ba: Tensor, out: Tensor) -> None:
+    """vLLM's own method takes only the plain order, but for the profiling run the order does not matter."""
+    if not layer.gqa_interleaved_layout or layer._tilestep.metadata(layer) is None:
+        symbols.GDN_LAYER.get()._forward_core_fused_norm_packed(layer, qkvz, ba, out)
+        return
+    *qkv, z, b, a = layer.fix_query_key_value_ordering(qkvz, ba)
+    layer._forward_core_fused_norm(torch.cat([part.flatten(1) for part in qkv], 1), b, a, z, out)
 
 
 def _kind_of(batch: Any) -> str:

@@ -9,14 +9,13 @@ from torch import Tensor
 from tilestep.integrations.common.decoder import Decoder
 from tilestep.integrations.common.patches import Patches, same_name_subclass
 from tilestep.integrations.common.sites import CALLS, PROJECTIONS
-from tilestep.integrations.vllm import describe, loading, reasons, symbols
+from tilestep.integrations.vllm import describe, loading, proving, reasons, symbols
 from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.layer.contest import LAYERS, DecoderContest
 from tilestep.integrations.vllm.layer.site_op import make_opaque
 from tilestep.integrations.vllm.linears import kernel_of
 from tilestep.integrations.vllm.models import FAMILIES, Family
 from tilestep.integrations.vllm.settings import Settings
-
-_LAYERS = "decoder_layers"
 
 
 def install(settings: Settings, patches: Patches) -> None:
@@ -31,7 +30,7 @@ def install(settings: Settings, patches: Patches) -> None:
                 take_over(module, vllm_config, settings)
         return model
 
-    tally.watch(_LAYERS, PROJECTIONS, CALLS)
+    tally.watch(LAYERS, PROJECTIONS, CALLS)
     patches.rebind(build, build_and_ask)
 
 
@@ -42,7 +41,7 @@ def take_over(layer: Any, engine: Any, settings: Settings) -> None:
         for kind, compiled in family.decoders.items():
             if kind.path == path and not hasattr(layer, "_tilestep"):
                 layer._tilestep = tally.attempt(
-                    _LAYERS, partial(_serve, layer, family, engine, compiled, settings), logging.INFO
+                    LAYERS, partial(_serve, layer, family, engine, compiled, settings), logging.INFO
                 )
 
 
@@ -53,8 +52,21 @@ def _serve(layer: Any, family: Family, engine: Any, compiled: bool, settings: Se
         prepare(site, compiled)
     make_opaque(decoder.sites, *family.registered(layer))
     layer.__class__ = _subclass(layer.__class__, compiled)
-    loading.when_loaded(layer, lambda loaded: loaded._tilestep.confirm())
+    loading.when_loaded(layer, _confirm)
     return decoder
+
+
+def _confirm(layer: Any) -> None:
+    layer._tilestep.confirm()
+    proving.enter(DecoderContest, layer)
+
+
+def follow_the_mixers(layers: list[Any]) -> list[Any]:
+    """Hand back each layer that would call our delta rule although that has gone. Return those that run our code."""
+    for layer in layers:
+        if any(hasattr(child, "_tilestep_has_left") for child in layer.children()):
+            DecoderContest(layer).hand_back("its delta rule has gone back to vLLM")
+    return [layer for layer in layers if layer._tilestep and any(site.is_served for site in layer._tilestep.sites)]
 
 
 def prepare(site: Any, compiled: bool) -> None:

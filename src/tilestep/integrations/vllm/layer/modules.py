@@ -36,12 +36,12 @@ class VllmLinear:
         self.in_features, self.out_features = module.input_size_per_partition, module.output_size_per_partition
         self.obstacle: str | None = None
         try:
-            self._key = format_of(module, "a projection").key
+            self.key = format_of(module, "a projection").key
         except Unsupported as reason:
             self.obstacle = str(reason)
 
     def projection(self) -> Projection:
-        return projection_of(self.module, self._key)
+        return projection_of(self.module, self.key)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.module.quant_method.apply(self.module, x, bias=self.module.bias)

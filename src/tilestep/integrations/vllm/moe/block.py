@@ -6,34 +6,53 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.vllm import describe, symbols
+from tilestep.integrations.vllm.linears import release
 from tilestep.integrations.vllm.moe.router import VllmRouter
 from tilestep.integrations.vllm.moe.shared import VllmShared
 from tilestep.integrations.vllm.settings import Settings
+
+BLOCKS = "moe_blocks"
 
 
 class VllmBlock:
     """Building it raises Unsupported if the runner's router and shared expert stay with vLLM."""
 
     def __init__(self, runner: Any, settings: Settings) -> None:
-        self._router = VllmRouter(runner)
-        self._shared = None if runner.shared_experts is None else VllmShared(runner.shared_experts._layer)
-        describe.policy("moe", settings).require(describe.block(runner, self._shared.format if self._shared else None))
+        self.router = VllmRouter(runner)
+        self.shared = None if runner.shared_experts is None else VllmShared(runner.shared_experts._layer)
+        describe.policy("moe", settings).require(describe.block(runner, self.shared.format if self.shared else None))
         self._padding_mask = symbols.PADDING_MASK.get()
-        for linear in (runner.gate, *(runner.shared_experts.modules() if self._shared else ())):
+        for linear in (runner.gate, *(runner.shared_experts.modules() if self.shared else ())):
             linear._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.
 
     def check_loaded(self, runner: Any) -> None:
         """Raise Unsupported if vLLM has left the shared expert in a layout that we cannot read."""
-        if self._shared:
-            self._shared.of(runner.shared_experts._layer)[0]._check()
+        if self.shared:
+            self.shared.of(runner.shared_experts._layer)[0]._check()
 
-    def run(self, runner: Any, x: Tensor) -> Tensor:
+    def run(self, runner: Any, x: Tensor, **options: Any) -> Tensor:
         """This rank's share of the block's result."""
         if runner.router.capture_fn is not None or runner.router._routing_replay_out is not None:
             raise Unsupported("the routed experts are being recorded")
         layer, routed = runner.routed_experts, runner.routed_experts.quant_method._tilestep
-        shared, gate = self._shared.of(runner.shared_experts._layer) if self._shared else (None, None)
+        shared, gate = self.shared.of(runner.shared_experts._layer) if self.shared else (None, None)
         return routed.experts.run_block(
-            x, padding_mask=self._padding_mask(len(x)), router=self._router.of(runner), weights=routed.weights(layer),
-            expert_map=layer.expert_map, shared=shared, shared_gate=gate,
+            x, padding_mask=self._padding_mask(len(x)), router=self.router.of(runner), weights=routed.weights(layer),
+            expert_map=layer.expert_map, shared=shared, shared_gate=gate, **options,
         )  # fmt: skip
+
+
+def give_back(runner: Any) -> None:
+    """Make a runner whose block we had taken vLLM's own again."""
+    runner.__class__ = symbols.RUNNER.get()
+    del runner._tilestep
+    release(runner.gate, *(runner.shared_experts.modules() if runner.shared_experts else ()))
+
+
+def run_vllms_block(runner: Any, x: Tensor) -> Tensor:
+    """vLLM's router and shared expert, around our routed experts."""
+    result = runner._forward_impl(x, x, x)
+    shared, routed = runner._maybe_apply_routed_scale_to_output(
+        *(result if isinstance(result, tuple) else (None, result))
+    )
+    return routed if shared is None else shared + routed

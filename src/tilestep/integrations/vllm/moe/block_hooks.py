@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.patches import Patches, same_name_subclass
-from tilestep.integrations.vllm import loading, reasons, symbols
+from tilestep.integrations.vllm import loading, proving, reasons, symbols
 from tilestep.integrations.vllm.counting import logger, tally
-from tilestep.integrations.vllm.moe.block import VllmBlock
+from tilestep.integrations.vllm.moe.block import BLOCKS, VllmBlock, give_back, run_vllms_block
+from tilestep.integrations.vllm.moe.block_contest import BlockContest
 from tilestep.integrations.vllm.settings import Settings
 
-_BLOCKS, _CALLS = "moe_blocks", "moe_block"
+_CALLS = "moe_block"
 
 
 def install(settings: Settings, patches: Patches) -> None:
@@ -44,24 +45,27 @@ def install(settings: Settings, patches: Patches) -> None:
                 raise Unsupported(f"the model has its own kind of runner, {type(self).__name__}")
             self._tilestep = VllmBlock(self, settings)
         except Unsupported as reason:  # This is usual, and we still serve the experts.
-            tally.hand_back(_BLOCKS, str(reason), logging.INFO)
+            tally.hand_back(BLOCKS, str(reason), logging.INFO)
         else:
             _register_op()
             self.__class__ = ours
             loading.when_loaded(self, confirm)
 
     def confirm(runner: Any) -> None:
+        if not hasattr(runner.routed_experts.quant_method, "_tilestep"):  # Its experts have gone back to vLLM.
+            give_back(runner)
+            return
         try:
             runner._tilestep.check_loaded(runner)
         except Unsupported as reason:
-            runner.__class__ = stock
-            del runner._tilestep
+            give_back(runner)
             logger.debug("the shared expert cannot be read, since %s", reason)
-            tally.hand_back(_BLOCKS, reasons.own_layout("the shared expert"), logging.INFO)
+            tally.hand_back(BLOCKS, reasons.own_layout("the shared expert"), logging.INFO)
         else:
-            tally.serve(_BLOCKS)
+            tally.serve(BLOCKS)
+            proving.enter(BlockContest, runner)
 
-    tally.watch(_BLOCKS, _CALLS)
+    tally.watch(BLOCKS, _CALLS)
     patches.after(stock, "__init__", take_over)
 
 
@@ -74,7 +78,7 @@ def _register_op() -> None:
         runner = runner_named(resolve(layer_name))
         out = tally.attempt(_CALLS, lambda: runner._tilestep.run(runner, hidden_states))
         if out is None:
-            return _run_vllms_block(runner, hidden_states)
+            return run_vllms_block(runner, hidden_states)
         tally.serve("fused_moe")
         return out
 
@@ -83,12 +87,3 @@ def _register_op() -> None:
 
     run.__annotations__["layer_name"] = symbols.RUNNER_NAME_TYPE.get()
     symbols.REGISTER_OP.get()("tilestep_moe_block", run, fake_impl=fake)
-
-
-def _run_vllms_block(runner: Any, x: Tensor) -> Tensor:
-    """vLLM's router and shared expert, around our routed experts."""
-    result = runner._forward_impl(x, x, x)
-    shared, routed = runner._maybe_apply_routed_scale_to_output(
-        *(result if isinstance(result, tuple) else (None, result))
-    )
-    return routed if shared is None else shared + routed

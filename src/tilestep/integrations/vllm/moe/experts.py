@@ -14,12 +14,15 @@ from tilestep.integrations.vllm.moe.schemes import Storage
 from tilestep.moe.weights import ExpertWeights
 from tilestep.moe.weights.layout import PROJECTIONS, Layout
 
+LAYERS = "moe_layers"
+
 
 class VllmExperts:
     """Finds a layer's tensors at each call, since offloading and reloading bring new ones."""
 
     def __init__(self, config: Any, storage: Storage, experts: Experts) -> None:
         self._storage, self.experts = storage, experts
+        self.repacks = any(storage.parts.values())
         self.dispatch: Dispatch | None = None
         self._ep_group = symbols.EP_GROUP.get() if config.dp_size > 1 or config.is_sequence_parallel else None
         interleaved = config.activation.value == "swigluoai"
@@ -27,16 +30,16 @@ class VllmExperts:
 
     def _describe(self, layout: Layout) -> None:
         parts = [*self._storage.parts, *["bias"] * layout.biased]
-        self._layout, self._names = layout, [f"{projection}_{part}" for part in parts for projection in PROJECTIONS]
+        self.layout, self._names = layout, [f"{projection}_{part}" for part in parts for projection in PROJECTIONS]
 
     def take_loaded_weights(self, layer: Any) -> None:
         """Bring the parameters into our format. vLLM calls this after each load, with them in the checkpoint's."""
         config = layer.moe_config
         # A GPTQ checkpoint may bring biases that its model does not declare.
         if layer._loaded_expert_biases and hasattr(layer, "w13_bias"):
-            self._describe(self._layout._replace(biased=True))
-        rows = config.intermediate_size_per_partition * (2 if self._layout.gated else 1)
-        for projection, matrix in zip(PROJECTIONS, self._layout.matrices(rows, config.hidden_dim), strict=True):
+            self._describe(self.layout._replace(biased=True))
+        rows = config.intermediate_size_per_partition * (2 if self.layout.gated else 1)
+        for projection, matrix in zip(PROJECTIONS, self.layout.matrices(rows, config.hidden_dim), strict=True):
             self._repack(layer, projection, matrix)
         weights = self.weights(layer)
         weights._check()
@@ -49,11 +52,10 @@ class VllmExperts:
                 symbols.REPLACE_PARAMETER.get()(layer, name, repacked(getattr(layer, name).data, matrix, convert))
 
     def weights(self, layer: Any) -> ExpertWeights:
-        return ExpertWeights._unchecked(self._layout, [getattr(layer, name) for name in self._names])
+        return ExpertWeights._unchecked(self.layout, [getattr(layer, name) for name in self._names])
 
     def run(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        if layer.apply_router_weight_on_input:
-            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        x, topk_weights = _weighted(layer, x, topk_weights)
         if self.dispatch is not None:
             return self.dispatch.run(self.weights(layer), x, topk_ids, topk_weights)
         if self._ep_group is None:
@@ -63,5 +65,16 @@ class VllmExperts:
         group, is_split = self._ep_group(), layer.moe_config.is_sequence_parallel
         return group.combine(self._run_here(layer, *group.dispatch(x, topk_weights, topk_ids, is_split)), is_split)
 
-    def _run_here(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        return self.experts.run(x, topk_ids, topk_weights, weights=self.weights(layer), expert_map=layer.expert_map)
+    def run_alone(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **options: Any) -> Tensor:
+        """This rank's experts on this rank's tokens, with no exchange."""
+        return self._run_here(layer, *_weighted(layer, x, topk_weights), topk_ids, **options)
+
+    def _run_here(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **options: Any) -> Tensor:
+        weights = self.weights(layer)
+        return self.experts.run(x, topk_ids, topk_weights, weights=weights, expert_map=layer.expert_map, **options)
+
+
+def _weighted(layer: Any, x: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor]:
+    if layer.apply_router_weight_on_input:
+        return x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+    return x, topk_weights

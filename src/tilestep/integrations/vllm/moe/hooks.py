@@ -1,5 +1,7 @@
 """Taking over a MoE layer's experts when vLLM builds it. The choice is made once, before any weight is loaded."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -7,20 +9,21 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.experts import Experts
 from tilestep.integrations.common.patches import Patches, same_name_subclass
-from tilestep.integrations.vllm import describe, symbols
+from tilestep.integrations.vllm import describe, proving, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.moe import block_hooks, dispatch, kernel_layout
-from tilestep.integrations.vllm.moe.experts import VllmExperts
+from tilestep.integrations.vllm.moe.contest import ExpertsContest
+from tilestep.integrations.vllm.moe.experts import LAYERS, VllmExperts
 from tilestep.integrations.vllm.moe.schemes import SCHEMES, Scheme
 from tilestep.integrations.vllm.settings import Settings
 
-_LAYERS, _CALLS = "moe_layers", "fused_moe"
+_CALLS = "fused_moe"
 
 
 def install(settings: Settings, patches: Patches) -> None:
     """Make each new layer ask us first."""
     stock, without_a_kernel = symbols.ROUTED_EXPERTS.get()._get_quant_method, symbols.WITHOUT_A_KERNEL.get()
-    served = {name.get(): (scheme, _our_class(name.get(), scheme)) for name, scheme in SCHEMES.items()}
+    served = {name.get(): (scheme, _our_class(name.get(), scheme, stock)) for name, scheme in SCHEMES.items()}
 
     def _get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         def build_bare() -> Any:
@@ -45,11 +48,11 @@ def install(settings: Settings, patches: Patches) -> None:
             policy = describe.policy("moe", settings, moe_config.device)
             experts = Experts(described, policy)
         except Unsupported as declined:
-            tally.hand_back(_LAYERS, str(declined))
+            tally.hand_back(LAYERS, str(declined))
             if no_kernel is not None:
                 raise no_kernel from None
             return method
-        tally.serve(_LAYERS)
+        tally.serve(LAYERS)
         method = build_bare()
         method.__class__ = ours
         method._tilestep = VllmExperts(moe_config, scheme.storage(method), experts)
@@ -64,14 +67,14 @@ def install(settings: Settings, patches: Patches) -> None:
         kernel_layout.holders.add(self)
         return method
 
-    tally.watch(_LAYERS, _CALLS)
+    tally.watch(LAYERS, _CALLS)
     patches.set_methods(symbols.ROUTED_EXPERTS.get(), _get_quant_method)
     block_hooks.install(settings, patches)
     dispatch.install(settings, patches)
 
 
-def _our_class(stock: type, scheme: Scheme) -> type:
-    """vLLM's method, with our kernels in place of its own."""
+def _our_class(stock: type, scheme: Scheme, choose: Callable[..., Any]) -> type:
+    """vLLM's method, with our kernels in place of its own. `choose` is vLLM's own choice of a method."""
 
     def apply(
         self: Any,
@@ -88,7 +91,9 @@ def _our_class(stock: type, scheme: Scheme) -> type:
         return out
 
     def take_loaded_weights(self: Any, layer: Any) -> None:
-        self._tilestep.take_loaded_weights(layer)
+        proving.settle_experts(partial(ExpertsContest, choose, scheme.last_step), layer)
+        if layer.quant_method is self:
+            self._tilestep.take_loaded_weights(layer)
 
     def get_fused_moe_quant_config(self: Any, layer: Any) -> None:
         """That would describe the weights to a kernel of vLLM's, and the layer has none."""

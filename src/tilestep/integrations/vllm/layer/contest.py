@@ -1,0 +1,52 @@
+"""A decoder layer's norms and projections beside vLLM's own. Each site gets inputs of its own."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Contest, Pair, Size
+from tilestep.integrations.common.self_check import noise
+from tilestep.integrations.common.sites import PROJECTIONS
+from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.linears import has_static_inputs, release
+
+LAYERS = "decoder_layers"
+
+
+class DecoderContest(Contest):
+    name = "the norms and projections"
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._sites = [site for site in layer._tilestep.sites if site.is_served]
+        self._linears = [linear for site in self._sites for linear in site.linears]
+        self._like = layer._tilestep.sites[0].norm.weight
+        shapes = [f"{each.out_features} x {each.in_features} in {each.key}" for each in self._linears]
+        self.kind = ", ".join(
+            [f"norms of {len(self._like)} in {str(self._like.dtype).removeprefix('torch.')}", *shapes]
+        )
+        self.tolerance = PLAIN_TOLERANCE if all(each.key == "float" for each in self._linears) else QUANTISED_TOLERANCE
+
+    def pair(self, size: Size, seed: int) -> Pair:
+        steps = []
+        for site in self._sites:
+            width = site.linears[0].in_features if site.norm is None else len(self._like)
+            x, residual = noise(2, size.tokens, width, like=self._like, seed=seed)
+            steps.append((site, x, residual))
+
+        def run(ours: bool, **options: Any) -> list[Tensor]:
+            """vLLM's norms work in place."""
+            sides = (site.run_alone(x.clone(), residual.clone(), ours, **options) for site, x, residual in steps)
+            return [result for results, total in sides for result in (*results, total)]
+
+        is_static = any(has_static_inputs(linear.module) for linear in self._linears)
+        plain = partial(run, True, backend="torch") if is_static else None
+        return Pair(partial(run, True), partial(run, False), plain=plain)
+
+    def hand_back(self, reason: str) -> None:
+        self._layer.__class__, self._layer._tilestep = type(self._layer).__base__, None
+        tally.take_back(LAYERS, reason)
+        for linear in self._linears:
+            release(linear.module)
+            tally.take_back(PROJECTIONS, reason)
