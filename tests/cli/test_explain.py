@@ -120,8 +120,9 @@ def test_a_flag_is_advised_only_where_it_helps(data):
     def advised(line):
         return [flag["arguments"][0] for flag in data(line)["flags"]]
 
-    assert advised(QWEN) == ["--compilation-config", "--speculative-config"]
-    assert advised(f"{QWEN} -- --enforce-eager --spec-method mtp --use-replayssm") == ["--no-use-replayssm"]
+    assert advised(QWEN) == ["--compilation-config", "--speculative-config", "--use-replayssm"]
+    assert advised(f"{QWEN} -- --enforce-eager --spec-method mtp --use-replayssm") == []
+    assert advised(f"{QWEN} --card A100 -- --enforce-eager --spec-method mtp --use-replayssm") == ["--no-use-replayssm"]
     assert advised(f"{QWEN} --tp 2 -- --enforce-eager --spec-method mtp --use-replayssm") == advised("olmoe") == []
 
 

@@ -152,7 +152,8 @@ class Describer:
             reasons.SPLIT_HEAD: self.flags.tensor_parallel_size > 1,
         }
         obstacle = next(filter(obstacles.get, obstacles), None)
-        return layers.DraftHeadLayer(obstacle=obstacle, hidden_size=self.config.number("hidden_size"))
+        hidden_size, copy = self.config.number("hidden_size"), speculation and speculation.draft_lm_head_quantization
+        return layers.DraftHeadLayer(obstacle=obstacle, hidden_size=hidden_size, has_4_bit_copy=copy == "nvfp4")
 
 
 def _divided(size: int, ranks: int, what: str) -> int:

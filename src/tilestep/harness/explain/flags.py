@@ -33,6 +33,7 @@ class Speculation(msgspec.Struct, frozen=True):
     method: str = ""
     num_speculative_tokens: int = 0
     draft_sample_method: str = "greedy"
+    draft_lm_head_quantization: str | None = None
 
     @property
     def is_mtp(self) -> bool:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tilestep.harness.explain.families import family_of
 from tilestep.harness.explain.forecast import Forecast
 from tilestep.harness.explain.gains import Gain, nearest_gain
-from tilestep.harness.serving.flags import LARGE_GRAPHS
+from tilestep.harness.serving.flags import LARGE_GRAPHS, REPLAY_SSM
 from tilestep.integrations.common.summary import describe_parts, serves_nothing, shares_of
 
 _MTP = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
@@ -59,10 +59,14 @@ def _suitable_flags(forecast: Forecast) -> Iterator[tuple[list[str], str]]:
         yield LARGE_GRAPHS, "Steps with prompts then run in CUDA graphs too, with or without tilestep."
     if forecast.drafter_layers and not flags.speculative_config:
         yield ["--speculative-config", json.dumps(_MTP)], "The model has a drafter, which gains most with few requests."
-    if flags.use_replayssm:
-        without = Forecast(forecast.config, forecast.card, replace(flags, use_replayssm=False), forecast.settings)
-        if without.served("gdn_layers") > forecast.served("gdn_layers"):
-            yield ["--no-use-replayssm"], "We then serve the delta rule too, which gains with up to 32 requests."
+    other = Forecast(
+        forecast.config, forecast.card, replace(flags, use_replayssm=not flags.use_replayssm), forecast.settings
+    )
+    gained = other.served("gdn_layers") - forecast.served("gdn_layers")
+    if flags.use_replayssm and gained > 0:
+        yield ["--no-use-replayssm"], "We then serve the delta rule too, which gains with up to 32 requests."
+    elif not flags.use_replayssm and gained == 0:
+        yield [REPLAY_SSM], "States are then seldom written, which gains with drafts or many requests."
 
 
 def _describe_gain(gain: Gain | None) -> Iterator[str]:

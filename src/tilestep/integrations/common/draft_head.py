@@ -1,8 +1,11 @@
 """Serving a drafter's head."""
 
+from functools import lru_cache
+
 from torch import Tensor
 
 from tilestep._runtime.operator import planning
+from tilestep.integrations.common.layers import DraftHeadLayer
 from tilestep.integrations.common.policy import Policy
 from tilestep.linear.shortlist.api import shortlist_logits
 from tilestep.linear.shortlist.head import ShortlistHead
@@ -11,7 +14,8 @@ from tilestep.linear.shortlist.head import ShortlistHead
 class DraftHead:
     """Build it from the loaded weight, once the policy has taken the head. That compiles every size."""
 
-    def __init__(self, weight: Tensor, policy: Policy) -> None:
+    def __init__(self, weight: Tensor, layer: DraftHeadLayer, policy: Policy) -> None:
+        self.serves = lru_cache(lambda tokens: policy.refusal(layer, tokens) is None)
         self._head, self._backend = ShortlistHead.quantize(weight), policy.backend
         with planning():
             self.run(weight.new_empty(1, weight.shape[1]))

@@ -71,6 +71,7 @@ class DraftHeadLayer(Layer):
     """The head through which a drafter picks its most likely token."""
 
     hidden_size: int
+    has_4_bit_copy: bool = False  # The engine would read no more bytes than we do.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
+MAX_DRAFTED_TOKENS = 16  # At 32 tokens, an FP8 copy of the head is faster than our shortlist.
 # The formats that we take from a working kernel of the engine's unasked. Add one once it is measured as faster.
 _CPU_FORMATS, _GPU_FORMATS = ("int8",), ("float", "int8", "fp8_block")
 # Our int4 is known to be faster only on Hopper, with many small experts as in Qwen3.5-35B and Qwen3-Next.
@@ -79,7 +80,7 @@ class Policy:
             case MixerLayer():
                 self._check_mixer(layer)
             case DraftHeadLayer():
-                check_hidden_size(layer.hidden_size)
+                self._check_draft_head(layer, tokens)
             case ConvLayer():
                 _keep_promise(self.batch_invariant, "our conv may round differently in other batches")
             case ExchangeLayer() if layer.graph_tokens > MAX_CAPACITY:
@@ -123,7 +124,7 @@ class Policy:
         return None
 
     def _check_experts_speed(self, layer: ExpertsLayer) -> None:
-        name, on_cpu, target = layer.format.name, self.card.platform == "cpu", self.card.target
+        name, on_cpu = layer.format.name, self.card.platform == "cpu"
         if name == "float" and not self.force:
             if on_cpu:
                 raise Unsupported(f"on a CPU, {self.engine}'s float experts are faster than ours")
@@ -132,7 +133,7 @@ class Policy:
         is_fast_int4 = (
             (layer.format, layer.hidden_size, layer.intermediate_size, layer.dtype) == _FAST_INT4
             and layer.num_local_experts >= _MANY_EXPERTS
-            and bool(target and target.has_wgmma)
+            and self._is_hopper
         )
         gains = is_fast_int4 or name in (_CPU_FORMATS if on_cpu else _GPU_FORMATS)
         self._require_gain(f"code for {name} experts", gains or layer.exchanges_tokens or not layer.engine_has_kernel)
@@ -149,7 +150,17 @@ class Policy:
         _keep_promise(self.batch_invariant, "our delta rule rounds differently in other batches")
         # With fewer heads a long prompt leaves cores idle, and with larger groups one request does.
         self._require_gain("layer", self.card.platform != "cpu" and heads.num_v_heads >= 32 and heads.group <= 4)
-        self._require_gain("ring", not layer.has_ring)  # It has not been timed.
+        self._require_gain("ring", self._is_hopper or not layer.has_ring)
+
+    def _check_draft_head(self, layer: DraftHeadLayer, tokens: int) -> None:
+        check_hidden_size(layer.hidden_size)
+        if tokens > MAX_DRAFTED_TOKENS:
+            raise Unsupported(f"the step has over {MAX_DRAFTED_TOKENS} tokens")
+        self._require_gain("draft head", self._is_hopper and not layer.has_4_bit_copy)
+
+    @property
+    def _is_hopper(self) -> bool:
+        return bool(self.card.target and self.card.target.has_wgmma)
 
     def _require_gain(self, what: str, is_known_to_gain: bool) -> None:
         if not (is_known_to_gain or self.force):

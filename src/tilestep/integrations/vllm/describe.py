@@ -111,10 +111,11 @@ def mixer(layer: Any) -> MixerLayer:
     return MixerLayer(obstacle=obstacle, heads=heads, conv_width=layer.conv_kernel_size, has_ring=layer.use_replayssm)
 
 
-def draft_head(drafter: Any, head: Any) -> DraftHeadLayer:
+def draft_head(drafter: Any, head: Any, quantization: str | None) -> DraftHeadLayer:
     """A drafter's use of the target model's head, which is None on a rank that has none."""
     obstacle = obstacles.for_draft_head(drafter, head, symbols.CURRENT_CONFIG.get()())
-    return DraftHeadLayer(obstacle=obstacle, hidden_size=0 if obstacle else head.weight.shape[1])
+    hidden_size = 0 if obstacle else head.weight.shape[1]
+    return DraftHeadLayer(obstacle=obstacle, hidden_size=hidden_size, has_4_bit_copy=quantization == "nvfp4")
 
 
 def decoder(layer: Any, family: Family, engine: Any, compiled: bool) -> DecoderLayer:

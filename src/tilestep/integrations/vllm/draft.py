@@ -19,22 +19,28 @@ def install(settings: Settings, patches: Patches) -> None:
     stock_share, stock_refresh = symbols.SHARE_HEAD.get(), symbols.REFRESH_HEADS.get()
 
     def share_target_lm_head(draft_model: Any, target_lm_head: Any, quantization: Any, can_share: bool = True) -> Any:
-        def take_over() -> Any:
-            policy = describe.policy("draft", settings)
-            policy.require(describe.draft_head(draft_model, target_lm_head))
-            # The drafter shares the exact head, in place of any quantised copy that was asked for.
-            if stock_share(draft_model, target_lm_head, None, can_share) is None:
-                raise Unsupported("the drafter has a head of its own")
-            _serve(draft_model.logits_processor, target_lm_head, DraftHead(_real_rows(target_lm_head), policy))
-            return target_lm_head
+        # This is the exact head or its quantised copy, and it takes the batches that are too large for us.
+        shared = stock_share(draft_model, target_lm_head, quantization, can_share)
 
-        shared = tally.attempt(_HEADS, take_over, logging.INFO)
-        return stock_share(draft_model, target_lm_head, quantization, can_share) if shared is None else shared
+        def take_over() -> DraftHead:
+            policy, layer = (
+                describe.policy("draft", settings),
+                describe.draft_head(draft_model, target_lm_head, quantization),
+            )
+            policy.require(layer)
+            if shared is None:
+                raise Unsupported("the drafter has a head of its own")
+            return DraftHead(_real_rows(target_lm_head), layer, policy)
+
+        if ours := tally.attempt(_HEADS, take_over, logging.INFO):
+            _serve(draft_model.logits_processor, shared, ours)
+            draft_model.logits_processor._tilestep_refresh = lambda: ours.refresh(_real_rows(target_lm_head))
+        return shared
 
     def refresh_quantized_lm_heads(model: Any) -> None:
         stock_refresh(model)
-        if ours := getattr(getattr(model, "logits_processor", None), "_tilestep", None):
-            ours.refresh(_real_rows(model.lm_head))
+        if refresh := getattr(getattr(model, "logits_processor", None), "_tilestep_refresh", None):
+            refresh()
 
     tally.watch(_HEADS, _CALLS)
     patches.rebind(stock_share, share_target_lm_head)
@@ -55,7 +61,7 @@ def _serve(processor: Any, head: Any, ours: DraftHead) -> None:
                 raise Unsupported("the drafter has passed another head, or a bias")
             return ours.run(hidden_states)
 
-        logits = tally.attempt(_CALLS, run)
+        logits = tally.attempt(_CALLS, run) if ours.serves(len(hidden_states)) else None
         return stock(processor, lm_head, hidden_states, embedding_bias) if logits is None else logits
 
-    processor._tilestep, processor._apply_head = ours, _apply_head
+    processor._apply_head = _apply_head

@@ -7,7 +7,6 @@ from tilestep._core.checks import SWITCH_WORDS, env_flag
 from tilestep.moe.parallel.selector import resolve_mode
 
 PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft")
-_BY_NAME_ONLY = ("draft",)  # It has not been timed, so `all` leaves it out.
 BACKENDS = ("torch", "triton")
 
 
@@ -35,7 +34,7 @@ def read_settings(even_if_off: bool = False) -> Settings:
         raise ValueError(f"TILESTEP_VLLM_BACKEND is {backend!r}; expected {' or '.join(BACKENDS)}")
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
     named = tuple(part for part in PARTS if part in names)
-    parts = tuple(part for part in PARTS if part in names or ("all" in names and part not in _BY_NAME_ONLY))
+    parts = PARTS if "all" in names else named
     return Settings(parts, backend, force, resolve_mode(None), named, _switch("SELF_CHECK") is not False)
 
 

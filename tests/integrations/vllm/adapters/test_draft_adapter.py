@@ -32,12 +32,25 @@ def picks(drafter, x):
     return drafter.logits_processor(drafter.lm_head, x).argmax(1)
 
 
+@pytest.fixture
+def copies(monkeypatch):
+    """A CPU cannot run vLLM's quantised copies. These stand-ins pick the worst token, so that their use shows."""
+
+    def negated(head, quantization):
+        copy = ParallelLMHead(VOCABULARY, head.embedding_dim, params_dtype=torch.float32)
+        copy.weight.data.copy_(-head.weight)
+        return copy
+
+    monkeypatch.setattr(utils, "quantized_lm_head_copy", negated)
+    monkeypatch.setattr(type(ParallelLMHead(1, 1).quant_method), "apply", lambda _, head, x, bias: x @ head.weight.t())
+
+
 @pytest.mark.parametrize("quantization", [None, "fp8"])
-def test_the_drafter_picks_the_exact_heads_tokens_also_after_a_reload(start, build, gpu_kernels, quantization):
+def test_the_drafter_picks_the_exact_heads_tokens_also_after_a_reload(start, build, copies, gpu_kernels, quantization):
     start("draft", backend="triton")
-    (drafter, head), x = build(), torch.randn(20, HIDDEN)
+    (drafter, head), x = build(), torch.randn(16, HIDDEN)
     head.weight.data[:VOCABULARY, 0], x[:, 0] = -2, 50  # Every real logit is below the padding's.
-    assert utils.share_target_lm_head(drafter, head, quantization) is head is drafter.lm_head
+    assert utils.share_target_lm_head(drafter, head, quantization) is drafter.lm_head
     with watch_compiles() as compiled:
         for _ in range(2):
             assert_same(picks(drafter, x), (x @ head.weight[:VOCABULARY].t()).argmax(1))
@@ -46,11 +59,14 @@ def test_the_drafter_picks_the_exact_heads_tokens_also_after_a_reload(start, bui
     assert not compiled and (counts()["draft_heads"]["served"], counts()["shortlist_logits"]["served"]) == (1, 2)
 
 
-def test_all_leaves_the_head_alone_even_with_a_back_end(start, build):
+def test_a_large_batch_takes_the_copy_that_was_asked_for(start, build, copies):
     start("all", backend="torch")
-    drafter, head = build()
-    assert utils.share_target_lm_head(drafter, head, None) is head
-    assert "_apply_head" not in vars(drafter.logits_processor) and "draft_heads" not in counts()
+    (drafter, head), x = build(), torch.randn(17, HIDDEN)
+    utils.share_target_lm_head(drafter, head, "fp8")
+    exact = x @ head.weight[:VOCABULARY].t()
+    assert_same(picks(drafter, x), exact.argmin(1))
+    assert_same(picks(drafter, x[:16]), exact[:16].argmax(1))
+    assert (counts()["shortlist_logits"]["served"], counts()["shortlist_logits"]["declined"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +78,7 @@ def test_all_leaves_the_head_alone_even_with_a_back_end(start, build):
     ],
 )
 def test_a_head_that_we_do_not_take_is_shared_as_ever(start, build, options, reason):
-    start("draft")
+    start("draft", backend="torch")
     drafter, head = build(**options)
     assert utils.share_target_lm_head(drafter, head, None) is head
     assert "_apply_head" not in vars(drafter.logits_processor)

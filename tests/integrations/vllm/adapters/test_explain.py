@@ -28,7 +28,7 @@ from tilestep.integrations.vllm.releases import SUPPORTED, installed_version
 from tilestep.integrations.vllm.settings import read_settings
 
 QWEN, NEXT, MTP = "qwen3.5-35b", "qwen3-next", "-sc.method mtp -sc.num_speculative_tokens 3"
-FORCED, DRAFT = {"TILESTEP_VLLM_BACKEND": "triton"}, {"TILESTEP_VLLM": "all,draft"}
+FORCED = {"TILESTEP_VLLM_BACKEND": "triton"}
 OTHER_MODELS = {
     "dense": transformers.Qwen3_5TextConfig,
     "mixtral": transformers.MixtralConfig,
@@ -83,12 +83,12 @@ CASES = [
     *(Case("H100", model, "bf16", "-tp 8") for model in (QWEN, "deepseek-v3")),
     *(Case("H100", QWEN, scheme, environment=FORCED) for scheme in SCHEMES if scheme != "mxfp4"),
     *(Case("H100", QWEN, "bf16", flags) for flags in ENGINE_FLAGS),
-    *(Case("H100", QWEN, "fp8_block", flags, FORCED | DRAFT) for flags in (MTP, f"{MTP} -tp 2", "-dp 2 -tp 2 -ep")),
+    *(Case("H100", QWEN, "fp8_block", flags, FORCED) for flags in (MTP, f"{MTP} -tp 2", "-dp 2 -tp 2 -ep")),
     *(Case("H100", NEXT, "all compressed fp8 by channel", flags) for flags in ("", "--enforce-eager")),
     *(Case("H100", model) for model in OTHER_MODELS),
     Case("H100", "dense", "fp8_block", environment=FORCED),
     Case("H100", "gpt-oss", "mxfp4"),
-    *(Case("H100", model, flags=MTP, environment=DRAFT) for model in (NEXT, "deepseek-v3")),
+    *(Case("H100", model, flags=MTP) for model in (NEXT, "deepseek-v3")),
     Case("H100", "deepseek-v3", flags="--dtype float16"),
     Case("H100", QWEN, "int8", environment={"VLLM_BATCH_INVARIANT": "1"}),
     Case("H100", QWEN, "fp8_block", environment={"VLLM_STRICT_QUANT_SCHEME": "1"}),

@@ -92,7 +92,6 @@ def parts_off(start, monkeypatch, caplog, warnings):
     """Starts the plugin and a worker after a change to vLLM. Returns the warning of each part that is off."""
     monkeypatch.setenv("TILESTEP_VLLM", "all")
     monkeypatch.setenv("TILESTEP_FUSED_MC2", "2")
-    monkeypatch.setattr("tilestep.integrations.vllm.settings._BY_NAME_ONLY", ())
 
     def parts_off(symbol, change):
         caplog.clear()
@@ -124,7 +123,7 @@ def assert_right_parts(symbol, off):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_every_part_fits_as_it_is(start, monkeypatch, warnings, device):
     monkeypatch.setenv("TILESTEP_FUSED_MC2", "2")
-    start("all,draft", device=device)
+    start("all", device=device)
     with as_on(device):
         plugin.start_worker()
     assert list(plugin._on) == list(PARTS) and warnings() == []

@@ -204,8 +204,7 @@ class Engines:
             "waves": MIXED,
             "stages": {name: {**change, "waves": STAGES[name][0]} for name, change in changes.items()},
         }
-        parts = "all,draft" if case.parts == "all" and case.drafts else case.parts
-        settings = {"TILESTEP_VLLM": parts, "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch"}
+        settings = {"TILESTEP_VLLM": case.parts, "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch"}
         if not ON_GPU:
             settings |= {**ON_CPU, "VLLM_CACHE_ROOT": str(self.folder / "cache")}
         return self.pool.submit(run_engine, self.folder / str(case), job, **settings)

@@ -1,4 +1,7 @@
-"""A real server under a random load, with preemption and cancelled requests. SOAK_SECONDS changes the five minutes."""
+"""A real server under a random load, with preemption and cancelled requests.
+
+SOAK_SECONDS changes the five minutes, and SOAK_REQUESTS makes it go on until it has sent that many.
+"""
 
 import json
 import os
@@ -23,7 +26,7 @@ from traffic import CANCELLED, FINISHED, run_traffic
 from tilestep.harness.serving.model import Model
 from tilestep.integrations.vllm.releases import spellings
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", 300))
+SECONDS, REQUESTS = float(os.environ.get("SOAK_SECONDS", 300)), int(os.environ.get("SOAK_REQUESTS", 0))
 pytestmark = pytest.mark.timeout(1800 + SECONDS)
 
 MARGIN = 64  # In MiB, of each kind of memory.
@@ -61,7 +64,7 @@ def soak(request, tmp_path_factory):
     arguments = Model.find(str(folder / "config.json")).server_arguments(folder, 1024)
     arguments += [request.param, f"--num-gpu-blocks-override={BLOCKS_EACH[request.param] * ROWS}"]
     arguments += [f"--{name}={value}" for name, value in OPTIONS.items()] + ([] if ON_GPU else ["--enforce-eager"])
-    settings = {"TILESTEP_VLLM": "all,draft", "TILESTEP_VLLM_BACKEND": "triton"}
+    settings = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
     if not ON_GPU:
         settings |= {**ON_CPU, "TILESTEP_VLLM_BACKEND": "torch", "VLLM_CACHE_ROOT": str(folder / "cache")}
         settings |= FEW_MATMULS
@@ -69,9 +72,9 @@ def soak(request, tmp_path_factory):
         server.wait_until_ready()
         server.call("tilestep_log_compiles")
         # The allocators and vLLM's own kernels settle in the first third. There are more clients than rows.
-        outcomes = run_traffic(server, ROWS + 2, SECONDS / 3, seed=0)
+        outcomes = run_traffic(server, ROWS + 2, SECONDS / 3, REQUESTS / 3, seed=0)
         early = memory_of(server)
-        outcomes += run_traffic(server, ROWS + 2, SECONDS * 2 / 3, seed=1)
+        outcomes += run_traffic(server, ROWS + 2, SECONDS * 2 / 3, REQUESTS * 2 / 3, seed=1)
         late, counts = memory_of(server), server.call("tilestep_counts")
         counters = {name: server.counter(name) for name in ("num_preemptions", "prefix_cache_hits", "request_success")}
         log = (folder / "log").read_text()

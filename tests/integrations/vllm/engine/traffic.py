@@ -63,13 +63,16 @@ def send(server, body, cancel_after):
     return FINISHED if whole else f"{tokens} of {body['max_tokens']} tokens came, and the reason was {reason}"
 
 
-def run_traffic(server, clients, seconds, seed):
+def run_traffic(server, clients, seconds, requests, seed):
     """How many requests had each outcome. A client sends one after another, and stops at its first failure."""
     end = time.monotonic() + seconds
 
     def client(number):
         draw, outcomes = random.Random(f"{seed} {number}"), Counter()
-        while time.monotonic() < end and outcomes.keys() <= {FINISHED, CANCELLED}:
+        while (time.monotonic() < end or outcomes.total() < requests / clients) and outcomes.keys() <= {
+            FINISHED,
+            CANCELLED,
+        }:
             try:
                 outcomes[send(server, *draw_request(draw))] += 1
             except (OSError, HTTPException) as error:
