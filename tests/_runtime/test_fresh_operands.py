@@ -46,6 +46,7 @@ CASES = [
     *(replace(case, label=f"{case.label}, 1 token") for case in (_BLOCK, _MOE)),
     *(replace(_LINEAR, label=f"norm_linear, {tokens} tokens", tokens=tokens) for tokens in (1, 8, 100)),
     replace(_ALONE, label="a plain projection, 8 tokens", tokens=8),
+    replace(_ALONE, label="an FP8 projection, 3 tokens", tokens=3, projections=[(64, "fp8_block")]),
     replace(_LINEAR, label="norm_linear in 4 bits", tokens=8, projections=[(64, "nvfp4"), (16, "int4 32 1")]),
     LinearCase("add_rms_norm", 8, 256),
     RouteCase("route", 40, 256, 8, 2, _ROUTING),
