@@ -41,6 +41,9 @@ class Symbol:
     def get(self) -> Any:
         return find(self.path)
 
+    def module(self) -> Any:
+        return find(self.path.partition(":")[0])
+
     def is_class_of(self, instance: object) -> bool:
         """Whether `instance` is of exactly this class. It goes by the name, and so imports nothing."""
         return type(instance).__name__ == self.name

@@ -64,7 +64,8 @@ class Prover:
         start = time.perf_counter()
         for contest in contests:
             if contest.title not in own:
-                with self._stage():
+                # vLLM compiles some small steps of a layer one by one, which would take seconds at every start.
+                with self._stage(), torch.compiler.set_stance("force_eager"):
                     own[contest.title] = objection(contest, sizes.checked(self._engine), "vLLM", logger)
         self._seconds += time.perf_counter() - start
         every = _gather(own, group)
@@ -89,7 +90,7 @@ class Prover:
             stack.enter_context(rehearsal())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
-            workspaces = symbols.WORKSPACES.get()
+            workspaces = symbols.WORKSPACE_MANAGER.module()
             if (real := workspaces._manager) is not None:  # In sleep mode, it would allocate from a pool of its own.
                 stack.callback(setattr, workspaces, "_manager", real)
                 workspaces._manager = type(real)(self._device, real._num_ubatches, real._num_lanes)
