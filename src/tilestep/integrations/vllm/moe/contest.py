@@ -108,6 +108,8 @@ class ExpertsContest(Contest):
     def _method_for(self, layer: Any) -> Any:
         """vLLM's method, as it would be had it created the layer's tensors. It must not want them in other shapes."""
         config = layer.moe_config
+        if layer.expert_map is not None and symbols.PLATFORM.get().is_cpu():
+            raise Unsupported("its CPU kernels would read the experts of other ranks")
         method = self._choose(layer, layer.layer_name, layer.quant_config, config)
         if config.moe_parallel_config.enable_eplb and not method.supports_eplb:
             raise Unsupported("its kernel does not work with EPLB")
