@@ -361,7 +361,7 @@ def test_the_self_check_runs_vllms_gpu_kernels_on_its_own_pools(
 ):
     if ring and drafts and not spellings()["ring_cursors"]:
         pytest.skip("this vLLM has no ring for drafts")
-    start("gdn", backend="torch")
+    start("gdn", backend="triton")
     case = for_vllms_kernels(UpdateCase("", [1], HEADS, interleaved=interleaved))
     layer = build(interleaved, on_gpu=True).to(case.dtype)
     layer.model_config.dtype = case.dtype
