@@ -23,10 +23,8 @@ def install(settings: Settings, patches: Patches) -> None:
         shared = stock_share(draft_model, target_lm_head, quantization, can_share)
 
         def take_over() -> DraftHead:
-            policy, layer = (
-                describe.policy("draft", settings),
-                describe.draft_head(draft_model, target_lm_head, quantization),
-            )
+            layer = describe.draft_head(draft_model, target_lm_head, quantization)
+            policy = describe.policy("draft", settings, None if layer.obstacle else target_lm_head.weight.device)
             policy.require(layer)
             if shared is None:
                 raise Unsupported("the drafter has a head of its own")

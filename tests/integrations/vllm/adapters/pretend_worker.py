@@ -98,8 +98,12 @@ def load(arguments):
         model = build(engine, engine.model_config)
         if speculation := engine.speculative_config:
             drafter = build(engine, speculation.draft_model_config)
-            with mock.patch("tilestep.integrations.vllm.draft.DraftHead"):  # It would compile.
-                symbols.SHARE_HEAD.get()(drafter, getattr(model, "language_model", model).lm_head, None)
+            head, copy = getattr(model, "language_model", model).lm_head, speculation.draft_lm_head_quantization
+            with (  # Both would run kernels.
+                mock.patch("tilestep.integrations.vllm.draft.DraftHead"),
+                mock.patch("vllm.v1.worker.gpu.spec_decode.eagle.utils.quantized_lm_head_copy", lambda *_: head),
+            ):
+                symbols.SHARE_HEAD.get()(drafter, head, copy)
         plugin.count_loaded_layers(engine)
     return plugin.counts()
 

@@ -25,7 +25,7 @@ class VllmMixer:
     """Building it raises Unsupported, with the layer unchanged, if that stays with vLLM."""
 
     def __init__(self, layer: Any, settings: Settings) -> None:
-        policy = describe.policy("gdn", settings)
+        policy = describe.policy("gdn", settings, layer.A_log.device)
         self._mixer = Mixer(describe.mixer(layer), policy, _NULL_LINE)
         self.heads, self.stock_fields = self._mixer.heads, {name: getattr(layer, name) for name in _CHANGED_FIELDS}
         # vLLM's CPU code stores a state transposed, so there a layer can never hand a step back.
