@@ -2,16 +2,17 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import cycle, islice, pairwise
+from collections.abc import Callable
 
 import torch
 
 from tilestep._core.intmath import ceil_div
+from tilestep._runtime.timing import Calls, replay_time, time_loop, wall_times
 
-Calls = Sequence[Callable[[], object]]
+__all__ = [
+    "Calls", "device_time", "host_time", "loop_time", "replay_time", "rotation_count", "time_calls", "wall_times",
+]  # fmt: skip
 
-_REPEATS = 7
 _CACHE_MULTIPLE = 4
 _MAX_ROTATION = 2048
 _GRAPH_CALLS = 64  # Enough to hide the cost of launching the graph itself.
@@ -36,45 +37,6 @@ def device_time(calls: Calls) -> float:
     return replay_time(list(calls) * ceil_div(_GRAPH_CALLS, len(calls)))
 
 
-def replay_time(calls: Calls) -> float:
-    """The time from one graph of exactly these calls, each of which has run before."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
-        graph.replay()
-        for event in events:
-            graph.replay()
-            event.record()
-    torch.cuda.synchronize()
-    spans = [start.elapsed_time(end) for start, end in pairwise(events)]
-    return statistics.median(spans) * 1e3 / len(calls)
-
-
-def wall_times(contenders: Mapping[str, Calls], device: torch.device, budget: float = 0.1) -> dict[str, float]:
-    """Wall time over loops of plain calls, for about `budget` seconds each.
-
-    The contenders take turns, a loop at a time, so that a host whose speed drifts treats them alike.
-    """
-    upcoming, plans = {name: cycle(calls) for name, calls in contenders.items()}, {}
-    for name, calls in upcoming.items():
-        _loop(calls, 1, device)
-        once = _loop(calls, 1, device)
-        plans[name] = min(max(int(budget / _REPEATS / once), 1), 200), _REPEATS if once < budget else 3
-    loops: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(_REPEATS):
-        for name, (count, turns) in plans.items():
-            if turn < turns:
-                loops[name].append(_loop(upcoming[name], count, device))
-    return {name: statistics.median(times) * 1e6 for name, times in loops.items()}
-
-
 def time_calls(calls: Calls, device: torch.device) -> float:
     return device_time(calls) if device.type == "cuda" else wall_times({"": calls}, device)[""]
 
@@ -90,13 +52,4 @@ def host_time(call: Callable[[], object], device: torch.device) -> float:
 
 def loop_time(calls: Calls, device: torch.device) -> float:
     """Wall time over a fixed number of calls, which collective ones need."""
-    return statistics.median([_loop(iter(calls), len(calls), device) for _ in range(4)][1:]) * 1e6
-
-
-def _loop(calls: Iterator[Callable[[], object]], count: int, device: torch.device) -> float:
-    start = time.perf_counter()
-    for call in islice(calls, count):
-        call()
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return (time.perf_counter() - start) / count
+    return statistics.median([time_loop(iter(calls), len(calls), device) for _ in range(4)][1:]) * 1e6
