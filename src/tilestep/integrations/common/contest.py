@@ -7,6 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 Side = Callable[[], Sequence[Tensor]]  # It runs a step. Each of its results has a row for each token.
+# Given a step's tokens and whether it has a prompt, why the engine must run it. None means that we serve it.
+Limit = Callable[[int, bool], str | None]
 
 # How far the median token may be from the engine's. Two right sides differ by under 1% in 16 bits. Where they quantise
 # their activations each in its own way, they differ by up to 6%.
@@ -16,6 +18,7 @@ PLAIN_TOLERANCE, QUANTISED_TOLERANCE = 0.03, 0.1
 class Size(NamedTuple):
     tokens: int
     is_prefill: bool = False
+    is_captured: bool = False  # The engine replays such a step from a graph.
 
     def __str__(self) -> str:
         return f"{'a prefill' if self.is_prefill else 'a decode step'} of {self.tokens}"
@@ -38,6 +41,9 @@ class Contest(ABC):
     name: str  # As in "tilestep leaves the experts to vLLM".
     kind: str  # The shapes and formats. Layers of one name and kind share a verdict, so all ranks must spell it alike.
     tolerance: float = PLAIN_TOLERANCE
+    most_tokens: int | None = None  # We serve no larger step.
+    # A request's tokens in a decode step, for a layer that keeps states. Others treat a prompt's tokens as any.
+    decode_tokens: int | None = None
 
     @property
     def title(self) -> str:
@@ -50,3 +56,15 @@ class Contest(ABC):
     @abstractmethod
     def hand_back(self, reason: str) -> None:
         """Leave the layer to the engine for good, and count that."""
+
+    @abstractmethod
+    def rival(self) -> str | None:
+        """The names of the engine's kernels, which flags may change, or None if it has none to race."""
+
+    @abstractmethod
+    def is_divisible(self) -> bool:
+        """Whether the engine can run some steps of the layer while we run the others."""
+
+    @abstractmethod
+    def restrict(self, limit: Limit) -> None:
+        """From now on, leave the steps that `limit` refuses to the engine. The layer must be divisible."""

@@ -1,6 +1,7 @@
 """Whether we serve a layer at a token count on a card, and why not."""
 
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 import torch
 
@@ -20,6 +21,7 @@ from tilestep.integrations.common.layers import (
     Layer,
     MixerLayer,
 )
+from tilestep.integrations.common.timings import Timings
 from tilestep.linear.shortlist.head import check_hidden_size
 from tilestep.moe.parallel.layer import MAX_CAPACITY
 from tilestep.moe.router.router import MAX_TOP_K
@@ -32,6 +34,7 @@ _CPU_FORMATS, _GPU_FORMATS = ("int8",), ("float", "int8", "fp8_block")
 # Our int4 is known to be faster only on Hopper, with many small experts as in Qwen3.5-35B and Qwen3-Next.
 _FAST_INT4, _MANY_EXPERTS = (Int4(128), 2048, 512, torch.bfloat16), 256
 _FP8 = ("fp8", "fp8_block")
+MEASURED = (("cpu", None), ("cuda", 90))  # The platforms and architectures that those choices were measured on.
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,14 @@ class Card:
     target: Target | None = None  # What our kernels would be compiled for. It is None where PyTorch does the work.
     has_fnuz_fp8: bool = False
 
+    @property
+    def is_measured(self) -> bool:
+        return (self.platform, self.target.arch if self.target else None) in MEASURED
+
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """The user's settings and the card. Its answers depend on nothing else but the description of the layer."""
+    """The user's settings and the card. Its answers depend on nothing else but the layer's description or timings."""
 
     engine: str  # As users spell it. For "vLLM", the advice names variables that begin with TILESTEP_VLLM.
     card: Card
@@ -55,6 +62,25 @@ class Policy:
     # The name of the engine's setting that promises each of these two things, if it is on.
     batch_invariant: str | None = None
     strict_scheme: str | None = None
+    calibrate: bool | None = None  # The user's answer to `wants_races`, if there is one.
+
+    @property
+    def wants_races(self) -> bool:
+        """Whether the layers that `require` lets through must also beat the engine's own on this card."""
+        return not (self.force or self.card.is_measured) if self.calibrate is None else self.calibrate
+
+    def layer_loss(self, timings: Timings) -> str | None:
+        """Why a layer that was raced must be left to the engine whole. One that cannot be shared goes by the mean."""
+        ratios = [lap.ratio for lap in timings.laps]
+        if (min if timings.is_divisible else geometric_mean)(ratios) <= 1:
+            return None
+        return f"on this card, our code takes {min(ratios):.2f} to {max(ratios):.2f} times as long as {self.engine}'s"
+
+    def step_loss(self, timings: Timings, tokens: int, is_prefill: bool) -> str | None:
+        """Why the engine must run this step of a layer that was raced, and that we keep."""
+        if timings.is_divisible and timings.lap_for(tokens, is_prefill).ratio > 1:
+            return f"on this card, {self.engine}'s code is faster for steps of some sizes"
+        return None
 
     def refusal(self, layer: Layer, tokens: int = 1) -> str | None:
         """Why the engine must run a step of `tokens` through this layer itself. None means that we serve it."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.contest import Limit
 from tilestep.integrations.common.rehearsal import is_rehearsing
 
 _SIZES = re.compile(r"\b\d+\b")
@@ -56,6 +57,12 @@ class Tally:
         """Hand back a layer that was counted as served. The caller has logged why."""
         self.served[operator] -= 1
         self._count(operator, reason, logging.DEBUG)
+
+    def is_limited(self, operator: str, limit: Limit, tokens: int, is_prefill: bool = False) -> bool:
+        """Whether calibration has left this call to the engine, in which case it is counted as handed back."""
+        if reason := limit(tokens, is_prefill):
+            self.hand_back(operator, reason, logging.INFO)
+        return reason is not None
 
     def attempt(self, operator: str, ours: Callable[[], Any], level: int = logging.WARNING) -> Any:
         """Return what `ours` returns, or None if it raises Unsupported and the engine must serve the call itself."""

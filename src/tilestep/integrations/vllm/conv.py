@@ -1,13 +1,15 @@
 """The `conv` part: vLLM's conv functions for its GPU kernels and for its CPU code, whose conventions differ."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.contest import Limit
 from tilestep.integrations.common.layers import ConvLayer
 from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.common.rehearsal import is_rehearsing
@@ -27,13 +29,14 @@ _HARMLESS = frozenset({"metadata", "validate_data", "null_block_id", "max_query_
 
 sides: dict[str, tuple[Function, Function]] = {}  # For each operator, our function and vLLM's.
 refusals: list[str] = []  # A call does not say which layer makes it, so one layer's failure hands them all back.
+limits: list[Limit] = []
 
 
 def install(settings: Settings, patches: Patches) -> None:
     """Replace vLLM's functions."""
     tally.watch(LAYERS, PREFILL, UPDATE)
-    patches.callback(sides.clear)
-    patches.callback(refusals.clear)
+    for state in (sides, refusals, limits):
+        patches.callback(state.clear)
     if describe.policy("conv", settings).refusal(ConvLayer()):
         return
     if symbols.PLATFORM.get().is_cpu():
@@ -55,10 +58,23 @@ def _replace(patches: Patches, operator: str, ours: Function, *names: Symbol) ->
         def adapter(*arguments: Any, **keywords: Any) -> Tensor:
             if refusals or is_rehearsing():  # In a rehearsal, only vLLM's side of a layer comes here.
                 return stock(*arguments, **keywords)
+            for limit in limits:
+                x = arguments[0] if arguments else keywords["x"]
+                if tally.is_limited(operator, limit, x.shape[int(operator == PREFILL)], operator == PREFILL):
+                    return stock(*arguments, **keywords)
             result = tally.attempt(operator, lambda: ours(*arguments, **keywords))
             return stock(*arguments, **keywords) if result is None else result
 
         patches.rebind(function, adapter)
+
+
+@contextmanager
+def left_to_vllm() -> Iterator[None]:
+    refusals.append("its caller has gone to vLLM")
+    try:
+        yield
+    finally:
+        refusals.pop()
 
 
 def callers(layers: Iterable[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.contest import Contest, Pair, Size
+from tilestep.integrations.common.contest import Contest, Limit, Pair, Size
 from tilestep.integrations.common.self_check import noise
 from tilestep.integrations.vllm import conv
 
@@ -21,6 +21,7 @@ def served_convs(layers: Iterable[Any]) -> list[Any]:
 
 class ConvContest(Contest):
     name = "the conv"
+    decode_tokens = 1
 
     def __init__(self, module: Any) -> None:
         self._weight, self._bias = module.weight[:, 0], module.bias
@@ -47,3 +48,13 @@ class ConvContest(Contest):
 
     def hand_back(self, reason: str) -> None:
         conv.refusals.append(reason)
+
+    def rival(self) -> str:
+        return conv.sides[conv.UPDATE][1].__name__
+
+    def is_divisible(self) -> bool:
+        return self._weight.is_cuda  # On a CPU, torch.compile may trace the choice.
+
+    def restrict(self, limit: Limit) -> None:
+        if limit not in conv.limits:
+            conv.limits.append(limit)

@@ -42,6 +42,7 @@ def policy(part: str, settings: Settings, device: Any = None) -> Policy:
     return Policy(
         engine="vLLM", card=card, backend=settings.backend, force=settings.backend is not None,
         force_w8a8=settings.force_w8a8, batch_invariant=batch_invariant, strict_scheme=strict_scheme,
+        calibrate=settings.calibrate,
     )  # fmt: skip
 
 

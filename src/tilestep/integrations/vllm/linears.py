@@ -24,6 +24,10 @@ def kernel_of(linear: Any) -> Any:
     return getattr(method, "fp8_linear", None) or getattr(method, "kernel", method)
 
 
+def kernel_names(*linears: Any) -> str:
+    return " ".join(type(kernel_of(linear)).__name__ for linear in linears)
+
+
 def format_of(linear: Any, what: str) -> WeightFormat:
     """Raises Unsupported, calling the layer `what`, if vLLM will repack its weight or is more exact than we are."""
     if is_float_linear(linear):

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
@@ -182,7 +183,8 @@ def start_worker() -> None:
     @wraps(stock)
     def load_model(self: Any, *, load_dummy_weights: bool = False) -> None:
         before = counts()
-        with proving.loading(self, settings) as prover:
+        is_proved = not _on.keys().isdisjoint(symbols.SET_CONFIG.parts)
+        with proving.loading(self, settings) if is_proved else nullcontext() as prover:
             stock(self, load_dummy_weights=load_dummy_weights)
             loading.finish()
             if prover is not None:

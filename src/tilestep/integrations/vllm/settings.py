@@ -19,6 +19,8 @@ class Settings:
     fused_mode: int = 0  # If not 0, we also exchange the tokens under data and expert parallelism.
     named: tuple[str, ...] = ()  # The parts that were asked for by their own names, and not through `all`.
     self_check: bool = True
+    calibrate: bool | None = None  # If it is None, the policy goes by the card.
+    cache: str | None = None  # The folder for what calibration finds, in place of one in vLLM's cache.
 
 
 def read_settings(even_if_off: bool = False) -> Settings:
@@ -36,7 +38,10 @@ def read_settings(even_if_off: bool = False) -> Settings:
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
     named = tuple(part for part in PARTS if part in names)
     parts = tuple(part for part in PARTS if part in names or ("all" in names and part not in _BY_NAME_ONLY))
-    return Settings(parts, backend, force, resolve_mode(None), named, _switch("SELF_CHECK") is not False)
+    return Settings(
+        parts, backend, force, resolve_mode(None), named, self_check=_switch("SELF_CHECK") is not False,
+        calibrate=_switch("CALIBRATE"), cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
+    )  # fmt: skip
 
 
 def _switch(word: str) -> bool | None:

@@ -82,7 +82,9 @@ TP_GROUP = _declare("vllm.distributed:get_tp_group", _PROVED, "()")
 _declare("vllm.distributed:GroupCoordinator", _PROVED, fields="cpu_group world_size")
 _declare("vllm.config:VllmConfig", _PROVED, fields="parallel_config scheduler_config")
 _declare("vllm.config:ParallelConfig", _PROVED, fields="enable_elastic_ep")
-_declare("vllm.config:SchedulerConfig", _PROVED, fields="max_num_batched_tokens")
+_declare("vllm.config:SchedulerConfig", _PROVED, fields="max_num_batched_tokens max_num_seqs")
+_declare("vllm.platforms:current_platform", _PROVED, fields="is_fp8_fnuz")
+CACHE_ROOT = _declare("vllm.envs:VLLM_CACHE_ROOT", _PROVED)
 _declare("vllm.config:CompilationConfig", _PROVED, fields="cudagraph_capture_sizes cudagraph_mode")
 PLAN_CONV = _declare("vllm.v1.attention.backends.utils:compute_causal_conv1d_metadata", "conv gdn", only="gpu")
 
@@ -209,14 +211,13 @@ _declare(
     "use_passthrough_all2all",
 )
 _declare(f"{_MOE}.expert_map_manager:ExpertMapManager", "moe", fields="num_fused_shared_experts placement_strategy")
-_declare("vllm.platforms:current_platform", "moe", fields="is_fp8_fnuz")
 MODEL_CLASS = _declare("vllm.model_executor.model_loader.utils:get_model_architecture", "moe", "(model_config)")
 REPLACE_PARAMETER = _declare("vllm.model_executor.utils:replace_parameter", "moe", "(layer, param_name, new_tensor)")
 WITHOUT_A_KERNEL = _declare(f"{_QUANTIZATION}.online.requantization:skip_checkpoint_backend_selection", "moe", "()")
 _declare(
     f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase",
     "moe",
-    fields="accepts_quantized_input is_monolithic moe supports_eplb supports_internal_mk "
+    fields="accepts_quantized_input is_monolithic moe moe_kernel supports_eplb supports_internal_mk "
     "supports_pre_processed_weights",
     methods={
         "apply_monolithic": "(self, layer, x, router_logits, input_ids=None)",
@@ -225,6 +226,7 @@ _declare(
         "maybe_roundup_sizes": "(self, hidden_size, intermediate_size_per_partition, act_dtype, moe_parallel_config)",
     },
 )
+_declare(f"{_MOE}.modular_kernel:FusedMoEKernel", "moe", fields="fused_experts")
 # The ways in which weights enter or leave a running worker in the layout of its kernels.
 _declare(
     "vllm.v1.worker.gpu_worker:Worker",
@@ -367,7 +369,7 @@ GDN_LAYER = _declare(
     "disable_tp_for_ba_proj dt_bias enable_fused_gdn_spec_decode gqa_interleaved_layout head_k_dim head_v_dim kv_cache "
     "model_config norm num_k_heads num_spec num_v_heads prefix tp_size use_replayssm $ring_cursors "
     "replayssm_buffer_len _plans_replayssm_decode _replayssm_ring_start gdn_prefill_backend "
-    "get_state_dtype get_state_shape in_proj_ba",
+    "gdn_decode_kernel get_state_dtype get_state_shape in_proj_ba",
     methods={
         "bind_kv_cache": "(self, kv_cache)",
         "forward_cuda": "(self, hidden_states, qkvz_input=None)",

@@ -14,3 +14,12 @@ def twin_of(layer: Any, own_weights: bool = False) -> Any:
         setattr(twin, name, clone := torch.nn.Parameter(weight.data.clone(), requires_grad=False))
         vars(clone).update({key: value for key, value in vars(weight).items() if not key.startswith("_")})
     return twin
+
+
+def has_same_weights(layer: Any, twin: Any) -> bool:
+    """Whether the parameters have the same names, layouts and bits."""
+    own, other = ({name: each.data for name, each in side.named_parameters(recurse=False)} for side in (layer, twin))
+    layouts = [{name: (each.shape, each.stride(), each.dtype) for name, each in side.items()} for side in (own, other)]
+    return layouts[0] == layouts[1] and all(
+        torch.equal(*(side[name].flatten().view(torch.uint8) for side in (own, other))) for name in own
+    )

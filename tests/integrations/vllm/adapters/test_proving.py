@@ -1,7 +1,10 @@
-"""The self-check on vLLM's own MoE layers: near ties, weights that are left as they were, and what vLLM cannot run."""
+"""The self-check and calibration on vLLM's own MoE layers. A race's times are dictated here."""
 
+import copy
+import functools
 import logging
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,9 +17,14 @@ from helpers import assert_same
 from tilestep import fused_moe
 from tilestep.integrations.common import comparison, experts
 from tilestep.integrations.common.contest import Size
-from tilestep.integrations.vllm import counts, proving
+from tilestep.integrations.common.timings import Lap, Timings
+from tilestep.integrations.vllm import calibration, counts, proving, sizes
+from tilestep.integrations.vllm import loading as after_loading
 from tilestep.integrations.vllm.moe.block_contest import BlockContest
+from tilestep.integrations.vllm.moe.contest import ExpertsContest
+from tilestep.integrations.vllm.moe.experts import VllmExperts
 from tilestep.integrations.vllm.settings import read_settings
+from tilestep.integrations.vllm.twins import has_same_weights, twin_of
 
 
 @pytest.fixture
@@ -28,10 +36,21 @@ def loading(start, engine, one_rank, monkeypatch):
         start("moe", backend=blocks.BACKEND)
         engine.scheduler_config.max_num_batched_tokens = 96
         monkeypatch.setattr(comparison, "_FEWEST_TOKENS", 4)
-        with proving.loading(SimpleNamespace(vllm_config=engine, device=one_rank), read_settings()) as prover:
+        with proving.loading(SimpleNamespace(vllm_config=engine, device=one_rank, rank=0), read_settings()) as prover:
             yield prover
 
     return loading
+
+
+def beside_another_rank(monkeypatch, change):
+    """That rank's finding for each kind of layer is `change` of this one's."""
+
+    def gather(every, own, group):
+        every[:] = own, {title: change(finding) for title, finding in own.items()}
+
+    stock = proving._gather
+    monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
+    monkeypatch.setattr(proving, "_gather", lambda own, _: stock(own, SimpleNamespace(world_size=2, cpu_group=None)))
 
 
 def plant_wrong_experts(monkeypatch):
@@ -81,7 +100,7 @@ def test_the_self_check_can_be_switched_off(loading, engine, monkeypatch, caplog
 
 
 def test_a_rank_whose_own_check_passes_follows_one_whose_check_fails(loading, engine, monkeypatch, warnings):
-    monkeypatch.setattr(proving, "_gather", lambda own, group: [own, dict.fromkeys(own, "it failed on rank 1")])
+    beside_another_rank(monkeypatch, lambda finding: "it failed on rank 1")
     with loading():
         load(build(engine, "bf16"), written("bf16"))
     assert counts()["moe_layers"]["reasons"] == {"it failed on rank 1": 1} and len(warnings()) == 1
@@ -97,3 +116,95 @@ def test_near_ties_in_routing_raise_no_alarm(loading, engine, caplog, model):
         prover.settle(BlockContest, prover.entered[BlockContest])
     assert score("moe_blocks") == (1, 0) and max(record.levelno for record in caplog.records) == logging.INFO
     assert "self-check passed for the whole blocks" in caplog.text
+
+
+@pytest.fixture
+def races(monkeypatch, tmp_path):
+    """Switches calibration on. We take half of vLLM's time for a step of up to 8 tokens, and 1.25 times for others."""
+    monkeypatch.setenv("TILESTEP_VLLM_CALIBRATE", "1")
+    monkeypatch.setenv("TILESTEP_VLLM_CACHE", str(tmp_path))
+    race = mock.Mock(side_effect=lambda _, size, device: Lap(size.tokens, False, 4 if size.tokens <= 8 else 10, 8))
+    monkeypatch.setattr(calibration, "race", race)
+    return race
+
+
+def test_a_measured_card_races_nothing(loading, engine, races, monkeypatch, tmp_path, caplog):
+    monkeypatch.delenv("TILESTEP_VLLM_CALIBRATE")
+    with loading():
+        load(build(engine, "bf16"), written("bf16"))
+    assert not races.called and not list(tmp_path.iterdir()) and "calibrat" not in caplog.text
+
+
+def test_experts_that_share_a_layout_take_only_the_sizes_that_they_win(loading, engine, races, monkeypatch):
+    if ON_CPU:  # Its kernel packs the weights, so ours needs a copy that is left alone.
+        monkeypatch.setattr(ExpertsContest, "is_divisible", lambda _: True)
+        plain = functools.cache(
+            lambda layer, stock=VllmExperts.weights: copy.deepcopy(stock(layer.quant_method._tilestep, layer))
+        )
+        monkeypatch.setattr(VllmExperts, "weights", lambda _, layer: plain(layer))
+    kind = "bf16" if ON_CPU else "int8"  # On a GPU, vLLM's first choice for bf16 reorders the weights.
+    checkpoint = written(kind)
+    with loading():
+        layer = load(build(engine, kind), checkpoint)
+        after_loading.finish()
+    for tokens, calls in {1: (1, 0), 8: (2, 0), 9: (2, 1), 16: (2, 2)}.items():
+        x, logits, ids, factors = batch(tokens=tokens)
+        assert_close(forward(engine, layer, x, logits), checkpoint.result(x, ids, factors), kind)
+        assert score("fused_moe") == calls
+
+
+def test_a_twin_whose_rows_vllm_has_reordered_shares_no_layout():
+    layer = torch.nn.Linear(4, 4)
+    twin = twin_of(layer, own_weights=True)
+    assert has_same_weights(layer, twin)
+    twin.weight.data.copy_(twin.weight.flip(0))
+    assert not has_same_weights(layer, twin)
+
+
+def test_a_block_takes_only_the_sizes_that_it_wins_and_a_second_start_races_nothing(loading, engine, races):
+    for start in (1, 2):
+        races.reset_mock()
+        with loading() as prover:
+            runner = blocks.build(engine, shared="qwen")
+            prover.settle(BlockContest, prover.entered[BlockContest])
+        assert races.called == (start == 1)
+        for x in map(blocks.batch, (8, 9)):
+            blocks.assert_close(blocks.forward(engine, runner, x), blocks.by_vllm(engine, runner, x))
+        assert score("moe_block") == (start, start)
+
+
+def test_every_rank_takes_and_keeps_the_least_favourable_times(loading, engine, races, monkeypatch):
+    def slower(timings):
+        return timings and Timings(tuple(replace(lap, ours=16) for lap in timings.laps), timings.is_divisible)
+
+    with monkeypatch.context() as briefly, loading():
+        beside_another_rank(briefly, slower)
+        load(build(engine, "bf16"), written("bf16"))
+    races.reset_mock()
+    with loading():
+        load(build(engine, "bf16"), written("bf16"))
+    assert counts()["moe_layers"]["reasons"] == {"on this card, our code takes 2.00 to 2.00 times as long as vLLM's": 2}
+    assert not races.called
+
+
+def test_a_race_that_fails_is_a_warning_and_is_not_kept(loading, engine, races, warnings, tmp_path):
+    races.side_effect = torch.OutOfMemoryError()
+    with loading():
+        load(build(engine, "bf16"), written("bf16"))
+    assert score("moe_layers") == (1, 0) and not list(tmp_path.iterdir())
+    assert ["could not race" in warning for warning in warnings()] == [True]
+
+
+def test_the_sizes_are_those_of_vllms_graphs():
+    graphs = SimpleNamespace(cudagraph_mode=True, cudagraph_capture_sizes=[3, 6, 12, 24, 36, 48, 96])
+    scheduler = SimpleNamespace(max_num_batched_tokens=384, max_num_seqs=8)
+    engine = SimpleNamespace(compilation_config=graphs, scheduler_config=scheduler)
+
+    def raced(most_tokens=None, decode_tokens=None):
+        return sizes.raced(engine, SimpleNamespace(most_tokens=most_tokens, decode_tokens=decode_tokens))
+
+    captured = [Size(tokens, is_captured=True) for tokens in (3, 6, 12, 24, 48, 96)]
+    assert sizes.checked(engine) == [Size(3), Size(12), Size(96, is_prefill=True)]
+    assert raced() == [*captured, Size(128), Size(256), Size(384)]
+    assert raced(most_tokens=64) == captured[:5]
+    assert raced(decode_tokens=3) == [*captured[:4], Size(64, is_prefill=True), Size(384, is_prefill=True)]

@@ -38,11 +38,11 @@ def environment(**changes):
     return {**inherited, **LOOPBACK, **changes}
 
 
-def plugin_server(arguments, env, log):
+def plugin_server(arguments, env, log, side="plugin"):
     """Start a server whose workers also have the methods of `ProcessProbe`."""
     path = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(HERE / "extension"))))
     with mock.patch.object(server, "_PROBE", "process_probe.ProcessProbe"):
-        return server.Server("plugin", arguments, {**env, "PYTHONPATH": path}, log, 900)
+        return server.Server(side, arguments, {**env, "PYTHONPATH": path}, log, 900)
 
 
 def run_engine(folder, job, **changes):

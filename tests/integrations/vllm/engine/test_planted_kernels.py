@@ -49,6 +49,19 @@ ALL_WRONG = [
 SOME_WRONG = Run(wrong=("moe_block", "norm_linear"))
 
 
+def job_for(folder, run):
+    """The engine's job and variables, for the checkpoint in `folder` that is named after the run's format."""
+    options = options_of(Case("qwen3.5", "all", format=run.format, speculates=run.drafts))
+    options |= {"model": str(folder / run.format), "enable_prefix_caching": False}
+    options |= {"worker_extension_cls": "planting.Planting", "load_format": "dummy" if run.dummy else "auto"}
+    settings = {} if ON_GPU else {**ON_CPU, "VLLM_CACHE_ROOT": str(folder / "cache")}
+    paths = settings.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(HERE / "extension")
+    settings |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PLANT_WRONG": ",".join(run.wrong)}
+    if run.plugin:
+        settings |= {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch"}
+    return {"engine": options, "sampling": SAMPLING, "waves": [PROMPTS]}, settings
+
+
 def each(*runs):
     return pytest.mark.parametrize("run", runs, ids=str)
 
@@ -65,15 +78,7 @@ def engines(request, tmp_path_factory):
     @cache
     def start(run):
         reference(run.format)
-        options = options_of(Case("qwen3.5", "all", format=run.format, speculates=run.drafts))
-        options |= {"model": str(folder / run.format), "enable_prefix_caching": False}
-        options |= {"worker_extension_cls": "planting.Planting", "load_format": "dummy" if run.dummy else "auto"}
-        settings = {} if ON_GPU else {**ON_CPU, "VLLM_CACHE_ROOT": str(folder / "cache")}
-        paths = settings.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(HERE / "extension")
-        settings |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PLANT_WRONG": ",".join(run.wrong)}
-        if run.plugin:
-            settings |= {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch"}
-        job = {"engine": options, "sampling": SAMPLING, "waves": [PROMPTS]}
+        job, settings = job_for(folder, run)
         return pool.submit(run_engine, folder / f"engine-{run}", job, **settings)
 
     @cache

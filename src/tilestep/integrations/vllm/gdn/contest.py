@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.intmath import ceil_div
-from tilestep.integrations.common.contest import Contest, Pair, Side, Size
+from tilestep.integrations.common.contest import Contest, Limit, Pair, Side, Size
 from tilestep.integrations.common.self_check import noise
 from tilestep.integrations.vllm import conv, describe, proving, symbols
 from tilestep.integrations.vllm.counting import tally
@@ -24,6 +24,7 @@ class MixerContest(Contest):
         self._layer, self._on_cpu = layer, describe.platform() == "cpu"
         self._mixer: VllmMixer = layer._tilestep
         heads, state = self._mixer.heads, str(layer.get_state_dtype()[1]).removeprefix("torch.")
+        self.decode_tokens = 1 + layer.num_spec
         self.kind = (
             f"{heads.num_k_heads} key heads of {heads.head_k_dim}, {heads.num_v_heads} value heads of "
             f"{heads.head_v_dim}, {state} states, {layer.num_spec} drafts"
@@ -81,6 +82,15 @@ class MixerContest(Contest):
         del layer._tilestep
         release(layer.conv1d)
         tally.take_back(LAYERS, reason)
+
+    def rival(self) -> str:
+        return f"{self._layer.gdn_prefill_backend} {self._layer.gdn_decode_kernel}"
+
+    def is_divisible(self) -> bool:
+        return not self._on_cpu  # vLLM's CPU code stores a state transposed.
+
+    def restrict(self, limit: Limit) -> None:
+        self._mixer.limit = limit
 
 
 def _run_vllms_cpu_core(layer: Any, qkvz: Tensor, ba: Tensor, out: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.patches import Patches, same_name_subclass
-from tilestep.integrations.vllm import proving, symbols
+from tilestep.integrations.vllm import conv, proving, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.gdn import metadata
 from tilestep.integrations.vllm.gdn.contest import MixerContest
@@ -25,7 +25,8 @@ def install(settings: Settings, patches: Patches) -> None:
 
     def _forward_core_fused_norm_packed(self: Any, mixed_qkvz: Tensor, ba: Tensor, core_attn_out: Tensor) -> None:
         if not self._tilestep.run(self, mixed_qkvz, ba, core_attn_out):
-            run_vllms_core(self, mixed_qkvz, ba, core_attn_out)
+            with conv.left_to_vllm():  # Ours is proved only for the layers that always call it.
+                run_vllms_core(self, mixed_qkvz, ba, core_attn_out)
 
     methods = {method.__name__: method for method in (bind_kv_cache, _forward_core_fused_norm_packed)}
     ours = same_name_subclass(stock, methods)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.contest import Limit
 from tilestep.integrations.common.mixer import Mixer
 from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.counting import tally
@@ -31,6 +32,7 @@ class VllmMixer:
         # vLLM's CPU code stores a state transposed, so there a layer can never hand a step back.
         self._on_cpu = policy.card.platform == "cpu"
         self._context, self._dim_first = symbols.FORWARD_CONTEXT.get(), symbols.CONV_DIM_FIRST.get()()
+        self.limit: Limit | None = None
         self._whole_ba = layer.disable_tp_for_ba_proj and layer.tp_size > 1
         if self._on_cpu:
             layer.conv1d._cpu_skip_gemm_dispatch = True  # vLLM would otherwise pack the weight.
@@ -59,6 +61,8 @@ class VllmMixer:
             out.zero_()
             return self._on_cpu
         kind, out = _kind_of(batch), out.flatten(1)
+        if self.limit and tally.is_limited(kind, self.limit, batch.num_actual_tokens, batch.num_prefills > 0):
+            return False
         if self._whole_ba:
             ba = torch.cat(layer.split_ba(ba), 1)
         step = steps.step_of(layer, batch, {"qkvz": qkvz, "ba": ba, "out": out})

@@ -1,21 +1,23 @@
 """A decoder layer's norms and projections beside vLLM's own. Each site gets inputs of its own."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
-from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Contest, Pair, Size
+from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Contest, Limit, Pair, Size
+from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS
 from tilestep.integrations.common.self_check import noise
 from tilestep.integrations.common.sites import PROJECTIONS
 from tilestep.integrations.vllm.counting import tally
-from tilestep.integrations.vllm.linears import has_static_inputs, release
+from tilestep.integrations.vllm.linears import has_static_inputs, kernel_names, release
 
 LAYERS = "decoder_layers"
 
 
 class DecoderContest(Contest):
     name = "the norms and projections"
+    most_tokens = MAX_PROJECTED_TOKENS
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
@@ -50,3 +52,14 @@ class DecoderContest(Contest):
         for linear in self._linears:
             release(linear.module)
             tally.take_back(PROJECTIONS, reason)
+
+    def rival(self) -> str:
+        return kernel_names(*(linear.module for linear in self._linears))
+
+    def is_divisible(self) -> bool:
+        """Inside our op, vLLM's norms would lose what torch.compile does for them."""
+        return not self._layer._tilestep_is_compiled
+
+    def restrict(self, limit: Limit) -> None:
+        decoder, serves = self._layer._tilestep, self._layer._tilestep.serves
+        decoder.serves = cache(lambda tokens: serves(tokens) and limit(tokens, False) is None)

@@ -90,4 +90,4 @@ def _subclass(stock: Any, compiled: bool) -> type:
                 return stock.forward(self, hidden_states, residual, positions, **kwargs)
         return self._tilestep.run(self, hidden_states, residual, positions)
 
-    return same_name_subclass(stock, {"forward": forward})
+    return same_name_subclass(stock, {"forward": forward, "_tilestep_is_compiled": compiled})

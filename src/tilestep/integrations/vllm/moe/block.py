@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.contest import Limit
 from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.linears import release
 from tilestep.integrations.vllm.moe.router import VllmRouter
@@ -21,6 +22,7 @@ class VllmBlock:
         self.router = VllmRouter(runner)
         self.shared = None if runner.shared_experts is None else VllmShared(runner.shared_experts._layer)
         describe.policy("moe", settings).require(describe.block(runner, self.shared.format if self.shared else None))
+        self.limit: Limit | None = None
         self._padding_mask = symbols.PADDING_MASK.get()
         for linear in (runner.gate, *(runner.shared_experts.modules() if self.shared else ())):
             linear._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Contest, Pair, Size
+from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Contest, Limit, Pair, Size
 from tilestep.integrations.common.self_check import noise
 from tilestep.integrations.vllm import proving
 from tilestep.integrations.vllm.counting import tally
-from tilestep.integrations.vllm.linears import has_static_inputs
+from tilestep.integrations.vllm.linears import has_static_inputs, kernel_names
 from tilestep.integrations.vllm.moe.block import BLOCKS, VllmBlock, give_back, run_vllms_block
 from tilestep.integrations.vllm.moe.contest import kind_of
 from tilestep.moe.router.torch_backend import route
@@ -62,3 +62,13 @@ class BlockContest(Contest):
     def hand_back(self, reason: str) -> None:
         give_back(self._runner)
         tally.take_back(BLOCKS, reason)
+
+    def rival(self) -> str:
+        shared = self._runner.shared_experts and self._runner.shared_experts._layer
+        return kernel_names(self._runner.gate, *((shared.gate_up_proj, shared.down_proj) if shared else ()))
+
+    def is_divisible(self) -> bool:
+        return True
+
+    def restrict(self, limit: Limit) -> None:
+        self._block.limit = limit

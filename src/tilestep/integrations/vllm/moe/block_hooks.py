@@ -76,6 +76,8 @@ def _register_op() -> None:
 
     def run(hidden_states: Tensor, layer_name: Any) -> Tensor:
         runner = runner_named(resolve(layer_name))
+        if runner._tilestep.limit and tally.is_limited(_CALLS, runner._tilestep.limit, len(hidden_states)):
+            return run_vllms_block(runner, hidden_states)
         out = tally.attempt(_CALLS, lambda: runner._tilestep.run(runner, hidden_states))
         if out is None:
             return run_vllms_block(runner, hidden_states)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Contest, Pair, Size
+from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Contest, Limit, Pair, Size
 from tilestep.integrations.common.self_check import noise
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import loading, proving, symbols
 from tilestep.integrations.vllm.counting import logger, tally
 from tilestep.integrations.vllm.moe import dispatch, kernel_layout
 from tilestep.integrations.vllm.moe.experts import LAYERS, VllmExperts
-from tilestep.integrations.vllm.twins import twin_of
+from tilestep.integrations.vllm.twins import has_same_weights, twin_of
 
 
 def kind_of(layer: Any) -> str:
@@ -81,6 +81,24 @@ class ExpertsContest(Contest):
         if self._experts.dispatch is not None:
             tally.take_back(dispatch.LAYERS, reason)
 
+    def rival(self) -> str | None:
+        if self._theirs is None:
+            return None
+        kernel = self._theirs.quant_method.moe_kernel  # A method that calls its kernel itself has none.
+        return type(self._theirs.quant_method if kernel is None else kernel.fused_experts).__name__
+
+    def is_divisible(self) -> bool:
+        """There is one copy of the weights, so both kernels must read them as they were loaded."""
+        config, twin = self._layer.moe_config, self._theirs
+        # Ranks that exchange tokens may have steps of different sizes. On a CPU, torch.compile traces the choice.
+        if config.dp_size > 1 or config.is_sequence_parallel or symbols.PLATFORM.get().is_cpu():
+            return False
+        return not (self._experts.repacks or twin.quant_method.is_monolithic) and has_same_weights(self._layer, twin)
+
+    def restrict(self, limit: Limit) -> None:
+        self._experts.limit, self._experts.fallback = limit, self._method_for(self._layer)
+        loading.when_loaded(self._layer, _reserve_workspace)
+
     @cached_property
     def _router(self) -> Any:
         return symbols.CURRENT_CONFIG.get()().compilation_config.static_forward_context[self._layer.layer_name].router
@@ -128,6 +146,16 @@ class ExpertsContest(Contest):
         if any(weight.shape != getattr(layer, name).shape for name, weight in empty.named_parameters()):
             raise Unsupported("its kernel needs them padded")
         return method
+
+
+@torch.inference_mode()
+def _reserve_workspace(layer: Any) -> None:
+    """vLLM sizes its workspace in its profiling run, which may be ours, and must not move it once it has graphs."""
+    config, like = layer.moe_config, next(layer.parameters())
+    x = like.new_zeros(config.max_num_tokens, config.hidden_dim, dtype=config.in_dtype)
+    routes = torch.arange(len(x) * config.experts_per_token, dtype=torch.int32, device=x.device).view(len(x), -1)
+    with proving.step_context({layer.layer_name: layer}):
+        layer.quant_method._tilestep.fallback.apply(layer, x, routes * 0.0, routes % config.num_experts, None, None)
 
 
 def _without_ties(logits: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilestep.formats.base import Matrix
+from tilestep.integrations.common.contest import Limit
 from tilestep.integrations.common.experts import Experts
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.moe.dispatch import Dispatch
@@ -24,6 +25,9 @@ class VllmExperts:
         self._storage, self.experts = storage, experts
         self.repacks = any(storage.parts.values())
         self.dispatch: Dispatch | None = None
+        # After a race that we won only at some sizes: which they are, and vLLM's method for the others.
+        self.limit: Limit | None = None
+        self.fallback: Any = None
         self._ep_group = symbols.EP_GROUP.get() if config.dp_size > 1 or config.is_sequence_parallel else None
         interleaved = config.activation.value == "swigluoai"
         self._describe(Layout(storage.format, config.is_act_and_mul, interleaved, config.has_bias))

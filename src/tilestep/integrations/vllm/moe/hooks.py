@@ -86,6 +86,8 @@ def _our_class(stock: type, scheme: Scheme, choose: Callable[..., Any]) -> type:
         shared_experts_input: Tensor | None,
     ) -> Tensor:
         """vLLM's runner runs the shared experts itself."""
+        if self._tilestep.limit and tally.is_limited(_CALLS, self._tilestep.limit, len(x)):
+            return self._tilestep.fallback.apply(layer, x, topk_weights, topk_ids, None, None)
         out: Tensor = self._tilestep.run(layer, x, topk_weights, topk_ids)
         tally.serve(_CALLS)
         return out
@@ -94,6 +96,8 @@ def _our_class(stock: type, scheme: Scheme, choose: Callable[..., Any]) -> type:
         proving.settle_experts(partial(ExpertsContest, choose, scheme.last_step), layer)
         if layer.quant_method is self:
             self._tilestep.take_loaded_weights(layer)
+            if self._tilestep.fallback is not None:
+                getattr(self._tilestep.fallback, scheme.last_step)(layer)
 
     def get_fused_moe_quant_config(self: Any, layer: Any) -> None:
         """That would describe the weights to a kernel of vLLM's, and the layer has none."""

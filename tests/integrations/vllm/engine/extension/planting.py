@@ -1,13 +1,17 @@
 """A worker extension that spoils some of our operators, as a card that we have never seen might.
 
 PLANT_WRONG names operators, joined by commas, whose results get a third of their channels negated.
+PLANT_SLOW names those that waste time before each call. PLANT_UNMEASURED=1 hides the cards that we have measured.
 """
 
 import os
+import time
 from functools import wraps
 
+import torch
+
 from tilestep._runtime.operator import _planning
-from tilestep.integrations.common import experts, mixer, sites
+from tilestep.integrations.common import experts, mixer, policy, sites
 from tilestep.recurrent.conv import api as conv
 
 HOMES = {
@@ -30,8 +34,27 @@ def wrong(operator):
     return call
 
 
-for name in filter(None, os.environ.get("PLANT_WRONG", "").split(",")):
-    setattr(HOMES[name], name, wrong(getattr(HOMES[name], name)))
+def slow(operator):
+    @wraps(operator)
+    def call(*arguments, **keywords):
+        if _planning.get():
+            pass
+        elif torch.cuda.is_available():  # A graph would not replay a sleep of the host's.
+            waste = torch.empty(2**28, dtype=torch.uint8, device="cuda")
+            for _ in range(40):
+                waste.zero_()
+        else:
+            time.sleep(0.1)
+        return operator(*arguments, **keywords)
+
+    return call
+
+
+for variable, spoil in {"PLANT_WRONG": wrong, "PLANT_SLOW": slow}.items():
+    for name in filter(None, os.environ.get(variable, "").split(",")):
+        setattr(HOMES[name], name, spoil(getattr(HOMES[name], name)))
+if os.environ.get("PLANT_UNMEASURED"):
+    policy.MEASURED = ()
 
 
 class Planting:

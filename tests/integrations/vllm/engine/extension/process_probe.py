@@ -2,6 +2,7 @@
 
 import os
 
+import planting  # noqa: F401 (It does nothing unless its variables are set.)
 import torch
 from vllm.utils import jit_monitor
 
