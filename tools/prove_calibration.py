@@ -16,7 +16,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/integrations/vllm/engine"))
 
-from engines import ON_GPU, plugin_server
+from engines import ON_CPU, ON_GPU, plugin_server
 
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.model import Model
@@ -72,7 +72,12 @@ def main() -> None:
         arguments += ["--max-model-len", str(longest), "--max-num-seqs", str(requests), *ON_A_CARD * ON_GPU, *flags]
         for group in GROUPS:
             for name, (variables, cache) in group.items():
-                environment = {**os.environ, **variables, "TILESTEP_VLLM_CACHE": f"{scratch}/{cache}"}
+                environment = {
+                    **os.environ,
+                    **({} if ON_GPU else ON_CPU),
+                    **variables,
+                    "TILESTEP_VLLM_CACHE": f"{scratch}/{cache}",
+                }
                 servers[name] = stack.enter_context(plugin_server(arguments, environment, options.logs / name, name))
             for name in group:
                 print(f"{name} was ready after {servers[name].wait_until_ready():.0f} s", flush=True)

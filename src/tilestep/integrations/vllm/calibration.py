@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 
 from tilestep._core.files import expanded
 from tilestep._core.version import __version__
@@ -53,8 +53,9 @@ class Calibration:
             if cached is not None:
                 return Timings(cached.laps, first.is_divisible())
             logger.info("tilestep is racing %s against vLLM at %d sizes", first.title, len(steps))
-            bar = track(steps, f"Calibrating {first.name}", console=Console(stderr=True), disable=not self._shows_bar)
-            return Timings(tuple(race(contests, size, self._device) for size in bar), first.is_divisible())
+            with Progress(console=Console(stderr=True), disable=not self._shows_bar) as progress:
+                bar = progress.track(steps, description=f"Calibrating {first.name}")
+                return Timings(tuple(race(contests, size, self._device) for size in bar), first.is_divisible())
         except Exception as error:  # Either side may fail in any way, if only for want of memory.
             logger.warning("tilestep could not race %s, and serves them untimed: %r", first.title, error, exc_info=True)
             return None

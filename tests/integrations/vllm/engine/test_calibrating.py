@@ -66,10 +66,11 @@ def test_the_two_sides_share_the_layers_by_the_size_of_the_step(start, first):
                 lap.update(ours=1.01 if place else 0.1, theirs=1)
             file.write_text(json.dumps(content))
 
-    edit()
-    # A layer that the first start handed back with its experts or its delta rule has yet to be raced.
-    while (result := start("shared"))["raced"]:
+    # A layer that went back with its experts or its delta rule has yet to be raced, which takes one more start.
+    for name in ("shared", "shared again"):
         edit()
+        if not (result := start(name))["raced"]:
+            break
     assert not any(count["declined"] for count in layers_of(result).values())
     # On a CPU, the experts and the delta rule cannot be shared.
     shared = ["moe_block", *["gdn_decode"] * ON_GPU]

@@ -41,7 +41,7 @@ def slow(operator):
             pass
         elif torch.cuda.is_available():  # A graph would not replay a sleep of the host's.
             waste = torch.empty(2**28, dtype=torch.uint8, device="cuda")
-            for _ in range(40):
+            for _ in range(8):
                 waste.zero_()
         else:
             time.sleep(0.1)
