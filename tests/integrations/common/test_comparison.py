@@ -7,7 +7,7 @@ import torch
 
 from tilestep import ExpertWeights, Unsupported, fused_moe
 from tilestep.integrations.common.comparison import objection
-from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Contest, Pair, Size
+from tilestep.integrations.common.contest import PLAIN_TOLERANCE, QUANTISED_TOLERANCE, Pair, Size
 from tilestep.integrations.common.self_check import noise
 
 SIZES = [Size(1), Size(16), Size(256, is_prefill=True)]
@@ -23,10 +23,10 @@ def floats(gain=1.0, outliers=1.0):
     return w13.bfloat16(), w2.bfloat16()
 
 
-class Experts(Contest):
+class Experts:
     """Our experts, beside an engine that quantises no activation. `spoil` and `spoil_theirs` change a side's result."""
 
-    name, kind = "the experts", "toy"
+    title, tolerance = "the experts (toy)", PLAIN_TOLERANCE
 
     def __init__(self, format="float", spoil=torch.clone, spoil_theirs=torch.clone, ties=None, **sizes):
         self.spoil, self.spoil_theirs, self.ties = spoil, spoil_theirs, ties
@@ -44,9 +44,6 @@ class Experts(Contest):
 
         ties = self.ties and (lambda: self.ties(size.tokens))
         return Pair(side(self.weights, self.spoil), side(self.exact, self.spoil_theirs), ties=ties)
-
-    def hand_back(self, reason):
-        raise AssertionError("the check only gives its verdict")
 
 
 @pytest.fixture
