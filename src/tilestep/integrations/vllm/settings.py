@@ -39,12 +39,12 @@ def read_settings(even_if_off: bool = False) -> Settings:
     named = tuple(part for part in PARTS if part in names)
     parts = tuple(part for part in PARTS if part in names or ("all" in names and part not in _BY_NAME_ONLY))
     return Settings(
-        parts, backend, force, resolve_mode(None), named, self_check=_switch("SELF_CHECK") is not False,
-        calibrate=_switch("CALIBRATE"), cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
+        parts, backend, force, resolve_mode(None), named,
+        self_check=_switch("TILESTEP_VLLM_SELF_CHECK") is not False, calibrate=_switch("TILESTEP_VLLM_CALIBRATE"),
+        cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
     )  # fmt: skip
 
 
-def _switch(word: str) -> bool | None:
+def _switch(name: str) -> bool | None:
     """None if the variable is unset or empty."""
-    name = f"TILESTEP_VLLM_{word}"
     return env_flag(name) if os.environ.get(name, "").strip() else None

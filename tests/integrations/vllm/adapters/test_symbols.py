@@ -17,6 +17,7 @@ from weakref import WeakSet
 import pytest
 import torch
 from adapters.switching import as_on, take_out
+from rich.progress import Progress
 from vllm import envs
 
 import tilestep
@@ -186,7 +187,7 @@ def attributes_used_in(file):
 
 def test_every_attribute_that_an_adapter_uses_is_declared_or_is_not_vllms():
     """It goes by the word alone, so it misses a name of vLLM's that we or torch also have."""
-    python = [torch.Tensor, torch.nn.Module, logging.Logger, Counter, WeakSet, ExitStack, inspect.Parameter]
+    python = [torch.Tensor, torch.nn.Module, logging.Logger, Counter, WeakSet, ExitStack, inspect.Parameter, Progress]
     python += [value for value in vars(builtins).values() if inspect.isclass(value)]
     known = {name for kind in python for name in dir(kind)} | set(names_defined_in(SOURCE.rglob("*.py")))
     known |= {"_make", "_replace", "__annotations__", *map(last_word, symbols.TABLE)}
