@@ -44,7 +44,7 @@ def quant_config(kind, config=None):
 
 
 def build(engine, kind, hidden=256, intermediate=128, config=None, experts=EXPERTS, **options):
-    engine.kernel_config.moe_backend = "auto"
+    engine.kernel_config.moe_backend = options.pop("moe_backend", "auto")
     prefix = f"model.layers.{len(engine.compilation_config.static_forward_context)}.mlp.experts"
     options = {"params_dtype": torch.bfloat16, "quant_config": quant_config(kind, config), "prefix": prefix, **options}
     if options.get("activation", "").endswith("_no_mul"):

@@ -10,8 +10,9 @@ from unittest import mock
 
 import pytest
 import torch
+from adapters import moe_layers
 from adapters.moe import test_moe_block as blocks
-from adapters.moe_layers import ON_CPU, assert_close, batch, build, forward, load, score, written
+from adapters.moe_layers import ON_CPU, assert_close, batch, forward, load, score, written
 from helpers import assert_same
 
 from tilestep import fused_moe
@@ -25,6 +26,11 @@ from tilestep.integrations.vllm.moe.contest import ExpertsContest
 from tilestep.integrations.vllm.moe.experts import VllmExperts
 from tilestep.integrations.vllm.settings import read_settings
 from tilestep.integrations.vllm.twins import has_same_weights, twin_of
+
+
+def build(engine, kind):
+    """On a GPU, vLLM's first choice for bf16 would compile for minutes, and reorders the weights."""
+    return moe_layers.build(engine, kind, moe_backend="triton" if kind == "bf16" and not ON_CPU else "auto")
 
 
 @pytest.fixture
@@ -142,14 +148,13 @@ def test_experts_that_share_a_layout_take_only_the_sizes_that_they_win(loading, 
             lambda layer, stock=VllmExperts.weights: copy.deepcopy(stock(layer.quant_method._tilestep, layer))
         )
         monkeypatch.setattr(VllmExperts, "weights", lambda _, layer: plain(layer))
-    kind = "bf16" if ON_CPU else "int8"  # On a GPU, vLLM's first choice for bf16 reorders the weights.
-    checkpoint = written(kind)
+    checkpoint = written("bf16")
     with loading():
-        layer = load(build(engine, kind), checkpoint)
+        layer = load(build(engine, "bf16"), checkpoint)
         after_loading.finish()
     for tokens, calls in {1: (1, 0), 8: (2, 0), 9: (2, 1), 16: (2, 2)}.items():
         x, logits, ids, factors = batch(tokens=tokens)
-        assert_close(forward(engine, layer, x, logits), checkpoint.result(x, ids, factors), kind)
+        assert_close(forward(engine, layer, x, logits), checkpoint.result(x, ids, factors), "bf16")
         assert score("fused_moe") == calls
 
 
