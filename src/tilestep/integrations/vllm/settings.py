@@ -18,6 +18,8 @@ class Settings:
     fused_mode: int = 0  # If not 0, we also exchange the tokens under data and expert parallelism.
     named: tuple[str, ...] = ()  # The parts that were asked for by their own names, and not through `all`.
     self_check: bool = True
+    calibrate: bool | None = None  # If it is None, the policy goes by the card.
+    cache: str | None = None  # The folder for what calibration finds, in place of one in vLLM's cache.
 
 
 def read_settings(even_if_off: bool = False) -> Settings:
@@ -35,10 +37,13 @@ def read_settings(even_if_off: bool = False) -> Settings:
     force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
     named = tuple(part for part in PARTS if part in names)
     parts = PARTS if "all" in names else named
-    return Settings(parts, backend, force, resolve_mode(None), named, _switch("SELF_CHECK") is not False)
+    return Settings(
+        parts, backend, force, resolve_mode(None), named,
+        self_check=_switch("TILESTEP_VLLM_SELF_CHECK") is not False, calibrate=_switch("TILESTEP_VLLM_CALIBRATE"),
+        cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
+    )  # fmt: skip
 
 
-def _switch(word: str) -> bool | None:
+def _switch(name: str) -> bool | None:
     """None if the variable is unset or empty."""
-    name = f"TILESTEP_VLLM_{word}"
     return env_flag(name) if os.environ.get(name, "").strip() else None
