@@ -18,7 +18,7 @@ class Settings:
     fused_mode: int = 0  # If not 0, we also exchange the tokens under data and expert parallelism.
     named: tuple[str, ...] = ()  # The parts that were asked for by their own names, and not through `all`.
     self_check: bool = True
-    calibrate: bool | None = None  # If it is None, the policy goes by the card.
+    calibrate: bool = False
     cache: str | None = None  # The folder for what calibration finds, in place of one in vLLM's cache.
 
 
@@ -39,7 +39,7 @@ def read_settings(even_if_off: bool = False) -> Settings:
     parts = PARTS if "all" in names else named
     return Settings(
         parts, backend, force, resolve_mode(None), named,
-        self_check=_switch("TILESTEP_VLLM_SELF_CHECK") is not False, calibrate=_switch("TILESTEP_VLLM_CALIBRATE"),
+        self_check=_switch("TILESTEP_VLLM_SELF_CHECK") is not False, calibrate=env_flag("TILESTEP_VLLM_CALIBRATE"),
         cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
     )  # fmt: skip
 
