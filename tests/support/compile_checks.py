@@ -151,12 +151,13 @@ def every_linear_case(target):
 
 
 def projections(target):
-    """Every size class at Qwen3.5's sizes. One token is one launch, whatever the formats."""
+    """Every size class at Qwen3.5's sizes. One token is one launch, and so are a few with no norm on a large GPU."""
     for case in around_delta_rule(2048, delta.QWEN, "fp8_block", 1):
         with watch_compiles() as compiled:
             run(case)
         names = [binary.name for binary in compiled]
-        assert names.count("linear_matvec") == 1 and names.count("linear_matmul") == 3, names
+        counts = [names.count(f"linear_{kernel}") for kernel in ("matvec", "few_tokens", "matmul")]
+        assert counts == ([1, 3, 2] if target.is_large and not case.normed else [1, 0, 3]), names
 
 
 def spilled_bytes(binary):
