@@ -20,8 +20,8 @@ FLAGS = {
     **({} if ON_GPU else {"device": "cpu", "dtype": "float16", "attention_backend": "torch_native"}),
 }  # fmt: skip
 # As in published FP8 checkpoints.
-_ALL_MATRICES = r"\.(experts\.\d+|shared_expert)\.|\.(in_proj_qkvz?|in_proj_z|out_proj|[qkvo]_proj)\.weight"
-_SMALL_HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 4}
+_MATRICES = r"\.(experts\.\d+|shared_expert)\.|\.(in_proj_qkvz?|in_proj_z|out_proj|[qkvo]_proj)\.weight"
+_SMALL_HEADS = {"linear_key_head_dim": 64, "linear_value_head_dim": 32}
 
 
 def environment(folder):
@@ -31,17 +31,26 @@ def environment(folder):
     return LOOPBACK | store | ({} if ON_GPU else {**ON_CPU, "PYTHONPATH": path})
 
 
-def checkpoint(folder, model="qwen3.5", kind="bf16", seed=0, **changes):
-    """Save a model whose layers all matter, and return it in fp32. `changes` are to its `quantization_config`."""
-    config = drafting.CONFIGS[model]()
+def checkpoint(folder, model="qwen3.5", kind="bf16", seed=0):
+    """Save a model whose layers all matter, and return it in fp32. 8-bit kinds quantise the projections too."""
+    config, is_8_bit = drafting.CONFIGS[model](), "8" in kind
     if not ON_GPU:
-        config.get_text_config().update({**_SMALL_HEADS, "linear_num_value_heads": 8})
-    wanted = _ALL_MATRICES if kind == "fp8 by block" else ROUTED
-    with mock.patch.object(drafting, "WITH_PROJECTIONS", wanted):
+        config.get_text_config().update(_SMALL_HEADS)
+    with mock.patch.multiple(
+        drafting, **dict.fromkeys(("ROUTED", "WITH_PROJECTIONS"), _MATRICES if is_8_bit else ROUTED)
+    ):
         reference = drafting.checkpoint(config, folder, "cuda" if ON_GPU else "cpu", seed, kind)
     values = json.loads((folder / "config.json").read_text())
     values.get("text_config", values)["full_attention_interval"] = 4  # SGLang does not read `layer_types`.
-    if changes:
-        values["quantization_config"].update(changes)
+    # SGLang wants a rule for every linear layer.
+    kept = (
+        ["in_proj_a", "in_proj_b", "lm_head"] if is_8_bit else ["linear_attn", "self_attn", "shared_expert", "lm_head"]
+    )
+    scheme = values.get("quantization_config", {})
+    if scheme.get("quant_method") == "compressed-tensors":
+        scheme["ignore"] = [f"re:.*{name}.*" for name in kept]
+        scheme["config_groups"] = {"all": {**scheme["config_groups"]["experts"], "targets": ["Linear"]}}
+    elif scheme.get("quant_method") == "modelopt":
+        scheme["ignore"] = [f"*{name}*" for name in kept]
     (folder / "config.json").write_text(json.dumps(values))
     return reference

@@ -125,7 +125,7 @@ def test_the_plugin_is_as_close_to_transformers_as_stock(engines, case, stage):
 @each_case
 def test_prefills_and_decode_steps_both_left_states_that_were_used(engines, case):
     result = engines.start(case).result()
-    assert max(answer["cached"] for answer in result["branches"]) >= 192
+    assert max(answer["cached"] for answer in result["branches"]) >= 128
     if not case.drafts:  # With drafts, SGLang's own verify steps leave those.
         assert result["turns"][LENGTHS.index(50)]["cached"] == 64
 

@@ -71,7 +71,7 @@ class Routed:
 
 def watch_loading(decoder: Any, scope: Scope) -> None:
     """4-bit experts are ours or Marlin's from the moment that they are loaded, since only one copy is kept."""
-    layer = getattr(decoder.mlp, "experts", None)
+    layer = getattr(decoder.mlp, "experts", None) if symbols.is_decoder(decoder) else None
     if layer is not None and any(kind.is_class_of(method_of(layer)) for kind in packed.KINDS):
         layer.quant_method.process_weights_after_loading = partial(_take_packed, scope)
 

@@ -6,6 +6,7 @@ PARTS = ("moe", "gdn", "layer")
 PACKED = "4-bit"  # Not a part, but the experts of which we keep our own copy in place of SGLang's.
 OTHER_DEVICE = "SGLang does not run on an NVIDIA GPU here"
 OTHER_MODEL = "the layer is not one of Qwen3.5's or Qwen3-Next's"
+OTHER_INT4 = "its packed experts are neither AWQ nor symmetric int4 in groups of consecutive inputs"
 OWN_LAYOUT = "SGLang has its own layout of {}"
 
 _EVERY = " ".join(PARTS)
@@ -13,7 +14,7 @@ _CHECKPOINT_LOADERS = ("auto", "dummy", "fastsafetensors", "instanttensor", "pt"
 # Some flags, the parts that they bear on, and the values that those follow besides None, False and 0.
 _RULES: list[tuple[str, str, tuple[Any, ...]]] = [
     ("enable_lora lora_paths enable_torch_compile enable_nvidia_megakernel cuda_graph_persistence", _EVERY, ()),
-    ("enable_two_batch_overlap enable_single_batch_overlap enable_pdmux enable_layernorm_sp", _EVERY, ()),
+    ("enable_two_batch_overlap enable_single_batch_overlap enable_layernorm_sp", _EVERY, ()),
     ("enable_prefill_cp cpu_offload_gb training_free_loop rl_on_policy_target", _EVERY, ()),
     ("attn_dp_size attn_cp_size dcp_size", _EVERY, (1,)),
     ("offload_group_size", _EVERY, (-1,)),

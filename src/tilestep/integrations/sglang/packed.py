@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.sglang import symbols
+from tilestep.integrations.sglang import obstacles, symbols
 from tilestep.integrations.sglang.modules import method_of
 from tilestep.moe.weights import ExpertWeights
 
@@ -16,7 +16,8 @@ def read(layer: Any, count: int) -> ExpertWeights:
     config, parts = _scheme(method_of(layer))
     outputs, tensors = -1 if config else 0, {}
     for part, name in parts.items():
-        for expert, (w13, w2) in enumerate(zip(*(getattr(layer, f"{w}_{name}").data[:count] for w in ("w13", "w2")))):
+        for expert in range(count):
+            w13, w2 = (getattr(layer, f"{stack}_{name}").data[expert] for stack in ("w13", "w2"))
             pieces = zip(("gate", "up", "down"), (*w13.chunk(2, outputs), w2), strict=True)
             tensors |= {f"{expert}.{projection}_proj.{part}": piece for projection, piece in pieces}
     try:
@@ -38,10 +39,8 @@ def _scheme(method: Any) -> tuple[Mapping[str, Any] | None, dict[str, str]]:
     if symbols.GPTQ.is_class_of(method):
         bits, size, is_plain = given.weight_bits, given.group_size, given.is_sym and not given.desc_act
     else:  # SGLang transposes compressed-tensors' words as it loads them, which makes them GPTQ's.
-        bits, size, is_plain = method.num_bits, method.group_size, method.actorder in (None, "static", "weight")
+        bits, size, is_plain = method.num_bits, method.group_size, method.sym and method.actorder in (None, "static")
         parts = {"qweight": "weight_packed", "scales": "weight_scale"}
-        parts |= {} if method.sym else {"qzeros": "weight_zero_point"}
     if bits != 4 or size < 0 or not is_plain:
-        raise Unsupported("its packed experts are not int4 in groups of consecutive inputs")
-    config = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": size}
-    return {**config, "sym": "qzeros" not in parts}, parts
+        raise Unsupported(obstacles.OTHER_INT4)
+    return {"quant_method": "gptq", "bits": 4, "group_size": size, "sym": True}, parts

@@ -80,7 +80,7 @@ def _hook_runner(patches: Patches) -> None:
 def _take_layers(runner: Any, parts: list[str], scope: Scope) -> None:
     """The weights and the pools exist, and no graph has been captured."""
     modules, before = list(runner.model.modules()), counts()
-    decoders = [module for module in modules if any(kind.is_class_of(module) for kind in symbols.DECODERS)]
+    decoders = list(filter(symbols.is_decoder, modules))
     tally.watch(*map(layer_entry, parts))
     with runner.model_context(), symbols.IN_CONTEXT.get()(symbols.CONTEXT.get()(attn_backend=runner.attn_backend)):
         for part in parts:

@@ -130,3 +130,8 @@ CHUNK_SIZE = _gdn("$srt.runtime_context:mamba_cache_chunk_size", signature="()")
 CHECKPOINT_OFFSETS = _gdn(
     "sglang.kernels.ops.mamba.sconv_tracking:track_window_ends", signature="(*, track_seqlens, prefix_lens, chunk_size)"
 )
+
+
+def is_decoder(module: object) -> bool:
+    """A subclass is not one: Qwen4's have other residuals, and kernels that read the experts themselves."""
+    return any(kind.is_class_of(module) for kind in DECODERS)

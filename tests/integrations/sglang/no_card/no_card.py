@@ -59,8 +59,8 @@ def fp8_linear(input, weight, weight_scale, **others):
     return block_linear(input, weight.t(), weight_scale.flatten())
 
 
-def int8_linear(codes, weight, scales, weight_scale, out_dtype, bias=None):
-    return fp8_linear(codes * scales, weight, weight_scale).to(out_dtype)
+def int8_linear(method, layer, x, bias=None):
+    return fp8_linear(x, layer.weight, layer.weight_scale)
 
 
 def scaled_fp8_quant(values, scale):
@@ -74,7 +74,7 @@ def lay_out_for_marlin(method, layer):
         parameter.data.zero_()
 
 
-def marlin(method, layer, dispatched):
+def marlin(method, layer, dispatch_output):
     """It reads the floats that the checkpoint stands for, and so knows nothing of how we read the codes."""
     assert layer.is_laid_out
     assert all(parameter.numel() for parameter in layer.parameters())
@@ -85,7 +85,7 @@ def marlin(method, layer, dispatched):
         gate, up, down = (tensors[name.format(each)].float() for each in ("gate", "up", "down"))
         return torch.cat((gate, up)), down
 
-    out = run_experts(dispatched.hidden_states, dispatched.topk_output, matrices_of)
+    out = run_experts(dispatch_output.hidden_states, dispatch_output.topk_output, matrices_of)
     return find("sglang.srt.layers.moe.token_dispatcher:StandardCombineInput")(out)
 
 
@@ -116,12 +116,24 @@ def look_up_late(name):
             setattr(module, name, lambda x: getattr(find("triton.language"), name)(x))
 
 
+def take_cuda_paths():
+    """Where these differ from the portable ones, they are Triton kernels too."""
+    kernels, model = "sglang.kernels.ops.attention", vars(find("sglang.srt.models.qwen3_5"))
+    fused = {name: value for name, value in vars(find(f"{kernels}.triton_gdn_fused_proj")).items() if "fused" in name}
+    vars(find("sglang.srt.layers.attention.linear.gdn_backend")).update(fused)
+    rope = find(f"{kernels}.fused_qk_rmsnorm_rope_gate:fused_qk_gemma_rmsnorm_rope_gate")
+    model.update({rope.__name__: rope}, _is_cuda=True, _gdn_decode_fused_proj_conv=True, get_stream=lambda _: None)
+
+
 @cache
 def install():
+    take_cuda_paths()
     for name in ("exp", "exp2", "log", "log2"):
         look_up_late(name)
     replace("sglang.kernels.ops.attention.fla.chunk_delta_h:range", lambda *ends: map(Counter, range(*ends)))
-    sys.modules["vllm._custom_ops"] = mock.Mock()  # Its rotary embedding imports this on a device that it does not know.
+    sys.modules["vllm._custom_ops"] = (
+        mock.Mock()
+    )  # Its rotary embedding imports this on a device that it does not know.
     replace("torch:Tensor.pin_memory", lambda tensor: tensor)
     replace("triton.runtime.autotuner:Autotuner._bench", lambda *_, **__: [0.0] * 3)
     replace("sglang.srt.platforms.interface:SRTPlatform.is_cuda", lambda _: True)
@@ -133,7 +145,13 @@ def install():
     for path in MARLINS:
         replace(f"{path}.process_weights_after_loading", lay_out_for_marlin)
         replace(f"{path}.{'apply' if 'modelopt' in path else 'apply_weights'}", marlin)
-    replace(f"{QUANTISATION}.w8a8_int8:int8_scaled_mm", int8_linear)
+    replace(f"{QUANTISATION}.w8a8_int8:W8A8Int8LinearMethod.apply", int8_linear)
+    checker = f"{QUANTISATION}.compressed_tensors.compressed_tensors:CompressedTensorsConfig._check_scheme_supported"
+    replace(checker, lambda _, capability, error=True: capability <= 90)
+    for name in ("gptq", "awq"):
+        is_compatible = f"{QUANTISATION}.{name}.{name}:{name.upper()}MarlinConfig.is_{name}_marlin_compatible"
+        replace(is_compatible, lambda config, name=name: config["quant_method"] == name)
+    rebind(find(f"{QUANTISATION}.marlin_utils:verify_marlin_supported"), lambda *_, **__: None)
     rebind(find(f"{QUANTISATION}.fp8_utils:triton_w8a8_block_fp8_linear"), block_linear)
     rebind(find(f"{QUANTISATION}.fp8_utils:apply_fp8_linear"), fp8_linear)
     rebind(find("sglang.kernels.ops.quantization.fp8_kernel:scaled_fp8_quant"), scaled_fp8_quant)
