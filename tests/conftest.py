@@ -10,7 +10,10 @@ from helpers import Where
 from hypothesis import HealthCheck, Phase, settings
 
 # These run in other environments: the Makefile's targets name their folders.
-collect_ignore = ["ascend", *(f"integrations/{name}" for name in ("sglang", "vllm/adapters", "vllm/engine", "vllm_ascend"))]
+collect_ignore = [
+    "ascend",
+    *(f"integrations/{name}" for name in ("sglang", "vllm/adapters", "vllm/engine", "vllm_ascend")),
+]
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Triton reads this when a kernel is defined, so it holds for the whole process.

@@ -12,7 +12,7 @@ from tilestep.integrations.common.counts_socket import read_published
 
 
 def counts(json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False) -> None:
-    """Show what the plugin has served and handed back, in each of your running vLLM workers."""
+    """Show what the plugin has served and handed back, in each of your running workers of vLLM or SGLang."""
     if not (workers := read_published()):
         raise ValueError(
             "no worker with the plugin is running; run this as the server's user, on its machine or in its "

@@ -3,12 +3,13 @@
 from tilestep._runtime.tuned import active_table
 from tilestep.cli.console import out
 from tilestep.cli.options import Backend, Device
+from tilestep.harness.explain.sglang.installation import describe_sglang
 from tilestep.harness.measure.machine import Machine
 from tilestep.integrations.vllm.report import describe_installation
 
 
 def info(device: Device = None, backend: Backend = None) -> None:
-    """Say which device and back end are in use, and whether each part of the plugin fits the installed vLLM."""
+    """Say which device and back end are in use, and whether each part of the plugin fits each installed engine."""
     machine = Machine.find(device, backend)
     for name, value in {**machine.describe(), "why": machine.reason}.items():
         out.print(f"{name + ':':10}{value}")
@@ -18,5 +19,5 @@ def info(device: Device = None, backend: Backend = None) -> None:
         out.print(f"{'tiles:':10}" + (f"{tuned} for this card from {table.source}" if table.entries else "built in"))
     elif table.entries:
         out.print(f'{"tiles:":10}{table.source} is not used, since the "{machine.backend}" back end has none')
-    for name, value in describe_installation().items():
+    for name, value in (*describe_installation().items(), *describe_sglang().items()):
         out.print(f"{name + ':':10}{value}")

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 else:
     Family = Enum("Family", {name: name for name in FAMILIES}, type=str)
 
+
+class Engine(str, Enum):
+    vllm = "vllm"
+    sglang = "sglang"
+
+
 OneFamily = Annotated[Family | None, typer.Argument(help="One operator family. The default is all of them.")]
 Device = Annotated[str | None, typer.Option(help="A torch device, such as cuda:1. The default is the best present.")]
 Backend = Annotated[str | None, typer.Option(help="torch, triton or ascend. The default follows the device.")]

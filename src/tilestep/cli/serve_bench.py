@@ -9,7 +9,7 @@ import torch
 import typer
 
 from tilestep.cli.console import err, out, progress_bar
-from tilestep.cli.options import path_option
+from tilestep.cli.options import Engine, path_option
 from tilestep.cli.outputs import check_outputs, refuse, write_draft
 from tilestep.harness.results import serving_report
 from tilestep.harness.results.plot import save_figure
@@ -19,6 +19,8 @@ from tilestep.harness.serving.flags import DRAFT_HEADS, Speculation, shared_flag
 from tilestep.harness.serving.loads import LOADS, Load, default_loads
 from tilestep.harness.serving.model import FORMATS, Model
 from tilestep.harness.serving.run import Job, run_sides
+from tilestep.harness.serving.sglang import flags as sglang_flags
+from tilestep.harness.serving.sglang.job import SglangJob
 
 _REPEATS = 3
 
@@ -33,7 +35,8 @@ def serve_bench(
         str | None,
         typer.Argument(help="A checkpoint's folder or hub name; or, for random weights, a config or preset."),
     ] = None,
-    arguments: Annotated[list[str] | None, typer.Argument(help="After `--`: for both servers' `vllm serve`.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(help="After `--`: the flags of both servers.")] = None,
+    engine: Annotated[Engine | None, typer.Option(help="The engine that serves it. The default is vllm.")] = None,
     load: Annotated[
         list[str] | None,
         typer.Option(help=f"{', '.join(LOADS)}, or AT_ONCE:IN:OUT, and perhaps :PROMPTS. May be repeated."),
@@ -59,7 +62,7 @@ def serve_bench(
     logs: Annotated[Path | None, path_option(help="Keep the servers' logs in this folder.")] = None,
     timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Seconds for a start, or for one repeat.")] = 1800,
 ) -> None:
-    """Time a real vLLM server with the plugin, and stock at its best. Exits 1 if their log probabilities disagree."""
+    """Time a real server with the plugin, and stock at its best. Exits 1 if their log probabilities disagree."""
     draft = check_outputs(json, plot, stored or (), ServingRun.read, "serve-bench")
     drafting = {"acceptance_length": acceptance_length, "draft_head": draft_head}
     if stored:
@@ -68,14 +71,17 @@ def serve_bench(
                 f"--from starts no server, so it takes no model such as {model}; give --from for each file"
             )
         why = "does not go with --from, which starts no server"
-        refuse(why, load=load, repeats=repeats, layers=layers, format=format, logs=logs)
+        refuse(why, engine=engine, load=load, repeats=repeats, layers=layers, format=format, logs=logs)
         refuse(why, side=side, together=together, drafts=drafts, same_flags=same_flags, **drafting)
         run = ServingRun.merged(stored)
     elif model is None or model.startswith("-"):
         raise ValueError("name a model, such as qwen3.5-35b, or a stored run with --from")
     else:
+        engine = engine or Engine.vllm
         if arguments and not arguments[0].startswith("-"):
-            raise ValueError(f"{arguments[0]!r} is no option of `vllm serve`; name one model, and a load with --load")
+            raise ValueError(
+                f"{arguments[0]!r} is no option of `{engine.value} serve`; name one model, and a load with --load"
+            )
         if logs is not None and logs.exists() and not logs.is_dir():
             raise ValueError(f"--logs is {logs}, which is a file; expected a folder")
         if side is not None:
@@ -85,10 +91,15 @@ def serve_bench(
         found = Model.find(model, layers, format)
         speculation = None if drafts is None else Speculation(drafts, acceptance_length, draft_head)
         tuned = not same_flags and torch.cuda.is_available()
-        flags = shared_flags(arguments or [], speculation, found.config is not None, tuned)
-        loads = list(dict.fromkeys(map(Load.parse, load))) if load else default_loads(speculates(flags))
+        if engine is Engine.sglang:
+            flags = sglang_flags.shared_flags(arguments or [], speculation, found.config is not None)
+            job, has_drafts = SglangJob, sglang_flags.speculates(flags)
+        else:
+            flags = shared_flags(arguments or [], speculation, found.config is not None, tuned)
+            job, has_drafts = Job, speculates(flags)  # type: ignore[assignment]
+        loads = list(dict.fromkeys(map(Load.parse, load))) if load else default_loads(has_drafts)
         setup = Setup(found.describe(), flags, loads, repeats or _REPEATS, together)
-        run = _time(Job(found, setup, flags, SIDES if side is None else (side.value,), tuned, logs, timeout), draft)
+        run = _time(job(found, setup, flags, SIDES if side is None else (side.value,), tuned, logs, timeout), draft)
     # The table comes first, since the disk may be full.
     out.print(serving_report.heading(run), serving_report.table(run), *serving_report.notes(run), sep="\n")
     if json is not None:

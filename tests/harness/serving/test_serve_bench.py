@@ -128,7 +128,8 @@ def test_the_hosts_time_for_a_step_leaves_out_its_waits(monkeypatch):
 
     scheduler = type("Scheduler", (), {"schedule": taking(0.001), "update_from_output": taking(0.002)})
     worker = type("Worker", (), {"execute_model": taking(0.004), "sample_tokens": taking(0.008)})()
-    with HostTimer(worker, scheduler) as timer:
+    timed = (scheduler, "schedule"), (scheduler, "update_from_output"), (worker, "execute_model")
+    with HostTimer(*timed, (worker, "sample_tokens")) as timer:
         for _ in range(3):
             for call in (scheduler().schedule, worker.execute_model, worker.sample_tokens, taking(5)):
                 call()

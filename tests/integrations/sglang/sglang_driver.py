@@ -1,4 +1,4 @@
-"""`python sglang_driver.py JOB RESULT` runs one SGLang engine through a job's prompts, and through what follows them."""
+"""`python sglang_driver.py JOB RESULT` runs one SGLang engine through a job's prompts and their sequels."""
 
 import json
 import sys

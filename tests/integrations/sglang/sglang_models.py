@@ -14,6 +14,7 @@ NO_CARD = str(Path(__file__).with_name("no_card"))
 LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # Triton's interpreter has no arithmetic in bf16.
 ON_CPU = {"TRITON_INTERPRET": "1", "SGLANG_MAMBA_CONV_DTYPE": "float16", "OMP_NUM_THREADS": "1"}
+ON_CPU["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # Without it, each rank needs a NUMA node.
 FLAGS = {
     "host": "127.0.0.1", "skip_tokenizer_init": True, "context_length": 2048, "max_total_tokens": 16384,
     "max_running_requests": 8, "max_mamba_cache_size": 96,

@@ -1,5 +1,6 @@
 """One of SGLang's model runners in this process, on a CPU. A process can have only one, so each test is forked."""
 
+import json
 import os
 import sys
 from array import array
@@ -8,6 +9,7 @@ from importlib import import_module
 import pytest
 import torch
 from sglang_models import FLAGS, NO_CARD, ON_GPU, environment
+from shell import tilestep
 
 if ON_GPU:
     pytest.skip("these stand in for a GPU; run them with CUDA_VISIBLE_DEVICES=''", allow_module_level=True)
@@ -21,7 +23,8 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.plugins import load_plugins  # noqa: E402
 from sglang.srt.server_args import PortArgs, ServerArgs  # noqa: E402
 
-from tilestep.integrations.sglang import counts, symbols  # noqa: E402
+from tilestep.integrations.common.summary import shares_of  # noqa: E402
+from tilestep.integrations.sglang import counts, scope, symbols  # noqa: E402
 
 # Imported once here, and not in each child.
 import_module("sglang.srt.models.registry")
@@ -38,6 +41,14 @@ def load(model, scratch, parts="all", backend="torch", **flags):
     model_batch._init_process_global_configs()
     model_batch.get_tokenizer = lambda *_, **__: None
     return model_batch.load_model(arguments, PortArgs.init_new(arguments), 0, 0)[0].torch_runner
+
+
+def assert_explained(model, flags, card="H100"):
+    """`tilestep explain` gives the counts and the reasons that the plugin has given for the loaded model."""
+    words = [f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}" for name, value in flags.items()]
+    status, printed = tilestep("explain", str(model), "--engine=sglang", "--card", card, "--json", "--", *words)
+    assert status == 0, printed
+    assert json.loads(printed)["parts"] == shares_of(counts(), scope.read_settings().parts)
 
 
 def layers_of(runner):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sglang_models import checkpoint
-from sglang_runner import layers_of, load, log_probabilities, reasons, served
+from sglang_runner import assert_explained, layers_of, load, log_probabilities, reasons, served
 from tiny_models import relative_error
 
 from tilestep.integrations.common.patches import find
@@ -49,6 +49,7 @@ def model_error(runner, reference):
 def test_each_format_is_served(tmp_path, kind):
     (flags, limit), reference = KINDS[kind], checkpoint(tmp_path / "model", kind=kind)
     runner = load(tmp_path / "model", tmp_path, "moe,layer", **flags)
+    assert_explained(tmp_path / "model", flags)
     assert max(block_errors(runner, reference)) < limit
     assert (served("moe_layers"), served("moe_blocks"), served("moe_block")) == (4, 4, 4)
     assert served("layer_projections") == 11  # They have passed the self-check beside SGLang's own linear layers.
@@ -59,6 +60,7 @@ def test_a_whole_model_agrees_with_transformers(tmp_path, model):
     reference = checkpoint(tmp_path / "model", model)
     assert model_error(load(tmp_path / "model", tmp_path), reference) < 0.005
     assert (served("gdn_layers"), served("decoder_layers")) == (3, 4)
+    assert_explained(tmp_path / "model", {})
     assert served("layer_projections") == (19 if model == "dense" else 11)
 
 
@@ -75,6 +77,7 @@ def test_a_shared_expert_among_the_routed_ones_is_served(tmp_path, monkeypatch, 
     reference = checkpoint(tmp_path / "model", "qwen3-next", kind)
     runner = load(tmp_path / "model", tmp_path, "moe")
     assert layers_of(runner)[0].mlp.experts.num_experts == 9
+    assert_explained(tmp_path / "model", {})
     assert max(block_errors(runner, reference)) < limit
     assert served("moe_block") == 4
 

@@ -11,9 +11,10 @@ from helpers import run_python
 from sglang_models import checkpoint
 from sglang_runner import ServerArgs, load, load_plugins, reasons, served
 
+from tilestep.harness.explain.sglang.installation import describe_sglang
 from tilestep.integrations.common.patches import Patches, SymbolMismatch, find
 from tilestep.integrations.common.symbols import functions_of
-from tilestep.integrations.sglang import UnsupportedSglang, counts, obstacles, plugin, symbols
+from tilestep.integrations.sglang import UnsupportedSglang, counts, obstacles, symbols
 
 pytestmark = pytest.mark.forked
 
@@ -53,7 +54,7 @@ def misfits():
 
 
 def test_every_declared_name_fits_and_renaming_it_switches_its_parts_off():
-    assert plugin.describe_installation() == {
+    assert describe_sglang() == {
         "sglang": symbols.SUPPORTED,
         **{f"  {p}": "fits" for p in obstacles.PARTS},
     }

@@ -43,7 +43,8 @@ class Bench:
         prefixes, lengths = [start for start, _ in spans.values()], [end - start for start, end in spans.values()]
         batch = batch_of(
             MODE.EXTEND, list(spans), sum(lengths), extend_seq_lens=torch.tensor(lengths), extend_seq_lens_cpu=lengths,
-            extend_prefix_lens=torch.tensor(prefixes), extend_start_loc=torch.tensor([0, *lengths[:-1]]).cumsum(0), **fields,
+            extend_prefix_lens=torch.tensor(prefixes), extend_start_loc=torch.tensor([0, *lengths[:-1]]).cumsum(0),
+            **fields,
         )  # fmt: skip
         self.backend.init_forward_metadata(batch)
         return batch

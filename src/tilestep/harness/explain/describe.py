@@ -50,7 +50,7 @@ class Describer:
 
     def mixer(self, heads: HeadSizes) -> layers.MixerLayer:
         (k_heads, v_heads, key, value), tp = heads, self.flags.tensor_parallel_size
-        k_heads, v_heads = (_divided(count, tp, "heads of the delta rule") for count in (k_heads, v_heads))
+        k_heads, v_heads = (divided(count, tp, "heads of the delta rule") for count in (k_heads, v_heads))
         return layers.MixerLayer(
             obstacle=reasons.NOT_BF16 if self._dtype != torch.bfloat16 else self._monokernel,
             heads=Heads(
@@ -65,7 +65,7 @@ class Describer:
         ranks = flags.tensor_parallel_size * flags.data_parallel_size * flags.prefill_context_parallel_size
         local, intermediate = -(-sizes.experts // ranks), sizes.intermediate
         if not flags.enable_expert_parallel:
-            local, intermediate = sizes.experts, _divided(intermediate, ranks, "rows of an expert")
+            local, intermediate = sizes.experts, divided(intermediate, ranks, "rows of an expert")
         format, weight_only = self.weights.experts(modules, sizes.hidden, intermediate)
         architectures = self.config.values.get("architectures")
         has_own = isinstance(architectures, list) and any(map(has_own_kernels, map(str, architectures)))
@@ -155,7 +155,7 @@ class Describer:
         return layers.DraftHeadLayer(obstacle=obstacle, hidden_size=self.config.number("hidden_size"))
 
 
-def _divided(size: int, ranks: int, what: str) -> int:
+def divided(size: int, ranks: int, what: str, engine: str = "vLLM") -> int:
     if size % ranks:
-        raise ValueError(f"the {size} {what} do not divide among {ranks} ranks, so vLLM would not start")
+        raise ValueError(f"the {size} {what} do not divide among {ranks} ranks, so {engine} would not start")
     return size // ranks

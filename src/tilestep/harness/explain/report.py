@@ -12,6 +12,7 @@ from tilestep.harness.explain.families import family_of
 from tilestep.harness.explain.forecast import Forecast
 from tilestep.harness.explain.gains import Gain, nearest_gain
 from tilestep.harness.serving.flags import LARGE_GRAPHS
+from tilestep.integrations.common.policy import Card
 from tilestep.integrations.common.summary import describe_parts, serves_nothing, shares_of
 
 _MTP = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
@@ -24,7 +25,7 @@ def as_data(forecast: Forecast, not_followed: Sequence[str]) -> dict[str, Any]:
     return {
         "model": forecast.config.source,
         "engine": "vllm",
-        "card": _card(forecast),
+        "card": card_name(forecast.card),
         "parts": parts,
         "flags": [{"arguments": arguments, "why": why} for arguments, why in _suitable_flags(forecast)],
         "gain": msgspec.to_builtins(nearest_gain(forecast)),
@@ -34,7 +35,7 @@ def as_data(forecast: Forecast, not_followed: Sequence[str]) -> dict[str, Any]:
 
 def as_lines(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:
     nothing = " nothing" * (serves_nothing(forecast.counts) and not forecast.experts_left_out)
-    yield f"For {forecast.config.source} on {_card(forecast)}, tilestep in vLLM would serve{nothing}:"
+    yield f"For {forecast.config.source} on {card_name(forecast.card)}, tilestep in vLLM would serve{nothing}:"
     parts = [part for part in forecast.settings.parts if not (part == "moe" and forecast.experts_left_out)]
     yield from describe_parts(forecast.counts, "vLLM", parts, {})
     if flags := list(_suitable_flags(forecast)):
@@ -46,8 +47,8 @@ def as_lines(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:
         yield from ("", *notes)
 
 
-def _card(forecast: Forecast) -> str:
-    return forecast.card.target.name if forecast.card.target else "CPU"
+def card_name(card: Card) -> str:
+    return card.target.name if card.target else "CPU"
 
 
 def _suitable_flags(forecast: Forecast) -> Iterator[tuple[list[str], str]]:

@@ -22,7 +22,7 @@ class Setup:
     """What two sides must share to be compared."""
 
     model: str
-    arguments: list[str]  # What both sides' `vllm serve` got, but for the sizes. It never holds a secret.
+    arguments: list[str]  # What both sides' servers got, but for the sizes. It never holds a secret.
     loads: list[Load]
     repeats: int
     together: bool  # Whether both servers were up at once and took turns.
@@ -142,6 +142,10 @@ class ServingRun:
 
     def write(self, path: Path) -> None:
         write_json(path, FORMAT, VERSION, asdict(self))
+
+    @property
+    def engine(self) -> str:
+        return "SGLang" if any("sglang" in side.machine for side in self.sides.values()) else "vLLM"
 
     @property
     def verdict(self) -> Verdict | None:

@@ -117,7 +117,7 @@ def heading(run: ServingRun) -> str:
         ", ".join(value if key == "device" else f"{key} {value}" for key, value in machine.items()),
     ]
     if run.setup.arguments:
-        lines.append(f"vllm serve ... {shlex.join(run.setup.arguments)}")
+        lines.append(f"{run.engine.lower()} serve ... {shlex.join(run.setup.arguments)}")
     return "\n".join(lines)
 
 
@@ -165,7 +165,7 @@ def notes(run: ServingRun) -> Iterator[str]:
             yield f"The {which} server took {side.start_seconds:.0f} s to start."
     for name, count in plugin.parts.items() if (plugin := run.sides.get(PLUGIN)) else ():
         for reason, times in count["reasons"].items():
-            yield f"Handed back to vLLM, {times:,} of {name}: {reason}"
+            yield f"Handed back to {run.engine}, {times:,} of {name}: {reason}"
     if verdict := run.verdict:
         yield verdict.describe()
     else:

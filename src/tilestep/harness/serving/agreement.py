@@ -65,11 +65,8 @@ def ask_log_probs(server: Server, vocabulary: int, accepts_any_draft: bool) -> L
     def ask(salt: str, batch: Sequence[list[int]], at_once: int) -> list[float]:
         def complete(prompt: list[int]) -> list[float]:
             # A near tie would otherwise send the two servers down different texts.
-            sampling = {"max_tokens": _STEPS, "temperature": 0, "ignore_eos": True, "allowed_token_ids": [dictated]}
-            wanted = {"logprobs": 1, "logprob_token_ids": watched, "return_tokens_as_token_ids": True}
-            body = {"model": server.model, "prompt": prompt, "cache_salt": salt, **sampling, **wanted}
-            steps = server.post("/v1/completions", body)["choices"][0]["logprobs"]["top_logprobs"]
-            values = [step.get(f"token_id:{token}") for step in steps[:counted] for token in watched]
+            steps = server.watch(prompt, salt, _STEPS, dictated, watched)
+            values = [value for step in steps[:counted] for value in step]
             if not all(isinstance(value, float) and math.isfinite(value) for value in values):
                 raise server.failure("gave log probabilities that are not finite")
             return [round(value, 4) for value in values]

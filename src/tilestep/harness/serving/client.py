@@ -4,7 +4,7 @@ import functools
 import importlib
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
@@ -39,6 +39,10 @@ def bench_serve(arguments: Sequence[str]) -> dict[str, Any]:
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         command, parser = _command()
         result = command.main(parser.parse_args(arguments)) if arguments else {}
+    return figures_of(result)
+
+
+def figures_of(result: Mapping[str, Any]) -> dict[str, Any]:
     figures = {name: float(value) for name, value in result.items() if isinstance(value, int | float)}
     return {**figures, "error": next(filter(None, result.get("errors", ())), "")}
 

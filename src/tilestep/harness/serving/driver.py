@@ -5,6 +5,7 @@ from typing import Any
 
 from tilestep.harness.measure.processes import JobFailed, Worker
 from tilestep.harness.results.serving_file import PLUGIN, Profile, Repeat, Routing, Timings
+from tilestep.harness.serving.agreement import LogProbs, ask_log_probs
 from tilestep.harness.serving.client import LATENCIES, client_arguments
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.server import Server, ServerFailed
@@ -20,21 +21,32 @@ _WATCHED_STEPS = 16
 class Driver:
     """A server that has become ready, with what it said of itself and its timings so far under each load."""
 
+    length_flag, plugins_variable = "--max-model-len", "VLLM_PLUGINS"
+
     def __init__(self, server: Server, client: Worker, loads: list[Load]) -> None:
         self.server, self.client = server, client
         self.start_seconds = round(server.wait_until_ready(), 1)
         if server.side == PLUGIN:
-            _require_serving(server)
+            _require_serving(server, self.plugins_variable)
         self.about: dict[str, Any] = server.call("tilestep_describe")
         self.timings = {load.name: Timings([], None) for load in loads}
         for load in loads:  # For a load that is too long, `vllm bench serve` would report only "Bad Request".
             if load.tokens > (most := self.about["max_model_len"]):
-                raise ValueError(f"the load {load.name} needs {load.tokens} tokens, and --max-model-len is {most}")
+                raise ValueError(f"the load {load.name} needs {load.tokens} tokens, and {self.length_flag} is {most}")
+
+    def client_arguments(self, load: Load, seed: int) -> list[str]:
+        return client_arguments(self.server, self.about["tokenizer"], load, seed)
+
+    def wave(self, load: Load, purpose: str) -> None:
+        send_wave(self.server, load, self.about["vocabulary"], purpose)
+
+    def log_probs(self) -> LogProbs:
+        return ask_log_probs(self.server, self.about["vocabulary"], self.about["accepts_any_draft"])
 
     def send(self, load: Load, purpose: str) -> dict[str, Any]:
         server = self.server
         try:
-            result = self.client(client_arguments(server, self.about["tokenizer"], load, load.seed(purpose)))
+            result = self.client(self.client_arguments(load, load.seed(purpose)))
         except JobFailed as error:
             raise server.failure(f"did not get through the load {load.name}: {error}") from error
         if result["completed"] < load.prompts:
@@ -49,7 +61,7 @@ class Driver:
         return result
 
     def repeat(self, load: Load, number: int) -> Repeat:
-        hits = self.server.counter("prefix_cache_hits")
+        hits = self.server.cached_tokens()
         self.server.call("tilestep_start_timing")
         result = self.send(load, f"repeat {number}")
         host_ms = self.server.call("tilestep_stop_timing")["step_ms"]
@@ -60,7 +72,7 @@ class Driver:
             median_ms={name: round(result[f"median_{name}_ms"], 3) for name in names},
             p99_ms={name: round(result[f"p99_{name}_ms"], 3) for name in names},
             prompt_tokens=int(result["total_input_tokens"]),
-            cached_tokens=self.server.counter("prefix_cache_hits") - hits,
+            cached_tokens=self.server.cached_tokens() - hits,
             host_step_ms=host_ms if self.about["has_card"] else None,  # A CPU's steps are all the host's.
         )
 
@@ -68,7 +80,7 @@ class Driver:
         if not self.about["has_card"]:
             return None
         self.server.call("tilestep_start_profile")
-        send_wave(self.server, load, self.about["vocabulary"], "profile")
+        self.wave(load, "profile")
         profile = Profile(**self.server.call("tilestep_stop_profile"))
         return profile if profile.launches else None  # Another profiler, or the driver, may keep the card from us.
 
@@ -77,15 +89,15 @@ class Driver:
         if not self.server.call("tilestep_start_routes")["layers"]:
             return None
         shorter = replace(load, output_tokens=min(load.output_tokens, _WATCHED_STEPS * (1 + self.about["drafts"])))
-        send_wave(self.server, shorter, self.about["vocabulary"], "routes")
+        self.wave(shorter, "routes")
         seen = self.server.call("tilestep_stop_routes")
         return Routing(**seen) if seen else None
 
 
-def _require_serving(server: Server) -> None:
+def _require_serving(server: Server, plugins_variable: str) -> None:
     if not (counts := server.call("tilestep_parts")):
         raise ServerFailed(
-            "the plugin server has switched no part on. Install tilestep with pip, see VLLM_PLUGINS, and run "
+            f"the plugin server has switched no part on. Install tilestep with pip, see {plugins_variable}, and run "
             f"`tilestep info`. Its whole log is {server.log}"
         )
     if serves_nothing(counts):

@@ -1,7 +1,7 @@
 """The flags of `vllm serve`: reading the user's, and adding those that make a comparison fair."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilestep.harness.serving.loads import Load
@@ -29,8 +29,8 @@ def has_flag(arguments: Sequence[str], *flags: str) -> bool:
     return any(argument.partition("=")[0].partition(".")[0].replace("_", "-") in flags for argument in arguments)
 
 
-def check_arguments(arguments: Sequence[str]) -> None:
-    for flag in _RESERVED:
+def check_arguments(arguments: Sequence[str], reserved: Sequence[str] = _RESERVED) -> None:
+    for flag in reserved:
         if has_flag(arguments, flag):
             raise ValueError(f"{flag} cannot be passed on, since serve-bench starts and reaches the servers itself")
 
@@ -53,10 +53,13 @@ class Speculation:
         if self.acceptance_length is not None and not 1 <= self.acceptance_length <= self.drafts + 1:
             raise ValueError(f"--acceptance-length is {self.acceptance_length:g}; expected 1 to {self.drafts + 1}")
 
+    def dictated_length(self, random_weights: bool) -> float | None:
+        """A random drafter's own rate would mean nothing."""
+        return self.acceptance_length or (round(1 + _SHARE_ACCEPTED * self.drafts, 2) if random_weights else None)
+
     def flags(self, random_weights: bool, tuned: bool) -> list[str]:
         config: dict[str, object] = {"method": "mtp", "num_speculative_tokens": self.drafts}
-        if random_weights or self.acceptance_length is not None:  # A random drafter's own rate would mean nothing.
-            length = self.acceptance_length or round(1 + _SHARE_ACCEPTED * self.drafts, 2)
+        if length := self.dictated_length(random_weights):
             config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": length}
         if (head := self.head or ("fp8" if tuned else "bf16")) != "bf16":
             config["draft_lm_head_quantization"] = head
@@ -79,9 +82,16 @@ def stock_variants(arguments: Sequence[str], has_replay_ssm: bool) -> list[list[
 def with_sizes(arguments: Sequence[str], loads: Sequence[Load], max_tokens: int, together: bool) -> list[str]:
     """The arguments, after our defaults for the sizes that they leave out."""
     # A hybrid model does not start unless its cache has a state for each of `--max-num-seqs`.
-    requests = max(_FEWEST_REQUESTS, *(load.concurrency for load in loads))
-    defaults = {"--max-model-len": str(max_tokens), "--max-num-seqs": str(requests)}
+    defaults = {"--max-model-len": str(max_tokens), "--max-num-seqs": str(most_requests(loads))}
     if together:
         defaults["--gpu-memory-utilization"] = "0.05"
+    return with_defaults(arguments, defaults)
+
+
+def most_requests(loads: Sequence[Load]) -> int:
+    return max(_FEWEST_REQUESTS, *(load.concurrency for load in loads))
+
+
+def with_defaults(arguments: Sequence[str], defaults: Mapping[str, str]) -> list[str]:
     missing = [flag for flag in defaults if not has_flag(arguments, flag)]
     return [*(word for flag in missing for word in (flag, defaults[flag])), *arguments]

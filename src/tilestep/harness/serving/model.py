@@ -53,8 +53,8 @@ class Model:
         layers = layer_count(Config(self.name, self.config))
         return f"{self.name}, {layers} layers of random {_format_of(self.config)} weights"
 
-    def server_arguments(self, scratch: Path, max_tokens: int) -> list[str]:
-        """What `vllm serve` takes to load it. A random model's files are written to `scratch`."""
+    def server_arguments(self, scratch: Path, max_tokens: int, tokenizer_flag: str = "--tokenizer") -> list[str]:
+        """What a server takes to load it. A random model's files are written to `scratch`."""
         if self.config is None:
             return [self.name]
         model, tokenizer = scratch / "model", scratch / "tokenizer"
@@ -62,7 +62,7 @@ class Model:
         positions = max(self.config.get("max_position_embeddings") or 0, max_tokens)
         (model / "config.json").write_text(json.dumps({**self.config, "max_position_embeddings": positions}))
         _write_tokenizer(tokenizer, self.config["vocab_size"])
-        return [str(model), "--tokenizer", str(tokenizer), "--load-format", "dummy"]
+        return [str(model), tokenizer_flag, str(tokenizer), "--load-format", "dummy"]
 
 
 def _write_tokenizer(folder: Path, vocabulary: int) -> None:

@@ -1,6 +1,5 @@
 """What `serve-bench` adds to vLLM's workers, on both sides alike, through `--worker-extension-cls`."""
 
-import importlib.metadata
 from typing import Any
 
 import torch
@@ -9,26 +8,19 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from tilestep._core.version import __version__
-from tilestep.harness.measure.machine import Machine
-from tilestep.harness.serving.busy_time import summarise
-from tilestep.harness.serving.random_weights import redraw
-from tilestep.harness.serving.step_watchers import HostTimer, RouteWatcher, commonest_step
+from tilestep.harness.serving.random_weights import norm_weights, redraw
+from tilestep.harness.serving.step_watchers import HostTimer, RouteWatcher, StepProfile, commonest_step
+from tilestep.harness.serving.worker import describe_worker
+from tilestep.integrations.common.self_check import preserved
 from tilestep.integrations.vllm import counts
-
-_PACKAGES = ("torch", "triton", "python")
 
 
 @register_model_loader("dummy")
 class RandomModelLoader(DummyModelLoader):  # type: ignore[misc]
     @torch.no_grad()
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-        # A norm is built as the identity, whether that is a weight of 1 or of 0.
-        modules = [module for module in model.modules() if "Norm" in type(module).__name__]
-        norms = [(weight, weight.clone()) for module in modules for weight in module.parameters(recurse=False)]
-        super().load_weights(model, model_config)
-        for weight, identity in norms:
-            weight.copy_(identity)
+        with preserved(norm_weights(model)):
+            super().load_weights(model, model_config)
         redraw(model, model_config.get_total_num_hidden_layers())
 
 
@@ -39,16 +31,12 @@ class Probe:
     model_config: Any
     model_runner: Any
     speculative_config: Any
-    execute_model: Any
 
     def tilestep_describe(self) -> dict[str, Any]:
         config, device = self.model_config, torch.device(self.device or "cpu")
-        machine, speculation = Machine(device, "", ""), self.speculative_config
-        versions = {name: str(value) for name, value in machine.describe().items() if name in _PACKAGES}
+        speculation = self.speculative_config
         return {
-            "machine": {"device": machine.name, "vllm": importlib.metadata.version("vllm"), **versions},
-            "tilestep": __version__,
-            "has_card": device.type == "cuda",
+            **describe_worker("vllm", device),
             "has_replay_ssm": device.type == "cuda" and config.supports_replayssm,
             "accepts_any_draft": bool(speculation and speculation.rejection_sample_method == "synthetic"),
             "drafts": speculation.num_speculative_tokens if speculation else 0,
@@ -64,7 +52,9 @@ class Probe:
         return counts()
 
     def tilestep_start_timing(self) -> None:
-        self._tilestep_timer = HostTimer(self, Scheduler)
+        self._tilestep_timer = HostTimer(
+            (Scheduler, "schedule"), (Scheduler, "update_from_output"), (self, "execute_model"), (self, "sample_tokens")
+        )
 
     def tilestep_stop_timing(self) -> dict[str, float | None]:
         with vars(self).pop("_tilestep_timer") as timer:
@@ -83,24 +73,7 @@ class Probe:
             return commonest_step(watcher.calls)
 
     def tilestep_start_profile(self) -> None:
-        execute = self.execute_model
-
-        def mark_and_execute(step: Any) -> Any:
-            if step.total_num_scheduled_tokens:
-                torch.cuda._sleep(0)
-            return execute(step)
-
-        torch.cuda.synchronize()
-        self.execute_model = mark_and_execute
-        self._tilestep_profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        self._tilestep_profile.start()
+        self._tilestep_profile = StepProfile(self, "execute_model", lambda step: step.total_num_scheduled_tokens)
 
     def tilestep_stop_profile(self) -> dict[str, Any]:
-        torch.cuda.synchronize()
-        del self.execute_model
-        profile: Any = vars(self).pop("_tilestep_profile")
-        profile.stop()
-        # The raw events, since `profile.events()` takes many seconds to build a tree of a few decode steps.
-        events = profile.profiler.kineto_results.events()
-        on_card = [event for event in events if event.device_type().name == "CUDA"]
-        return summarise((e.start_ns(), e.duration_ns(), e.name()) for e in on_card if not e.is_user_annotation())
+        return vars(self).pop("_tilestep_profile").stop()

@@ -1,6 +1,6 @@
-"""Random weights that load a server as trained ones would. This runs inside vLLM's workers.
+"""Random weights that load a server as trained ones would. This runs inside an engine's workers.
 
-vLLM's own dummy weights are tiny and alike in every layer, so tokens crowd on a few experts and no layer changes the
+An engine's dummy weights are tiny and alike in every layer, so tokens crowd on a few experts and no layer changes the
 result. Here every matrix keeps its input's size, and the embeddings weigh about as much as all the layers together.
 A wrong kernel then still moves the log probabilities, and routing follows the embeddings.
 
@@ -10,6 +10,7 @@ order, and so does a drafter, which keeps a sequence in its topic.
 """
 
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +31,20 @@ _CODE_RMS = {torch.float8_e4m3fn: _FP8_RMS, torch.int8: 73.6, torch.int32: 4.6}
 _ZERO_POINTS = 0x77777777
 
 
-def redraw(model: torch.nn.Module, layers: int) -> None:
+def norm_weights(model: torch.nn.Module) -> list[Tensor]:
+    """Keep these as they were built. A norm is then the identity, whether that is a weight of 1 or of 0."""
+    norms = [module for module in model.modules() if "Norm" in type(module).__name__]
+    return [weight.data for norm in norms for weight in norm.parameters(recurse=False)]
+
+
+def vllm_fan_in(module: Any, name: str) -> int | None:
+    """The number of inputs of the matrix to which this parameter belongs, if there is one."""
+    if name.startswith(("w13_", "w2_")) and (config := getattr(module, "moe_config", None)):
+        return config.hidden_dim if name.startswith("w13_") else config.intermediate_size_per_partition * config.tp_size
+    return getattr(module, "input_size", None) or getattr(module, "embedding_dim", None)
+
+
+def redraw(model: torch.nn.Module, layers: int, fan_in: Callable[[Any, str], int | None] = vllm_fan_in) -> None:
     """Overwrite the embeddings, matrices and decays. A tensor's values depend only on its name and shape."""
     for path, module in model.named_modules():
         parameters = {name: parameter.data for name, parameter in module.named_parameters(recurse=False)}
@@ -45,9 +59,9 @@ def redraw(model: torch.nn.Module, layers: int) -> None:
                 draw_embeddings(tensor, layers**0.5)
             elif name == "weight" and is_float and leaf == "lm_head":
                 draw_head(tensor, random)
-            elif name == "weight" and is_float and leaf in _DRAFTERS_INPUTS and module.input_size == 2 * len(tensor):
+            elif name == "weight" and is_float and leaf in _DRAFTERS_INPUTS and fan_in(module, name) == 2 * len(tensor):
                 torch.nn.init.eye_(tensor).mul_(layers**0.5)
-            elif (inputs := _fan_in(module, name)) and "bias" not in name:
+            elif (inputs := fan_in(module, name)) and "bias" not in name:
                 gain = _ROUTER_GAIN if path.endswith((".gate", ".router")) else 1
                 _draw(name, tensor, parameters, gain / inputs**0.5, random)
 
@@ -72,12 +86,6 @@ def draw_head(head: Tensor, random: torch.Generator) -> None:
 
 def _own_vectors(table: Tensor) -> Tensor:
     return table.normal_(generator=torch.Generator(table.device).manual_seed(0))
-
-
-def _fan_in(module: Any, name: str) -> int | None:
-    if name.startswith(("w13_", "w2_")) and (config := getattr(module, "moe_config", None)):
-        return config.hidden_dim if name.startswith("w13_") else config.intermediate_size_per_partition * config.tp_size
-    return getattr(module, "input_size", None) or getattr(module, "embedding_dim", None)
 
 
 def _draw(name: str, tensor: Tensor, siblings: dict[str, Tensor], size: float, random: torch.Generator) -> None:

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from tilestep._core.extras import MissingExtra
 from tilestep._core.intmath import round_up
 from tilestep.harness.measure.processes import JobFailed, Worker
 from tilestep.harness.results.serving_file import PLUGIN, STOCK, ServingRun, Setup, Side, Variant
-from tilestep.harness.serving.agreement import ask_log_probs
 from tilestep.harness.serving.client import bench_serve
 from tilestep.harness.serving.driver import Driver
 from tilestep.harness.serving.flags import check_arguments, has_flag, stock_variants, with_sizes
@@ -27,6 +26,12 @@ from tilestep.integrations.vllm.settings import read_settings
 
 @dataclass
 class Job:
+    """A comparison in vLLM. The one for SGLang overrides what differs."""
+
+    client: ClassVar[Any] = staticmethod(bench_serve)
+    client_name: ClassVar[str] = "vllm bench serve"
+    driver: ClassVar[type[Driver]] = Driver
+
     model: Model
     setup: Setup
     arguments: list[str]  # The setup's, but with their secrets.
@@ -49,6 +54,16 @@ class Job:
                 f"serve-bench needs vLLM in this environment; run: pip install 'vllm=={SUPPORTED[-1]}.*'"
             )
 
+    def server_arguments(self, scratch: Path, max_tokens: int) -> list[str]:
+        sized = with_sizes(self.arguments, self.setup.loads, max_tokens, self.setup.together)
+        return [*self.model.server_arguments(scratch, max_tokens), *sized]
+
+    def start(self, side: str, arguments: Sequence[str], log: Path) -> Server:
+        return Server(side, arguments, _environment(side), log, self.timeout)
+
+    def stock_variants(self, about: dict[str, Any]) -> list[list[str]]:
+        return stock_variants(self.arguments, about["has_replay_ssm"])
+
     def count_steps(self) -> int:
         """Count the progress steps: a server starts and is checked, and a load is warmed up, repeated and profiled."""
         servers = len(self.sides) + (self.tries_variants and STOCK in self.sides)
@@ -65,26 +80,24 @@ def run_sides(job: Job, begin: Callable[[str], None], keep: Callable[[ServingRun
     with (
         tempfile.TemporaryDirectory() as scratch,
         _log_folder(job.logs) as logs,
-        Worker(bench_serve, job.timeout) as client,
+        Worker(job.client, job.timeout) as client,
     ):
-        arguments = job.model.server_arguments(Path(scratch), longest)
-        arguments += with_sizes(job.arguments, setup.loads, longest, setup.together)
+        arguments = job.server_arguments(Path(scratch), longest)
 
         @contextmanager
         def running(names: Sequence[str], flags: Sequence[str] = ()) -> Iterator[list[Driver]]:
             with ExitStack() as stack:
                 servers = []
                 for name in names:
-                    server = Server(name, [*arguments, *flags], _environment(name), logs / f"{name}.log", job.timeout)
-                    servers.append(stack.enter_context(server))
+                    servers.append(stack.enter_context(job.start(name, [*arguments, *flags], logs / f"{name}.log")))
                 try:
-                    client([])  # It imports vLLM while the servers start.
+                    client([])  # It imports the engine while the servers start.
                 except JobFailed as error:
-                    raise MissingExtra(f"`vllm bench serve` does not import: {error}") from error
+                    raise MissingExtra(f"`{job.client_name}` does not import: {error}") from error
                 drivers = []
                 for server in servers:
                     begin(f"{server.side}: starting")
-                    drivers.append(Driver(server, client, setup.loads))
+                    drivers.append(job.driver(server, client, setup.loads))
                 yield drivers
 
         done: dict[Any, Side] = {}
@@ -93,7 +106,7 @@ def run_sides(job: Job, begin: Callable[[str], None], keep: Callable[[ServingRun
                 done |= _measure_sides(drivers, setup, begin)
             keep(ServingRun(setup, done))
         if job.tries_variants and STOCK in done:
-            for flags in stock_variants(job.arguments, drivers[-1].about["has_replay_ssm"]):
+            for flags in job.stock_variants(drivers[-1].about):
                 try:
                     with running([f"{STOCK}{flags[0].removeprefix('-')}"], flags) as drivers:
                         _measure_loads(drivers, setup, begin)
@@ -132,7 +145,7 @@ def _measure_sides(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str
     log_probs = []
     for driver in drivers:
         begin(f"{driver.server.side}: log probabilities")
-        log_probs.append(ask_log_probs(driver.server, driver.about["vocabulary"], driver.about["accepts_any_draft"]))
+        log_probs.append(driver.log_probs())
     _measure_loads(drivers, setup, begin)
     sides = {}
     for driver, own in zip(drivers, log_probs, strict=True):

@@ -23,8 +23,8 @@ HOST = "127.0.0.1"
 COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("launcher.py")), "serve")
 _PROBE = "tilestep.harness.serving.probe.Probe"
 _GUARD = f"{guard.__name__}.{guard.Guard.__name__}"
-# The sockets that vLLM's processes open among themselves stay on this machine too.
-_LOOPBACK = {"VLLM_HOST_IP": HOST, "VLLM_DP_MASTER_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# The sockets that an engine's processes open among themselves stay on this machine too.
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # What vLLM puts before a line, such as "(EngineCore pid=7) ERROR 12-26 10:00:00 [core.py:9] ".
 _LOG_PREFIX = re.compile(r"(\(\w+ pid=\d+\) ?)?((?P<level>[A-Z]+) [\d-]+ [\d:]+ \[[^\]]*\] ?)?")
 # A traceback's frames are indented, and so are the further lines of its message. vLLM also prints a harmless one for
@@ -56,20 +56,26 @@ class Server(AbstractContextManager["Server"]):
         with socket.socket() as free:
             free.bind((HOST, 0))
             self.port = free.getsockname()[1]
-        ours = ["--host", HOST, "--port", str(self.port), "--served-model-name", self.model, "--middleware", _GUARD]
         arguments, hub = without_hub_token(arguments)
-        command = [*COMMAND, *arguments, *ours, "--worker-extension-cls", _PROBE]
-        # Development mode opens /collective_rpc, and only the Python front end runs the guard in front of that.
-        guarded = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_RUST_FRONTEND": "0", guard.VARIABLE: secret}
+        address = ["--host", HOST, "--port", str(self.port), "--served-model-name", self.model]
+        command, variables = self.launch([*arguments, *address])
+        variables = {**environment, **hub, **_LOOPBACK, **variables, guard.VARIABLE: secret}
         with open(log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env={**environment, **hub, **_LOOPBACK, **guarded, _SECRETS: json.dumps([HIDDEN, *self._secrets])},
+                env={**variables, _SECRETS: json.dumps([HIDDEN, *self._secrets])},
                 start_new_session=True,
             )
+
+    def launch(self, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+        """The command, and the variables that it needs."""
+        command = [*COMMAND, *arguments, "--middleware", _GUARD, "--worker-extension-cls", _PROBE]
+        # Development mode opens /collective_rpc, and only the Python front end runs the guard in front of that.
+        guarded = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_RUST_FRONTEND": "0"}
+        return command, {"VLLM_HOST_IP": HOST, "VLLM_DP_MASTER_IP": HOST, **guarded}
 
     def __exit__(self, *exception: object) -> None:
         self._keeper.communicate()
@@ -91,9 +97,22 @@ class Server(AbstractContextManager["Server"]):
         """What a method of the probe returns in the first worker."""
         return self.post("/collective_rpc", {"method": method})["results"][0]
 
-    def counter(self, name: str) -> int:
+    def cached_tokens(self) -> int:
+        return self.counter("prefix_cache_hits")
+
+    def watch(self, prompt: list[int], salt: str, steps: int, dictated: int, watched: list[int]) -> list[list[Any]]:
+        """At each step, the log probability of each `watched` token, while every new token is the `dictated` one."""
+        sampling = {"max_tokens": steps, "temperature": 0, "ignore_eos": True, "allowed_token_ids": [dictated]}
+        wanted = {"logprobs": 1, "logprob_token_ids": watched, "return_tokens_as_token_ids": True}
+        body = {"model": self.model, "prompt": prompt, "cache_salt": salt, **sampling, **wanted}
+        answer = self.post("/v1/completions", body)["choices"][0]["logprobs"]["top_logprobs"]
+        return [[step.get(f"token_id:{token}") for token in watched] for step in answer]
+
+    def counter(self, name: str, engine: str = "vllm") -> int:
         """A Prometheus counter, summed over its labels."""
-        values = re.findall(rf"^vllm:{name}_total(?:\{{.*\}})? (\S+)$", self._ask("/metrics").decode(), re.MULTILINE)
+        values = re.findall(
+            rf"^{engine}:{name}_total(?:\{{.*\}})? (\S+)$", self._ask("/metrics").decode(), re.MULTILINE
+        )
         return round(sum(map(float, values)))
 
     def failure(self, what: str) -> ServerFailed:

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.layers import BlockLayer
+from tilestep.integrations.common.modules import experts_of, some_experts, tensors_of
 from tilestep.integrations.common.trials import block_trials
 from tilestep.integrations.sglang import obstacles, symbols
 from tilestep.integrations.sglang.experts import Routed
-from tilestep.integrations.sglang.modules import plain_format, tensors_of
+from tilestep.integrations.sglang.formats import plain_format
 from tilestep.integrations.sglang.scope import TOLERANCE, Scope, tally
 from tilestep.moe.router.router import Router, Rule
-from tilestep.moe.weights import ExpertWeights
-from tilestep.moe.weights.layout import Layout
 
 
 class Block:
@@ -27,11 +26,10 @@ class Block:
         if block.reduce_results or block.num_fused_shared_experts != (mlp is None):
             raise Unsupported("the block sums over the ranks itself, or has not exactly one shared expert")
         self._linears = () if mlp is None else (mlp.gate_up_proj, mlp.down_proj)
-        self._formats = [plain_format(m, "weight", symbols.PLAIN_LINEARS, "the shared expert") for m in self._linears]
-        shared = self._weights()["shared"]
+        self._formats = {plain_format(m, "weight", symbols.PLAIN_LINEARS, "the shared expert") for m in self._linears}
         try:
-            shared._check()
-        except Unsupported as error:
+            (shared := self._weights()["shared"])._check()
+        except ValueError as error:  # Its projections have two formats, or their scales are packed.
             raise Unsupported(obstacles.OWN_LAYOUT.format("the shared expert")) from error
         scope.policy().require(BlockLayer(shared_format=shared._format))
         trials = partial(block_trials, block.gate.weight, config.top_k, self._run, self._stock)
@@ -39,13 +37,12 @@ class Block:
         block.forward = self.forward
 
     def _weights(self) -> dict[str, Any]:
-        block, routed = self._block, self._routed
+        block, weights = self._block, self._routed.weights()
         if self._linears:
-            w13, w2 = (tensors_of(m, "weight", format) for m, format in zip(self._linears, self._formats, strict=True))
-            banks = [bank[None] for pair in zip(w13, w2, strict=False) for bank in pair]
-            weights, shared = routed.weights(), ExpertWeights._unchecked(Layout(self._formats[0]), banks)
+            (format,) = self._formats
+            shared = experts_of(format, *(tensors_of(linear, "weight", format) for linear in self._linears))
         else:  # SGLang has made the shared expert the last of the routed ones.
-            weights, shared = routed.weights(slice(-1)), routed.weights(slice(-1, None))
+            weights, shared = some_experts(weights, slice(-1)), some_experts(weights, slice(-1, None))
         router = Router._unchecked(block.gate.weight, None, None, self._rule)
         return {"router": router, "weights": weights, "shared": shared, "shared_gate": block.shared_expert_gate.weight}
 

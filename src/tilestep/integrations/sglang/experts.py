@@ -3,17 +3,18 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.experts import Experts
 from tilestep.integrations.common.layers import ExpertsLayer
+from tilestep.integrations.common.modules import experts_of, tensors_of
 from tilestep.integrations.common.trials import experts_trials
 from tilestep.integrations.sglang import obstacles, packed, symbols
-from tilestep.integrations.sglang.modules import method_of, plain_format, tensors_of
+from tilestep.integrations.sglang.formats import method_of, plain_format
 from tilestep.integrations.sglang.scope import TOLERANCE, Scope, tally
 from tilestep.moe.weights import ExpertWeights
-from tilestep.moe.weights.layout import Layout
 
 _ROOTS = ("model.language_model", "language_model.model", "model")  # A checkpoint's rules may use any of these.
 _NO_UPDATES = "tilestep holds the 4-bit experts in its own layout; to update weights, take moe out of TILESTEP_SGLANG"
@@ -25,8 +26,8 @@ class Routed:
     def __init__(self, layer: Any, scope: Scope, is_packed: bool = False) -> None:
         if reason := scope.obstacle("moe", *[obstacles.PACKED] * is_packed):
             raise Unsupported(reason)
-        if (kernel := getattr(layer.runner_backend, "value", None)) != ("marlin" if is_packed else "triton"):
-            raise Unsupported(f"SGLang lays these experts out for its {kernel} kernel")
+        if getattr(layer.runner_backend, "value", None) != ("marlin" if is_packed else "triton"):
+            raise Unsupported(obstacles.OWN_LAYOUT.format("the experts"))
         if is_packed:
             format = packed.read(layer, 1)._format
         else:
@@ -38,25 +39,20 @@ class Routed:
             num_local_experts=layer.num_experts, max_tokens=scope.flags.max_prefill_tokens, quantization_config=config,
             prefixes=tuple(f"{root}.layers.{layer.layer_id}.mlp.experts" for root in roots),
         )  # fmt: skip
-        self.layer, self.experts, self._layout = layer, Experts(described, scope.policy()), Layout(format)
-        self.kind = type(method_of(layer)), format
-        self.copy = packed.read(layer, layer.num_experts) if is_packed else None
+        self.layer, self.experts, self._format = layer, Experts(described, scope.policy()), format
+        self.kind = type(method_of(layer)).__name__, format.key
+        self._copy = packed.read(layer, layer.num_experts) if is_packed else None
         self.weights()._check()
 
-    def weights(self, experts: slice | None = None) -> ExpertWeights:
-        """All of them, or a view of some."""
-        whole = self.copy
-        if whole is None:
-            w13, w2 = (tensors_of(self.layer, f"{name}_weight", self._layout.format) for name in ("w13", "w2"))
-            whole = ExpertWeights._unchecked(
-                self._layout, [bank for pair in zip(w13, w2, strict=True) for bank in pair]
-            )
-        return whole if experts is None else ExpertWeights._unchecked(whole._layout, [b[experts] for b in whole._banks])
+    def weights(self) -> ExpertWeights:
+        if self._copy is not None:
+            return self._copy
+        return experts_of(self._format, *(tensors_of(self.layer, f"{w}_weight", self._format) for w in ("w13", "w2")))
 
     def take_over(self, scope: Scope) -> None:
         """Replace the layer's forward, if ours passes the self-check."""
         layer, routes = self.layer, symbols.ROUTES.get()
-        like = self.weights().w2.new_empty(0, layer.hidden_size, dtype=layer.params_dtype)  # type: ignore[union-attr]
+        like = torch.empty(0, layer.hidden_size, dtype=layer.params_dtype, device=self.weights().device)
         ours, theirs = (lambda x, *made, run=run: run(x, routes(*made)) for run in (self.forward, layer.forward))
         trials = partial(experts_trials, like, layer.num_experts, layer.top_k, ours, theirs)
         scope.check.require("the experts", self.kind, trials, TOLERANCE)

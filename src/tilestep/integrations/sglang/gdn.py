@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tilestep.integrations.common.layers import MixerLayer
 from tilestep.integrations.common.mixer import Mixer, Step
+from tilestep.integrations.common.modules import without_projections
 from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.common.self_check import Trial, noise
 from tilestep.integrations.sglang import symbols
-from tilestep.integrations.sglang.modules import without_projections
 from tilestep.integrations.sglang.scope import TOLERANCE, Scope, tally
 from tilestep.recurrent.gated_delta.heads import Heads
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
@@ -37,10 +37,8 @@ class DeltaRule:
             obstacle = "SGLang runs it through another back end"
         described = MixerLayer(obstacle=obstacle, heads=heads, conv_width=attn.conv_weights.shape[1])
         self._mixer, self._in_full_graph = Mixer(described, scope.policy()), symbols.IN_FULL_GRAPH.get()
-        weights = GatedDeltaWeights._unchecked(
-            attn.conv_weights, attn.A_log, attn.dt_bias, norm.weight, attn.bias, heads
-        )
-        self._mixer.bind(weights, **self._pools(), dtype=attn.conv_weights.dtype, drafts=0)
+        tensors, pools = (attn.conv_weights, attn.A_log, attn.dt_bias, norm.weight, attn.bias), self._pools()
+        self._mixer.bind(GatedDeltaWeights._unchecked(*tensors, heads), **pools, dtype=tensors[0].dtype, drafts=0)
         # A prefill graph is cut here. At each replay, the function runs again and finds that step's metadata.
         self._prefill = symbols.GRAPH_BREAK.get()(self._run_prefill)
         scope.check.require("the delta rule", heads, self._trials, TOLERANCE)
@@ -74,7 +72,7 @@ class DeltaRule:
         if "checkpoint_offsets" in keywords:
             tally.serve("gdn_checkpoints")
 
-    def _pools(self) -> dict[str, Tensor]:
+    def _pools(self) -> dict[str, Any]:
         cache = self._current().linear_attn_backend.state_layer_cache(self._layer.attn.layer_id)
         return {"conv_states": cache.conv[0], "states": cache.temporal}
 
@@ -100,19 +98,15 @@ def _trial_batches(device: torch.device) -> dict[str, Any]:
     """Line 1 goes on from a prefix, and leaves a checkpoint in line 3. Line 2 starts a prompt. Then both decode."""
     chunk, modes, tensor = symbols.CHUNK_SIZE.get()(), symbols.MODE.get(), partial(torch.tensor, device=device)
     lengths, prefixes, ends = [chunk + 6, 3], [chunk, 0], [2 * chunk + 6, 3]
-
-    def batch(mode: Any, tokens: int, **fields: Any) -> Any:
-        return symbols.BATCH.get()(
-            mode, 2, tensor([0] * tokens), tensor([1, 2]), tensor(ends), None, sum(ends), **fields
-        )
-
+    requests = {"req_pool_indices": tensor([1, 2]), "seq_lens": tensor(ends), "seq_lens_sum": sum(ends)}
+    batch = partial(symbols.BATCH.get(), **requests, out_cache_loc=None)
     prefill = batch(
-        modes.EXTEND, sum(lengths), extend_seq_lens=tensor(lengths), extend_seq_lens_cpu=lengths,
+        modes.EXTEND, 2, tensor([0] * sum(lengths)), extend_seq_lens=tensor(lengths), extend_seq_lens_cpu=lengths,
         extend_prefix_lens=tensor(prefixes), extend_prefix_lens_cpu=prefixes, extend_start_loc=tensor([0, lengths[0]]),
         mamba_track_mask=tensor([True, False]), mamba_prefill_track_mask_cpu=[True, False],
         mamba_track_seqlens=tensor(ends), mamba_track_seqlens_cpu=ends, mamba_track_indices=tensor([3, 0]),
     )  # fmt: skip
-    return {"a prefill with a checkpoint": prefill, "a decode step": batch(modes.DECODE, 2)}
+    return {"a prefill with a checkpoint": prefill, "a decode step": batch(modes.DECODE, 2, tensor([0, 0]))}
 
 
 def core_of(layer: Any) -> Core:
@@ -127,7 +121,7 @@ def core_of(layer: Any) -> Core:
 def install(patches: Patches) -> None:
     """Work out a prefill's keywords once for all layers, from the batch that SGLang makes its own metadata of."""
     stock, offsets_of = symbols.BACKEND.get().init_forward_metadata, symbols.CHECKPOINT_OFFSETS.get()
-    modes, chunk_size = symbols.MODE.get(), symbols.CHUNK_SIZE.get()
+    modes, chunk = symbols.MODE.get(), symbols.CHUNK_SIZE.get()
 
     @wraps(stock)
     def init_forward_metadata(self: Any, forward_batch: Any) -> None:
@@ -137,10 +131,8 @@ def install(patches: Patches) -> None:
             return
         keywords = {"query_start_loc": made.query_start_loc, "state_indices": made.mamba_cache_indices.int()}
         if made.has_mamba_track_mask:
-            ends = forward_batch.mamba_track_seqlens
-            keywords["checkpoint_offsets"] = offsets_of(
-                track_seqlens=ends, prefix_lens=prefixes, chunk_size=chunk_size()
-            ).int()
+            ends = offsets_of(track_seqlens=forward_batch.mamba_track_seqlens, prefix_lens=prefixes, chunk_size=chunk())
+            keywords["checkpoint_offsets"] = ends.int()
             keywords["checkpoint_indices"] = made.mamba_track_indices.where(forward_batch.mamba_track_mask, -1).int()
         made._tilestep = {**keywords, "has_initial_state": prefixes > 0}
 

@@ -1,6 +1,7 @@
 """The `layer` part: a decoder layer's residual adds, norms and projections, in a small step."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,33 +10,23 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.decoder import Decoder, DecoderSpec, Sublayer
 from tilestep.integrations.common.layers import DecoderLayer
+from tilestep.integrations.common.modules import ModuleNorm, tensors_of, without_projections
 from tilestep.integrations.common.trials import site_trials
-from tilestep.integrations.sglang import symbols
+from tilestep.integrations.sglang import obstacles, symbols
+from tilestep.integrations.sglang.formats import plain_format
 from tilestep.integrations.sglang.gdn import core_of
-from tilestep.integrations.sglang.modules import plain_format, tensors_of, without_projections
 from tilestep.integrations.sglang.scope import TOLERANCE, Scope, tally
 from tilestep.linear.projection import Projection
-
-
-class _Norm:
-    sums_ranks = False
-
-    def __init__(self, module: Any) -> None:
-        self._module, self.eps, self.weight = module, module.variance_epsilon, module.weight
-
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return (self._module(x), x) if residual is None else self._module(x, residual)
 
 
 class _Linear:
     def __init__(self, module: Any) -> None:
         self._module, self.in_features, self.out_features = module, module.input_size, module.output_size
-        self.obstacle: str | None = None
-        try:
+        self.obstacle: str | None = obstacles.OWN_LAYOUT.format("a projection")
+        with suppress(Unsupported):
             self._format = plain_format(module, "weight", symbols.PLAIN_LINEARS, "a projection")
-            self.projection()._check("a projection's ")
-        except Unsupported as reason:
-            self.obstacle = str(reason)
+            self.projection()._check("its ")
+            self.obstacle = None
 
     def projection(self) -> Projection:
         weight, *scale = tensors_of(self._module, "weight", self._format)
@@ -47,7 +38,7 @@ class _Linear:
 
 def _mixer(layer: Any) -> Sublayer:
     """Each core gets, as its step, the keywords of the layer's forward."""
-    norm = _Norm(layer.input_layernorm)
+    norm = ModuleNorm(layer.input_layernorm)
     if hasattr(layer, "linear_attn"):
         mixer, core = layer.linear_attn, core_of(layer.linear_attn)
         inputs = [_Linear(mixer.in_proj_qkvz), _Linear(mixer.in_proj_ba)]
@@ -63,7 +54,7 @@ def _mixer(layer: Any) -> Sublayer:
 
 
 def _mlp(layer: Any) -> Sublayer:
-    norm, mlp = _Norm(layer.post_attention_layernorm), layer.mlp
+    norm, mlp = ModuleNorm(layer.post_attention_layernorm), layer.mlp
     if symbols.MLP.is_class_of(mlp):
         return Sublayer(norm, lambda _, step, x: mlp.act_fn(x), [_Linear(mlp.gate_up_proj)], _Linear(mlp.down_proj))
     return Sublayer(norm, lambda _, step, x: mlp(x, step["forward_batch"]))
@@ -80,10 +71,11 @@ def _take(layer: Any, scope: Scope) -> None:
 
     def forward(*, hidden_states: Any, **step: Any) -> Any:
         """SGLang keeps a large step, and a layer whose input a drafter such as EAGLE-3 wants to see."""
-        batch, is_small = step["forward_batch"], 0 < (tokens := step["positions"].shape[-1]) and decoder.serves(tokens)
-        if not is_small or step.get("captured_last_layer_outputs") is not None:
+        batch, tokens = step["forward_batch"], step["positions"].shape[-1]
+        if not (tokens and decoder.serves(tokens)) or step.get("captured_last_layer_outputs") is not None:
             return stock(hidden_states=hidden_states, **step)
-        hidden, residual = decoder.run(layer, *batch.residual_stream.export(hidden_states), step)
+        hidden, residual = batch.residual_stream.export(hidden_states)
+        hidden, residual = decoder.run(layer, hidden, residual, step)
         hidden, batch.residual_stream = stream.from_handoff(hidden, residual, add)  # As between pipeline stages.
         return hidden
 

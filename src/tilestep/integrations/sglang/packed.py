@@ -5,7 +5,7 @@ from typing import Any
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.sglang import obstacles, symbols
-from tilestep.integrations.sglang.modules import method_of
+from tilestep.integrations.sglang.formats import method_of
 from tilestep.moe.weights import ExpertWeights
 
 KINDS = (symbols.GPTQ, symbols.AWQ, symbols.COMPRESSED_INT4, symbols.COMPRESSED_NVFP4, symbols.MODELOPT_NVFP4)
@@ -14,11 +14,11 @@ KINDS = (symbols.GPTQ, symbols.AWQ, symbols.COMPRESSED_INT4, symbols.COMPRESSED_
 def read(layer: Any, count: int) -> ExpertWeights:
     """A copy of the first `count` experts, in our layout. They are cut back into a checkpoint's tensors for that."""
     config, parts = _scheme(method_of(layer))
-    outputs, tensors = -1 if config else 0, {}
+    tensors: dict[str, Any] = {}
     for part, name in parts.items():
         for expert in range(count):
             w13, w2 = (getattr(layer, f"{stack}_{name}").data[expert] for stack in ("w13", "w2"))
-            pieces = zip(("gate", "up", "down"), (*w13.chunk(2, outputs), w2), strict=True)
+            pieces = zip(("gate", "up", "down"), (*w13.chunk(2, -1 if config else 0), w2), strict=True)
             tensors |= {f"{expert}.{projection}_proj.{part}": piece for projection, piece in pieces}
     try:
         return ExpertWeights.from_checkpoint(tensors, config)

@@ -5,7 +5,6 @@ and a fault in `register` ends the process.
 """
 
 import importlib.metadata
-import importlib.util
 import logging
 from functools import partial, wraps
 from typing import Any
@@ -91,14 +90,3 @@ def _take_layers(runner: Any, parts: list[str], scope: Scope) -> None:
             tally.hand_back("moe_layers", obstacles.OTHER_MODEL, logging.INFO)
     logger.log(*summarize(tally, before, importlib.metadata.version("sglang"), parts, _off, read_settings().named))
     publish("SGLang scheduler", counts, logger)
-
-
-def describe_installation() -> dict[str, str]:
-    """For `tilestep info`: SGLang's version, and whether each part fits. This imports SGLang and replaces nothing."""
-    if importlib.util.find_spec("sglang") is None:
-        return {"sglang": f"not installed; {_SUPPORTS}"}
-    reasons = {
-        part: why for late in (True, False) for part, why in symbols.TABLE.mismatches({*_TAKE}, set(), late).items()
-    }
-    fits = {f"  {part}": f"does not fit: {reasons[part]}" if part in reasons else "fits" for part in _TAKE}
-    return {"sglang": importlib.metadata.version("sglang"), **fits}

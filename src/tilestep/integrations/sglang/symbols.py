@@ -21,21 +21,23 @@ PLATFORM = _every("$srt.platforms:current_platform", fields="is_cuda")
 RESOLVED = _every("$srt.arg_groups.model_override_base:resolved_view", signature="(server_args)")
 _every("$srt.server_args:ServerArgs", fields=f"enable_deterministic_inference max_prefill_tokens {' '.join(FLAGS)}")
 _every("$srt.configs.model_config:ModelConfig", fields="hf_config")
-CONTEXT = _every("$run.forward_context:ForwardContext", signature=None, fields="attn_backend")
+CONTEXT = _every("$run.forward_context:ForwardContext", fields="attn_backend")
 IN_CONTEXT = _every("$run.forward_context:forward_context", signature="(ctx, *, forward_batch=None)")
 
 # The decoder layers, and what they are made of.
 
 _NORMS = "input_layernorm post_attention_layernorm mlp"
+_RECURRENT = partial(_every, fields=f"{_NORMS} linear_attn")
 _ATTENDS = {"self_attention": "(self, positions, hidden_states, forward_batch)"}
+_ATTENDING = partial(_every, fields=f"{_NORMS} qkv_proj o_proj", methods=_ATTENDS)
 DECODERS = (
-    _every("$srt.models.qwen3_5:Qwen3_5LinearDecoderLayer", fields=f"{_NORMS} linear_attn"),
-    _every("$srt.models.qwen3_5:Qwen3_5AttentionDecoderLayer", fields=f"{_NORMS} qkv_proj o_proj", methods=_ATTENDS),
-    _every("$srt.models.qwen3_next:Qwen3HybridLinearDecoderLayer", fields=f"{_NORMS} linear_attn"),
-    _every("$srt.models.qwen3_next:Qwen3HybridAttentionDecoderLayer", fields=f"{_NORMS} qkv_proj o_proj", methods=_ATTENDS),
-)  # fmt: skip
+    _RECURRENT("$srt.models.qwen3_5:Qwen3_5LinearDecoderLayer"),
+    _ATTENDING("$srt.models.qwen3_5:Qwen3_5AttentionDecoderLayer"),
+    _RECURRENT("$srt.models.qwen3_next:Qwen3HybridLinearDecoderLayer"),
+    _ATTENDING("$srt.models.qwen3_next:Qwen3HybridAttentionDecoderLayer"),
+)
 MLP = _every("$srt.models.qwen2_moe:Qwen2MoeMLP", fields="act_fn down_proj gate_up_proj")
-_every("$layers.linear:LinearBase", fields="quant_method scheme")
+_every("$layers.linear:LinearBase", fields="input_size output_size quant_method scheme")
 _layer("$layers.layernorm:GemmaRMSNorm", fields="variance_epsilon weight")
 STREAM = _layer(
     "$layers.layer_boundary.residual.stream:ResidualStream",
@@ -95,15 +97,13 @@ _moe("$run.model_runner_components.weight_updater:_unsupported_derived_weight_ca
 
 # The delta rule.
 
-_MIXER = {"forward": "(self, hidden_states, forward_batch)", "_forward_input_proj": "(self, hidden_states)"}
-_MIXER_FIELDS = "attn in_proj_ba in_proj_qkvz norm out_proj"
-TABLE.declare("$srt.models.qwen3_5:Qwen3_5GatedDeltaNet", "gdn layer", fields=_MIXER_FIELDS, methods=_MIXER, late=True)
-INTERLEAVED_MIXER = TABLE.declare(
-    "$srt.models.qwen3_next:Qwen3GatedDeltaNet", "gdn layer", fields=_MIXER_FIELDS, methods=_MIXER, late=True
-)
+_PROJECTS = {"forward": "(self, hidden_states, forward_batch)", "_forward_input_proj": "(self, hidden_states)"}
+_MIXER = partial(_every, parts="gdn layer", fields="attn in_proj_ba in_proj_qkvz norm out_proj", methods=_PROJECTS)
+_MIXER("$srt.models.qwen3_5:Qwen3_5GatedDeltaNet")
+INTERLEAVED_MIXER = _MIXER("$srt.models.qwen3_next:Qwen3GatedDeltaNet")
 _gdn(
     "$layers.radix_linear_attention:RadixLinearAttention",
-    fields="A_log activation bias conv_weights dt_bias head_k_dim head_v_dim layer_id num_k_heads num_v_heads",
+    fields="A_log bias conv_weights dt_bias head_k_dim head_v_dim layer_id num_k_heads num_v_heads",
 )
 _gdn("sglang.kernels.ops.attention.fla.layernorm_gated:RMSNorm", fields="activation eps weight")
 _gdn("sglang.kernels.ops.attention.fla.fused_norm_gate:FusedRMSNormGated", fields="activation eps weight")
@@ -111,13 +111,14 @@ _gdn("$layers.attention.hybrid_linear_attn_backend:HybridLinearAttnBackend", fie
 BACKEND = _gdn(
     "$layers.attention.linear.gdn_backend:GDNAttnBackend", fields="forward_metadata req_to_token_pool",
     methods={"init_forward_metadata": "(self, forward_batch)", "state_layer_cache": "(self, layer_id)",
-             "_track_mamba_state_decode": "(self, forward_batch, conv_states, ssm_states, cache_indices, layer_id=None)"},
+    "_track_mamba_state_decode": "(self, forward_batch, conv_states, ssm_states, cache_indices, layer_id=None)"},
 )  # fmt: skip
 _gdn(
     "$layers.attention.mamba.mamba2_metadata:ForwardMetadata",
     fields="has_mamba_track_mask mamba_cache_indices mamba_track_indices query_start_loc",
 )
 _gdn("$srt.mem_cache.memory_pool:MambaPool.State", fields="conv temporal")
+_gdn("$srt.mem_cache.memory_pool:HybridReqToTokenPool", methods={"get_mamba_indices": "(self, req_indices)"})
 BATCH = _every(
     "$run.forward_batch_info:ForwardBatch",
     fields="extend_prefix_lens forward_mode mamba_track_mask mamba_track_seqlens residual_stream",

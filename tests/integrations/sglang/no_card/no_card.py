@@ -34,12 +34,19 @@ def floats(codes, scales):
     return codes.float() * grid.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
 
 
-def run_experts(x, routes, matrices_of):
+def in_fp8(x):
+    """As SGLang's kernels for FP8 blocks round their inputs."""
+    groups = x.float().unflatten(-1, (-1, 128))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+
+
+def run_experts(x, routes, matrices_of, rounded=torch.Tensor.float):
     out = torch.zeros(x.shape)
     for expert in routes.topk_ids.unique().tolist():
         (w13, w2), (tokens, places) = matrices_of(expert), (routes.topk_ids == expert).nonzero(as_tuple=True)
-        gate, up = (x[tokens].float() @ w13.t()).chunk(2, 1)
-        out[tokens] += (torch.nn.functional.silu(gate) * up) @ w2.t() * routes.topk_weights[tokens, places, None]
+        gate, up = (rounded(x[tokens]) @ w13.t()).chunk(2, 1)
+        out[tokens] += rounded(torch.nn.functional.silu(gate) * up) @ w2.t() * routes.topk_weights[tokens, places, None]
     return out.to(x.dtype)
 
 
@@ -47,16 +54,16 @@ def fused_experts(hidden_states, w1, w2, topk_output, moe_runner_config, w1_scal
     def matrices_of(expert):
         return [floats(w[expert], s if s is None else s[expert]) for w, s in ((w1, w1_scale), (w2, w2_scale))]
 
-    out = run_experts(hidden_states, topk_output, matrices_of)
+    out = run_experts(hidden_states, topk_output, matrices_of, in_fp8 if others["block_shape"] else torch.Tensor.float)
     return hidden_states.copy_(out) if moe_runner_config.inplace else out
 
 
 def block_linear(input, weight, weight_scale, **others):
-    return (input.float() @ floats(weight, weight_scale).t()).to(input.dtype)
+    return (in_fp8(input) @ floats(weight, weight_scale).t()).to(input.dtype)
 
 
 def fp8_linear(input, weight, weight_scale, **others):
-    return block_linear(input, weight.t(), weight_scale.flatten())
+    return (input.float() @ floats(weight.t(), weight_scale.flatten()).t()).to(input.dtype)
 
 
 def int8_linear(method, layer, x, bias=None):

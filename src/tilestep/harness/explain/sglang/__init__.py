@@ -1,0 +1,1 @@
+"""What the plugin would do in SGLang."""

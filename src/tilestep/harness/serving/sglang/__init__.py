@@ -1,0 +1,1 @@
+"""What `serve-bench` does differently for SGLang."""

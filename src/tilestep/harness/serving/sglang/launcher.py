@@ -1,0 +1,19 @@
+"""`python -P launcher.py ARGUMENTS...` is `sglang serve`, behind our guard and with the probe in its schedulers.
+
+This file is run as a script, so Python also runs its top level in each process that SGLang spawns.
+"""
+
+import sys
+
+from sglang.cli.main import main
+from sglang.srt.entrypoints.http_server import app
+
+from tilestep.harness.serving.guard import Guard
+from tilestep.harness.serving.sglang import probe
+
+probe.install()
+
+if __name__ == "__main__":
+    app.add_middleware(Guard)
+    sys.argv.insert(1, "serve")
+    main()
