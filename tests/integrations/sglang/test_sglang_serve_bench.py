@@ -14,8 +14,8 @@ from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.sglang.server import SglangDriver
 
 SIZES = {
-    "vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 64,
-    "num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 1,
+    "vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 128,
+    "num_attention_heads": 1, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 1,
     "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
 }  # fmt: skip
 ON_CPU = """--device cpu --dtype float16 --attention-backend torch_native

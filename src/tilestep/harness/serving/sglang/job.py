@@ -1,5 +1,6 @@
 """A comparison in SGLang."""
 
+import copy
 import importlib.util
 import os
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilestep._core.extras import MissingExtra
+from tilestep._core.extras import MissingExtra, import_extra
 from tilestep.harness.results.serving_file import PLUGIN
 from tilestep.harness.serving.flags import check_arguments, most_requests, with_defaults
 from tilestep.harness.serving.run import Job
@@ -18,7 +19,7 @@ from tilestep.harness.serving.sglang.server import SglangDriver, SglangServer
 from tilestep.integrations.sglang.scope import read_settings
 from tilestep.integrations.sglang.symbols import SUPPORTED
 
-_ALL_BUT_EXPERTS = r"re:^(?!.*\.experts\b).*"
+_OTHER_LINEARS = r"re:^(?!.*\.experts\b).*(_proj\w*|gate|conv1d|lm_head)$"
 
 
 class SglangJob(Job):
@@ -53,8 +54,16 @@ class SglangJob(Job):
 
 
 def for_sglang(config: dict[str, Any]) -> dict[str, Any]:
-    """SGLang wants a rule of compressed-tensors for every linear layer, and ours name only the experts."""
-    scheme = config.get("quantization_config", {})
-    if scheme.get("quant_method") != "compressed-tensors" or "ignore" in scheme:
-        return config
-    return {**config, "quantization_config": {**scheme, "ignore": [_ALL_BUT_EXPERTS]}}
+    """A random model's config, with what SGLang does not fill in for itself."""
+    filled, scheme = dict(config), config.get("quantization_config", {})
+    transformers = import_extra("transformers")
+    if config.get("model_type") in transformers.CONFIG_MAPPING:
+        usual = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        if rope := getattr(usual, "rope_parameters", None):
+            filled.setdefault("rope_parameters", rope)
+        if {*(kinds := getattr(usual, "layer_types", None) or ())} == {"linear_attention", "full_attention"}:
+            filled.setdefault("full_attention_interval", kinds.index("full_attention") + 1)
+    # It wants a rule of compressed-tensors for every linear layer, and ours name only the experts.
+    if scheme.get("quant_method") == "compressed-tensors":
+        filled["quantization_config"] = {"ignore": [_OTHER_LINEARS], **scheme}
+    return filled

@@ -6,7 +6,7 @@ This file is run as a script, so Python also runs its top level in each process 
 import sys
 
 from sglang.cli.main import main
-from sglang.srt.entrypoints.http_server import app
+from sglang.srt.entrypoints import http_server
 
 from tilestep.harness.serving.guard import Guard
 from tilestep.harness.serving.sglang import probe
@@ -14,6 +14,9 @@ from tilestep.harness.serving.sglang import probe
 probe.install()
 
 if __name__ == "__main__":
-    app.add_middleware(Guard)
+    http_server.app.add_middleware(Guard)
+    http_server._freeze_gc_after_server_warmup = lambda _: (
+        None
+    )  # It has no secret, so `SglangServer` asks in its place.
     sys.argv.insert(1, "serve")
     main()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import secrets
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -34,7 +35,15 @@ class SglangServer(Server):
         }
         # SGLang's own warm-up would knock with no secret.
         flags = [*(word for word in arguments if word not in dictated), "--skip-server-warmup", "--enable-metrics"]
-        return [*COMMAND, *flags], variables
+        # The probe's route asks for this key. Others may read it in the command, but it opens nothing without the secret.
+        key = secrets.token_hex()
+        self.headers["Authorization"] = f"Bearer {key}"
+        return [*COMMAND, *flags, "--admin-api-key", key], variables
+
+    def wait_until_ready(self) -> float:
+        seconds = super().wait_until_ready()
+        self._ask("/freeze_gc")
+        return seconds
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
