@@ -35,7 +35,7 @@ class SglangServer(Server):
         }
         # SGLang's own warm-up would knock with no secret.
         flags = [*(word for word in arguments if word not in dictated), "--skip-server-warmup", "--enable-metrics"]
-        # The probe's route asks for this key. Others may read it in the command, but it opens nothing without the secret.
+        # The probe's route asks for this key. Others can read it, but it opens nothing without the guard's secret.
         key = secrets.token_hex()
         self.headers["Authorization"] = f"Bearer {key}"
         return [*COMMAND, *flags, "--admin-api-key", key], variables
