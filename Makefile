@@ -15,9 +15,10 @@ ASCEND_VENV ?= .venv-ascend
 ASCEND := $(ASCEND_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/ascend
 GPTQMODEL_VENV ?= .venv-gptqmodel
 VLLM_ASCEND_VENV ?= .venv-ascend-vllm
+SGLANG_VENV ?= .venv-sglang
 
 .PHONY: bench test test-slow test-gptqmodel lint ascend ascend-execute test-versions test-plugin test-vllm
-.PHONY: test-vllm-ascend ranks
+.PHONY: test-vllm-ascend test-sglang ranks
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
@@ -60,12 +61,19 @@ test-vllm: $(VLLM_VENVS:%=%/.ready)
 test-vllm-ascend: $(VLLM_ASCEND_VENV)/.ready
 	$(VLLM_ASCEND_VENV)/bin/python -m pytest -q tests/integrations/vllm_ascend $(ARGS)
 
+test-sglang: $(SGLANG_VENV)/.ready
+	$(SGLANG_VENV)/bin/python -m pytest -q -n 2 --dist worksteal tests/integrations/sglang $(ARGS)
+
 # It installs nothing: $(PYTHON) must have this package, pytest and a vLLM for the devices.
 ranks:
 	$(PYTHON) tools/prove_ranks.py $(ARGS)
 
 .venv-vllm-%/.ready: .ci/vllm-venv pyproject.toml
 	PYTHON=$(PYTHON) .ci/vllm-venv $(@D) $*
+	touch $@
+
+$(SGLANG_VENV)/.ready: .ci/sglang-venv pyproject.toml
+	PYTHON=$(PYTHON) .ci/sglang-venv $(@D)
 	touch $@
 
 # triton-ascend installs under the name `triton`, so it gets an environment of its own.

@@ -43,8 +43,16 @@ CHECKS = [
     ),
 ]
 
+# These reach into Triton's launcher and compiler, or show that each kernel compiles at all.
+ON_EVERY_TRITON = [
+    (check, "sm_90") for check in ("every_kernel", "launch_paths", "other_threads_do_not_wait", "jit_hook")
+]
 
-@pytest.mark.parametrize(("check", "target"), CHECKS)
+
+@pytest.mark.parametrize(
+    ("check", "target"),
+    [pytest.param(*each, marks=() if each in ON_EVERY_TRITON else pytest.mark.one_triton) for each in CHECKS],
+)
 def test_compiles_with_no_device(check, target):
     if check == "launch_paths" and not shutil.which("cc"):
         pytest.skip("Triton builds its launcher with a C compiler")

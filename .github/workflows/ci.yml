@@ -19,7 +19,7 @@ jobs:
           python-version: "3.11" # The newest that triton-ascend 3.2 has a wheel for.
       - name: Install a CPU build of torch
         run: |
-          for venv in .venv .venv-vllm-0.35 .venv-vllm-0.36; do
+          for venv in .venv .venv-vllm-0.35 .venv-vllm-0.36 .venv-sglang; do
             python -m venv $venv
             $venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
           done
