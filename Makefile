@@ -61,8 +61,9 @@ test-vllm: $(VLLM_VENVS:%=%/.ready)
 test-vllm-ascend: $(VLLM_ASCEND_VENV)/.ready
 	$(VLLM_ASCEND_VENV)/bin/python -m pytest -q tests/integrations/vllm_ascend $(ARGS)
 
+# The tests of one file share their engines.
 test-sglang: $(SGLANG_VENV)/.ready
-	$(SGLANG_VENV)/bin/python -m pytest -q -n 2 --dist worksteal tests/integrations/sglang $(ARGS)
+	$(SGLANG_VENV)/bin/python -m pytest -q -n 2 --dist loadfile tests/integrations/sglang $(ARGS)
 
 # It installs nothing: $(PYTHON) must have this package, pytest and a vLLM for the devices.
 ranks:

@@ -1,5 +1,6 @@
 """Checkpoints for SGLang, and the settings under which it runs them with or without a GPU."""
 
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -20,6 +21,8 @@ FLAGS = {
     "max_running_requests": 8, "max_mamba_cache_size": 96,
     **({} if ON_GPU else {"device": "cpu", "dtype": "float16", "attention_backend": "torch_native"}),
 }  # fmt: skip
+if not importlib.util.find_spec("sgl_fa3"):  # Hopper's default comes in a package of its own.
+    FLAGS.setdefault("attention_backend", "triton")
 # As in published FP8 checkpoints.
 _MATRICES = r"\.(experts\.\d+|shared_expert)\.|\.(in_proj_qkvz?|in_proj_z|out_proj|[qkvo]_proj)\.weight"
 _SMALL_HEADS = {"linear_key_head_dim": 64, "linear_value_head_dim": 32}

@@ -16,6 +16,7 @@ if ON_GPU:
 sys.path.append(NO_CARD)
 os.environ["SGLANG_MAMBA_CONV_DTYPE"] = "float16"
 torch.set_num_threads(1)  # A pool of threads would not survive a fork.
+os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # In a child, transformers' loading threads race to renew torch's pool.
 
 from sglang.benchmark import model_batch  # noqa: E402
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch  # noqa: E402

@@ -88,10 +88,11 @@ def test_the_routed_experts_are_served_beside_a_shared_expert_that_we_cannot_rea
     )
     reference = checkpoint(tmp_path / "model", kind="fp8 by block")
     runner = load(tmp_path / "model", tmp_path, "moe,layer")
-    assert model_error(runner, reference) < 0.04
+    in_the_self_check = served("fused_moe")
+    assert max(block_errors(runner, reference)) < KINDS["fp8 by block"][1]
     assert reasons("moe_blocks") == {"SGLang has its own layout of the shared expert": 4}
     assert reasons("layer_projections") == {"SGLang has its own layout of a projection": 11}
-    assert served("moe_layers") == 4 and served("fused_moe") >= 8
+    assert served("moe_layers") == 4 and served("fused_moe") == in_the_self_check + 4
 
 
 def test_4_bit_experts_are_held_once_and_refuse_an_update(tmp_path):
