@@ -78,14 +78,21 @@ class DeltaShape:
 
     def update_tiles(self, target: Target) -> UpdateTiles:
         """Choose warps so that a thread holds 64 numbers of a state. At 8 warps, 128 registers fit two programs."""
+        return tuned_or(UpdateTiles(self._warps_for_a_state(target), 128), self.key("update", target))
+
+    def _warps_for_a_state(self, target: Target) -> int:
         elements = block_of(self.heads.head_k_dim) * block_of(self.heads.head_v_dim)
-        warps = min(max(elements // (64 * target.warp_size), 1), 16)
-        return tuned_or(UpdateTiles(warps, 128), self.key("update", target))
+        return min(max(elements // (64 * target.warp_size), 1), 16)
+
+    def ring_decode_tiles(self, target: Target) -> UpdateTiles:
+        """Choose as for the update. Here `itemsize` is that of the ring."""
+        return tuned_or(UpdateTiles(self._warps_for_a_state(target), 128), self.key("ring-decode", target))
 
     def ring_tiles(self, target: Target) -> RingTiles:
         """Choose warps so that a thread holds 32 numbers of a chunk. Here `itemsize` is that of the ring."""
-        warps = max(block_of(self.heads.head_v_dim) // target.warp_size, 1)
-        return tuned_or(RingTiles(warps, 32, 2, 168), self.key("ring", target))
+        warps = min(max(2 * block_of(self.heads.head_v_dim) // target.warp_size, 1), 16)
+        default = RingTiles(warps, 64, 2, 128) if target.is_large else RingTiles(max(warps // 2, 1), 32, 2, 168)
+        return tuned_or(default, self.key("ring", target))
 
     def scan_rows(self, size: str, target: Target) -> int:
         """The rows of a state that one program of the scan has."""

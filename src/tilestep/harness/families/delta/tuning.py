@@ -23,6 +23,8 @@ def searches(sizes: TuneSizes, target: Target) -> list[Search]:
     verify = replace(ring(sizes.heads, 32, drafts=3), width=sizes.width, dtype=sizes.dtype)
     pool = DeltaShape(shape.heads, verify.state_dtype.itemsize)
     found.append(Search(verify, pool.key("ring", target), pool.ring_tiles(target), _RING_ROUNDS))
+    scheduled = replace(ring(sizes.heads, 64), width=sizes.width, dtype=sizes.dtype)
+    found.append(Search(scheduled, pool.key("ring-decode", target), pool.ring_decode_tiles(target), [_THREADS]))
     for size, count in zip(SIZES, (1, 4 * (shape.most_few_sequences(target) + 1)), strict=True):
         if size == "many" or shape.most_few_sequences(target):
             case = replace(
