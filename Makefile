@@ -63,7 +63,7 @@ test-vllm-ascend: $(VLLM_ASCEND_VENV)/.ready
 
 # The tests of one file share their engines.
 test-sglang: $(SGLANG_VENV)/.ready
-	$(SGLANG_VENV)/bin/python -m pytest -q -n 2 --dist loadfile tests/integrations/sglang $(ARGS)
+	$(SGLANG_VENV)/bin/python -m pytest -q -n 2 --dist loadfile -m 'not slow' tests/integrations/sglang $(ARGS)
 
 # It installs nothing: $(PYTHON) must have this package, pytest and a vLLM for the devices.
 ranks:

@@ -1,6 +1,6 @@
 """Real engines with chunked prefill and the radix cache, with and without the plugin, against transformers in fp32.
 
-On a GPU they use CUDA graphs, and two of them drafts. Without one, `no_card` stands in for SGLang's compiled matmuls,
+On a GPU they use CUDA graphs. Without one, `no_card` stands in for SGLang's compiled matmuls,
 our operators run in PyTorch, and a fixed limit takes the place of stock, whose interpreted kernels are slow.
 """
 
@@ -40,7 +40,7 @@ if ON_GPU:
     CASES += [Case("qwen3.5"), Case("qwen3-next", "fp8"), Case("qwen3.5", "int4"), Case("dense")]
     CASES += [Case("qwen3.5", format, drafts=2) for format in ("bf16", "fp8")]
 else:
-    CASES += [Case("qwen3.5", ranks=2)]
+    CASES += [Case("qwen3.5", ranks=2), pytest.param(Case("qwen3.5", drafts=2), marks=pytest.mark.slow)]
 # On a CPU, SGLang's own layers are off by 0.0017 in fp16 and by 0.072 in FP8. A lost state adds over 0.2.
 NOISE = {"bf16": 0.005, "fp8": LIMIT * 0.072}
 # The answer to the prompt of 50 tokens passes 64, where a decode step leaves a state in the cache.
@@ -53,6 +53,8 @@ ON_A_CARD = {
     "decode_log_interval": 4,
 }
 DRAFTS = {"speculative_algorithm": "NEXTN", "speculative_eagle_topk": 1}
+if not ON_GPU:  # A drafter does not take PyTorch's attention, and the interpreter runs Triton's for minutes.
+    DRAFTS |= {"attention_backend": "triton", "disable_cuda_graph": True}
 STAGES = ("first", "branches", "turns")
 
 

@@ -130,6 +130,11 @@ def take_cuda_paths():
     vars(find("sglang.srt.layers.attention.linear.gdn_backend")).update(fused)
     rope = find(f"{kernels}.fused_qk_rmsnorm_rope_gate:fused_qk_gemma_rmsnorm_rope_gate")
     model.update({rope.__name__: rope}, _is_cuda=True, _gdn_decode_fused_proj_conv=True, get_stream=lambda _: None)
+    replace("sglang.kernels.ops.speculative.cache_locs:_is_cuda", True)
+    replace("sglang.kernels.ops.speculative.spec_tree:_is_xpu", True)  # That card's kernels for drafts are Triton's.
+    states = "sglang.kernels.ops.mamba.mamba_state_scatter_triton"
+    for name in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):  # They refuse a CPU.
+        rebind(commit := find(f"{states}:{name}"), mock.patch.object(torch.Tensor, "is_xpu", True)(commit))
 
 
 @cache
