@@ -69,11 +69,13 @@ def test_the_delta_rule_is_tuned_under_the_keys_that_its_calls_look_up(tmp_path,
     launches = []
     monkeypatch.setattr(Pipeline, "build", lambda one: launches.extend(one.launches) or (lambda *_: None))
     searches = FAMILIES["delta"].searches(SIZES, INTERPRETER)
-    assert [search.key.kernel for search in searches] == ["delta-update", "delta-ring", "delta-scan", "delta-scan"]
+    kinds = [search.key.kernel.removeprefix("delta-") for search in searches]
+    assert kinds == ["update", "ring", "ring-decode", "scan", "scan"]
     # For each kind of key: the tiles to store, its kernel, and the warps that the kernel must then have.
     effects = {
         "delta-update": ({"warps": 4}, "delta_update", 4),
         "delta-ring": ({"warps": 16}, "delta_ring_apply", 16),  # So small a batch takes at least 8 in any case.
+        "delta-ring-decode": ({"warps": 4}, "delta_ring_decode", 4),
         "delta-scan": ({"groups": 4}, "delta_scan", 16),
     }
     for search in searches:

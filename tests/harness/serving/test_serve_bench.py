@@ -22,6 +22,7 @@ from tilestep.harness.serving.agreement import LogProbs, judge
 from tilestep.harness.serving.busy_time import busy_by_category, summarise
 from tilestep.harness.serving.loads import LOADS, Load, default_loads
 from tilestep.harness.serving.model import Model
+from tilestep.harness.serving.run import run_sides
 from tilestep.harness.serving.step_watchers import HostTimer, commonest_step
 
 LOAD = Load("short", 2, 8, 4, 6)
@@ -383,3 +384,13 @@ def test_a_mistake_is_named_before_any_server_starts(arguments, message, monkeyp
     monkeypatch.setitem(sys.modules, "vllm", None)
     code, text = tilestep("serve-bench", *arguments.split())
     assert code == 2 and message in " ".join(text.split())
+
+
+def test_a_sides_timings_are_kept_before_its_routes_are_watched(monkeypatch):
+    driver, kept = mock.Mock(server=SimpleNamespace(side="stock"), routing=mock.Mock(side_effect=KeyboardInterrupt)), []
+    job = mock.MagicMock(setup=SETUP, sides=["stock"], logs=None, driver=lambda *_: driver)
+    monkeypatch.setattr("tilestep.harness.serving.run.Worker", mock.MagicMock())
+    monkeypatch.setattr("tilestep.harness.serving.run._measure_sides", lambda *_: {"stock": STOCK})
+    with pytest.raises(KeyboardInterrupt):
+        run_sides(job, lambda _: None, kept.append)
+    assert [run.sides for run in kept] == [{"stock": STOCK}]

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -104,6 +105,8 @@ def run_sides(job: Job, begin: Callable[[str], None], keep: Callable[[ServingRun
         for group in [sides] if setup.together else [[side] for side in sides]:
             with running(group) as drivers:
                 done |= _measure_sides(drivers, setup, begin)
+                keep(ServingRun(setup, done))  # Watching the routes is slow, and must not put the timings at risk.
+                _watch_routes(drivers, setup)
             keep(ServingRun(setup, done))
         if job.tries_variants and STOCK in done:
             for flags in job.stock_variants(drivers[-1].about):
@@ -150,13 +153,17 @@ def _measure_sides(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str
     sides = {}
     for driver, own in zip(drivers, log_probs, strict=True):
         name, about, parts = driver.server.side, driver.about, driver.server.call("tilestep_parts")
-        if name == STOCK:  # The plugin's router keeps its choices to itself, and they are the same.
-            for load in setup.loads:
-                driver.timings[load.name].routing = driver.routing(load)
         seconds = driver.start_seconds if len(drivers) == 1 else None
         today = datetime.date.today().isoformat()
         sides[name] = Side(today, about["machine"], about["tilestep"], driver.timings, own, parts, seconds)
     return sides
+
+
+def _watch_routes(drivers: Sequence[Driver], setup: Setup) -> None:
+    """Only stock's are watched. The plugin's router keeps its choices to itself, and they are the same."""
+    for driver, load in product(drivers, setup.loads):
+        if driver.server.side == STOCK:
+            driver.timings[load.name].routing = driver.routing(load)
 
 
 def _measure_loads(drivers: Sequence[Driver], setup: Setup, begin: Callable[[str], None]) -> None:

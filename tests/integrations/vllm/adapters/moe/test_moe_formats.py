@@ -133,7 +133,7 @@ def test_the_ranks_of_tensor_parallelism_add_up(engine, kind, ranks, format):
     for rank in range(ranks):
         with on_rank(rank, ranks):
             layer = load(build(engine, kind, intermediate=384), checkpoint)
-        assert layer.routed_experts.quant_method._tilestep._layout.format.key == format
+        assert layer.routed_experts.quant_method._tilestep.layout.format.key == format
         total += part_of(layer, x, ids, factors)
     assert_close(total, checkpoint.result(x, ids, factors), kind)
 
