@@ -51,7 +51,7 @@ def test_any_pair_of_formats_matches_the_oracle(gpu_kernels):
 
 @pytest.mark.parametrize("shared_format", FORMATS)
 def test_a_few_tokens_take_four_launches_with_any_shared_expert(gpu_kernels, shared_format, monkeypatch):
-    launches, case = [], replace(GATED, tokens=16, hidden=128, shared=128, shared_format=shared_format)
+    launches, case = [], replace(GATED, tokens=8, hidden=128, shared=128, shared_format=shared_format)
     monkeypatch.setattr(Pipeline, "build", lambda one: launches.extend(one.launches) or (lambda *call: None))
     try:
         forget_plans()

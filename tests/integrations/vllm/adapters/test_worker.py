@@ -76,6 +76,7 @@ def test_the_summary_gives_each_parts_share_and_the_reasons_for_the_rest(load, e
         "    1 whole blocks left to vLLM: the model computes the router's logits itself",
         "  gdn: no layer of this model needs it",
         "  layer: no layer of this model needs it",
+        "  draft: no layer of this model needs it",
     ]
     assert level == logging.WARNING, "no block is served"
 
