@@ -67,7 +67,10 @@ def _suitable_flags(forecast: Forecast) -> Iterator[tuple[list[str], str]]:
     if flags.use_replayssm and gained > 0:
         yield ["--no-use-replayssm"], "We then serve the delta rule too, which gains with up to 32 requests."
     elif not flags.use_replayssm and gained == 0:
-        yield [REPLAY_SSM], "States are then seldom written, which gains with drafts or many requests."
+        yield (
+            [REPLAY_SSM],
+            "States are then seldom written, which gains with many requests, or with drafts in vLLM 0.36.",
+        )
 
 
 def _describe_gain(gain: Gain | None) -> Iterator[str]:

@@ -90,7 +90,7 @@ CASES = [
     Case("H100", "gpt-oss", "mxfp4"),
     *(Case("H100", model, flags=MTP) for model in (NEXT, "deepseek-v3")),
     Case("H100", QWEN, flags=f"{MTP} -sc.draft_lm_head_quantization nvfp4"),
-    Case("A100", QWEN, flags=f"{MTP} --use-replayssm"),
+    *(Case("A100", QWEN, flags=flags) for flags in (MTP, "--use-replayssm")),
     Case("H100", "deepseek-v3", flags="--dtype float16"),
     Case("H100", QWEN, "int8", environment={"VLLM_BATCH_INVARIANT": "1"}),
     Case("H100", QWEN, "fp8_block", environment={"VLLM_STRICT_QUANT_SCHEME": "1"}),
