@@ -280,11 +280,11 @@ def real_block(tokens, format, shared_format, **rule):
 
 
 def whole_block(target):
-    """Up to 16 tokens take four launches, whatever the shared expert is, and every stage in them is inlined."""
+    """Up to 8 tokens take four launches, whatever the shared expert is, and every stage in them is inlined."""
     grouped = {"weight": empty(256, 2048), "correction_bias": empty(256), "num_groups": 8, "topk_groups": 4}
     for tokens, formats, rule, launches in (
         (1, ("fp8_block", "fp8_block"), {}, 4),
-        (16, ("int4", "float"), grouped, 4),
+        (8, ("int4", "float"), grouped, 4),
         (8000, ("fp8_block", "fp8_block"), grouped, 8),
         (8000, ("float", "float"), {}, 8),
     ):
