@@ -23,6 +23,7 @@ CHECKS = [
             "every_narrow_case",
             "every_block_case",
             "every_delta_case",
+            "every_ring_case",
             "verify_sums_as_decode",
             "every_linear_case",
             "ascend_kernels",

@@ -143,7 +143,11 @@ def every_block_case(target):
 
 
 def every_delta_case(target):
-    _run_all(case for case in CHECKS if case.family == "delta")
+    _run_all(case for case in CHECKS if case.family == "delta" and not isinstance(case, RingCase))
+
+
+def every_ring_case(target):
+    _run_all(case for case in CHECKS if isinstance(case, RingCase))
 
 
 def every_linear_case(target):
