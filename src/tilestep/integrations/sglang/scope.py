@@ -21,7 +21,7 @@ TOLERANCE = 0.15
 
 
 def read_settings(even_if_off: bool = False) -> Switches:
-    return read_switches("TILESTEP_SGLANG", obstacles.PARTS, even_if_off)
+    return read_switches("TILESTEP_SGLANG", "TILESTEP_SGLANG_BACKEND", obstacles.PARTS, even_if_off)
 
 
 def policy_on(card: Card, backend: str | None, flags: Any) -> Policy:

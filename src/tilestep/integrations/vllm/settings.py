@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass
 
-from tilestep._core.checks import SWITCH_WORDS, env_flag
+from tilestep._core.checks import env_flag
+from tilestep.integrations.common.switches import read_switches
 from tilestep.moe.parallel.selector import resolve_mode
 
 PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft")
-BACKENDS = ("torch", "triton")
 
 
 @dataclass(frozen=True)
@@ -24,26 +24,11 @@ class Settings:
 
 def read_settings(even_if_off: bool = False) -> Settings:
     """With `even_if_off`, a plugin that is switched off is taken to be on with `all`."""
-    given = os.environ.get("TILESTEP_VLLM", "")
-    switch = SWITCH_WORDS.get(given.strip().lower())
-    if switch is False and not even_if_off:
+    parts, named, backend = read_switches("TILESTEP_VLLM", "TILESTEP_VLLM_BACKEND", PARTS, even_if_off)
+    if not parts:
         return Settings()
-    names = {"all"} if switch is not None else {name.strip() for name in given.lower().split(",")}
-    if not names <= {*PARTS, "all"}:
-        raise ValueError(f'TILESTEP_VLLM is {given!r}; expected "all", or some of {", ".join(PARTS)} joined by commas')
-    backend = os.environ.get("TILESTEP_VLLM_BACKEND") or None
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"TILESTEP_VLLM_BACKEND is {backend!r}; expected {' or '.join(BACKENDS)}")
-    force = env_flag("TILESTEP_VLLM_FORCE_W8A8")
-    named = tuple(part for part in PARTS if part in names)
-    parts = PARTS if "all" in names else named
+    skips_check = os.environ.get("TILESTEP_VLLM_SELF_CHECK", "").strip() and not env_flag("TILESTEP_VLLM_SELF_CHECK")
     return Settings(
-        parts, backend, force, resolve_mode(None), named,
-        self_check=_switch("TILESTEP_VLLM_SELF_CHECK") is not False, calibrate=env_flag("TILESTEP_VLLM_CALIBRATE"),
-        cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
+        parts, backend, env_flag("TILESTEP_VLLM_FORCE_W8A8"), resolve_mode(None), named, self_check=not skips_check,
+        calibrate=env_flag("TILESTEP_VLLM_CALIBRATE"), cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
     )  # fmt: skip
-
-
-def _switch(name: str) -> bool | None:
-    """None if the variable is unset or empty."""
-    return env_flag(name) if os.environ.get(name, "").strip() else None
