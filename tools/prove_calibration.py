@@ -1,4 +1,4 @@
-"""Time a server that calibrates beside the shipped policy and stock.
+"""Time a server that calibrates, as on a card that we have not measured, beside the shipped policy and stock.
 
 It fails unless calibrating takes under 3 minutes and ends within 3% of the shipped policy's speed, a second start races
 nothing, and a server with slow kernels planted is no slower than stock. Arguments after `--` go to every server.
@@ -24,13 +24,13 @@ from tilestep.harness.serving.wave import send_wave
 
 LOADS = ("1:64:64", "8:64:64", "32:64:64", "1:2000:1")
 MOST_SECONDS, MARGIN = 180, 1.03
-CALIBRATING = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_CALIBRATE": "1"}
-SLOW = {**CALIBRATING, "PLANT_SLOW": "fused_moe,moe_block,gated_delta_update,norm_linear"}
+HIDDEN = {"TILESTEP_VLLM": "all", "PLANT_UNMEASURED": "1"}
+SLOW = {**HIDDEN, "PLANT_SLOW": "fused_moe,moe_block,gated_delta_update,norm_linear"}
 # Each group starts together, with its variables and its cache. The first race has the card to itself.
 GROUPS = [
     {"stock": ({"TILESTEP_VLLM": ""}, "unused"), "shipped": ({"TILESTEP_VLLM": "all"}, "unused")},
-    {"calibrated": (CALIBRATING, "right")},
-    {"again": (CALIBRATING, "right"), "slow": (SLOW, "slow")},
+    {"calibrated": (HIDDEN, "right")},
+    {"again": (HIDDEN, "right"), "slow": (SLOW, "slow")},
 ]
 ON_A_CARD = ["--gpu-memory-utilization", "0.02", "--kv-cache-memory-bytes", "3000000000"]
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,14 @@ def timings(ratios, prefills=(), is_divisible=True):
     """Each argument has our time over the engine's, by tokens."""
     laps = [Lap(tokens, False, ratio, 1) for tokens, ratio in ratios.items()]
     return Timings((*laps, *(Lap(tokens, True, ratio, 1) for tokens, ratio in dict(prefills).items())), is_divisible)
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_only_a_card_that_we_have_not_measured_is_calibrated_unasked(name):
+    policy = replace(POLICY, card=CARDS[name])
+    assert policy.wants_races == (name not in ("H20", "H100", "H200", "GH200", "CPU"))
+    assert not replace(policy, force=True).wants_races and not replace(policy, calibrate=False).wants_races
+    assert replace(policy, force=True, calibrate=True).wants_races
 
 
 def test_a_step_takes_the_verdict_of_the_smallest_raced_size_that_holds_it():

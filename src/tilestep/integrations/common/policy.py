@@ -35,6 +35,7 @@ _CPU_FORMATS, _GPU_FORMATS = ("int8",), ("float", "int8", "fp8_block")
 # Our int4 is known to be faster only on Hopper, with many small experts as in Qwen3.5-35B and Qwen3-Next.
 _FAST_INT4, _MANY_EXPERTS = (Int4(128), 2048, 512, torch.bfloat16), 256
 _FP8 = ("fp8", "fp8_block")
+MEASURED = (("cpu", None), ("cuda", 90))  # The platforms and architectures that those choices were measured on.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Card:
     platform: str  # "cpu", "cuda", "rocm" or "npu".
     target: Target | None = None  # What our kernels would be compiled for. It is None where PyTorch does the work.
     has_fnuz_fp8: bool = False
+
+    @property
+    def is_measured(self) -> bool:
+        return (self.platform, self.target.arch if self.target else None) in MEASURED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +63,12 @@ class Policy:
     # The name of the engine's setting that promises each of these two things, if it is on.
     batch_invariant: str | None = None
     strict_scheme: str | None = None
-    calibrate: bool = False  # The layers that `require` lets through must also beat the engine's own on this card.
+    calibrate: bool | None = None  # The user's answer to `wants_races`, if there is one.
+
+    @property
+    def wants_races(self) -> bool:
+        """Whether the layers that `require` lets through must also beat the engine's own on this card."""
+        return not (self.force or self.card.is_measured) if self.calibrate is None else self.calibrate
 
     def layer_loss(self, timings: Timings) -> str | None:
         """Why a layer that was raced must be left to the engine whole. One that cannot be shared goes by the mean."""

@@ -41,7 +41,7 @@ class Prover:
         with suppress(Unsupported):  # If our kernels cannot run on this device, each layer says so.
             self._policy = describe.policy("", settings, self._device)
         self._calibration = None
-        if self._policy.calibrate:
+        if self._policy.wants_races:
             self._calibration = Calibration(self._engine, self._device, self._policy, settings, worker.rank == 0)
         self._refusals: dict[str, str | None] = {}
         self._limits: dict[str, Limit] = {}

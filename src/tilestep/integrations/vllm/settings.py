@@ -18,7 +18,7 @@ class Settings:
     fused_mode: int = 0  # If not 0, we also exchange the tokens under data and expert parallelism.
     named: tuple[str, ...] = ()  # The parts that were asked for by their own names, and not through `all`.
     self_check: bool = True
-    calibrate: bool = False
+    calibrate: bool | None = None  # If it is None, the policy goes by the card.
     cache: str | None = None  # The folder for what calibration finds, in place of one in vLLM's cache.
 
 
@@ -27,8 +27,13 @@ def read_settings(even_if_off: bool = False) -> Settings:
     parts, named, backend = read_switches("TILESTEP_VLLM", "TILESTEP_VLLM_BACKEND", PARTS, even_if_off)
     if not parts:
         return Settings()
-    skips_check = os.environ.get("TILESTEP_VLLM_SELF_CHECK", "").strip() and not env_flag("TILESTEP_VLLM_SELF_CHECK")
     return Settings(
-        parts, backend, env_flag("TILESTEP_VLLM_FORCE_W8A8"), resolve_mode(None), named, self_check=not skips_check,
-        calibrate=env_flag("TILESTEP_VLLM_CALIBRATE"), cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
+        parts, backend, env_flag("TILESTEP_VLLM_FORCE_W8A8"), resolve_mode(None), named,
+        self_check=_switch("TILESTEP_VLLM_SELF_CHECK") is not False, calibrate=_switch("TILESTEP_VLLM_CALIBRATE"),
+        cache=os.environ.get("TILESTEP_VLLM_CACHE") or None,
     )  # fmt: skip
+
+
+def _switch(name: str) -> bool | None:
+    """None if the variable is unset or empty."""
+    return env_flag(name) if os.environ.get(name, "").strip() else None

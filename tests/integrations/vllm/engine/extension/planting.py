@@ -1,7 +1,7 @@
 """A worker extension that spoils some of our operators, as a card that we have never seen might.
 
 PLANT_WRONG names operators, joined by commas, whose results get a third of their channels negated.
-PLANT_SLOW names those that waste time before each call.
+PLANT_SLOW names those that waste time before each call. PLANT_UNMEASURED=1 hides the cards that we have measured.
 """
 
 import os
@@ -11,7 +11,7 @@ from functools import wraps
 import torch
 
 from tilestep._runtime.operator import _planning
-from tilestep.integrations.common import experts, mixer, sites
+from tilestep.integrations.common import experts, mixer, policy, sites
 from tilestep.recurrent.conv import api as conv
 
 HOMES = {
@@ -53,6 +53,8 @@ def slow(operator):
 for variable, spoil in {"PLANT_WRONG": wrong, "PLANT_SLOW": slow}.items():
     for name in filter(None, os.environ.get(variable, "").split(",")):
         setattr(HOMES[name], name, spoil(getattr(HOMES[name], name)))
+if os.environ.get("PLANT_UNMEASURED"):
+    policy.MEASURED = ()
 
 
 class Planting:
