@@ -265,6 +265,15 @@ def test_the_verdict_on_log_probabilities(stock, plugin, kind):
     assert judge(stock, plugin).kind == kind
 
 
+@pytest.mark.parametrize("unmoved", [0, 100, 170])
+def test_the_verdict_does_not_depend_on_how_many_requests_happened_to_share_a_step(unmoved):
+    stock = log_probs(context=0.5, rounding=0.05)
+    stock.alone[:unmoved] = stock.together[:unmoved]
+    stock_again, wrong = log_probs(0.5, rounding=0.05, seed=1), log_probs(0.5, rounding=0.3, seed=1)
+    assert judge(stock, stock_again).kind != "disagree" and judge(stock, wrong).kind == "disagree"
+    assert judge(stock, stock_again).noise == pytest.approx(0.056, rel=0.25)
+
+
 def test_two_sides_that_ran_apart_are_merged_shown_and_drawn(tmp_path):
     files = stored(tmp_path / "a.json", stock=STOCK), stored(tmp_path / "b.json", plugin=PLUGIN)
     code, text = tilestep("serve-bench", "--from", files[0])

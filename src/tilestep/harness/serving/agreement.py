@@ -44,7 +44,8 @@ class Verdict(NamedTuple):
     def describe(self) -> str:
         figures = (
             f"differ by {self.distance:.3f} on average (the limit is {self.limit:.3f}). "
-            f"Stock's own move by {self.noise:.3f} in another batch, and by {self.context:.3f} after another context."
+            f"Stock's own move by {self.noise:.3f} where another batch changes them, "
+            f"and by {self.context:.3f} after another context."
         )
         return {
             "agree": f"The sides agree: their log probabilities {figures}",
@@ -82,7 +83,9 @@ def judge(stock: LogProbs, plugin: LogProbs) -> Verdict:
         return statistics.fmean(abs(a - b) for a, b in zip(left, right, strict=True))
 
     distance = max(apart(getattr(stock, name), getattr(plugin, name)) for name in vars(stock))
-    noise, context = apart(stock.together, stock.alone), apart(stock.together, stock.other_context)
+    # A step that took the same kernels in both batches has the same bits, and so says nothing of rounding.
+    moves = [abs(a - b) for a, b in zip(stock.together, stock.alone, strict=True) if a != b]
+    noise, context = statistics.fmean(moves or [0]), apart(stock.together, stock.other_context)
     limit = max(_TIMES_NOISE * noise, _SHARE_OF_CONTEXT * context, _SMALLEST_EFFECT / 2)
     if distance > limit:
         return Verdict("disagree", distance, noise, context, limit)
