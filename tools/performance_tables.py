@@ -1,11 +1,13 @@
 """Rewrite the tables of docs/performance.md, and the gains that `tilestep explain` quotes, from docs/results.
 
-Each table follows a comment that names it, such as `<!-- h100: conv -->`. A `formats` table joins several files with +.
+Each table follows a comment that names its files and its kind, such as `<!-- h100+h100-layers: losses -->`.
 """
 
 import json
 import re
 import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,73 +15,101 @@ import msgspec
 
 from tilestep.harness.explain.flags import read_flags
 from tilestep.harness.explain.gains import GAINS, Gain, LoadGain
-from tilestep.harness.measure.bench import OURS, REPEATED, Result
+from tilestep.harness.measure.bench import OURS, Result
 from tilestep.harness.results.report import format_time
-from tilestep.harness.results.serving_file import SIDES, STOCK, ServingRun
-from tilestep.harness.results.serving_report import (
-    BUSY,
-    EXPERTS,
-    HOST,
-    STEP,
-    THROUGHPUT,
-    Row,
-    best_stock,
-    format_figure,
-    rows_of,
-)
+from tilestep.harness.results.serving_file import SIDES, STOCK, ServingRun, Variant
+from tilestep.harness.results.serving_report import BUSY, EXPERTS, HOST, STEP, THROUGHPUT, Row, format_figure, rows_of
 from tilestep.harness.results.stored import Run
+from tilestep.harness.serving.loads import Load
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
-PEERS = ("vLLM", "vLLM tuned", "fla")
+# Our own other gather, and on a GPU plain PyTorch, are no peers. The projections have no other.
+PEERS, PLAIN_PEERS = ("vLLM", "vLLM tuned", "fla"), ("PyTorch", "transformers")
 EAGER_CASES = ("prefill D=2048, 1 x 64", "update D=8192, batch 1", "1 x 1, padded to 8192", "Qwen3-Next int8, 1 token")
+FAMILIES = {
+    "conv": "Conv", "slots": "Slots", "moe": "Experts", "block": "Whole MoE blocks", "delta": "Gated delta rule",
+    "linear": "Norms and projections",
+}  # fmt: skip
 
 
-def markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def ratio(ours: float, peers: list[float]) -> str:
-    """In bold where we lose."""
-    if not peers:
-        return ""
-    value = ours / min(peers)
-    return f"**{value:.2f}**" if value > 1 else f"{value:.2f}"
+def marked(value: float, is_loss: bool) -> str:
+    return f"**{value:.2f}**" if is_loss else f"{value:.2f}"
 
 
-def race(results: list[Result], peers: tuple[str, ...], others: tuple[str, ...] = ()) -> str:
-    names = [name for name in (OURS, *others, *peers) if any(name in result.times for result in results)]
-    rows = [
-        [
-            result.case,
-            format_time(result.limit),
-            *(format_time(result.times.get(name)) for name in names),
-            f"{result.times[OURS] / result.limit:.2f}",
-            ratio(result.times[OURS], [result.times[name] for name in peers if name in result.times]),
-        ]
+def span(values: list[float]) -> str:
+    return f"{min(values):.2f} to {max(values):.2f}"
+
+
+def over_best_peer(result: Result) -> float | None:
+    times = result.times
+    peers = [times[name] for name in PEERS if name in times] or [times[name] for name in PLAIN_PEERS if name in times]
+    return round(times[OURS] / min(peers), 2) if peers else None
+
+
+def summary(results: list[Result]) -> str:
+    rows = []
+    for family, title in FAMILIES.items():
+        ratios = [over_best_peer(result) for result in results if result.family == family and result.limit]
+        of_limit = [each.times[OURS] / each.limit for each in results if each.family == family and each.limit]
+        medians = (f"{statistics.median(each):.2f}" for each in (of_limit, ratios))
+        rows.append([title, str(len(ratios)), *medians, span(ratios), str(sum(each > 1 for each in ratios))])
+    return markdown(["Operators", "Cases", "Median x limit", "Median x best peer", "Its range", "Cases lost"], rows)
+
+
+def losses(results: list[Result]) -> str:
+    """Cases that differ only after their first comma share a row."""
+    lost = defaultdict(list)
+    for result in results:
+        if result.limit and (ratio := over_best_peer(result)) > 1:
+            layer, _, size = result.case.partition(", ")
+            lost[f"{FAMILIES[result.family]}: {layer}"].append(f"{size}: {ratio:.2f}")
+    return "| Layer | Our time over the best peer's |\n| --- | --- |\n" + "".join(
+        f"| {layer} | {'; '.join(sizes)} |\n" for layer, sizes in lost.items()
+    )
+
+
+def every_case(results: list[Result]) -> str:
+    rows = (
+        [result.case, *map(format_time, (result.limit, result.times[OURS], result.times.get("vLLM")))]
+        + [marked(ratio, ratio > 1) if (ratio := over_best_peer(result)) else ""]
         for result in results
-        if result.limit
-    ]
-    return markdown(["Case", "Limit", *names, "x limit", "x best peer"], rows)
+    )
+    return markdown(["Case", "Limit", OURS, "vLLM", "x vLLM"], rows)
 
 
 def eager(results: list[Result]) -> str:
     chosen = [(result.case, result.eager) for result in results if result.case in EAGER_CASES or not result.times]
-    rows = [[case, format_time(t[OURS]), format_time(t["vLLM"]), ratio(t[OURS], [t["vLLM"]])] for case, t in chosen]
-    return markdown(["Case", OURS, "vLLM", "x vLLM"], rows)
+    return markdown(
+        ["Case", OURS, "vLLM"], ([case, format_time(t[OURS]), format_time(t["vLLM"])] for case, t in chosen)
+    )
 
 
-def changing(results: list[Result]) -> str:
-    pairs = {r.case.removesuffix(", changing token counts"): (r.eager[OURS], r.eager[REPEATED]) for r in results}
-    rows = [[case, format_time(new), format_time(seen), f"{new / seen:.2f}"] for case, (new, seen) in pairs.items()]
-    return markdown(["Case", "New token count", "Repeated count", "x repeated"], rows)
+def models(path: Path) -> str:
+    cells = defaultdict(list)
+    for row in json.loads(path.read_text())["results"]:
+        times = (row[key] for key in ("first_token_ms", "per_token_ms"))
+        cells[row["model"]].append(" / ".join(f"{time:.1f}" if time else "does not fit" for time in times))
+    return markdown(["Model", "40 prompts", "1 prompt"], ([model, *each] for model, each in cells.items()))
+
+
+def figures_of(runs: list[ServingRun]) -> Iterator[tuple[Load, dict[str, Row]]]:
+    """Under each load, our side is that of the first run that has the load, and stock is at its best of them all."""
+    for load in dict.fromkeys(load for run in runs for load in run.setup.loads):
+        first, *others = (run for run in runs if load in run.setup.loads)
+        stock = first.sides[STOCK]
+        variants = [*stock.variants, *(Variant(run.setup.arguments, run.sides[STOCK].loads) for run in others)]
+        sides = {**first.sides, STOCK: replace(stock, variants=variants)}
+        yield load, rows_of(ServingRun(replace(first.setup, loads=[load]), sides), load)
 
 
 def speedup(row: Row) -> str:
-    """In bold where we lose."""
-    value = f"{statistics.median(row.speedups):.2f}"
-    return f"**{value}**" if float(value) < 1 else value
+    return marked(value := round(statistics.median(row.speedups), 2), value < 1)
 
 
 def compared(row: Row | None) -> list[str]:
@@ -87,38 +117,14 @@ def compared(row: Row | None) -> list[str]:
     return [" / ".join(format_figure(row.median(side)) for side in SIDES), speedup(row)] if row else ["", ""]
 
 
-def replays(flags: list[str]) -> str:
-    return "Yes" if "--use-replayssm" in flags else "No"
-
-
-def by_the_wall(run: ServingRun) -> str:
-    rows = []
-    for load in run.setup.loads:
-        figures, (best, _) = rows_of(run, load), best_stock(run.sides[STOCK], load)
-        cells = [
-            cell for row in (THROUGHPUT, "TTFT median, ms", "TPOT median, ms") for cell in compared(figures.get(row))
-        ]
-        rows.append([f"`{load.name}`", str(load.concurrency), *cells, replays(best.flags)])
-    return markdown(["Load", "Requests", "Tokens/s", "x", "TTFT, ms", "x", "TPOT, ms", "x", "ReplaySSM"], rows)
-
-
-def by_the_step(run: ServingRun) -> str:
-    rows = []
-    for load in run.setup.loads:
-        figures, (_, best) = rows_of(run, load), best_stock(run.sides[STOCK], load)
-        cells = [*compared(figures[STEP]), compared(figures[HOST])[0], format_figure(figures[EXPERTS].median(STOCK))]
-        rows.append([f"`{load.name}`", str(load.concurrency), *cells, replays(best.flags)])
-    return markdown(["Load", "Requests", "Card, ms", "x", "Host, ms", "Distinct experts", "ReplaySSM"], rows)
-
-
-def busy_shares(run: ServingRun) -> str:
-    """Where stock vLLM's busy time goes. The categories are the indented rows."""
-    rows = []
-    for load in run.setup.loads:
-        times = {label: row.median("stock") or 0 for label, row in rows_of(run, load).items()}
-        shares = {label.strip(): time / times[BUSY] for label, time in times.items() if label.startswith(" ")}
-        rows.append([f"`{load.name}`", *(f"{share:.0%}" for share in shares.values())])
-    return markdown(["Load", *map(str.capitalize, shares)], rows)
+def serving(runs: list[ServingRun]) -> str:
+    columns = {"Step, ms": STEP, "Tokens/s": THROUGHPUT, "TPOT, ms": "TPOT median, ms", "TTFT, ms": "TTFT median, ms"}
+    header, rows = ["Load", "Requests", *(cell for title in columns for cell in (title, "x")), "Host, ms"], []
+    for load, figures in figures_of(runs):
+        cells = [cell for label in columns.values() for cell in compared(figures.get(label))]
+        experts = [format_figure(figures[EXPERTS].median(STOCK))] if EXPERTS in figures else []
+        rows.append([f"`{load.name}`", str(load.concurrency), *cells, compared(figures[HOST])[0], *experts])
+    return markdown(header + ["Experts"] * bool(experts), rows)
 
 
 def formats(runs: list[ServingRun]) -> str:
@@ -130,61 +136,51 @@ def formats(runs: list[ServingRun]) -> str:
     return markdown(["Model", *(f"`{name}`" for name in figures)], rows)
 
 
-def methods(results: list[Result]) -> str:
-    names = ["fused_moe", "FUSED_MC2", "MC2"]
-    rows = [[r.case.partition(" on each")[0], *(f"{r.times[name]:.1f}" for name in names)] for r in results]
-    return markdown(["Case", *names], rows)
+OF_SERVERS = {"serving": serving, "formats": formats}
+OF_OPERATORS = {"summary": summary, "losses": losses, "cases": every_case, "eager": eager}
+TABLE = re.compile(r"(<!-- (\S+): (\w+) -->\n)(?:\|.*\n)*")
 
 
-def models(path: Path) -> str:
-    rows = [
-        [
-            f"{row['prompts']} x 64, {row['model']}",
-            *(f"{row[key]:.1f}" if row[key] else "does not fit" for key in ("first_token_ms", "per_token_ms")),
-        ]
-        for row in json.loads(path.read_text())["results"]
-    ]
-    return markdown(["Prompts and model", "First token, ms", "Per output token, ms"], rows)
+def paths_of(files: str, kind: str) -> list[Path]:
+    return [DOCS / "results" / ("serving" * (kind in OF_SERVERS)) / f"{name}.json" for name in files.split("+")]
 
 
-def table(file: str, kind: str) -> str:
-    path, *others = (DOCS / "results" / f"{name}.json" for name in file.split("+"))
-    if kind == "formats":
-        return formats([ServingRun.read(each) for each in (path, *others)])
-    if kind == "models":
-        return models(path)
-    if of_a_server := {"wall": by_the_wall, "step": by_the_step, "shares": busy_shares}.get(kind):
-        return of_a_server(ServingRun.read(path))
-    results = Run.read(path).results
-    if kind == "everything":
-        return race([replace(r, case=f"{r.family}: {r.case}") for r in results], ("PyTorch", "transformers"))
-    if make := {"eager": eager, "changing": changing, "methods": methods}.get(kind):
-        return make(results)
-    peers = ("PyTorch",) if kind == "linear" else PEERS
-    return race([result for result in results if result.family == kind], peers, ("windowed",))
+def table(files: str, kind: str) -> str:
+    paths = paths_of(files, kind)
+    if kind in OF_SERVERS:
+        return OF_SERVERS[kind](list(map(ServingRun.read, paths)))
+    if kind in OF_OPERATORS:
+        return OF_OPERATORS[kind]([result for path in paths for result in Run.read(path).results])
+    return models(*paths)
 
 
 def with_tables(page: str) -> str:
-    return re.sub(r"(<!-- (\S+): (\w+) -->\n)(?:\|.*\n)*", lambda found: found[1] + table(found[2], found[3]), page)
+    return TABLE.sub(lambda found: found[1] + table(found[2], found[3]), page)
 
 
 def gains() -> str:
-    """What `tilestep explain` quotes: every stored serving run, in brief."""
-    runs = map(ServingRun.read, sorted((DOCS / "results" / "serving").glob("*.json")))
-    return "[\n" + ",\n".join(msgspec.json.encode(gain_of(run)).decode() for run in runs) + "\n]\n"
+    """What `tilestep explain` quotes: the page's servers, in brief."""
+    groups = []
+    for _, files, kind in TABLE.findall(PAGE.read_text()):
+        if kind in OF_SERVERS:
+            runs = list(map(ServingRun.read, paths_of(files, kind)))
+            groups += [runs] if kind == "serving" else [[run] for run in runs]
+    return "[\n" + ",\n".join(msgspec.json.encode(gain_of(runs)).decode() for runs in groups) + "\n]\n"
 
 
-def gain_of(run: ServingRun) -> Gain:
+def gain_of(runs: list[ServingRun]) -> Gain:
+    run, loads = runs[0], []
     preset, layers, format = re.fullmatch(r"(\S+), (\d+) layers of random (\S+) weights", run.setup.model).groups()
-    speculation, stock, loads = read_flags(run.setup.arguments)[0].speculative_config, run.sides[STOCK], []
-    for load in run.setup.loads:
-        ratios = [row and row.speedups for row in map(rows_of(run, load).get, (THROUGHPUT, STEP))]
+    speculation, machine = read_flags(run.setup.arguments)[0].speculative_config, run.sides[STOCK].machine
+    for load, figures in figures_of(runs):
+        ratios = [row and row.speedups for row in map(figures.get, (THROUGHPUT, STEP))]
         medians = [round(statistics.median(each), 2) if each else None for each in ratios]
-        loads.append(LoadGain(load.name, load.concurrency, *medians))
+        loads += [LoadGain(load.name, load.concurrency, *medians)] * (load in run.setup.loads)
+    replays = [bool({"--use-replayssm", "--enable-linear-replayssm"} & {*each.setup.arguments}) for each in runs]
     return Gain(
-        preset=preset, format=format, layers=int(layers), card=stock.machine["device"], vllm=stock.machine["vllm"],
-        drafts=speculation.num_speculative_tokens if speculation else 0, is_over_best_stock=bool(stock.variants),
-        loads=loads,
+        preset=preset, format=format, layers=int(layers), card=machine["device"], engine=run.engine,
+        release=machine[run.engine.lower()], drafts=speculation.num_speculative_tokens if speculation else 0,
+        has_replay_ssm=replays[0], is_over_best_stock=any(replays) or bool(run.sides[STOCK].variants), loads=loads,
     )  # fmt: skip
 
 

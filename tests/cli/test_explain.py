@@ -109,11 +109,20 @@ def test_it_says_where_vllm_would_not_start(data, tmp_path):
 
 
 def test_the_gain_is_that_of_the_nearest_run_and_says_what_differs(data):
-    plain, drafts = (data(f"{QWEN} --format fp8_block -- {flags}")["gain"] for flags in ("", "--spec-method mtp"))
-    assert (plain["format"], plain["drafts"], plain["differences"], drafts["drafts"]) == ("fp8_block", 0, [], 3)
+    flags = ("--use-replayssm", "--spec-method mtp")
+    plain, drafts = (data(f"{QWEN} --format fp8_block -- {each}")["gain"] for each in flags)
+    assert (plain["engine"], plain["format"], plain["drafts"], plain["differences"]) == ("vLLM", "fp8_block", 0, [])
+    assert (drafts["drafts"], drafts["differences"]) == (3, ["no ReplaySSM"])
     assert data(f"{QWEN} --format int8 --card B200")["gain"]["differences"] == ["another card"]
     assert [data(line)["gain"] for line in (f"{QWEN} --tp 2", "olmoe", f"{QWEN} --format nvfp4")] == [None] * 3
     assert data(f"{QWEN} --format fp8_block -- --spec-method ngram")["gain"] is None
+
+
+def test_sglang_has_gains_of_its_own(data):
+    gain = data(f"{QWEN} --engine sglang --format fp8_block --card H200")["gain"]
+    assert (gain["engine"], gain["differences"]) == ("SGLang", ["another card"])
+    others = ("--format int8", "--format fp8_block -- --speculative-algorithm NEXTN", "--format fp8_block --tp 2")
+    assert [data(f"{QWEN} --engine sglang {each}")["gain"] for each in others] == [None] * 3
 
 
 def test_a_flag_is_advised_only_where_it_helps(data):

@@ -1,13 +1,17 @@
 """The gain that we measured in a server for the nearest case. `tools/performance_tables.py` writes gains.json."""
 
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from tilestep.harness.explain.forecast import Forecast
 from tilestep.harness.models.config import Config
-from tilestep.harness.models.experts import ExpertSizes, read_experts
+from tilestep.harness.models.experts import read_experts
 from tilestep.harness.models.mixers import layer_count
+from tilestep.integrations.common.policy import Card
 
 GAINS = Path(__file__).with_name("gains.json")
 
@@ -27,42 +31,74 @@ class Gain(msgspec.Struct):
     layers: int
     drafts: int
     card: str
-    vllm: str
-    is_over_best_stock: bool  # If not, stock had only our side's flags.
+    engine: str
+    release: str
+    has_replay_ssm: bool
+    is_over_best_stock: bool  # If not, stock was never tried with ReplaySSM.
     loads: list[LoadGain]
     differences: list[str] = []  # From the case that was asked about.
 
 
-def nearest_gain(forecast: Forecast) -> Gain | None:
-    """Return a run of the same family, format and kind of decoding, if we would serve the same parts."""
-    speculation = forecast.flags.speculative_config
-    counts = map(forecast.counts.get, ("moe_layers", "gdn_layers", "decoder_layers"))
-    serves_most = all(count and count["served"] > count["declined"] for count in counts)
-    if forecast.faults or not serves_most or (speculation and not speculation.is_mtp):
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """What was asked about, and what we would serve of it."""
+
+    engine: str
+    config: Config
+    card: Card
+    counts: Mapping[str, Any]
+    served_formats: Counter[str]
+    ranks: int
+    speculates: bool
+    has_replay_ssm: bool
+    has_graphs: bool = True
+
+
+def nearest_gain(case: Case) -> Gain | None:
+    """Return a run of the same engine, family, format and kind of decoding, if we would serve the same parts."""
+    counts = map(case.counts.get, ("moe_layers", "gdn_layers", "decoder_layers"))
+    if not all(count and count["served"] > count["declined"] for count in counts):
         return None
-    ((usual_format, _),) = forecast.served_formats.most_common(1)
+    ((usual_format, _),) = case.served_formats.most_common(1)
     for gain in msgspec.json.decode(GAINS.read_bytes(), type=list[Gain]):
         measured, format = Config.find(gain.preset), "float" if gain.format == "bf16" else gain.format
-        is_related = measured.family.removesuffix("_text") == forecast.config.family.removesuffix("_text")
-        if is_related and format == usual_format and bool(gain.drafts) == bool(speculation):
-            return msgspec.structs.replace(gain, differences=_differences(forecast, measured, gain.layers))
+        is_related = measured.family.removesuffix("_text") == case.config.family.removesuffix("_text")
+        if is_related and (gain.engine, format, bool(gain.drafts)) == (case.engine, usual_format, case.speculates):
+            return msgspec.structs.replace(gain, differences=_differences(case, measured, gain))
     return None
 
 
-def _differences(forecast: Forecast, measured: Config, layers: int) -> list[str]:
-    flags = forecast.flags
-    ranks = flags.tensor_parallel_size * flags.data_parallel_size * flags.pipeline_parallel_size
+def _differences(case: Case, measured: Config, gain: Gain) -> list[str]:
     holds = {
-        "other sizes": _sizes(read_experts(measured)[0]) != _sizes(forecast.experts),
-        "another depth": layer_count(forecast.config) != layers,
-        "layers that stay with vLLM": any(count["declined"] for count in forecast.counts.values()),
-        "another card": not (forecast.card.target and "H100" in forecast.card.target.name),
-        "several ranks": ranks > 1,
-        "no CUDA graphs": flags.enforce_eager,
-        "ReplaySSM": flags.use_replayssm,
+        "other sizes": _sizes(measured) != _sizes(case.config),
+        "another depth": layer_count(case.config) != gain.layers,
+        f"layers that stay with {case.engine}": any(count["declined"] for count in case.counts.values()),
+        "another card": not (case.card.target and "H100" in case.card.target.name),
+        "several ranks": case.ranks > 1,
+        "no CUDA graphs": not case.has_graphs,
+        "ReplaySSM" if case.has_replay_ssm else "no ReplaySSM": case.has_replay_ssm != gain.has_replay_ssm,
     }
     return list(filter(holds.get, holds))
 
 
-def _sizes(experts: ExpertSizes | None) -> object:
+def _sizes(config: Config) -> object:
+    experts, _ = read_experts(config)
     return experts and (experts.hidden, experts.intermediate, experts.experts, experts.top_k)
+
+
+def describe_gain(gain: Gain | None, command: str) -> Iterator[str]:
+    """`command` is the one that measures the case that was asked about."""
+    if gain is None:
+        yield f"We have measured no case like this one. `{command}` measures yours."
+        return
+    features = [f"{gain.drafts} drafts"] * bool(gain.drafts) + ["ReplaySSM"] * gain.has_replay_ssm
+    yield (
+        f"The nearest case that we measured is {gain.preset}, with {gain.layers} layers of random {gain.format} "
+        f"weights, on one {gain.card} in {gain.engine} {gain.release}{' with ' * any(features)}{' and '.join(features)}."
+    )
+    if gain.differences:
+        yield f"Yours has {', '.join(gain.differences)}, so its gain may differ. `{command}` measures it."
+    yield f"Over {'best stock' if gain.is_over_best_stock else 'stock without ReplaySSM'}, it gave:"
+    for load in gain.loads:
+        step = "" if load.step is None else f", and {load.step:.2f} x by the card's time for a step"
+        yield f"  {load.name:6} {load.requests:3} at once: {load.tokens_a_second:.2f} x the tokens a second{step}"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tilestep.harness.explain.families import family_of
 from tilestep.harness.explain.forecast import Forecast
-from tilestep.harness.explain.gains import Gain, nearest_gain
+from tilestep.harness.explain.gains import Case, Gain, describe_gain, nearest_gain
 from tilestep.harness.serving.flags import LARGE_GRAPHS, REPLAY_SSM
 from tilestep.integrations.common.policy import Card
 from tilestep.integrations.common.summary import describe_parts, serves_nothing, shares_of
@@ -28,7 +28,7 @@ def as_data(forecast: Forecast, not_followed: Sequence[str]) -> dict[str, Any]:
         "card": card_name(forecast.card),
         "parts": parts,
         "flags": [{"arguments": arguments, "why": why} for arguments, why in _suitable_flags(forecast)],
-        "gain": msgspec.to_builtins(nearest_gain(forecast)),
+        "gain": msgspec.to_builtins(_gain(forecast)),
         "notes": list(_notes(forecast, not_followed)),
     }
 
@@ -42,7 +42,7 @@ def as_lines(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:
         yield from ("", "These flags of vLLM's suit it:")
         for arguments, why in flags:
             yield from (f"  {shlex.join(arguments)}", f"    {why}")
-    yield from ("", *_describe_gain(nearest_gain(forecast)))
+    yield from ("", *describe_gain(_gain(forecast), "tilestep serve-bench"))
     if notes := list(_notes(forecast, not_followed)):
         yield from ("", *notes)
 
@@ -73,21 +73,17 @@ def _suitable_flags(forecast: Forecast) -> Iterator[tuple[list[str], str]]:
         )
 
 
-def _describe_gain(gain: Gain | None) -> Iterator[str]:
-    if gain is None:
-        yield "We have measured no case like this one. `tilestep serve-bench` measures yours."
-        return
-    drafts = f", with {gain.drafts} drafts" * bool(gain.drafts)
-    yield (
-        f"The nearest case that we measured is {gain.preset}, with {gain.layers} layers of random {gain.format} "
-        f"weights{drafts}, on one {gain.card} in vLLM {gain.vllm}."
-    )
-    if gain.differences:
-        yield f"Yours has {', '.join(gain.differences)}, so its gain may differ. `tilestep serve-bench` measures it."
-    yield f"Over {'best stock' if gain.is_over_best_stock else 'stock without ReplaySSM'}, it gave:"
-    for load in gain.loads:
-        step = "" if load.step is None else f", and {load.step:.2f} x by the card's time for a step"
-        yield f"  {load.name:6} {load.requests:3} at once: {load.tokens_a_second:.2f} x the tokens a second{step}"
+def _gain(forecast: Forecast) -> Gain | None:
+    flags, speculation = forecast.flags, forecast.flags.speculative_config
+    if forecast.faults or (speculation and not speculation.is_mtp):
+        return None
+    case = Case(
+        engine="vLLM", config=forecast.config, card=forecast.card, counts=forecast.counts,
+        served_formats=forecast.served_formats, speculates=bool(speculation), has_replay_ssm=flags.use_replayssm,
+        ranks=flags.tensor_parallel_size * flags.data_parallel_size * flags.pipeline_parallel_size,
+        has_graphs=not flags.enforce_eager,
+    )  # fmt: skip
+    return nearest_gain(case)
 
 
 def _notes(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:

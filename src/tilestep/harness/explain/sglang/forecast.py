@@ -1,14 +1,17 @@
 """Going through a config's layers, and asking the plugin's own policy and table of flags about each."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 
 from tilestep._core.checks import Unsupported
 from tilestep.harness.explain.describe import divided
 from tilestep.harness.explain.families import family_of
+from tilestep.harness.explain.gains import Case, Gain, describe_gain, nearest_gain
 from tilestep.harness.explain.report import card_name
 from tilestep.harness.explain.sglang.flags import NOT_FOLLOWED
 from tilestep.harness.explain.sglang.weights import SglangWeights
@@ -38,6 +41,7 @@ class SglangForecast:
         if flags.moe_runner_backend in (None, "auto"):
             flags.moe_runner_backend = self._weights.default_kernel
         self._tally.watch(*map(layer_entry, self._settings.parts))
+        self._served_formats: Counter[str] = Counter()
         self._inputs = family.delta_inputs if (family := family_of(config)) else ()
         if self._inputs:
             self._count_model()
@@ -53,6 +57,7 @@ class SglangForecast:
 
     def _count_layer(self, name: str, is_delta: bool, experts: ExpertSizes | None) -> None:
         if experts and self._ask("moe", "moe_layers", partial(self._experts, f"{name}.mlp.experts", experts)):
+            self._served_formats[self._weights.routed(f"{name}.mlp.experts.0.gate_proj").name] += 1
             self._ask("moe", "moe_blocks", partial(self._block, f"{name}.mlp.shared_expert", experts))
         if is_delta:
             self._ask("gdn", "gdn_layers", self._mixer)
@@ -119,20 +124,32 @@ class SglangForecast:
         for part in () if self._inputs else parts.values():
             part["reasons"].append(obstacles.OTHER_MODEL)
         about = {"model": self._config.source, "engine": "sglang", "card": card_name(self._card)}
-        return {**about, "parts": parts, "flags": [], "gain": None, "notes": list(self._notes())}
+        gain = msgspec.to_builtins(self._gain())
+        return {**about, "parts": parts, "flags": [], "gain": gain, "notes": list(self._notes())}
 
     def as_lines(self) -> Iterator[str]:
         nothing = " nothing" * serves_nothing(self.counts)
         yield f"For {self._config.source} on {card_name(self._card)}, tilestep in SGLang would serve{nothing}:"
         yield from describe_parts(self.counts, "SGLang", self._settings.parts if self._inputs else (), {})
-        yield from ("", *self._notes())
+        if self._inputs:
+            yield from ("", *describe_gain(self._gain(), "tilestep serve-bench --engine sglang"))
+        if notes := list(self._notes()):
+            yield from ("", *notes)
+
+    def _gain(self) -> Gain | None:
+        flags = self._flags
+        case = Case(
+            engine="SGLang", config=self._config, card=self._card, counts=self.counts, ranks=flags.tp_size,
+            served_formats=self._served_formats, speculates=bool(flags.speculative_algorithm),
+            has_replay_ssm=bool(flags.enable_linear_replayssm),
+        )  # fmt: skip
+        return nearest_gain(case)
 
     def _notes(self) -> Iterator[str]:
         flags, weights = self._flags, self._weights
         if not self._inputs:
             yield "In SGLang, tilestep serves only the Qwen3.5 family and Qwen3-Next."
             return
-        yield "We have measured nothing in SGLang. `tilestep serve-bench --engine sglang` measures your case."
         if (
             weights.scheme_of("model.layers.0.mlp.experts.0.gate_proj").codes == "int8"
             and flags.quantization != "w8a8_int8"
