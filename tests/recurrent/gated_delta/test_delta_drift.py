@@ -43,7 +43,7 @@ def errors(case, arguments):
     return [((got - want)[last].norm() / want[last].norm()).item() for got in (case.run(arguments), theirs)]
 
 
-# Each row of the manual's table: the log decay, the middle of b, and the bounds for an fp16 pool and a bf16 one.
+# The table in docs/contributing/kernels.md: the log decay, the middle of b, and the bounds for fp16 and bf16 pools.
 TABLE = [(-0.01, 0, 0.003, 0.01), (-1e-4, 0, 0.005, 0.03), (-1e-3, -5, 0.005, 0.07), (-1e-3, -9, 0.01, 0.8)]
 
 
