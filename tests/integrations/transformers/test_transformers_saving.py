@@ -102,6 +102,7 @@ def test_a_checkpoint_that_transformers_could_not_load_makes_it_raise(tmp_path, 
     with pytest.warns(UserWarning, match=f"{reason}.*will not load the experts of this checkpoint"):
         quantised(kind, format, keep_float=keep)[0].save_pretrained(tmp_path)
     assert transformers.AutoConfig.from_pretrained(tmp_path).model_type == kind  # As vLLM reads it.
+    pytest.importorskip("compressed_tensors")  # Without it, transformers raises before it meets our guard.
     with pytest.raises(ValueError, match=f"{reason}.*load it with vLLM.*or load the original checkpoint and patch it"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
