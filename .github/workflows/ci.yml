@@ -23,4 +23,6 @@ jobs:
             python -m venv $venv
             $venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
           done
+          python -m venv .venv-oldest-torch
+          .venv-oldest-torch/bin/pip install torch==2.7.0 --index-url https://download.pytorch.org/whl/cpu
       - run: .ci/run
