@@ -75,11 +75,10 @@ def losses(results: list[Result]) -> str:
 
 
 def every_case(results: list[Result]) -> str:
-    rows = (
-        [result.case, *map(format_time, (result.limit, result.times[OURS], result.times.get("vLLM")))]
-        + [marked(ratio, ratio > 1) if (ratio := over_best_peer(result)) else ""]
-        for result in results
-    )
+    rows = []
+    for result in results:
+        times, ratio = (result.limit, result.times[OURS], result.times.get("vLLM")), over_best_peer(result)
+        rows.append([result.case, *map(format_time, times), marked(ratio, ratio > 1) if ratio else ""])
     return markdown(["Case", "Limit", OURS, "vLLM", "x vLLM"], rows)
 
 

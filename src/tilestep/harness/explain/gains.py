@@ -92,9 +92,10 @@ def describe_gain(gain: Gain | None, command: str) -> Iterator[str]:
         yield f"We have measured no case like this one. `{command}` measures yours."
         return
     features = [f"{gain.drafts} drafts"] * bool(gain.drafts) + ["ReplaySSM"] * gain.has_replay_ssm
+    engine = f"{gain.engine} {gain.release}" + f" with {' and '.join(features)}" * any(features)
     yield (
         f"The nearest case that we measured is {gain.preset}, with {gain.layers} layers of random {gain.format} "
-        f"weights, on one {gain.card} in {gain.engine} {gain.release}{' with ' * any(features)}{' and '.join(features)}."
+        f"weights, on one {gain.card} in {engine}."
     )
     if gain.differences:
         yield f"Yours has {', '.join(gain.differences)}, so its gain may differ. `{command}` measures it."
