@@ -118,13 +118,6 @@ def test_the_gain_is_that_of_the_nearest_run_and_says_what_differs(data):
     assert data(f"{QWEN} --format fp8_block -- --spec-method ngram")["gain"] is None
 
 
-def test_sglang_has_gains_of_its_own(data):
-    gain = data(f"{QWEN} --engine sglang --format fp8_block --card H200")["gain"]
-    assert (gain["engine"], gain["differences"]) == ("SGLang", ["another card"])
-    others = ("--format int8", "--format fp8_block -- --speculative-algorithm NEXTN", "--format fp8_block --tp 2")
-    assert [data(f"{QWEN} --engine sglang {each}")["gain"] for each in others] == [None] * 3
-
-
 def test_a_flag_is_advised_only_where_it_helps(data):
     def advised(line):
         return [flag["arguments"][0] for flag in data(line)["flags"]]

@@ -25,10 +25,16 @@ def served(line, card="H100"):
     return {name: part["served"] for name, part in json.loads(printed)["parts"].items()}
 
 
-def test_the_fp8_model_is_served_whole_and_no_gain_is_promised():
+def test_the_fp8_model_is_served_whole_and_sglangs_own_gain_is_quoted():
     status, printed = explain(QWEN)
     assert status == 0 and "layer: 40 of 40 layers, 110 of 110 projections" in printed
-    assert "We have measured nothing in SGLang" in printed
+    assert "in SGLang 1.0.1" in printed and "vLLM" not in printed and "Yours has" not in printed
+    assert json.loads(explain(f"--json {QWEN}", "H200")[1])["gain"]["differences"] == ["another card"]
+
+
+@pytest.mark.parametrize("line", ["qwen3.5-35b", f"{QWEN} --tp 2", f"{QWEN} -- --speculative-algorithm NEXTN"])
+def test_no_gain_is_promised_for_a_case_that_we_measured_only_in_vllm_or_not_at_all(line):
+    assert "We have measured no case like this one" in explain(line)[1]
 
 
 @pytest.mark.parametrize(
