@@ -33,8 +33,8 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+def markdown(header: list[str], rows: Iterable[list[str]], align: str = "---:") -> str:
+    lines = [header, ["---", *[align] * (len(header) - 1)], *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -55,8 +55,8 @@ def over_best_peer(result: Result) -> float | None:
 def summary(results: list[Result]) -> str:
     rows = []
     for family, title in FAMILIES.items():
-        ratios = [over_best_peer(result) for result in results if result.family == family and result.limit]
-        of_limit = [each.times[OURS] / each.limit for each in results if each.family == family and each.limit]
+        timed = [result for result in results if result.family == family and result.limit]
+        ratios, of_limit = list(map(over_best_peer, timed)), [each.times[OURS] / each.limit for each in timed]
         medians = (f"{statistics.median(each):.2f}" for each in (of_limit, ratios))
         rows.append([title, str(len(ratios)), *medians, span(ratios), str(sum(each > 1 for each in ratios))])
     return markdown(["Operators", "Cases", "Median x limit", "Median x best peer", "Its range", "Cases lost"], rows)
@@ -69,9 +69,8 @@ def losses(results: list[Result]) -> str:
         if result.limit and (ratio := over_best_peer(result)) > 1:
             layer, _, size = result.case.partition(", ")
             lost[f"{FAMILIES[result.family]}: {layer}"].append(f"{size}: {ratio:.2f}")
-    return "| Layer | Our time over the best peer's |\n| --- | --- |\n" + "".join(
-        f"| {layer} | {'; '.join(sizes)} |\n" for layer, sizes in lost.items()
-    )
+    rows = ([layer, "; ".join(sizes)] for layer, sizes in lost.items())
+    return markdown(["Layer", "Our time over the best peer's"], rows, align="---")
 
 
 def every_case(results: list[Result]) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -28,6 +28,7 @@ from tilestep.integrations.sglang.scope import policy_on, read_settings
 from tilestep.integrations.vllm.describe import names_in_a_checkpoint
 from tilestep.recurrent.gated_delta.heads import Heads
 
+_Layer = TypeVar("_Layer", bound=layers.Layer)
 _DRAFTERS = ("NEXTN", "EAGLE")  # With no model of its own, either runs the checkpoint's MTP layer.
 
 
@@ -56,8 +57,9 @@ class SglangForecast:
             self._count_layer("mtp.layers.0", False, experts)
 
     def _count_layer(self, name: str, is_delta: bool, experts: ExpertSizes | None) -> None:
-        if experts and self._ask("moe", "moe_layers", partial(self._experts, f"{name}.mlp.experts", experts)):
-            self._served_formats[self._weights.routed(f"{name}.mlp.experts.0.gate_proj").name] += 1
+        routed = experts and self._ask("moe", "moe_layers", partial(self._experts, f"{name}.mlp.experts", experts))
+        if experts and routed:
+            self._served_formats[routed.format.name] += 1
             self._ask("moe", "moe_blocks", partial(self._block, f"{name}.mlp.shared_expert", experts))
         if is_delta:
             self._ask("gdn", "gdn_layers", self._mixer)
@@ -70,15 +72,15 @@ class SglangForecast:
             for _ in site:  # The projections of one input are served together or not at all.
                 self._tally.attempt(PROJECTIONS, partial(self._formats, name, site, "a projection"))
 
-    def _ask(self, part: str, entry: str, describe: Callable[[], layers.Layer]) -> bool:
-        """Count one layer if its part is on, and say whether we would serve it."""
+    def _ask(self, part: str, entry: str, describe: Callable[[], _Layer]) -> _Layer | None:
+        """Count one layer if its part is on, and return it if we would serve it."""
 
-        def take() -> bool:
+        def take() -> _Layer:
             self._require_flags(part)
-            self._policy.require(describe())
-            return True
+            self._policy.require(layer := describe())
+            return layer
 
-        return part in self._settings.parts and bool(self._tally.attempt(entry, take))
+        return self._tally.attempt(entry, take) if part in self._settings.parts else None
 
     def _require_flags(self, part: str) -> None:
         if reason := obstacles.of_flags(self._flags, part) if self._card.platform == "cuda" else obstacles.OTHER_DEVICE:
