@@ -1,5 +1,6 @@
 """A small continuous-batching engine for Qwen3.5 and Qwen3-Next, built on tilestep's public operators.
 
+    pip install ".[models]"
     python examples/serving_loop.py
 
 Three requests share two places. Each step packs the new tokens of the running requests into one batch, whether they
