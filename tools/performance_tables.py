@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/performance.md, and the gains that `tilestep explain` quotes, from docs/results.
+"""Rewrite the tables of figures in the docs, and the gains that `tilestep explain` quotes, from docs/results.
 
 Each table follows a comment that names its files and its kind, such as `<!-- h100+h100-layers: losses -->`.
 """
@@ -24,6 +24,7 @@ from tilestep.harness.serving.loads import Load
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
+PAGES = (PAGE, DOCS / "contributing" / "benchmarks.md")
 # Our own other gather, and on a GPU plain PyTorch, are no peers. The projections have no other.
 PEERS, PLAIN_PEERS = ("vLLM", "vLLM tuned", "fla"), ("PyTorch", "transformers")
 EAGER_CASES = ("prefill D=2048, 1 x 64", "update D=8192, batch 1", "1 x 1, padded to 8192", "Qwen3-Next int8, 1 token")
@@ -183,5 +184,6 @@ def gain_of(runs: list[ServingRun]) -> Gain:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(with_tables(PAGE.read_text()))
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text()))
     GAINS.write_text(gains())
