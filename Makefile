@@ -18,7 +18,7 @@ VLLM_ASCEND_VENV ?= .venv-ascend-vllm
 SGLANG_VENV ?= .venv-sglang
 
 .PHONY: bench test test-slow test-gptqmodel lint ascend ascend-execute test-versions test-plugin test-vllm
-.PHONY: test-vllm-ascend test-sglang ranks
+.PHONY: test-vllm-ascend test-sglang ranks environments
 
 bench: $(VENV)/.runtime
 	$(BIN)/tilestep bench $(ARGS)
@@ -68,6 +68,9 @@ test-sglang: $(SGLANG_VENV)/.ready
 # It installs nothing: $(PYTHON) must have this package, pytest and a vLLM for the devices.
 ranks:
 	$(PYTHON) tools/prove_ranks.py $(ARGS)
+
+# With -j, this builds side by side what the targets above would build one by one.
+environments: $(addsuffix /.ready,$(VLLM_VENVS) $(SGLANG_VENV) $(VLLM_ASCEND_VENV) $(GPTQMODEL_VENV) $(ASCEND_VENV))
 
 .venv-vllm-%/.ready: .ci/vllm-venv pyproject.toml
 	PYTHON=$(PYTHON) .ci/vllm-venv $(@D) $*

@@ -69,6 +69,7 @@ def long_output(where, tokens, size, log_decay, b):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(("log_decay", "b"), [(-1e-4, 0), (-1e-5, -9)], ids=["strong writes", "weak writes"])
 def test_a_state_does_not_drift_over_10000_tokens_of_slow_decay(off_ascend, log_decay, b):
