@@ -165,11 +165,15 @@ def projections(target):
 
 
 def spilled_bytes(binary):
+    return resource(binary, "STACK")
+
+
+def resource(binary, name):
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    return int(re.search(rf"{name}:(\d+)", usage)[1])
 
 
 def dense_projections(format, target):
@@ -180,7 +184,7 @@ def dense_projections(format, target):
             weights.append(Projection.quantize(empty(outputs, case.hidden, dtype=case.dtype), name))
         with watch_compiles() as compiled:
             case.run({"x": x, "projections": weights, "backend": "triton"})
-        matmuls = [binary for binary in compiled if binary.name == "linear_matmul"]
+        matmuls = [binary for binary in compiled if binary.name in ("linear_matmul", "linear_matmul_cluster")]
         assert len(matmuls) == 3, case.label
         for binary in matmuls:
             assert re.search(HOPPER_MMA[1] if target.arch == 90 else "mma", binary.asm["ptx"]), case.label
@@ -188,6 +192,20 @@ def dense_projections(format, target):
             # Only a float weight's dot may still run when the next step starts, since it is read from shared memory.
             running = re.findall(r"warp_group_dot_wait.*pendings = [1-9]", binary.asm["ttgir"])
             assert len(running) <= sum(each.format == "float" for each in weights), case.label
+
+
+def long_rows(target):
+    """Two programs of the 27B's one-token kernel share a core, so that one loads while the other multiplies."""
+    for case in dense_27b("fp8_block", 1)[:-1]:
+        x, weights = empty(1, case.hidden, dtype=case.dtype), []
+        for outputs, name in case.projections:
+            weights.append(Projection.quantize(empty(outputs, case.hidden, dtype=case.dtype), name))
+        norm = {"norm_weight": empty(case.hidden, dtype=case.dtype), "residual": x.clone()} if case.normed else {}
+        with watch_compiles() as compiled:
+            case.run({"x": x, "projections": weights, "backend": "triton", **norm})
+        (binary,) = [binary for binary in compiled if binary.name == "linear_matvec_long"]
+        assert not spilled_bytes(binary), case.label
+        assert 2 * resource(binary, "REG") * binary.metadata.num_warps * 32 <= 2**16, case.label
 
 
 int4_projections, nvfp4_projections = partial(dense_projections, "int4"), partial(dense_projections, "nvfp4")
