@@ -24,6 +24,7 @@ class Sublayer(NamedTuple):
     inputs: Sequence[Linear] = ()
     output: Linear | None = None
     reduce: Callable[[Tensor], Tensor] | None = None  # The sum of `output`'s result over the ranks.
+    swiglu: Callable[[Tensor], Tensor] | None = None  # The engine's SwiGLU, if that comes between `core` and `output`.
 
 
 class DecoderSpec(NamedTuple):
@@ -41,11 +42,15 @@ class Decoder:
         policy.require(layer)
         self.serves = lru_cache(lambda tokens: policy.refusal(layer, tokens) is None)
 
-        def site(norm: Norm | None, linears: Sequence[Linear]) -> Site:
-            return Site(norm, linears, self.serves, tally, gemma=spec.gemma_norm, backend=policy.backend)
+        def site(norm: Norm | None, linears: Sequence[Linear], swiglu: Any = None) -> Site:
+            return Site(norm, linears, self.serves, tally, swiglu, gemma=spec.gemma_norm, backend=policy.backend)
 
         self._halves = [
-            (half, site(half.norm, half.inputs), None if half.output is None else site(None, [half.output]))
+            (
+                half,
+                site(half.norm, half.inputs),
+                None if half.output is None else site(None, [half.output], half.swiglu),
+            )
             for half in (spec.mixer(module), spec.mlp(module))
         ]
         self.sites = [each for _, *sites in self._halves for each in sites if each is not None]

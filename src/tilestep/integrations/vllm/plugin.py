@@ -21,7 +21,7 @@ from tilestep.integrations.vllm.gdn.contest import MixerContest
 from tilestep.integrations.vllm.layer import hooks as layer
 from tilestep.integrations.vllm.layer.contest import DecoderContest
 from tilestep.integrations.vllm.moe import hooks as moe
-from tilestep.integrations.vllm.moe import kernel_layout
+from tilestep.integrations.vllm.moe import kernel_layout, qwen4
 from tilestep.integrations.vllm.moe.block_contest import BlockContest
 from tilestep.integrations.vllm.releases import SUPPORTED, describe_supported, installed_version, is_supported
 from tilestep.integrations.vllm.settings import Settings, read_settings
@@ -194,8 +194,10 @@ def start_worker() -> None:
         publish(f"vLLM worker of rank {self.rank}", counts, logger)
 
     patches.set(worker, "load_model", load_model)
+    if "moe" in _on or "layer" in _on:
+        kernel_layout.guard_worker(patches)
     if "moe" in _on:
-        kernel_layout.guard_worker(_on["moe"])
+        qwen4.install(settings, _on["moe"])
 
 
 def _prove_loaded_layers(prover: proving.Prover, engine: Any) -> None:

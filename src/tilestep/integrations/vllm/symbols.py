@@ -10,6 +10,8 @@ TABLE = SymbolTable(spellings)
 _declare = TABLE.declare
 
 _EVERY = "conv slots moe gdn layer draft"
+QWEN4 = "qwen4"  # This is no part. Its names are checked only in a worker that builds that model.
+_QWEN4 = "vllm.models.qwen4_exp.nvidia"
 _LAYERS = "vllm.model_executor.layers"
 _MODELS = "vllm.model_executor.models"
 _MOE = f"{_LAYERS}.fused_moe"
@@ -42,13 +44,19 @@ _declare("vllm.config:VllmConfig", "moe gdn layer", fields="kernel_config")
 _declare("vllm.config:KernelConfig", "moe gdn layer", fields="monokernel")
 _declare(
     "vllm.config:VllmConfig",
-    "moe",
-    fields="load_config model_config speculative_config weight_transfer_config $model_share_config",
+    "moe layer",
+    fields="cache_config load_config model_config offload_config speculative_config weight_transfer_config "
+    "$model_share_config",
 )
 _declare("vllm.config:ModelConfig", "moe", fields="hf_config hf_text_config")
-_declare("vllm.config:LoadConfig", "moe", fields="load_format")
-_declare("vllm.config:SpeculativeConfig", "moe", fields="draft_load_config")
-_declare("vllm.config:WeightTransferConfig", "moe", fields="backend")
+_declare("vllm.config:LoadConfig", "moe layer", fields="load_format")
+_declare("vllm.config:SpeculativeConfig", "moe layer", fields="draft_load_config")
+_declare("vllm.config:WeightTransferConfig", "moe layer", fields="backend")
+_declare("vllm.config:ModelConfig", "moe layer", fields="enable_sleep_mode")
+_declare("vllm.config:CacheConfig", "moe layer", fields="gpu_memory_utilization kv_cache_memory_bytes")
+_declare("vllm.config.offload:OffloadConfig", "moe layer", fields="prefetch uva")
+_declare("vllm.config.offload:UVAOffloadConfig", "moe layer", fields="cpu_offload_gb")
+_declare("vllm.config.offload:PrefetchOffloadConfig", "moe layer", fields="offload_group_size")
 _declare("vllm.config:ParallelConfig", "moe", fields="enable_eplb eplb_config")
 _declare("vllm.config:EPLBConfig", "moe", fields="use_async")
 _declare("vllm.config:VllmConfig", "gdn", fields="cache_config")
@@ -138,7 +146,7 @@ _declare("vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor", "slots", fields="g
 # Linear layers, which are the `layer` part's projections and the `moe` part's routers and shared experts.
 
 _LINEAR = f"{_LAYERS}.linear"
-_declare(f"{_LINEAR}:ColumnParallelLinear", "moe layer", fields="bias input_size_per_partition quant_method")
+_declare(f"{_LINEAR}:ColumnParallelLinear", "moe layer", fields="bias input_size_per_partition prefix quant_method")
 _declare(
     f"{_LINEAR}:RowParallelLinear", "moe layer", fields="output_size_per_partition reduce_results skip_bias_add tp_size"
 )
@@ -150,12 +158,16 @@ FLOAT_LINEAR_METHODS = (
         methods={"apply": "(self, layer, x, bias=None)"},
     ),
     _declare(f"{_MOE}.router.gate_linear:_GateLinearMethod", "moe layer"),
+    _declare(f"{_QWEN4}.low_latency_gemm:Qwen4ExpLowLatencyLinearMethod", QWEN4, late=True),
 )
 # These methods only run the layer's scheme. Others that wrap one do more, such as rotating the inputs.
-SCHEME_RUNNERS = (
-    _declare(f"{_QUANTIZATION}.compressed_tensors.compressed_tensors:CompressedTensorsLinearMethod", "moe layer"),
-    _declare(f"{_QUANTIZATION}.quark.quark:QuarkLinearMethod", "moe layer"),
+_LAYS_OUT = {"process_weights_after_loading": "(self, layer)"}
+COMPRESSED_LINEAR = _declare(
+    f"{_QUANTIZATION}.compressed_tensors.compressed_tensors:CompressedTensorsLinearMethod",
+    "moe layer",
+    methods=_LAYS_OUT,
 )
+SCHEME_RUNNERS = (COMPRESSED_LINEAR, _declare(f"{_QUANTIZATION}.quark.quark:QuarkLinearMethod", "moe layer"))
 _declare(f"{_QUANTIZATION}.compressed_tensors.compressed_tensors:CompressedTensorsConfig", "moe layer", fields="scheme")
 _declare(f"{_QUANTIZATION}.compressed_tensors.schemes:CompressedTensorsW8A8Int8", "moe layer", fields="kernel")
 _declare(
@@ -181,6 +193,38 @@ _declare(f"{_KERNELS}.$int8_kernels.cutlass:$cutlass_int8", "moe layer", fields=
 _declare(f"{_KERNELS}.$int8_config", "moe layer", fields="input_symmetric")
 _declare(f"{_KERNELS}.$fp8_kernels.deep_gemm:$deep_gemm_fp8_block", "layer", fields="quant_fp8")
 _declare(f"{_LAYERS}.quantization.input_quant_fp8:QuantFP8", "layer", fields="enabled")
+
+# The linear layers that load 4-bit weights.
+
+_SCHEMES = f"{_QUANTIZATION}.compressed_tensors.schemes"
+COMPRESSED_INT4_LINEAR = _declare(
+    f"{_SCHEMES}:CompressedTensorsWNA16", "moe layer", fields="kernel weight_packed weight_scale weight_zero_point"
+)
+COMPRESSED_NVFP4_LINEAR = _declare(
+    f"{_SCHEMES}:CompressedTensorsW4A4Fp4",
+    "moe layer",
+    fields="input_global_scale weight_global_scale weight_packed weight_scale",
+)
+GPTQ_LINEAR, AWQ_LINEAR = (
+    _declare(f"{_QUANTIZATION}.{path}", "moe layer", fields="kernel qweight qzeros scales", methods=_LAYS_OUT)
+    for path in ("auto_gptq:AutoGPTQLinearMethod", "auto_awq:AutoAWQMarlinLinearMethod")
+)
+_declare(f"{_KERNELS}:MPLinearKernel", "moe layer", fields="config")
+_declare(f"{_KERNELS}:MPLinearLayerConfig", "moe layer", fields="group_size weight_type zero_points")
+MODELOPT_LINEAR = _declare(
+    f"{_QUANTIZATION}.modelopt:ModelOptLinearMethod", "moe layer", fields="fmt kernel wkey", methods=_LAYS_OUT
+)
+MODELOPT_NVFP4_WEIGHTS = _declare(
+    f"{_QUANTIZATION}.modelopt:KNvfp4Static", "moe layer", fields="weight weight_scale weight_scale_2"
+)
+# Other formats pad the weights, or do more around the product.
+PLAIN_MODELOPT_FORMATS = tuple(
+    _declare(f"{_QUANTIZATION}.modelopt:{name}", "moe layer") for name in ("FormatScheme", "_DropInputScale")
+)
+WEIGHT_ONLY_NVFP4_KERNELS = tuple(
+    _declare(f"{_KERNELS}.nvfp4.{path}", "moe layer")
+    for path in ("marlin:MarlinNvFp4LinearKernel", "humming:HummingNvFp4LinearKernel")
+)
 
 # Routed experts.
 
@@ -230,7 +274,7 @@ _declare(f"{_MOE}.modular_kernel:FusedMoEKernel", "moe", fields="fused_experts")
 # The ways in which weights enter or leave a running worker in the layout of its kernels.
 _declare(
     "vllm.v1.worker.gpu_worker:Worker",
-    "moe",
+    "moe layer",
     methods={
         "reload_weights": "(self, weights_iterator=None, weights_path=None, is_checkpoint_format=True)",
         "save_sharded_state": "(self, path, pattern=None, max_size=None)",
@@ -286,7 +330,7 @@ COMPRESSED_NVFP4_MOE = _moe_method(
 # The kernels that keep an FP8 checkpoint's activations in 16 bits.
 _declare(f"{_MOE}.oracle.fp8:Fp8MoeBackend", "moe", fields="CPU HUMMING MARLIN")
 _declare(f"{_QUANTIZATION}.auto_gptq:AutoGPTQConfig", "moe", fields="group_size quant_type")
-_declare("vllm.scalar_type:ScalarType", "moe", fields="size_bits")
+_declare("vllm.scalar_type:ScalarType", "moe layer", fields="size_bits")
 _declare(f"{_QUANTIZATION}.auto_awq:AutoAWQConfig", "moe", fields="group_size weight_bits zero_point")
 _declare(
     f"{_QUANTIZATION}.moe_wna16:MoeWNA16Config",
@@ -453,6 +497,7 @@ _declare(
     methods={"_project_qkv_gate": "(self, qkv, positions)"},
     late=True,
 )
+QWEN_MOE_BLOCK = _declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "moe layer", late=True)
 _declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "layer", fields="experts", late=True)
 QWEN_NORMS = (
     _declare(f"{_LAYERS}.layernorm:GemmaRMSNorm", "layer", fields="variance_epsilon weight"),
@@ -482,6 +527,21 @@ def _qwen_decoder(path: str, only: str = "") -> Symbol:
 NVIDIA_QWEN3_5_DECODER = _qwen_decoder(f"{_NVIDIA_QWEN}:Qwen3_5DecoderLayer", only="cuda")
 QWEN3_5_DECODER = _qwen_decoder(f"{_MODELS}.qwen3_5:Qwen3_5DecoderLayer", only="gpu")
 QWEN3_NEXT_DECODER = _qwen_decoder(f"{_QWEN}:Qwen3NextDecoderLayer")
+
+# Qwen4.
+
+PLACE_SHARED_EXPERT = _declare(
+    f"{_QWEN}:Qwen3NextSparseMoeBlock.$place_shared_expert", "moe", "(self, vllm_config)", late=True
+)
+QWEN4_MOE_BLOCK = _declare(f"{_QWEN4}.model:Qwen4ExpSparseMoeBlock", QWEN4, late=True)
+QWEN4_DECODER = _declare(
+    f"{_QWEN4}.model:Qwen4ExpDecoderLayer",
+    QWEN4,
+    fields="attn_hyper_connection layer_type linear_attn self_attn use_hc_sequence_parallel",
+    late=True,
+)
+_declare(f"{_QWEN4}.hyperconnection:GatedResidual", QWEN4, fields="hc_norm", late=True)
+_declare(f"{_QWEN4}.qsa:Qwen4ExpQSAAttention", QWEN4, fields="o_proj qkv_proj", late=True)
 
 # The drafts' head.
 
