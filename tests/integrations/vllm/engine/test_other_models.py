@@ -80,6 +80,8 @@ def checkpoint(name, kind, folder):
         floats[key], quantised[module] = meant.float(), own
     if quantised:
         config["quantization_config"] = scheme_for(kind, quantised, plain)
+    if not ON_GPU:  # Qwen4's indexer needs CUDA. It would choose every token of prompts as short as ours.
+        config, stored = ({key: own for key, own in each.items() if "indexer" not in key} for each in (config, stored))
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     save_file(stored, folder / "model.safetensors")
