@@ -32,7 +32,7 @@ from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target, assume
 from tilestep._runtime.tuned import TunedTable, use_table
 from tilestep.formats import format_with_key
-from tilestep.harness.cases import Mismatch, poisoned_allocations
+from tilestep.harness.cases import poisoned_allocations
 from tilestep.harness.explain.cards import default_card
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import grid
@@ -136,9 +136,9 @@ def race(variants: list[Variant], target: Target, table: dict[TunedKey, dict[str
             with poisoned_allocations():
                 result = case.run(given)
             case.compare(given, result, expected)
-        except (Mismatch, triton.OutOfResources) as error:
+        except Exception as error:  # Tiles may not fit the card. Any other failure is a fault.
             print(f"{case.label}: {variant}: {type(error).__name__}: {error}")
-            is_right &= not isinstance(error, Mismatch)
+            is_right &= isinstance(error, triton.OutOfResources)
             continue
         times[str(variant)] = time_calls([partial(case.run, each) for each in comparison.rotation], DEVICE), variant
     ranked, built_in = sorted(times.values(), key=lambda pair: pair[0]), times.get("as it is", (torch.inf,))[0]
@@ -174,7 +174,7 @@ def main() -> None:
         if options.save:
             options.save.mkdir(parents=True, exist_ok=True)
             TunedTable(tables[format_of(case)]).write(options.save / f"{format_of(case)}.json")
-    sys.exit(0 if is_right else "some variants gave wrong results")
+    sys.exit(0 if is_right else "some variants failed, or gave wrong results")
 
 
 if __name__ == "__main__":
