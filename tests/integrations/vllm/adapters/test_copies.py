@@ -151,6 +151,8 @@ def test_there_is_no_copy_unasked_nor_of_a_layer_with_a_bias():
     plain, biased = build("gptq"), build("gptq", bias=True)
     assert not site_of(plain, backend=None).is_served and not site_of(biased).is_served
     assert copy_of(plain) is copy_of(biased) is None
+    with pytest.raises(ValueError, match="its own layout"):  # A graph that was compiled earlier may still ask.
+        VllmLinear(plain).projection()
     unasked, with_bias = counts()["layer_projections"]["reasons"]
     assert "TILESTEP_VLLM_BACKEND=" in unasked and "its own layout" in with_bias
 

@@ -58,10 +58,10 @@ def scheme_for(kind, quantised, plain):
 
 
 @torch.no_grad()
-def checkpoint(name, kind, folder):
+def checkpoint(name, kind, folder, seed=0):
     """Save a model whose projections and MLPs are all of this kind, and return its twin in fp32."""
-    twin = folder.with_name("twin")
-    random_model(MODELS[name]()).save_pretrained(twin)
+    twin = folder.with_name(f"{folder.name}-twin")
+    random_model(MODELS[name](), seed).save_pretrained(twin)
     floats, config = load_file(twin / "model.safetensors"), json.loads((twin / "config.json").read_text())
     kinds = {MIXERS: "modelopt fp8", MLPS: "nvfp4"} if kind == "mixed" else {MIXERS: kind, MLPS: kind}
     stored, quantised, plain = {}, {}, []
@@ -89,8 +89,11 @@ def checkpoint(name, kind, folder):
     return in_fp32(twin, "cuda" if ON_GPU else "cpu")
 
 
-def compare(folder, name, kind, prompts=PROMPTS, ranks=1, environment=(), **options):
-    """Run the plugin, and on a GPU stock too. The last prompt runs again alone, so that steps have one token."""
+def compare(folder, name, kind, prompts=PROMPTS, ranks=1, environment=(), reloads=False, **options):
+    """Run the plugin, and on a GPU stock too. The last prompt runs again alone, so that steps have one token.
+
+    With `reloads`, the engine starts on other weights, and then loads the model's.
+    """
     model, engine = checkpoint(name, kind, folder / "model"), {**ENGINE, "model": str(folder / "model"), **options}
     plugin = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch", **dict(environment)}
     if ranks > 1:
@@ -103,6 +106,10 @@ def compare(folder, name, kind, prompts=PROMPTS, ranks=1, environment=(), **opti
         plugin |= ON_CPU_RANKS if ranks > 1 else ON_CPU
         plugin["PYTHONPATH"] += os.pathsep + str(HERE / "extension")
     job, asked = {"engine": engine, "sampling": SAMPLING, "waves": [prompts, prompts[-1:]]}, [*prompts, prompts[-1]]
+    if reloads:
+        checkpoint(name, kind, folder / "first", seed=1)
+        job |= {"stages": {"answers": {"weights": engine["model"], "waves": job["waves"]}}, "waves": []}
+        engine["model"] = str(folder / "first")
     with ThreadPoolExecutor(1) as pool:
         stock = ON_GPU and pool.submit(run_engine, folder / "stock", job)
         ours = run_engine(folder / "plugin", job, **plugin)
@@ -121,7 +128,7 @@ def on_a_gpu(*case):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *(("dense", kind) for kind in ("bf16", "compressed int4", "gptq", "awq", "compressed nvfp4")),
+        *(("dense", kind) for kind in ("bf16", "compressed int4", "gptq")),
         *(("moe", kind) for kind in ("compressed int4", "nvfp4")),
         ("qwen4", "bf16"),
         # We can read none of a CPU's FP8 linear layers.
@@ -147,6 +154,11 @@ def test_two_ranks_keep_their_log_probabilities(tmp_path, name, kind, defers):
         pytest.skip("needs 2 GPUs, since NCCL refuses two ranks on one")
     ours = compare(tmp_path, name, kind, ranks=2, environment={"DEFER_ALL_REDUCE": "1" * defers})
     assert_served(ours, ("gdn_layers", *LAYERS, *BLOCKS * (name != "dense")), workers=2)
+
+
+@pytest.mark.parametrize("kind", ["awq", "compressed nvfp4"])
+def test_our_copies_follow_a_reload(tmp_path, kind):
+    assert_served(compare(tmp_path, "dense", kind, reloads=True), LAYERS)
 
 
 @pytest.mark.gpu

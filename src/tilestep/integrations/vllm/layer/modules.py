@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.decoder import Sublayer
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
+from tilestep.integrations.vllm.copies import copy_of
 from tilestep.integrations.vllm.four_bit import storage_of
 from tilestep.integrations.vllm.linears import format_of, projection_of
 from tilestep.integrations.vllm.moe.schemes import Storage
@@ -45,6 +46,8 @@ class VllmLinear:
             self.obstacle = str(reason)
 
     def projection(self) -> Projection:
+        if self.storage is not None and copy_of(self.module) is None:
+            raise Unsupported(reasons.own_layout("a projection"))
         return projection_of(self.module, self.key)
 
     def __call__(self, x: Tensor) -> Tensor:
