@@ -68,14 +68,17 @@ class LinearShape:
         return tuned_or(MatvecTiles(min(4096 * warps, share), warps), self.key(target))
 
     def matmul_tiles(self, target: Target) -> MatmulTiles:
-        """Choose tiles of which two programs fit a core.
+        """Choose tiles of which two programs fit a core, or three with 4-bit weights.
 
         A matrix with few rows uses split-K, so that no core is idle.
         """
-        if self.inputs > LONG_ROW or self.bits == 4 or _FEW_OUTPUTS < self.outputs < _MANY_OUTPUTS:
+        is_shard = _FEW_OUTPUTS < self.outputs < _MANY_OUTPUTS
+        if target.is_large and (self.inputs > LONG_ROW or self.bits == 4 or is_shard):
             return tuned_or(self._tiles_in_one_wave(target), self.key(target))
-        splits = min(floor_pow2(max(64 * target.cores // self.outputs, 1)), 8)
-        stages = 4 if self.tokens <= 32 else 3
+        # A 4-bit program waits for each product before it unpacks more, so others must fill that time.
+        per_core = _MOST_PROGRAMS_PER_CORE if self.bits == 4 else 1
+        splits = min(floor_pow2(max(64 * per_core * target.cores // self.outputs, 1)), 8)
+        stages = 4 if self.tokens <= 32 and self.bits > 4 else 3
         if splits > 1 and self.bits == 8 and self.tokens == 32:  # A split of 1,024 inputs is then loaded all at once.
             stages = 5
         return tuned_or(MatmulTiles(64, 256, 4, stages, splits, 8), self.key(target))
