@@ -10,6 +10,8 @@ from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
 from tilestep.linear.api import add_rms_norm, norm_linear
 from tilestep.linear.projection import Projection
+from tilestep.linear.screen.api import screened_logits
+from tilestep.linear.screen.head import ScreenedHead
 from tilestep.linear.shortlist.api import shortlist_logits
 from tilestep.linear.shortlist.head import ShortlistHead
 from tilestep.moe.api import fused_moe
@@ -44,6 +46,7 @@ __all__ = [
     "Projection",
     "RankTimeout",
     "Router",
+    "ScreenedHead",
     "ShortlistHead",
     "StateRing",
     "Unsupported",
@@ -64,6 +67,7 @@ __all__ = [
     "moe_block",
     "norm_linear",
     "route",
+    "screened_logits",
     "select_comm_method",
     "shortlist_logits",
     "warmup",

@@ -23,6 +23,7 @@ from tilestep.harness.families.delta import cases as delta
 from tilestep.harness.families.delta.ring_cases import RING_POOLS, RingAcceptCase, RingCase, RingFlushCase
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.head_cases import HeadCase
+from tilestep.harness.families.linear.screen_cases import ScreenCase
 from tilestep.harness.families.moe.cases import MoeCase, OneRankCase
 from tilestep.harness.families.slots.cases import OneTableCase
 from tilestep.linear.projection import Projections
@@ -59,6 +60,7 @@ CASES = [
     RingAcceptCase("gated_delta_ring_accept", [3, 2], held=[15, 4], accepted=[3, 2], **_DELTA),
     RingFlushCase("gated_delta_ring_flush", [1, 1], held=[15, 4], **_DELTA),
     HeadCase("shortlist_logits", 3, 256, 1000),
+    ScreenCase("screened_logits", 3, 256, 1000, 2),
     conv.PrefillCase("causal_conv1d_fn", [40, 3], 64),
     conv.UpdateCase("causal_conv1d_update, 1 token", [1], 64),
     conv.UpdateCase("causal_conv1d_update, drafts", [3, 2], 64, form="packed", accepted=[2, 3], spare_columns=2),

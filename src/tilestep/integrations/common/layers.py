@@ -80,3 +80,15 @@ class DecoderLayer(Layer):
 
     has_experts: bool
     tensor_parallel_size: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLayer(Layer):
+    """What an engine launches before and after its model in a decode step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadLayer(Layer):
+    """The model's own head, from which an engine samples."""
+
+    hidden_size: int

@@ -18,6 +18,7 @@ from tilestep.integrations.common.layers import (
     DraftHeadLayer,
     ExchangeLayer,
     ExpertsLayer,
+    HeadLayer,
     Layer,
     MixerLayer,
 )
@@ -28,6 +29,11 @@ from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
+# `all` leaves these parts of the vLLM plugin out, so each is on only by its name. Take one out once it is measured.
+UNMEASURED_PARTS: tuple[str, ...] = ("head", "step")
+MAX_SCREENED_TOKENS = 32  # A larger batch would read our copy of the head twice.
+MAX_REPLAYED_REQUESTS = 64  # Each batch size has graphs of its own, and a larger step hides the host's time.
+MAX_REPLAYED_SAMPLES = 8  # The logits of such a graph take memory that the engine has not profiled.
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
 MAX_DRAFTED_TOKENS = 16  # At 32 tokens, an FP8 copy of the head is faster than our shortlist.
 # The formats that we take from a working kernel of the engine's unasked. Add one once it is measured as faster.
@@ -107,6 +113,8 @@ class Policy:
                 self._check_mixer(layer)
             case DraftHeadLayer():
                 self._check_draft_head(layer, tokens)
+            case HeadLayer():
+                self._check_head(layer, tokens)
             case ConvLayer():
                 _keep_promise(self.batch_invariant, "our conv may round differently in other batches")
             case ExchangeLayer() if layer.graph_tokens > MAX_CAPACITY:
@@ -183,6 +191,13 @@ class Policy:
         if tokens > MAX_DRAFTED_TOKENS:
             raise Unsupported(f"the step has over {MAX_DRAFTED_TOKENS} tokens")
         self._require_gain("draft head", self._is_hopper and not layer.has_4_bit_copy)
+
+    def _check_head(self, layer: HeadLayer, tokens: int) -> None:
+        check_hidden_size(layer.hidden_size)
+        _keep_promise(self.batch_invariant, "our head would serve only some batches")
+        if tokens > MAX_SCREENED_TOKENS:
+            raise Unsupported(f"the step has over {MAX_SCREENED_TOKENS} tokens")
+        self._require_gain("head", self._is_hopper)
 
     @property
     def _is_hopper(self) -> bool:

@@ -18,6 +18,8 @@ _ENTRIES = {
     "gdn": {"gdn_layers": "layers"},
     "layer": {"decoder_layers": "layers", "layer_projections": "projections"},
     "draft": {"draft_heads": "heads"},
+    "head": {"screened_heads": "heads"},
+    "step": {"step_runners": "model runners"},
 }
 _NONE: Mapping[str, Any] = {"served": 0, "reasons": {}}
 

@@ -16,6 +16,7 @@ INT4_BY_CHANNEL = "vLLM loads packed weights with a scale for each channel only 
 OTHER_DRAFTER = "the drafter is no MTP layer with vLLM's own logits processor"
 SAMPLED_DRAFTS = "the drafts are sampled, and only our best logit is exact"
 OTHER_HEAD = "the model's head is quantised, or is not vLLM's plain one"
+OTHER_RUNNER = "the engine has another model runner, or does not sample"
 SPLIT_HEAD = "the head is split over several ranks"
 
 # This lists what is known to hold a checkpoint's layout, so that a new loader is left to vLLM.

@@ -9,7 +9,7 @@ from tilestep.integrations.vllm.releases import spellings
 TABLE = SymbolTable(spellings)
 _declare = TABLE.declare
 
-_EVERY = "conv slots moe gdn layer draft"
+_EVERY = "conv slots moe gdn layer draft head step"
 _LAYERS = "vllm.model_executor.layers"
 _MODELS = "vllm.model_executor.models"
 _MOE = f"{_LAYERS}.fused_moe"
@@ -21,7 +21,7 @@ _KERNELS = "vllm.model_executor.kernels.linear"
 
 PLATFORM = _declare("vllm.platforms:current_platform", _EVERY, fields="device_type is_cpu is_cuda is_cuda_alike")
 VARIABLES = _declare("vllm.envs:environment_variables", _EVERY)
-BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer")
+BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer head")
 STRICT_SCHEME = _declare("vllm.envs:VLLM_STRICT_QUANT_SCHEME", "moe layer")
 WORKER_BASE = _declare("vllm.v1.worker.worker_base:WorkerBase", _EVERY, fields="device rank vllm_config")
 WORKER_WRAPPER = _declare("vllm.v1.worker.worker_base:WorkerWrapperBase", _EVERY, methods={"init_device": "(self)"})
@@ -407,8 +407,7 @@ _declare(f"{_LAYERS}.mamba.checkpoint:MambaPrefillCheckpointMetadata", "gdn", fi
 GDN_BUILDER = _declare(
     "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder",
     "gdn",
-    fields="decode_cudagraph_max_bs mamba_aligned_state_indices use_full_cuda_graph use_replayssm use_spec_decode "
-    "vllm_config",
+    fields="decode_cudagraph_max_bs mamba_aligned_state_indices use_full_cuda_graph use_spec_decode vllm_config",
     methods={
         "build": "(self, common_prefix_len, common_attn_metadata, num_accepted_tokens=None, "
         "num_decode_draft_tokens_cpu=None, fast_build=False)",
@@ -419,7 +418,7 @@ GDN_BUILDER = _declare(
 _declare(
     "vllm.v1.attention.backend:CommonAttentionMetadata",
     "gdn",
-    fields="block_table_tensor is_prefilling max_query_len num_actual_tokens num_reqs query_start_loc",
+    fields="block_table_tensor is_prefilling max_query_len num_actual_tokens num_reqs query_start_loc seq_lens",
 )
 
 # Decoder layers of any family.
@@ -503,3 +502,142 @@ LM_HEAD = _declare(
 PLAIN_HEAD = _declare(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "draft")
 _declare("vllm.config:VllmConfig", "draft", fields="speculative_config")
 _declare("vllm.config:SpeculativeConfig", "draft", fields="draft_sample_method method")
+
+# The model runner and its sampler.
+
+_GPU = "vllm.v1.worker.gpu"
+_SAMPLING = "head step"
+_declare("vllm.v1.worker.gpu_worker:Worker", _SAMPLING, fields="model_runner", late=True)
+MODEL_RUNNER = _declare(
+    f"{_GPU}.model_runner:GPUModelRunner",
+    _SAMPLING,
+    fields="device masked_token_ids model model_config model_state sampler vllm_config",
+    methods={
+        "sample": "(self, hidden_states, input_batch, grammar_output)",
+        "execute_model": "(self, scheduler_output, intermediate_tensors=None, dummy_run=False, "
+        "skip_attn_for_dummy_run=False, is_profile=False, context_len=0, valid_dummy_state_slots=False, "
+        "randomize_inputs=False)",
+    },
+    late=True,
+)
+SAMPLER = _declare(
+    f"{_GPU}.sample.sampler:Sampler",
+    _SAMPLING,
+    fields="compute_nans logits_processors return_sampling_mask sampling_states thinking_budget_state "
+    "trace_replay_state",
+    methods={"get_logprobs_dims": "(self, idx_mapping_np)"},
+    late=True,
+)
+_declare(
+    f"{_GPU}.sample.states:SamplingStates",
+    _SAMPLING,
+    fields="min_p seeds temperature top_k top_p vocab_size",
+    late=True,
+)
+_declare(
+    f"{_GPU}.sample.thinking_budget:ThinkingBudgetState", _SAMPLING, fields="enabled use_thinking_budget", late=True
+)
+# The logits processors that every sampler has, in its order.
+PROCESSORS = (
+    _declare(f"{_GPU}.sample.logit_bias:LogitBiasState", _SAMPLING, fields="use_logit_bias", late=True),
+    _declare(f"{_GPU}.sample.penalties:PenaltiesState", _SAMPLING, fields="use_penalty", late=True),
+    _declare(f"{_GPU}.sample.bad_words:BadWordsState", _SAMPLING, fields="num_bad_words", late=True),
+)
+HOST_BUFFER = _declare(f"{_GPU}.buffer_utils:UvaBackedTensor", _SAMPLING, fields="gpu np")
+_declare(
+    f"{_GPU}.input_batch:InputBatch",
+    _SAMPLING,
+    fields="idx_mapping idx_mapping_np logits_indices num_reqs positions",
+    late=True,
+)
+EMBEDDING = _declare(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", _SAMPLING)
+_declare("vllm.config:VllmConfig", _SAMPLING, fields="lora_config speculative_config")
+
+# The model's own head.
+
+_declare(f"{_GPU}.model_runner:GPUModelRunner", "head", methods={"on_target_weights_replaced": "(self)"}, late=True)
+_declare(
+    f"{_GPU}.model_states.interface:ModelState",
+    "head",
+    methods={"compute_sample_logits": "(self, hidden_states)"},
+    late=True,
+)
+_declare(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", "head", fields="org_vocab_size tp_size")
+_declare("vllm.config:ModelConfig", "head", fields="dtype enable_sleep_mode")
+_declare("vllm.config:SpeculativeConfig", "head", fields="rejection_sample_method")
+_declare("vllm.platforms:current_platform", "head", fields="is_fp8_fnuz")
+
+# Steady steps.
+
+# After any of these, the runner may have other tensors.
+RUNNER_RESETS = "capture_model initialize_kv_cache reload_weights shutdown update_max_model_len"
+# The builders whose work for a full graph depends only on the batch's size, and on tensors that are on the card.
+REPLAYABLE_BUILDERS = ("FlashAttentionMetadataBuilder", "GDNAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
+_declare(
+    f"{_GPU}.model_runner:GPUModelRunner",
+    "step",
+    fields=f"attn_groups block_tables input_buffers kv_cache_config max_model_len req_states {RUNNER_RESETS}",
+    methods={
+        "prepare_inputs": "(self, scheduler_output, batch_req_state, batch_desc, num_active_loras)",
+        "prepare_attn": "(self, input_batch)",
+        "postprocess_sampled": "(self, idx_mapping, sampled_tokens, num_sampled, num_rejected, query_start_loc=None, "
+        "draft_tokens=None)",
+    },
+    late=True,
+)
+_declare("vllm.v1.worker.gpu_worker:Worker", "step", fields="wake_up", late=True)
+_HOST_VIEW = "idx_mapping_np num_computed_prefill_tokens_np prefill_len_np req_ids"
+_declare(f"{_GPU}.model_runner:BatchReqState", "step", fields=f"has_prefill num_tokens {_HOST_VIEW}", late=True)
+_declare(
+    f"{_GPU}.input_batch:InputBatch",
+    "step",
+    fields="cu_num_logits has_structured_output_reqs input_ids num_computed_tokens_np num_reqs_after_padding "
+    f"query_start_loc seq_lens seq_lens_cpu_upper_bound {_HOST_VIEW}",
+    late=True,
+)
+_declare(f"{_GPU}.input_batch:InputBuffers", "step", fields="input_ids positions seq_lens", late=True)
+PREPARE_POSITIONS = _declare(
+    f"{_GPU}.input_batch:prepare_pos_seq_lens",
+    "step",
+    "(idx_mapping, query_start_loc, num_computed_tokens, pos, seq_lens)",
+    late=True,
+)
+PREPARE_TOKENS = _declare(
+    f"{_GPU}.input_batch:combine_sampled_and_draft_tokens",
+    "step",
+    "(input_ids, idx_mapping, last_sampled_tokens, query_start_loc, seq_lens, prefill_len, draft_tokens, "
+    "cu_num_logits, num_logits, num_new_sampled_tokens=1)",
+    late=True,
+)
+_declare(
+    f"{_GPU}.states:RequestState",
+    "step",
+    fields="draft_tokens last_sampled_tokens num_computed_tokens num_computed_tokens_np prefill_len",
+    late=True,
+)
+HYBRID_STATE = _declare(
+    f"{_GPU}.model_states.mamba_hybrid:MambaHybridModelState",
+    "step",
+    fields="_use_replayssm_trackers mm_prefix_ranges recoverssm rope_state",
+    methods={
+        "preprocess_state": "(self, input_batch, block_tables, kv_cache_config, num_computed_tokens)",
+        "prepare_attn": "(self, input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups, "
+        "kv_cache_config, for_capture=False, ubatch_idx=0, model_specific_attn_metadata=None)",
+        "prepare_inputs": "(self, input_batch, req_states)",
+    },
+    late=True,
+)
+_declare(f"{_GPU}.sample.output:SamplerOutput", "step", fields="num_rejected num_sampled sampled_token_ids", late=True)
+_declare(f"{_GPU}.cudagraph_utils:BatchExecutionDescriptor", "step", fields="cg_mode", late=True)
+FULL_GRAPH = _declare("vllm.config:CUDAGraphMode.FULL", "step")
+_declare("vllm.config:CUDAGraphMode", "step", methods={"has_full_cudagraphs": "(self)"})
+_declare("vllm.config:CompilationConfig", "step", fields="cudagraph_mode")
+_declare("vllm.v1.core.sched.output:SchedulerOutput", "step", fields="has_structured_output_requests")
+_declare("vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata", "step", fields="non_spec_state_indices_tensor")
+_declare(f"{_LAYERS}.attention_layer_base:AttentionLayerBase", "step", fields="get_attn_backend")
+_declare("vllm.v1.attention.backend:AttentionBackend", "step", fields="get_builder_cls")
+_declare("vllm.config:VllmConfig", "step", fields="attention_config cache_config kv_transfer_config parallel_config")
+_declare("vllm.config:ParallelConfig", "step", fields="use_ubatching world_size_across_dp")
+_declare("vllm.config:CacheConfig", "step", fields="kv_sharing_fast_prefill")
+_declare("vllm.config:AttentionConfig", "step", fields="hisparse_config")
+_declare("vllm.config:ModelConfig", "step", fields="rswa_window")

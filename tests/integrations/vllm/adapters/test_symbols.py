@@ -21,6 +21,7 @@ from rich.progress import Progress
 from vllm import envs
 
 import tilestep
+from tilestep.integrations.common import policy
 from tilestep.integrations.common.patches import find
 from tilestep.integrations.common.symbols import functions_of
 from tilestep.integrations.vllm import plugin, register, symbols
@@ -32,6 +33,11 @@ ADAPTERS = [
     path for path in (SOURCE / "integrations" / "vllm").rglob("*.py") if path.stem not in ("symbols", "releases")
 ]
 NEEDED = [symbol for symbol in symbols.TABLE if symbol.parts]
+
+
+@pytest.fixture(autouse=True)
+def all_means_every_part(monkeypatch):
+    monkeypatch.setattr(policy, "UNMEASURED_PARTS", ())
 
 
 def last_word(symbol):
@@ -195,5 +201,6 @@ def test_every_attribute_that_an_adapter_uses_is_declared_or_is_not_vllms():
     known |= {"actorder", "strategy", "type"}
     # Each drafter has its own class, and `obstacles.py` looks for these in it.
     known |= {"lm_head", "logits_processor"}
+    known |= {"load_weights"}  # Every model's class has its own.
     used = {(file.name, name) for file in ADAPTERS for name in attributes_used_in(file)}
     assert sorted(pair for pair in used if pair[1] not in known and "tilestep" not in pair[1]) == []

@@ -155,7 +155,7 @@ def options_of(case):
 
 
 def served_by(case):
-    decode = ["gdn_speculative"] if case.drafts else ["gdn_decode", *["gdn_metadata"] * (ON_GPU and not case.ring)]
+    decode = ["gdn_speculative"] if case.drafts else ["gdn_decode", *["gdn_metadata"] * ON_GPU]
     names = {
         "slots": ("compute_slot_mappings",),
         "moe": () if case.model == "dense" else BLOCKS,

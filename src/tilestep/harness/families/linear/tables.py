@@ -8,6 +8,7 @@ from tilestep.formats import FORMATS
 from tilestep.harness.cases import Case
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.head_cases import HeadCase
+from tilestep.harness.families.linear.screen_cases import ScreenCase
 from tilestep.harness.families.moe.cases import in_words
 
 _MIXED = LinearCase("FP8 blocks and bf16, one token", 1, 320, ((200, "fp8_block"), (24, "float")))
@@ -43,6 +44,12 @@ CHECKS: list[Case] = [
     HeadCase("a draft head, no tokens", 0, 32, 5),
     HeadCase("a draft head, many tokens in fp16", 70, 96, 150, torch.float16),
     HeadCase("a draft head, one row in fp32", 1, 32, 1, torch.float32, rivals=1),
+    ScreenCase("a screened head", 3, 320, 2100),
+    ScreenCase("a screened head, top 20", 2, 64, 16600, 20),
+    ScreenCase("a screened head, no tokens", 0, 32, 5),
+    ScreenCase("a screened head, many tokens in fp16", 35, 96, 150, 2, torch.float16),
+    ScreenCase("a screened head, long rows", 9, 1120, 40),
+    ScreenCase("a screened head, one row in fp32", 1, 32, 1, 64, torch.float32, rivals=1),
 ]
 CHECKS += [
     LinearCase(f"the {name} format, {in_words(tokens)}", tokens, 512, ((72, name),), biased=True)
@@ -80,6 +87,15 @@ def dense_27b(format: str, tokens: int) -> list[LinearCase]:
     return [replace(case, label=f"27B {case.label}") for case in cases]
 
 
+def screened_heads() -> list[ScreenCase]:
+    """Qwen3.5's vocabulary, with the hidden sizes of the 35B and of the 27B. Its checkpoints ask for a top-k of 20."""
+    sizes = (2048, 1, 1), (2048, 1, 20), (2048, 4, 1), (2048, 32, 1), (2048, 32, 20), (5120, 1, 1)
+    return [
+        ScreenCase(f"screened head of {hidden}, top {top_k}, {in_words(n)}", n, hidden, 248320, top_k, rivals=0)
+        for hidden, n, top_k in sizes
+    ]
+
+
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
     """List the timed cases, at the sizes of Qwen3.5-35B and Qwen3-Next, and on a GPU also of the dense 27B.
 
@@ -92,5 +108,6 @@ def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
     if on_gpu:  # Qwen3.5's vocabulary, with the hidden sizes of the 35B and of the 27B.
         sizes = (2048, 1), (2048, 4), (2048, 32), (5120, 1)
         cases += [HeadCase(f"draft head of {hidden}, {in_words(n)}", n, hidden, 248320) for hidden, n in sizes]
+        cases += screened_heads()
         cases += [case for f in ("fp8_block", "int4", "nvfp4") for n in (1, 4, 16) for case in dense_27b(f, n)]
     return cases[:1] if quick else cases
