@@ -43,17 +43,20 @@ from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
 from tilestep.formats import FORMATS, format_of
 from tilestep.harness.cases import Random
 from tilestep.harness.explain.cards import CARDS
-from tilestep.harness.families import CHECKS
+from tilestep.harness.families import CHECKS, FAMILIES
 from tilestep.harness.families.block.cases import BlockCase, RouteCase
+from tilestep.harness.families.block.tables import normed_blocks
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.delta import tables as delta
 from tilestep.harness.families.delta.ring_cases import RingAcceptCase, RingCase, with_ring
 from tilestep.harness.families.linear.head_cases import HeadCase
+from tilestep.harness.families.linear.screen_cases import ScreenCase
 from tilestep.harness.families.linear.tables import around_delta_rule, dense_27b
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
+from tilestep.harness.families.rope.cases import RopeCase
 from tilestep.harness.families.slots.cases import SlotCase
 from tilestep.moe.weights.layout import Layout
 from tilestep.recurrent.gated_delta.ring.arguments import FlushCall
@@ -229,6 +232,23 @@ def speculation(target):
     products = [binary for binary in compiled if binary.name in ("delta_ring_apply", "shortlist_score")]
     assert len({binary.name for binary in products}) == 2
     assert all(re.search("mma|mfma", binary.asm.get("ptx") or binary.asm["amdgcn"]) for binary in products)
+
+
+def around_the_layers(target):
+    """The screened head, the block with its norm and the rotation, at Qwen3.5's sizes and in their odd cases."""
+    with watch_compiles() as compiled:
+        run(ScreenCase("", 1, 2048, 4096, 20))
+        run(replace(FAMILIES["rope"].benchmarks(True, False)[0], block_size=16))
+        for tokens in (1, 4):
+            run(replace(normed_blocks()[0], experts=16, tokens=tokens, next_rows=12288))
+    code = {binary.name: binary.asm.get("ptx") or binary.asm["amdgcn"] for binary in reversed(compiled)}
+    assert re.search(INT8_MMA[target.vendor], code["screen_score"])
+    for name in ("router_norm", "moe_matvec_up"):
+        assert ("cp.async.bulk.prefetch" in code[name]) == target.supports_pdl
+    if target.has_ptx:
+        assert code["rope_heads"].count("st.global.v4") >= 4
+    if target.arch == 90:
+        _run_all(case for case in CHECKS if isinstance(case, RopeCase))
 
 
 def verify_sums_as_decode(target):

@@ -49,6 +49,8 @@ class Decoder:
             for half in (spec.mixer(module), spec.mlp(module))
         ]
         self.sites = [each for _, *sites in self._halves for each in sites if each is not None]
+        # An adapter may set this to a call for the whole second half. It returns None for a step that it leaves alone.
+        self.mlp_with_norm: Callable[[Any, Tensor, Any], tuple[Tensor, Tensor] | None] | None = None
         self._warm = False
 
     def confirm(self) -> None:
@@ -65,7 +67,9 @@ class Decoder:
 
     def run(self, module: Any, hidden: Tensor, residual: Tensor | None, step: Any) -> tuple[Tensor, Any]:
         """The MLP's result, and the residual that the next norm adds it to."""
-        for half, into, out_of in self._halves:
+        for index, (half, into, out_of) in enumerate(self._halves):
+            if index and self.mlp_with_norm and (results := self.mlp_with_norm(module, hidden, residual)):
+                return results
             projected, residual = into(hidden, residual)
             hidden = half.core(module, step, *projected)
             if out_of is not None:

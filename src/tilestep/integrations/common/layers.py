@@ -92,3 +92,13 @@ class HeadLayer(Layer):
     """The model's own head, from which an engine samples."""
 
     hidden_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormedBlockLayer(Layer):
+    """A MoE block that we serve whole, together with the add and the norm before it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeLayer(Layer):
+    """The norms, the rotation and the cache write before a gated attention."""

@@ -9,7 +9,7 @@ from tilestep.integrations.vllm.releases import spellings
 TABLE = SymbolTable(spellings)
 _declare = TABLE.declare
 
-_EVERY = "conv slots moe gdn layer draft head step"
+_EVERY = "conv slots moe gdn layer draft router rope head step"
 _LAYERS = "vllm.model_executor.layers"
 _MODELS = "vllm.model_executor.models"
 _MOE = f"{_LAYERS}.fused_moe"
@@ -21,7 +21,7 @@ _KERNELS = "vllm.model_executor.kernels.linear"
 
 PLATFORM = _declare("vllm.platforms:current_platform", _EVERY, fields="device_type is_cpu is_cuda is_cuda_alike")
 VARIABLES = _declare("vllm.envs:environment_variables", _EVERY)
-BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer head")
+BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer rope head")
 STRICT_SCHEME = _declare("vllm.envs:VLLM_STRICT_QUANT_SCHEME", "moe layer")
 WORKER_BASE = _declare("vllm.v1.worker.worker_base:WorkerBase", _EVERY, fields="device rank vllm_config")
 WORKER_WRAPPER = _declare("vllm.v1.worker.worker_base:WorkerWrapperBase", _EVERY, methods={"init_device": "(self)"})
@@ -61,7 +61,7 @@ _declare("vllm.config:PassConfig", "layer", fields="fuse_allreduce_rms")
 
 # Custom ops, and the context of a step.
 
-FORWARD_CONTEXT = _declare("vllm.forward_context:get_forward_context", "moe gdn layer", "()")
+FORWARD_CONTEXT = _declare("vllm.forward_context:get_forward_context", "moe gdn layer rope", "()")
 _declare("vllm.forward_context:ForwardContext", "gdn", fields="attn_metadata")
 _declare("vllm.forward_context:ForwardContext", "layer", fields="no_compile_layers")
 REGISTER_OP = _declare("vllm.utils.torch_utils:direct_register_custom_op", "moe layer")
@@ -445,9 +445,9 @@ _declare(
 )
 # vLLM registers this function as a torch op of the same name.
 _declare(f"{_GDN}:qwen_gdn_attention_core_fused_norm_packed", "layer", "(mixed_qkvz, ba, core_attn_out, layer_name)")
-_declare(
+QWEN_ATTENTION = _declare(
     f"{_QWEN}:Qwen3NextAttention",
-    "layer",
+    "layer rope",
     fields="attn o_proj qkv_proj use_fused_output_gate",
     methods={"_project_qkv_gate": "(self, qkv, positions)"},
     late=True,
@@ -503,11 +503,38 @@ PLAIN_HEAD = _declare(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingM
 _declare("vllm.config:VllmConfig", "draft", fields="speculative_config")
 _declare("vllm.config:SpeculativeConfig", "draft", fields="draft_sample_method method")
 
-# The model runner and its sampler.
+# The parts that take over from a loaded worker. All else that `router` uses is declared for `moe` and `layer`, without
+# which it serves nothing.
 
 _GPU = "vllm.v1.worker.gpu"
+_declare("vllm.v1.worker.gpu_worker:Worker", "router rope head step", fields="model_runner", late=True)
+_declare("vllm.platforms:current_platform", "router rope head", fields="is_fp8_fnuz")
+_declare(f"{_GPU}.model_runner:GPUModelRunner", "router rope", fields="get_draft_model get_model", late=True)
+_declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "router", fields="replicate_shared_expert tp_size", late=True)
+
+# Before attention.
+
+# Its module loads only beside its library. Like any class that we do not know, a renamed one is left to vLLM.
+FLASH_ATTENTION = "FlashAttentionImpl"
+_declare(
+    f"{_QWEN}:Qwen3NextAttention", "rope", fields="k_norm q_norm rotary_emb use_fused_qk_norm_rope_gate", late=True
+)
+_declare(
+    f"{_LAYERS}.attention:Attention",
+    "rope",
+    fields="attn_type head_size impl kv_cache kv_cache_dtype kv_sharing_target_layer_name layer_name num_heads "
+    "num_kv_heads",
+    methods={"forward": "(self, query, key, value, output_shape=None, output_dtype=None)"},
+)
+_declare(f"{_LAYERS}.layernorm:GemmaRMSNorm", "rope", fields="variance_epsilon weight")
+_declare(f"{_LAYERS}.rotary_embedding:MRotaryEmbedding", "rope", fields="cos_sin_cache mrope_section")
+_declare("vllm.forward_context:ForwardContext", "rope", fields="slot_mapping")
+_declare("vllm.config:VllmConfig", "rope", fields="parallel_config")
+_declare("vllm.config:ParallelConfig", "rope", fields="decode_context_parallel_size prefill_context_parallel_size")
+
+# The model runner and its sampler.
+
 _SAMPLING = "head step"
-_declare("vllm.v1.worker.gpu_worker:Worker", _SAMPLING, fields="model_runner", late=True)
 MODEL_RUNNER = _declare(
     f"{_GPU}.model_runner:GPUModelRunner",
     _SAMPLING,
@@ -565,7 +592,6 @@ _declare(
 _declare(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", "head", fields="org_vocab_size tp_size")
 _declare("vllm.config:ModelConfig", "head", fields="dtype enable_sleep_mode")
 _declare("vllm.config:SpeculativeConfig", "head", fields="rejection_sample_method")
-_declare("vllm.platforms:current_platform", "head", fields="is_fp8_fnuz")
 
 # Steady steps.
 

@@ -201,6 +201,6 @@ def test_every_attribute_that_an_adapter_uses_is_declared_or_is_not_vllms():
     known |= {"actorder", "strategy", "type"}
     # Each drafter has its own class, and `obstacles.py` looks for these in it.
     known |= {"lm_head", "logits_processor"}
-    known |= {"load_weights"}  # Every model's class has its own.
+    known |= {"load_weights", "do_kv_cache_update"}  # Each model, and each attention back end, has its own.
     used = {(file.name, name) for file in ADAPTERS for name in attributes_used_in(file)}
     assert sorted(pair for pair in used if pair[1] not in known and "tilestep" not in pair[1]) == []

@@ -29,7 +29,7 @@ SCRIPT = [
     (60, 8, 5, {**DRAWN, "top_k": 5, "top_p": 0.9}),
     *((72, 3 + index, 6 + 3 * index, {**DRAWN, "seed": index}) for index in range(3)),  # A graph pads three.
     (88, 5, 6, {**DRAWN, "top_p": 0.5}),
-    (96, 5, 6, {"logit_bias": {7: 3.0}}),
+    (96, 5, 6, {"allowed_token_ids": [7, 8, 9]}),
 ]
 if ON_GPU:  # Whatever the blocks' size, these decode through several.
     SCRIPT += [(104, 700, 900, {}), (500, 30, 700, DRAWN)]

@@ -34,14 +34,17 @@ class VllmBlock:
 
     def run(self, runner: Any, x: Tensor, **options: Any) -> Tensor:
         """This rank's share of the block's result."""
+        experts = runner.routed_experts.quant_method._tilestep.experts
+        return experts.run_block(x, padding_mask=self._padding_mask(len(x)), **self.operands(runner), **options)
+
+    def operands(self, runner: Any) -> dict[str, Any]:
+        """The keywords of `moe_block` that hold the layer's tensors, as they lie now."""
         if runner.router.capture_fn is not None or runner.router._routing_replay_out is not None:
             raise Unsupported("the routed experts are being recorded")
         layer, routed = runner.routed_experts, runner.routed_experts.quant_method._tilestep
         shared, gate = self.shared.of(runner.shared_experts._layer) if self.shared else (None, None)
-        return routed.experts.run_block(
-            x, padding_mask=self._padding_mask(len(x)), router=self.router.of(runner), weights=routed.weights(layer),
-            expert_map=layer.expert_map, shared=shared, shared_gate=gate, **options,
-        )  # fmt: skip
+        tensors = {"router": self.router.of(runner), "weights": routed.weights(layer), "expert_map": layer.expert_map}
+        return {**tensors, "shared": shared, "shared_gate": gate}
 
 
 def give_back(runner: Any) -> None:
