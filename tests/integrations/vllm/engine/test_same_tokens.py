@@ -60,7 +60,7 @@ class Run(NamedTuple):
 
 
 STEPS = [Run("step"), Run("step", ring=True)]
-HEADS = [Run("head"), *[Run("head,step"), Run("head", drafts=True)] * ON_GPU]  # A tape cannot follow our PyTorch code.
+HEADS = [Run("head"), Run("head,step"), Run("head", drafts=True)]
 STALE = Run("step", fault="stale")
 
 

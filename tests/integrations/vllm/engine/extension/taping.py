@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
 from vllm.v1.sample.ops import topk_topp_sampler
 
+from tilestep import screened_logits
+from tilestep.integrations.common import head
 from tilestep.integrations.common.graphs import Captured
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.step import obstacles, replays, steady
@@ -73,6 +75,8 @@ if not torch.cuda.is_available():
     symbols.EMBEDDING.get()._cpu_skip_gemm_dispatch = True  # The `head` part reads the weight as a GPU holds it.
     # The older build of vLLM's CPU operators has no top-k.
     topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+    if "step" in os.environ["TILESTEP_VLLM"]:  # Our PyTorch code branches on values, which a tape cannot follow.
+        head.screened_logits = lambda *arguments, backend: screened_logits(*arguments, backend="triton")
     steady.SteadySteps.sample = sample_from_one_buffer
 if os.environ.get("TAPE_FAULT") == "stale":
     replays.HostBuffers.addresses = lambda self: ()
