@@ -602,7 +602,7 @@ REPLAYABLE_BUILDERS = ("FlashAttentionMetadataBuilder", "GDNAttentionMetadataBui
 _declare(
     f"{_GPU}.model_runner:GPUModelRunner",
     "step",
-    fields=f"attn_groups block_tables input_buffers kv_cache_config max_model_len req_states {RUNNER_RESETS}",
+    fields=f"{RUNNER_RESETS} attn_groups block_tables input_buffers kv_cache_config max_model_len req_states",
     methods={
         "prepare_inputs": "(self, scheduler_output, batch_req_state, batch_desc, num_active_loras)",
         "prepare_attn": "(self, input_batch)",
@@ -655,7 +655,7 @@ HYBRID_STATE = _declare(
 )
 _declare(f"{_GPU}.sample.output:SamplerOutput", "step", fields="num_rejected num_sampled sampled_token_ids", late=True)
 _declare(f"{_GPU}.cudagraph_utils:BatchExecutionDescriptor", "step", fields="cg_mode", late=True)
-FULL_GRAPH = _declare("vllm.config:CUDAGraphMode.FULL", "step")
+FULL_GRAPH = _declare("vllm.config.compilation:CUDAGraphMode.FULL", "step")
 _declare("vllm.config:CUDAGraphMode", "step", methods={"has_full_cudagraphs": "(self)"})
 _declare("vllm.config:CompilationConfig", "step", fields="cudagraph_mode")
 _declare("vllm.v1.core.sched.output:SchedulerOutput", "step", fields="has_structured_output_requests")

@@ -145,9 +145,9 @@ def screen_rescore(
     bounds = tl.load(radii_ptr + rows, rows < ROWS, 0.0) * length
     floor = tl.load(floors_ptr + token)
     highest = rough + bounds + ROUNDING * (tl.abs(rough) + bounds + tl.abs(floor) + TINY)
+    listed = (rows < ROWS) & ~(highest < floor)
     # A token of zeros, or one with a NaN, already has its logits.
-    listed = (rows < ROWS) & ~(highest < floor) & (length > 0)
-    masks = tl.sum(listed.to(tl.int32) << within[None, :], 1)
+    masks = tl.where(length > 0, tl.sum(listed.to(tl.int32) << within[None, :], 1), 0)
     # One minimum finds the next run that has any row in doubt, and in its low bits those rows.
     none: tl.constexpr = RUNS * 2**16
     entries = tl.where(masks != 0, runs << _RUN | masks, none)

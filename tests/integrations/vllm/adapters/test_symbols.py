@@ -9,11 +9,13 @@ import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
 from weakref import WeakSet
 
+import numpy as np
 import pytest
 import torch
 from adapters.switching import as_on, take_out
@@ -183,7 +185,7 @@ def names_defined_in(files):
 def attributes_used_in(file):
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Attribute) and not re.match(
-            r"(torch|os|logging|math|importlib|time)\b", ast.unparse(node)
+            r"(torch|np|os|logging|math|importlib|time)\b", ast.unparse(node)
         ):
             yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
@@ -193,6 +195,7 @@ def attributes_used_in(file):
 def test_every_attribute_that_an_adapter_uses_is_declared_or_is_not_vllms():
     """It goes by the word alone, so it misses a name of vLLM's that we or torch also have."""
     python = [torch.Tensor, torch.nn.Module, logging.Logger, Counter, WeakSet, ExitStack, inspect.Parameter, Progress]
+    python += [partial, np.ndarray]
     python += [value for value in vars(builtins).values() if inspect.isclass(value)]
     known = {name for kind in python for name in dir(kind)} | set(names_defined_in(SOURCE.rglob("*.py")))
     known |= {"_make", "_replace", "__annotations__", *map(last_word, symbols.TABLE)}
