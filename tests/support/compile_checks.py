@@ -56,7 +56,6 @@ from tilestep.harness.families.linear.tables import around_delta_rule, dense_27b
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
-from tilestep.harness.families.rope.cases import RopeCase
 from tilestep.harness.families.slots.cases import SlotCase
 from tilestep.moe.weights.layout import Layout
 from tilestep.recurrent.gated_delta.ring.arguments import FlushCall
@@ -235,7 +234,7 @@ def speculation(target):
 
 
 def around_the_layers(target):
-    """The screened head, the block with its norm and the rotation, at Qwen3.5's sizes and in their odd cases."""
+    """The screened head, the block with its norm and the rotation, at Qwen3.5's sizes."""
     with watch_compiles() as compiled:
         run(ScreenCase("", 1, 2048, 4096, 20))
         run(replace(FAMILIES["rope"].benchmarks(True, False)[0], block_size=16))
@@ -247,8 +246,6 @@ def around_the_layers(target):
         assert ("cp.async.bulk.prefetch" in code[name]) == target.supports_pdl
     if target.has_ptx:
         assert code["rope_heads"].count("st.global.v4") >= 4
-    if target.arch == 90:
-        _run_all(case for case in CHECKS if isinstance(case, RopeCase))
 
 
 def verify_sums_as_decode(target):

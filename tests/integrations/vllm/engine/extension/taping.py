@@ -15,6 +15,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from tilestep import screened_logits
 from tilestep.integrations.common import head
 from tilestep.integrations.common.graphs import Captured
+from tilestep.integrations.common.patches import rebind
 from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.step import obstacles, replays, steady
 
@@ -69,12 +70,16 @@ def sample_from_one_buffer(steps, runner, stock, hidden, *rest, sample=steady.St
     return sample(steps, runner, stock, buffer[: len(hidden)].copy_(hidden), *rest)
 
 
+def top_k_in_pytorch(logits, k, p, **hints):
+    """The interpreter cannot run vLLM's kernel, and the older build of its CPU operators has none."""
+    return logits if k is None and p is None else topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
+
+
 if not torch.cuda.is_available():
     GridExecutor.__call__, replays.Capturer = launch_and_tape, Taper
     steady.has_full_graph, obstacles.without_graphs = (lambda graph: True), (lambda runner: None)
     symbols.EMBEDDING.get()._cpu_skip_gemm_dispatch = True  # The `head` part reads the weight as a GPU holds it.
-    # The older build of vLLM's CPU operators has no top-k.
-    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+    rebind(topk_topp_sampler.apply_top_k_top_p, top_k_in_pytorch)
     if "step" in os.environ["TILESTEP_VLLM"]:  # Our PyTorch code branches on values, which a tape cannot follow.
         head.screened_logits = lambda *arguments, backend: screened_logits(*arguments, backend="triton")
     steady.SteadySteps.sample = sample_from_one_buffer
