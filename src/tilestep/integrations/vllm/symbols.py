@@ -611,7 +611,6 @@ _declare(
     },
     late=True,
 )
-_declare("vllm.v1.worker.gpu_worker:Worker", "step", fields="wake_up", late=True)
 _HOST_VIEW = "idx_mapping_np num_computed_prefill_tokens_np prefill_len_np req_ids"
 _declare(f"{_GPU}.model_runner:BatchReqState", "step", fields=f"has_prefill num_tokens {_HOST_VIEW}", late=True)
 _declare(

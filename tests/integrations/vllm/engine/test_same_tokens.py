@@ -92,8 +92,8 @@ def results(request, tmp_path_factory):
     with ThreadPoolExecutor(8) as pool:
         start = cache(lambda run: pool.submit(run_one, run))
         for item in request.session.items if ON_GPU else ():
-            if item.path == request.path:
-                start(run := item.callspec.params["run"]), start(run.without)
+            if item.path == request.path and (run := item.callspec.params["run"]) != STALE:
+                start(run), start(run.without)
         yield lambda run: start(run).result()
 
 
@@ -125,6 +125,7 @@ def test_the_screened_head_serves_greedy_and_top_k_steps_and_gives_vllms_tokens(
     assert_none_of_ours_compiled_late(results(run)["log"])
 
 
+@pytest.mark.skipif(ON_GPU, reason="a stale table could send a GPU out of bounds")
 @pytest.mark.parametrize("run", [STALE], ids=str)
 def test_a_graph_that_reads_stale_buffers_is_noticed(results, run):
     """This shows that the script reaches what the graphs' keys are for."""

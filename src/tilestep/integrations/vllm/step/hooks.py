@@ -27,7 +27,6 @@ def take_over(worker: Any, settings: Settings) -> None:
         runner._tilestep_steps = runner.model_state._tilestep_steps = SteadySteps(runner.device, settings.self_check)
         runner.__class__ = _runner_class(runner.__class__)
         runner.model_state.__class__ = _state_class(runner.model_state.__class__)
-        worker.__class__ = _worker_class(worker.__class__)
 
     tally.attempt(RUNNERS, take, logging.INFO)
 
@@ -51,12 +50,12 @@ def _unless_prepared(stock: Any, name: str, field: str | None) -> Any:
 
 
 def _forgetting(stock: Any, name: str) -> Any:
-    """A method of the runner or of its worker, after which our graphs may hold stale addresses."""
+    """A method of the runner, after which our graphs may hold stale addresses."""
     own = getattr(stock, name)
 
     @wraps(own)
     def method(self: Any, *given: Any, **named: Any) -> Any:
-        getattr(self, "model_runner", self)._tilestep_steps.forget_graphs()
+        self._tilestep_steps.forget_graphs()
         return own(self, *given, **named)
 
     return method
@@ -87,9 +86,3 @@ def _runner_class(stock: Any) -> type:
 def _state_class(stock: Any) -> type:
     results = {"preprocess_state": None, "prepare_attn": "metadata", "prepare_inputs": "model_inputs"}
     return same_name_subclass(stock, {name: _unless_prepared(stock, name, field) for name, field in results.items()})
-
-
-@cache
-def _worker_class(stock: Any) -> type:
-    """On waking, vLLM makes its tables of addresses anew."""
-    return same_name_subclass(stock, {"wake_up": _forgetting(stock, "wake_up")})
