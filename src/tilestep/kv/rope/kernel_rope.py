@@ -48,7 +48,7 @@ def _turn_and_copy(
 ) -> None:
     """Normalise and turn the head at the first of `sources`, and copy the one at the second as it is."""
     dtype: tl.constexpr = targets[0].dtype.element_ty
-    (cos, sin), columns = angles, tl.arange(0, norm.BLOCK)[None, :]
+    cos, sin, columns = angles[0], angles[1], tl.arange(0, norm.BLOCK)[None, :]
     pairs, inside = tl.arange(0, cos.shape[1])[None, :], columns < norm.SIZE
     whole, factors = _load_piece(norm, sources[0], columns, inside)
     low, low_factors = _load_piece(norm, sources[0], pairs, pairs < PAIRS)
