@@ -90,3 +90,25 @@ class CopiedLayer(Layer):
     """A 4-bit linear layer that the engine lays out for its own kernel, so that we need a second copy of it."""
 
     in_dense_model: bool  # The copies are then as large as the model, and otherwise a few percent of it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLayer(Layer):
+    """What an engine launches before and after its model in a decode step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadLayer(Layer):
+    """The model's own head, from which an engine samples."""
+
+    hidden_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormedBlockLayer(Layer):
+    """A MoE block that we serve whole, together with the add and the norm before it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeLayer(Layer):
+    """The norms, the rotation and the cache write before a gated attention."""

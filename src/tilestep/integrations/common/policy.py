@@ -20,8 +20,11 @@ from tilestep.integrations.common.layers import (
     DraftHeadLayer,
     ExchangeLayer,
     ExpertsLayer,
+    HeadLayer,
     Layer,
     MixerLayer,
+    NormedBlockLayer,
+    RopeLayer,
 )
 from tilestep.integrations.common.timings import Timings
 from tilestep.linear.shortlist.head import check_hidden_size
@@ -30,6 +33,11 @@ from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
+# `all` leaves these parts of the vLLM plugin out, so each is on only by its name. Take one out once it is measured.
+UNMEASURED_PARTS: tuple[str, ...] = ("router", "rope", "head", "step")
+MAX_SCREENED_TOKENS = 32  # A larger batch would read our copy of the head twice.
+MAX_REPLAYED_REQUESTS = 64  # Each batch size has graphs of its own, and a larger step hides the host's time.
+MAX_REPLAYED_SAMPLES = 8  # The logits of such a graph take memory that the engine has not profiled.
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
 MAX_COPIED_TOKENS = 16  # Our 4-bit projections have their long steps only up to here.
 # With fewer value heads, a step with more tokens of prompts leaves cores idle, and the engine's delta rule is faster.
@@ -138,6 +146,13 @@ class Policy:
                 self._check_mixer(layer)
             case DraftHeadLayer():
                 self._check_draft_head(layer, tokens)
+            case HeadLayer():
+                self._check_head(layer, tokens)
+            case NormedBlockLayer():
+                self._require_gain("block with its norm", self._is_hopper)
+            case RopeLayer():
+                _keep_promise(self.batch_invariant, "our rotation rounds differently in other batch sizes")
+                self._require_gain("rotation", self._is_hopper)
             case ConvLayer():
                 _keep_promise(self.batch_invariant, "our conv may round differently in other batches")
             case ExchangeLayer() if layer.graph_tokens > MAX_CAPACITY:
@@ -226,6 +241,13 @@ class Policy:
         if tokens > MAX_DRAFTED_TOKENS:
             raise Unsupported(f"the step has over {MAX_DRAFTED_TOKENS} tokens")
         self._require_gain("draft head", self._is_hopper and not layer.has_4_bit_copy)
+
+    def _check_head(self, layer: HeadLayer, tokens: int) -> None:
+        check_hidden_size(layer.hidden_size)
+        _keep_promise(self.batch_invariant, "our head would serve only some batches")
+        if tokens > MAX_SCREENED_TOKENS:
+            raise Unsupported(f"the step has over {MAX_SCREENED_TOKENS} tokens")
+        self._require_gain("head", self._is_hopper)
 
     @property
     def _is_hopper(self) -> bool:
