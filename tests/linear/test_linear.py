@@ -108,7 +108,6 @@ def test_packed_weights_that_differ_only_in_their_inputs_share_no_plan(off_ascen
         norm_linear(fits["x"], longer["projections"], backend=off_ascend.backend)
 
 
-@pytest.mark.xfail(torch.__version__ < "2.8", reason="while torch 2.7 traces, every zip is strict")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_packed_and_plain_projections_run_together_under_torch_compile(off_ascend, dynamic):
     torch.compiler.reset()

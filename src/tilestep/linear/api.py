@@ -47,7 +47,7 @@ def norm_linear(
         raise UnsupportedType(f"out must be a list with a tensor for each projection, got {type(out).__name__}")
     if out is not None and len(out) != len(each):
         raise Unsupported(f"out has {len(out)} entries; expected one for each of the {len(each)} projections")
-    given: Any = {"residual_out": residual_out, **dict(zip(OUTPUTS, out or (), strict=False))}
+    given: Any = {"residual_out": residual_out, **dict(zip(OUTPUTS[: len(out or ())], out or (), strict=True))}
     total, *outputs = _operator(LinearCall(
         x=x, projections=Projections(each), norm_weight=norm_weight, residual=residual, eps=eps, gemma=gemma,
         swiglu=swiglu, static_weights=static_weights, backend=backend, **given,
