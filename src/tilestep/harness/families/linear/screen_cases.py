@@ -33,7 +33,9 @@ class ScreenCase(Case):
         x = random.normal(self.tokens, self.hidden)
         if self.rivals:
             rows = random.integers(0, self.vocabulary, self.tokens, self.rivals, dtype=torch.int64)
-            logits = self.hidden**0.5 * (1 + random.uniform(self.tokens, self.rivals, 1) / 10000)
+            # They lie far enough apart for sums in fp32 to order them.
+            places = random.uniform(self.tokens, self.rivals, 1).argsort(1)
+            logits = self.hidden**0.5 * (1 + places / 30000)
             x = (torch.linalg.pinv(weight[rows].float()) @ logits)[..., 0]
         head = ScreenedHead.quantize(weight)._asdict()
         return {"x": x.to(self.dtype), **head, "top_k": self.top_k, "backend": backend}
