@@ -1,1 +1,0 @@
-"""What lies between a gated attention layer's projection and its attention."""

@@ -1,1 +1,0 @@
-"""A model's head from half of its bytes, with its largest logits exact."""

@@ -1,1 +1,0 @@
-"""A MoE block together with the residual add and the norm before it."""
