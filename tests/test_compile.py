@@ -15,6 +15,7 @@ CHECKS = [
         ("sm_80", "sm_90", "sm_100", "gfx942"),
     ),
     *product(("int4_projections", "nvfp4_projections"), ("sm_80", "sm_90")),
+    *product(("around_the_layers",), ("sm_80", "sm_90", "sm_100", "gfx942")),
     ("old_card", "sm_75"),
     *(
         (check, "sm_90")
@@ -29,6 +30,7 @@ CHECKS = [
             "ascend_kernels",
             "every_dtype_triple",
             "wide_accesses",
+            "long_rows",
             "linear_scratch",
             "system_scope",
             "fused_fp8",

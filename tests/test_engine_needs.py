@@ -56,8 +56,6 @@ def compile_whole(where):
 @pytest.mark.parametrize("case", FUNCTIONS, ids=lambda case: case.label)
 def test_it_runs_under_torch_compile(where, compile_whole, case):
     skip_unless_served(case, where)
-    if case.label == "norm_linear" and torch.__version__ < "2.8":
-        pytest.xfail("while torch 2.7 traces, every zip is strict")
     compiled = compile_whole(lambda arguments: case.run(arguments))
     for variant in (case, resized(case)):
         arguments = variant.arguments(where.device, where.backend)

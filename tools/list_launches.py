@@ -34,6 +34,7 @@ from tilestep.harness.cases import Case, Random
 from tilestep.harness.explain.cards import CARDS
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.block.cases import BlockCase
+from tilestep.harness.families.block.normed_cases import NormedCase
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL, ParallelCase
 from tilestep.moe.router.router import Router
@@ -112,6 +113,7 @@ def run_one_rank(case: ParallelCase, method: CommMethod, backend: str) -> None:
 def swept_layers() -> Iterator[tuple[str, MoeCase]]:
     """Yield each benchmarked MoE layer in every format and size class, with each kind of shared expert."""
     benchmarks = [case for family in ("moe", "block") for case in FAMILIES[family].benchmarks(True, False)]
+    benchmarks = [case for case in benchmarks if not isinstance(case, NormedCase)]
     layers = {(case.family, case.hidden, case.intermediate, case.experts, case.top_k): case for case in benchmarks}
     formats = [*((name, torch.bfloat16) for name in FORMATS), ("float", torch.float32)]
     for (sizes, layer), (format, dtype) in product(layers.items(), formats):
@@ -130,6 +132,8 @@ def cases(target: Target) -> Iterator[tuple[str, Callable[[str], None]]]:
         yield from ((f"check {name}: {case.label}", partial(run_check, case)) for case in family.checks)
         for case in (*family.benchmarks(True, False), *family.changing):
             if target.ascend and getattr(case, "method", None) is CommMethod.FUSED_MC2:
+                continue
+            if isinstance(case, NormedCase):  # Its arguments are drawn by routing through real weights.
                 continue
             yield f"bench {name}: {case.label}", partial(run_benchmark, case)
     for case in PARALLEL:

@@ -24,6 +24,7 @@ from tilestep.formats.matmul.moe_tiles import MatvecLimits
 from tilestep.harness.cases import Case
 from tilestep.harness.families import FAMILIES
 from tilestep.harness.families.base import grid
+from tilestep.harness.families.block.normed_cases import NormedCase
 from tilestep.harness.families.delta import tables as delta
 from tilestep.harness.families.linear.head_cases import HeadCase
 from tilestep.harness.families.linear.tables import around_delta_rule
@@ -58,7 +59,7 @@ def blocks() -> Iterator[Variant]:
     for case in FAMILIES["block"].benchmarks(True, False):
         is_small_fp8 = (case.format, case.hidden) == ("fp8_block", 2048)
         others = {4: [matvec, plain_tiles] * is_small_fp8, 16: [fused]}.get(case.tokens)
-        if others:
+        if others and not isinstance(case, NormedCase):
             yield from (Variant(case, MOE, {}, patch) for patch in (None, *others))
     for count, each in ((1, 2), (1, 4), (2, 4), (4, 4)):
         case = MoeCase(f"experts, {count} x {each}", count * each, 2048, 512, 256, 8, format="fp8_block", run_of=each)

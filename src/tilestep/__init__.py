@@ -8,12 +8,16 @@ from tilestep._runtime.tuned import load_tuned
 from tilestep._warmup import warmup
 from tilestep.kv.api import compute_slot_mapping
 from tilestep.kv.block_tables import BlockTables
+from tilestep.kv.rope.api import qk_norm_rope
 from tilestep.linear.api import add_rms_norm, norm_linear
 from tilestep.linear.projection import Projection
+from tilestep.linear.screen.api import screened_logits
+from tilestep.linear.screen.head import ScreenedHead
 from tilestep.linear.shortlist.api import shortlist_logits
 from tilestep.linear.shortlist.head import ShortlistHead
 from tilestep.moe.api import fused_moe
 from tilestep.moe.block.api import moe_block
+from tilestep.moe.normed.api import norm_moe_block
 from tilestep.moe.parallel.layer import ExpertParallelMoE
 from tilestep.moe.parallel.operator import dispatch_gmm_combine_decode
 from tilestep.moe.parallel.selector import CommChoice, CommMethod, select_comm_method
@@ -44,6 +48,7 @@ __all__ = [
     "Projection",
     "RankTimeout",
     "Router",
+    "ScreenedHead",
     "ShortlistHead",
     "StateRing",
     "Unsupported",
@@ -63,7 +68,10 @@ __all__ = [
     "load_tuned",
     "moe_block",
     "norm_linear",
+    "norm_moe_block",
+    "qk_norm_rope",
     "route",
+    "screened_logits",
     "select_comm_method",
     "shortlist_logits",
     "warmup",

@@ -18,12 +18,15 @@ from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import Bundle, forget_plans
 from tilestep._runtime.target import kernel_target
 from tilestep.harness.families.block.cases import BlockCase, RouteCase, Routing
+from tilestep.harness.families.block.normed_cases import NormedCase
 from tilestep.harness.families.conv import cases as conv
 from tilestep.harness.families.delta import cases as delta
 from tilestep.harness.families.delta.ring_cases import RING_POOLS, RingAcceptCase, RingCase, RingFlushCase
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.head_cases import HeadCase
+from tilestep.harness.families.linear.screen_cases import ScreenCase
 from tilestep.harness.families.moe.cases import MoeCase, OneRankCase
+from tilestep.harness.families.rope.cases import RopeCase
 from tilestep.harness.families.slots.cases import OneTableCase
 from tilestep.linear.projection import Projections
 
@@ -59,6 +62,9 @@ CASES = [
     RingAcceptCase("gated_delta_ring_accept", [3, 2], held=[15, 4], accepted=[3, 2], **_DELTA),
     RingFlushCase("gated_delta_ring_flush", [1, 1], held=[15, 4], **_DELTA),
     HeadCase("shortlist_logits", 3, 256, 1000),
+    ScreenCase("screened_logits", 3, 256, 1000, 2, torch.float32),
+    NormedCase("norm_moe_block", 1, 256, 128, 4, 2, **_LAYER),
+    RopeCase("qk_norm_rope", 3, 2, 1, 64, 8, (3, 3, 2)),
     conv.PrefillCase("causal_conv1d_fn", [40, 3], 64),
     conv.UpdateCase("causal_conv1d_update, 1 token", [1], 64),
     conv.UpdateCase("causal_conv1d_update, drafts", [3, 2], 64, form="packed", accepted=[2, 3], spare_columns=2),
@@ -70,7 +76,7 @@ DESTINATIONS = ("counts", "out")  # A call must write these after the kernel bef
 
 def with_every_index(case, arguments):
     """Masks, maps and counts that change no result, for the operators that take them."""
-    if isinstance(case, OneRankCase) or not isinstance(case, MoeCase | RouteCase):
+    if isinstance(case, OneRankCase | NormedCase) or not isinstance(case, MoeCase | RouteCase):
         return arguments
     device = arguments["x"].device
     more = {"active_mask": torch.ones(case.tokens, dtype=torch.bool, device=device)}
@@ -109,7 +115,7 @@ class Trials:
         if name is not None:
             self.operands[name].zero_()
             write(self.operands[name], self.fresh[name])
-        pools = [self.arguments.get(name) for name in ("conv_state", "conv_states", "states")]
+        pools = [self.arguments.get(name) for name in ("conv_state", "conv_states", "states", "kv_cache")]
         results = [result for result in tree_leaves([self.case.run(self.arguments), pools]) if result is not None]
         parts = [result.contiguous().view(-1).view(torch.uint8) for result in results]
         return torch.cat([*parts, *self.operands.values()])

@@ -412,7 +412,7 @@ def test_a_wrong_result_gets_no_total(tmp_path, monkeypatch, one_call_each):
         ("--model granite --prompt-tokens 99999999 --device cpu", "expected up to"),
         ("--model granite --format int3", "--format is 'int3'"),
         ("--model granite --format fp8 --float", "--float does not go with"),
-        ("--model granit", "or one of qwen3.5-35b, qwen3-next"),
+        ("--model granit", "or one of qwen3.5-35b, qwen3.5-27b"),
         ("--model some/config.json", "no such file or folder"),
         ("--model .", "cannot read config.json"),
     ],

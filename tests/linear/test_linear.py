@@ -14,7 +14,7 @@ from tilestep import BackendError, ExpertWeights, Projection, add_rms_norm, norm
 from tilestep.formats import FORMATS
 from tilestep.harness.families.delta.tables import QWEN
 from tilestep.harness.families.linear.cases import LinearCase
-from tilestep.harness.families.linear.tables import around_delta_rule
+from tilestep.harness.families.linear.tables import around_delta_rule, dense_27b
 
 MIXED = LinearCase("", 3, 256, [(136, "fp8_block"), (8, "float")])
 FOUR_BITS = ["int4", "int4 16 1", "int4 -1 0", "mxfp4", "nvfp4"]
@@ -32,6 +32,21 @@ def test_it_equals_pytorchs_norm_and_linear(off_ascend, tokens, gemma):
     torch.testing.assert_close(add_rms_norm(x, scale, **options), (normed, x + residual))
     (got,), total = norm_linear(x, [Projection(weight / 10, bias=bias)], scale, **options)
     torch.testing.assert_close((got, total), (F.linear(normed, weight / 10, bias), x + residual))
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_swiglu_equals_pytorchs_mlp(off_ascend, tokens):
+    torch.manual_seed(0)
+    x, weight = torch.randn(tokens, 2 * 1100, device=off_ascend.device), torch.randn(24, 1100, device=off_ascend.device)
+    (got,), total = norm_linear(x, [Projection(weight / 33)], swiglu=True, backend=off_ascend.backend)
+    torch.testing.assert_close(got, F.linear(F.silu(x[:, :1100]) * x[:, 1100:], weight / 33))
+    assert total is x
+
+
+@pytest.mark.parametrize(("columns", "message"), [(65, "a gate half and an up half"), (64, "32, as each half of x")])
+def test_swiglu_needs_two_halves_that_fit_the_projection(columns, message):
+    with pytest.raises(ValueError, match=message):
+        norm_linear(half(2, columns), [Projection(half(8, 64))], swiglu=True)
 
 
 @st.composite
@@ -93,7 +108,6 @@ def test_packed_weights_that_differ_only_in_their_inputs_share_no_plan(off_ascen
         norm_linear(fits["x"], longer["projections"], backend=off_ascend.backend)
 
 
-@pytest.mark.xfail(torch.__version__ < "2.8", reason="while torch 2.7 traces, every zip is strict")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_packed_and_plain_projections_run_together_under_torch_compile(off_ascend, dynamic):
     torch.compiler.reset()
@@ -143,7 +157,9 @@ def test_the_norm_spreads_a_nan_over_its_own_token(off_ascend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 8, 64])
 def test_a_graph_replays_with_new_tokens_and_the_same_bits_every_time(gpu, tokens):
-    for case in around_delta_rule(2048, QWEN, "fp8_block", tokens):
+    """The last two cases add their splits' sums within clusters."""
+    split = [dense_27b(format, tokens)[-1] for format in ("fp8_block", "int4")]
+    for case in (*around_delta_rule(2048, QWEN, "fp8_block", tokens), *split):
         given = case.arguments(gpu.device)
         graph, result = captured(lambda case=case, given=given: case.run(given))
         given["x"].copy_(case.arguments(gpu.device, seed=1)["x"])
@@ -175,6 +191,8 @@ def half(*shape):
         ({"out": [half(3, 136)]}, ValueError, "out has 1 entries; expected one for each of the 2 projections"),
         ({"out": [half(3, 136), half(3, 9)]}, ValueError, r"out\[1\] has shape \[3, 9\]; expected \[3, 8\]"),
         ({"eps": 0}, ValueError, "eps is 0; expected a finite number above 0"),
+        ({"swiglu": True}, ValueError, "swiglu is set, and so is residual or norm_weight"),
+        ({"swiglu": "yes"}, TypeError, "swiglu must be True or False"),
         ({"gemma": "yes"}, TypeError, "gemma must be True or False"),
         ({"backend": "ascend"}, BackendError, "ascend"),
     ],

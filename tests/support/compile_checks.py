@@ -43,13 +43,15 @@ from tilestep._runtime.target import UNIFIED_BUFFER, Target, assume
 from tilestep.formats import FORMATS, format_of
 from tilestep.harness.cases import Random
 from tilestep.harness.explain.cards import CARDS
-from tilestep.harness.families import CHECKS
+from tilestep.harness.families import CHECKS, FAMILIES
 from tilestep.harness.families.block.cases import BlockCase, RouteCase
+from tilestep.harness.families.block.tables import normed_blocks
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
 from tilestep.harness.families.conv.tables import prefill, update
 from tilestep.harness.families.delta import tables as delta
 from tilestep.harness.families.delta.ring_cases import RingAcceptCase, RingCase, with_ring
 from tilestep.harness.families.linear.head_cases import HeadCase
+from tilestep.harness.families.linear.screen_cases import ScreenCase
 from tilestep.harness.families.linear.tables import around_delta_rule, dense_27b
 from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL
@@ -165,11 +167,15 @@ def projections(target):
 
 
 def spilled_bytes(binary):
+    return resource(binary, "STACK")
+
+
+def resource(binary, name):
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    return int(re.search(rf"{name}:(\d+)", usage)[1])
 
 
 def dense_projections(format, target):
@@ -180,7 +186,7 @@ def dense_projections(format, target):
             weights.append(Projection.quantize(empty(outputs, case.hidden, dtype=case.dtype), name))
         with watch_compiles() as compiled:
             case.run({"x": x, "projections": weights, "backend": "triton"})
-        matmuls = [binary for binary in compiled if binary.name == "linear_matmul"]
+        matmuls = [binary for binary in compiled if binary.name in ("linear_matmul", "linear_matmul_cluster")]
         assert len(matmuls) == 3, case.label
         for binary in matmuls:
             assert re.search(HOPPER_MMA[1] if target.arch == 90 else "mma", binary.asm["ptx"]), case.label
@@ -188,6 +194,20 @@ def dense_projections(format, target):
             # Only a float weight's dot may still run when the next step starts, since it is read from shared memory.
             running = re.findall(r"warp_group_dot_wait.*pendings = [1-9]", binary.asm["ttgir"])
             assert len(running) <= sum(each.format == "float" for each in weights), case.label
+
+
+def long_rows(target):
+    """Two programs of the 27B's one-token kernel share a core, so that one loads while the other multiplies."""
+    for case in dense_27b("fp8_block", 1)[:-1]:
+        x, weights = empty(1, case.hidden, dtype=case.dtype), []
+        for outputs, name in case.projections:
+            weights.append(Projection.quantize(empty(outputs, case.hidden, dtype=case.dtype), name))
+        norm = {"norm_weight": empty(case.hidden, dtype=case.dtype), "residual": x.clone()} if case.normed else {}
+        with watch_compiles() as compiled:
+            case.run({"x": x, "projections": weights, "backend": "triton", **norm})
+        (binary,) = [binary for binary in compiled if binary.name == "linear_matvec_long"]
+        assert not spilled_bytes(binary), case.label
+        assert 2 * resource(binary, "REG") * binary.metadata.num_warps * 32 <= 2**16, case.label
 
 
 int4_projections, nvfp4_projections = partial(dense_projections, "int4"), partial(dense_projections, "nvfp4")
@@ -229,6 +249,21 @@ def speculation(target):
     products = [binary for binary in compiled if binary.name in ("delta_ring_apply", "shortlist_score")]
     assert len({binary.name for binary in products}) == 2
     assert all(re.search("mma|mfma", binary.asm.get("ptx") or binary.asm["amdgcn"]) for binary in products)
+
+
+def around_the_layers(target):
+    """The screened head, the block with its norm and the rotation, at Qwen3.5's sizes."""
+    with watch_compiles() as compiled:
+        run(ScreenCase("", 1, 2048, 4096, 20))
+        run(replace(FAMILIES["rope"].benchmarks(True, False)[0], block_size=16))
+        for tokens in (1, 4):
+            run(replace(normed_blocks()[0], experts=16, tokens=tokens, next_rows=12288))
+    code = {binary.name: binary.asm.get("ptx") or binary.asm["amdgcn"] for binary in reversed(compiled)}
+    assert re.search(INT8_MMA[target.vendor], code["screen_score"])
+    for name in ("router_norm", "moe_matvec_up"):
+        assert ("cp.async.bulk.prefetch" in code[name]) == target.supports_pdl
+    if target.has_ptx:
+        assert code["rope_heads"].count("st.global.v4") >= 4
 
 
 def verify_sums_as_decode(target):

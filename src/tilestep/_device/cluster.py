@@ -28,3 +28,10 @@ def cluster_wait(SIZE: tl.constexpr, PTX: tl.constexpr) -> None:
     """Block until every program of the cluster has arrived."""
     if SIZE > 1 and PTX:
         _run("barrier.cluster.wait.aligned; // $0")
+
+
+@triton.jit
+def cluster_share_stores(SIZE: tl.constexpr, PTX: tl.constexpr) -> None:
+    """Block until every program of the cluster is here, and make all that they have stored visible to each other."""
+    if SIZE > 1 and PTX:
+        _run("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned; // $0")

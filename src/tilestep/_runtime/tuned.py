@@ -26,8 +26,8 @@ class Tiles:
                 raise ValueError(f"tile field {item.name} is {value}; expected {kind}from {low} to {high}")
 
 
-def tile_field(low: int, high: int, *, power_of_two: bool = True) -> Any:
-    return field(metadata={"limits": (low, high, power_of_two)})
+def tile_field(low: int, high: int, *, power_of_two: bool = True, default: Any = dataclasses.MISSING) -> Any:
+    return field(default=default, metadata={"limits": (low, high, power_of_two)})
 
 
 T = TypeVar("T", bound=Tiles)

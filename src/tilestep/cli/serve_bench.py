@@ -44,6 +44,9 @@ def serve_bench(
     repeats: Annotated[int | None, typer.Option(min=1, help=f"Of each load. The default is {_REPEATS}.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep this many layers of a random model.")] = None,
     format: Annotated[str | None, typer.Option(help=f"A random model's weights: {', '.join(FORMATS)}.")] = None,
+    rank_of: Annotated[
+        int | None, typer.Option(min=1, help="Keep one rank's share of a random model that this many ranks split.")
+    ] = None,
     drafts: Annotated[int | None, typer.Option(min=1, help="Let both sides speculate, with this many by MTP.")] = None,
     acceptance_length: Annotated[
         float | None, typer.Option(help="Dictate the tokens that a round gives. Random weights keep 2 drafts in 3.")
@@ -72,7 +75,7 @@ def serve_bench(
             )
         why = "does not go with --from, which starts no server"
         refuse(why, engine=engine, load=load, repeats=repeats, layers=layers, format=format, logs=logs)
-        refuse(why, side=side, together=together, drafts=drafts, same_flags=same_flags, **drafting)
+        refuse(why, side=side, together=together, drafts=drafts, same_flags=same_flags, rank_of=rank_of, **drafting)
         run = ServingRun.merged(stored)
     elif model is None or model.startswith("-"):
         raise ValueError("name a model, such as qwen3.5-35b, or a stored run with --from")
@@ -88,7 +91,7 @@ def serve_bench(
             refuse("needs both sides, so it does not go with --side", together=together, plot=plot)
         if drafts is None:
             refuse("needs --drafts", **drafting)
-        found = Model.find(model, layers, format)
+        found = Model.find(model, layers, format, rank_of)
         speculation = None if drafts is None else Speculation(drafts, acceptance_length, draft_head)
         tuned = not same_flags and torch.cuda.is_available()
         if engine is Engine.sglang:

@@ -63,8 +63,6 @@ class WeightFormat(ABC):
     # Whether its codes are floats that a GPU may multiply by unquantised activations, as it does for a few tokens.
     has_matvec: ClassVar[bool] = False
     matvec_limits: ClassVar[MatvecLimits] = MatvecLimits()
-    # A projection with few outputs splits its sums until each core has about this many programs.
-    programs_per_core: ClassVar[int] = 1
     oldest_sm: ClassVar[int] = 0  # The first NVIDIA architecture that has the instructions of its kernels.
     # The kernels of some formats fold a power of two into each scale, so a scale must be below 2 to this power.
     scale_limit_log2: ClassVar[int | None] = None

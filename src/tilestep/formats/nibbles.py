@@ -24,7 +24,6 @@ SYMMETRIC_ZERO = 8  # The int4 code that stands for 0 in a group with no zero po
 class FourBit(WeightFormat):
     code_dtypes = (torch.int32,)
     weights_per_element = 8
-    programs_per_core = 3  # A program waits for each product before it unpacks more, so others must fill that time.
 
     @property
     def max_block_k(self) -> int:

@@ -27,6 +27,7 @@ def norm_linear(
     residual: Tensor | None = None,
     eps: float = 1e-6,
     gemma: bool = False,
+    swiglu: bool = False,
     out: Sequence[Tensor] | None = None,
     residual_out: Tensor | None = None,
     static_weights: bool = False,
@@ -37,16 +38,19 @@ def norm_linear(
     Returns each projection's result, [tokens, outputs] in x's dtype, and the sum x + residual. With no `norm_weight`,
     the sum is projected as it is. It is made for the batches of a decode step, of up to about 64 tokens.
     `static_weights` covers the projections, with their scales and biases, and `norm_weight`.
+
+    With `swiglu`, x is the result of a gate and up projection, [tokens, 2 x inputs], and takes no add and no norm. The
+    SiLU of its first half times its second half is projected, after it is rounded to x's dtype.
     """
     each = listed_projections(projections)
     if out is not None and not isinstance(out, (list, tuple)):
         raise UnsupportedType(f"out must be a list with a tensor for each projection, got {type(out).__name__}")
     if out is not None and len(out) != len(each):
         raise Unsupported(f"out has {len(out)} entries; expected one for each of the {len(each)} projections")
-    given: Any = {"residual_out": residual_out, **dict(zip(OUTPUTS, out or (), strict=False))}
+    given: Any = {"residual_out": residual_out, **dict(zip(OUTPUTS[: len(out or ())], out or (), strict=True))}
     total, *outputs = _operator(LinearCall(
         x=x, projections=Projections(each), norm_weight=norm_weight, residual=residual, eps=eps, gemma=gemma,
-        static_weights=static_weights, backend=backend, **given,
+        swiglu=swiglu, static_weights=static_weights, backend=backend, **given,
     ))  # fmt: skip
     return outputs[: len(each)], x if residual is None else total
 

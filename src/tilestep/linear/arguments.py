@@ -38,6 +38,7 @@ class LinearCall(NamedTuple):
     out_2: Tensor | None = None
     out_3: Tensor | None = None
     static_weights: bool = False
+    swiglu: bool = False
 
     @property
     def outputs(self) -> tuple[Any, ...]:
@@ -63,6 +64,15 @@ def check_linear(call: LinearCall) -> None:
     check_tensor("x", x, FLOATS, ("tokens", "hidden"))
     tokens, hidden = x.shape
     check_int("the number of tokens", tokens, 0, MAX_COUNT)
+    check_flag("swiglu", call.swiglu)
+    if call.swiglu:
+        if call.residual is not None or call.norm_weight is not None:
+            raise Unsupported(
+                "swiglu is set, and so is residual or norm_weight; it takes the place of the add and the norm"
+            )
+        if hidden % 2:
+            raise Unsupported(f"x has {hidden} columns; with swiglu, expected a gate half and an up half")
+        hidden //= 2
     check_int("the hidden size", hidden, 1, MAX_INPUTS)
     check_optional("residual", call.residual, (x.dtype,), x.shape, device=x.device)
     if call.residual is None and call.residual_out is not None:
@@ -76,17 +86,18 @@ def check_linear(call: LinearCall) -> None:
     if not 0 < call.eps < math.inf:
         raise Unsupported(f"eps is {call.eps}; expected a finite number above 0")
     for index, projection in enumerate(each):
-        _check_projection(f"projections[{index}]", projection, x)
+        _check_projection(f"projections[{index}]", projection, x, hidden)
     widths = [projection.out_features for projection in each] or [hidden]
     for index, (out, width) in enumerate(zip(call.outputs, widths, strict=True)):
         check_optional(f"out[{index}]" if each else "out", out, (x.dtype,), (tokens, width), device=x.device)
 
 
-def _check_projection(name: str, projection: Projection, x: Tensor) -> None:
+def _check_projection(name: str, projection: Projection, x: Tensor, hidden: int) -> None:
     projection._check(f"{name}.")
     if projection.device != x.device:
         raise Unsupported(f"{name} is on {projection.device}; expected {x.device}, where x is")
-    if projection.in_features != x.shape[1]:
-        raise Unsupported(f"{name} has {projection.in_features} inputs; expected {x.shape[1]}, as x has")
+    if projection.in_features != hidden:
+        whose = "x" if hidden == x.shape[1] else "each half of x"
+        raise Unsupported(f"{name} has {projection.in_features} inputs; expected {hidden}, as {whose} has")
     if (dtype := projection._format.activation_dtype(projection.weight)) not in (None, x.dtype):
         raise UnsupportedType(f"{name} has dtype {dtype_name(dtype or x.dtype)}; expected x's, {dtype_name(x.dtype)}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilestep._core.intmath import floor_pow2, next_pow2
+from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
@@ -10,6 +10,9 @@ from tilestep.formats.base import WeightFormat
 
 BLOCK_TOKENS = (16, 32, 64)  # A batch takes the first that holds it, or several of the last.
 FEW_TOKENS = (4, 8, 16)
+LONG_ROW = 4096  # Longer rows than this are those of large dense models. They have tiles and kernels of their own.
+_FEW_OUTPUTS, _MANY_OUTPUTS = 2048, 8192  # Between these lie the shards of tensor parallelism.
+_MOST_PROGRAMS_PER_CORE = 3  # Splits add programs only up to this many.
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class MatvecTiles(Tiles):
 
     weight_bytes: int = tile_field(1024, 2**17)
     warps: int = tile_field(1, 16)
+    as_batch: int = tile_field(0, 1, default=0)  # Whether one token takes the kernels of a batch instead.
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,13 @@ class MatmulTiles(Tiles):
     block_k_bytes: int = tile_field(32, 1024)
     warps: int = tile_field(1, 16)
     stages: int = tile_field(1, 12, power_of_two=False)
-    splits: int = tile_field(1, 16)  # The most programs that share one sum, if the call has one projection.
+    splits: int = tile_field(1, 16)  # The most programs that share one sum. Several projections need clusters.
     # How much of the weights is brought into L2 while the kernels ahead are still running.
     prefetch_mib: int = tile_field(0, 64, power_of_two=False)
+    # Whether the splits of a tile run as a cluster and add their sums themselves, where a GPU has such clusters.
+    in_cluster: int = tile_field(0, 1, default=0)
+    # Whether a matrix with wider weights than the largest one's takes fewer rows, so that its programs end no later.
+    even_bytes: int = tile_field(0, 1, default=0)
 
 
 @dataclass(frozen=True)
@@ -55,25 +63,54 @@ class LinearShape:
 
     def matvec_tiles(self, target: Target) -> MatvecTiles:
         """Choose tiles in which a thread has 16 inputs and up to 32 registers of weights, and each core has work."""
-        warps, nbytes = min(max(next_pow2(self.inputs) // 512, 2), 16), self.outputs * self.inputs * self.bits // 8
+        warps, nbytes = min(max(matvec_head(self.inputs) // 512, 2), 16), self.outputs * self.inputs * self.bits // 8
         share = floor_pow2(max(2 * nbytes // (3 * target.cores), 1024))
         return tuned_or(MatvecTiles(min(4096 * warps, share), warps), self.key(target))
 
-    def matmul_tiles(self, target: Target, programs_per_core: int = 1) -> MatmulTiles:
-        """Choose tiles of which two programs fit a core, or three if the weights' format asks for so many.
+    def matmul_tiles(self, target: Target) -> MatmulTiles:
+        """Choose tiles of which two programs fit a core, or three with 4-bit weights.
 
         A matrix with few rows uses split-K, so that no core is idle.
         """
-        splits = min(floor_pow2(max(64 * programs_per_core * target.cores // self.outputs, 1)), 8)
-        stages = 4 if self.tokens <= 32 and programs_per_core < 3 else 3
+        is_shard = _FEW_OUTPUTS < self.outputs < _MANY_OUTPUTS
+        if target.is_large and (self.inputs > LONG_ROW or self.bits == 4 or is_shard):
+            return tuned_or(self._tiles_in_one_wave(target), self.key(target))
+        # A 4-bit program waits for each product before it unpacks more, so others must fill that time.
+        per_core = _MOST_PROGRAMS_PER_CORE if self.bits == 4 else 1
+        splits = min(floor_pow2(max(64 * per_core * target.cores // self.outputs, 1)), 8)
+        stages = 4 if self.tokens <= 32 and self.bits > 4 else 3
         if splits > 1 and self.bits == 8 and self.tokens == 32:  # A split of 1,024 inputs is then loaded all at once.
             stages = 5
         return tuned_or(MatmulTiles(64, 256, 4, stages, splits, 8), self.key(target))
 
+    def _tiles_in_one_wave(self, target: Target) -> MatmulTiles:
+        """Choose tiles whose programs all fit the cores at once, since a last, thin wave leaves the memory idle.
+
+        On 132 cores, 5,120 rows are 80 tiles of 4 splits. 34,816 rows are 544 tiles, so five must share a core.
+        """
+        tiles = ceil_div(self.outputs, 64)
+        splits = min(floor_pow2(max(min(_MOST_PROGRAMS_PER_CORE * target.cores // tiles, self.inputs // 512), 1)), 4)
+        per_core = ceil_div(tiles * splits, target.cores)
+        budget = target.shared_bytes // per_core - 2048
+        if (
+            self.bits == 4
+        ):  # Only four programs' long steps fit the registers. A byte meets four of each token's inputs.
+            step_bytes, rows = 128 if self.tokens <= 16 and per_core <= 4 else 64, 64 + 4 * self.tokens
+        else:
+            rows = 64 + self.tokens
+            step_bytes = 256 if 3 * rows * 256 <= budget else 128
+        stages = min(max(budget // (rows * step_bytes), 3), 4 if step_bytes > 64 else 6)
+        return MatmulTiles(64, step_bytes, 4, stages, splits, 8, in_cluster=1, even_bytes=1)
+
 
 def suits_matvec(inputs: int) -> bool:
-    """A row is padded to a power of two, and must fit a program's registers. At 5,120, tiles take half the time."""
-    return inputs <= 4096 or 6144 <= inputs <= 8192
+    """A program's registers must hold whole rows."""
+    return inputs <= 2 * LONG_ROW
+
+
+def matvec_head(inputs: int) -> int:
+    """How many inputs of a row one token's kernel loads in its first piece. If some are left, it loads a second."""
+    return LONG_ROW if LONG_ROW < inputs <= LONG_ROW * 3 // 2 else next_pow2(inputs)
 
 
 def block_tokens(tokens: int) -> int:

@@ -12,6 +12,9 @@ from tilestep.linear.projection import Projection
 @torch.no_grad()
 def norm_linear(call: LinearCall) -> None:
     rows = call.x
+    if call.swiglu:
+        gate, up = rows.float().chunk(2, 1)
+        rows = (F.silu(gate) * up).to(rows.dtype)
     if call.residual is not None and call.residual_out is not None:
         rows = torch.add(rows, call.residual, out=call.residual_out.detach())
     if call.norm_weight is not None:

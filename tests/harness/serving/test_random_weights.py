@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tilestep.harness.serving.random_weights import draw_embeddings, draw_head
+from tilestep import Projection
+from tilestep.harness.serving.random_weights import draw_embeddings, draw_head, redraw
 
 TOKENS, HIDDEN, EXPERTS, TOP_K = 8192, 2048, 256, 8
 
@@ -22,6 +23,17 @@ def test_neighbouring_tokens_share_experts_as_in_a_trained_model(embeddings, tok
         (embeddings.view(-1, 64, HIDDEN)[:, :8].flatten(0, 1) @ routers).topk(TOP_K).indices.view(-1, tokens * TOP_K)
     )
     assert sum(len(step.unique()) for step in steps) / len(steps) == pytest.approx(published, rel=0.12)
+
+
+@pytest.mark.parametrize(("codes", "scale"), [("weight", "weight_scale_2"), ("weight_packed", "weight_global_scale")])
+def test_an_nvfp4_matrix_keeps_the_size_of_its_inputs(codes, scale):
+    linear, scales = torch.nn.Module(), torch.zeros(64, 32).to(torch.float8_e4m3fn)
+    tensors = {codes: torch.zeros(64, 256, dtype=torch.uint8), "weight_scale": scales, scale: torch.zeros(1)}
+    linear.input_size = 512
+    for name, tensor in tensors.items():
+        setattr(linear, name, torch.nn.Parameter(tensor, requires_grad=False))
+    redraw(linear, 1)
+    assert Projection.from_checkpoint(tensors).dequantize().std() * 512**0.5 == pytest.approx(1, abs=0.1)
 
 
 def test_the_head_goes_on_to_the_next_token_although_the_layers_add_as_much_again(embeddings):

@@ -337,6 +337,18 @@ def test_a_random_model_is_the_configs_own_first_layers(tmp_path):
     assert "quantization_config" not in Model.find(str(tmp_path), format="bf16").config
 
 
+def test_one_rank_has_its_share_of_the_heads_the_experts_and_the_vocabulary():
+    model = Model.find("qwen3.5-397b", 8, "fp8_block", 8)
+    assert model.describe() == "qwen3.5-397b, one rank of 8, 8 layers of random fp8_block weights"
+    shares = {
+        "linear_num_key_heads": 2, "linear_num_value_heads": 8, "num_attention_heads": 4, "num_key_value_heads": 1,
+        "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "vocab_size": 31040,
+        "hidden_size": 4096, "head_dim": 256, "num_experts": 512,
+    }  # fmt: skip
+    assert {key: model.config[key] for key in shares} == shares
+    assert Model.find("qwen3.5-27b", ranks=2).config["intermediate_size"] == 8704
+
+
 def test_a_random_models_prompt_is_as_long_as_text_as_it_is_as_ids(tmp_path):
     _, _, folder, *_ = Model.find("qwen3.5-35b").server_arguments(tmp_path, 512)
     tokenizer, ids = transformers.AutoTokenizer.from_pretrained(folder), list(range(248000, 248320))
@@ -345,7 +357,7 @@ def test_a_random_models_prompt_is_as_long_as_text_as_it_is_as_ids(tmp_path):
     assert len(text) <= len(ids) * max(map(len, tokenizer.get_vocab())), "vLLM would refuse it as too long"
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8_block", "int4", "int8"])
+@pytest.mark.parametrize("format", ["bf16", "fp8_block", "int4", "int8", "nvfp4", "all_int4", "all_nvfp4", "mixed"])
 def test_a_preset_takes_each_format(format):
     assert Model.find("Qwen3.5-35B", format=format.upper()).describe() == (
         f"qwen3.5-35b, 40 layers of random {format} weights"
@@ -371,6 +383,10 @@ def test_a_folder_with_weights_or_a_hub_name_is_served_as_it_is(tmp_path):
         ("granite --load fast", "expected one of short, single, few, chat, long, busy, peak"),
         ("granite --load 0:1:1", "sizes of at least 1"),
         ("granite --load 4:8:8:2", "a prompt for each request"),
+        ("granite --rank-of 2", "knows how Qwen's models are split"),
+        ("qwen3.5-27b --rank-of 16", 'does not divide the "num_attention_heads"'),
+        ("qwen3.5-27b --format int4", "covers only experts"),
+        ("owner/model --rank-of 2", "has weights"),
         ("granite --layers 25", "has 24"),
         ("granite --format fp4", "expected one of bf16"),
         ("owner/model --layers 2", "has weights"),

@@ -8,15 +8,17 @@ import torch
 from tilestep._runtime.target import Target
 from tilestep.formats import FORMATS
 from tilestep.formats.int4 import Int4
+from tilestep.integrations.common import policy
 from tilestep.integrations.common.layers import (
     BlockLayer,
     ConvLayer,
+    CopiedLayer,
     DecoderLayer,
     ExchangeLayer,
     ExpertsLayer,
     MixerLayer,
 )
-from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Card, Policy
+from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Card, Gain, Policy, require_room_for_copies
 from tilestep.recurrent.gated_delta.heads import Heads
 
 H100, A100, T4 = (Card("cuda", Target("card", "cuda", arch, 132, 232448)) for arch in (90, 80, 75))
@@ -30,6 +32,17 @@ MIXER = MixerLayer(heads=Heads(16, 32, 128, 128, 1e-6, "silu", False, False), co
 DECODER = DecoderLayer(has_experts=True)
 MODEL = [EXPERTS, BlockLayer(shared_format=EXPERTS.format), MIXER, DECODER, ConvLayer()]
 INT4, BF16 = replace(EXPERTS, format=Int4(128)), replace(EXPERTS, format=FORMATS["float"])
+FEW_HEADS = replace(MIXER, heads=MIXER.heads._replace(num_k_heads=2, num_v_heads=8), shares_steps=True)
+GATED = {
+    Gain.DENSE_LAYERS: DecoderLayer(has_experts=False),
+    Gain.SHARDED_LAYERS: replace(DECODER, tensor_parallel_size=8),
+    Gain.FEW_HEADS: FEW_HEADS,
+    Gain.NVFP4_EXPERTS: replace(EXPERTS, format=FORMATS["nvfp4"]),
+    Gain.COPIES: CopiedLayer(in_dense_model=False),
+    Gain.DENSE_COPIES: CopiedLayer(in_dense_model=True),
+    Gain.QWEN4_BLOCKS: BlockLayer(moves_shared_expert=True),
+    Gain.QWEN4_PROJECTIONS: replace(DECODER, keeps_norms=True),
+}
 
 
 def refusal(layer, card=H100, tokens=1, **settings):
@@ -47,15 +60,13 @@ def test_the_measured_layers_are_served_unasked_unless_the_engine_has_an_obstacl
     [
         (INT4, A100, "TILESTEP_VLLM_BACKEND=triton"),
         (replace(INT4, num_local_experts=128), H100, "TILESTEP_VLLM_BACKEND=triton"),
-        (replace(EXPERTS, format=FORMATS["nvfp4"]), H100, "TILESTEP_VLLM_BACKEND=triton"),
+        (replace(EXPERTS, format=FORMATS["nvfp4"]), A100, "TILESTEP_VLLM_BACKEND=triton"),
         (EXPERTS, CPU, "TILESTEP_VLLM_BACKEND=torch"),
         (BF16, CPU, "float experts are faster"),
         (replace(BF16, dtype=torch.float32), H100, "matrix units"),
         (BlockLayer(), CPU, "TILESTEP_VLLM_BACKEND=torch"),
         (replace(MIXER, heads=MIXER.heads._replace(num_v_heads=16)), H100, "TILESTEP_VLLM_BACKEND=triton"),
         (DECODER, MI300, "TILESTEP_VLLM_BACKEND=triton"),
-        (DecoderLayer(has_experts=False), H100, "TILESTEP_VLLM_BACKEND=triton"),
-        (replace(DECODER, tensor_parallel_size=2), H100, "TILESTEP_VLLM_BACKEND=triton"),
     ],
 )
 def test_what_is_not_known_to_gain_is_served_only_when_forced(layer, card, reason):
@@ -77,6 +88,30 @@ def test_what_is_not_known_to_gain_is_served_only_when_forced(layer, card, reaso
 )
 def test_forcing_does_not_serve_what_would_be_wrong(layer, card, reason):
     assert reason in refusal(layer, card, force=True) == refusal(layer, card)
+
+
+@pytest.mark.parametrize("gain", Gain, ids=lambda gain: gain.name)
+def test_a_measured_gain_serves_its_own_layers_unasked_and_no_others(monkeypatch, gain):
+    monkeypatch.setattr(policy, "MEASURED_GAINS", frozenset(Gain) - {gain})
+    assert [each for each, layer in GATED.items() if refusal(layer)] == [gain]
+    assert "TILESTEP_VLLM_BACKEND=triton" in refusal(GATED[gain]) and refusal(GATED[gain], force=True) is None
+
+
+def test_with_few_heads_only_long_prompts_are_left_to_an_engine_that_can_take_them(monkeypatch):
+    loss, most = Policy(engine="vLLM", card=H100).prompt_loss, policy.MAX_FEW_HEADS_PROMPT
+    assert "so few heads" in loss(FEW_HEADS, most + 1, True)
+    assert not loss(FEW_HEADS, most, True) and not loss(FEW_HEADS, most + 1, False)
+    assert not loss(replace(MIXER, shares_steps=True), most + 1, True)
+    monkeypatch.setattr(policy, "MEASURED_GAINS", frozenset(Gain))
+    alone = replace(FEW_HEADS, shares_steps=False)
+    assert not loss(alone, most + 1, True) and refusal(alone)
+
+
+def test_the_copies_of_the_27b_fit_a_card_of_80_gb_and_not_one_of_40():
+    weights, copies = 18 * 10**9, 12.5 * 10**9
+    require_room_for_copies(copies, 0.9 * 80 * 2**30 - weights)
+    with pytest.raises(ValueError, match="over 33% of the memory"):
+        require_room_for_copies(copies, 0.9 * 40 * 2**30 - weights)
 
 
 def test_activations_are_quantised_against_the_checkpoint_only_on_request():

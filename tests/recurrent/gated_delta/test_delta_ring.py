@@ -195,8 +195,6 @@ def test_a_sequence_that_has_a_line_and_no_row_is_reported_on_request(monkeypatc
 
 @pytest.mark.parametrize("case", [VERIFY, SCHEDULED, ACCEPT, FLUSH], ids=["verify", "a schedule", "accept", "flush"])
 def test_torch_compile_traces_each_function_whole(case):
-    if case in (VERIFY, SCHEDULED) and torch.__version__ < "2.8":
-        pytest.xfail("torch 2.7 cannot trace the union of two dicts in the case's own `run`")
     given = case.arguments(torch.device("cpu"))
     expected = case.expected(given)
     case.compare(given, torch.compile(case.run, fullgraph=True, backend="aot_eager")(given), expected)

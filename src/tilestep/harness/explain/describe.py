@@ -15,7 +15,7 @@ from tilestep.harness.families.delta.cases import HeadSizes
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.experts import ExpertSizes
 from tilestep.integrations.common import layers
-from tilestep.integrations.common.policy import Card
+from tilestep.integrations.common.policy import Policy
 from tilestep.integrations.vllm import reasons
 from tilestep.integrations.vllm.describe import names_in_a_checkpoint
 from tilestep.recurrent.gated_delta.heads import Heads
@@ -26,8 +26,9 @@ _DTYPES = {"half": torch.float16, "float16": torch.float16, "float": torch.float
 class Describer:
     """Each method describes a layer on the first rank, or raises Unsupported where the plugin would."""
 
-    def __init__(self, config: Config, card: Card, flags: Flags, exchanges: bool) -> None:
-        self.config, self.card, self.flags, self._exchanges = config, card, flags, exchanges
+    def __init__(self, config: Config, policy: Policy, flags: Flags, exchanges: bool) -> None:
+        self.config, self.card, self.flags, self._exchanges = config, policy.card, flags, exchanges
+        self._policy, card = policy, policy.card
         self.family = family_of(config) or Family()
         self.weights = Weights(config, self.family, card)
         self._monokernel = reasons.MONOKERNEL if flags.monokernel else None
@@ -58,6 +59,7 @@ class Describer:
             ),
             conv_width=self.config.number("linear_conv_kernel_dim"),
             has_ring=self.flags.use_replayssm,
+            shares_steps=self.card.platform != "cpu",
         )
 
     def experts(self, sizes: ExpertSizes, modules: list[str]) -> layers.ExpertsLayer:
@@ -106,11 +108,22 @@ class Describer:
         shared, obstacle = self._shared_format(mlp), reasons.TOKENS_EXCHANGED * (self.flags.data_parallel_size > 1)
         if shared and self._dtype == torch.float16 and self.config.values.get("routed_scaling_factor", 1) != 1:
             obstacle = reasons.FP16_SHARED_EXPERT
-        return layers.BlockLayer(obstacle=obstacle or None, shared_format=shared)
+        block = layers.BlockLayer(obstacle=obstacle or None, shared_format=shared)
+        if shared and shared.packed:
+            self._policy.require(block)
+            self._require_copy(in_dense_model=False)
+        return block
+
+    def _require_copy(self, in_dense_model: bool) -> None:
+        obstacle = reasons.SLEEP_MODE * self.flags.enable_sleep_mode or reasons.for_load_format(self.flags.load_format)
+        self._policy.require(layers.CopiedLayer(obstacle=obstacle, in_dense_model=in_dense_model))
 
     def _shared_format(self, mlp: str) -> WeightFormat | None:
         sizes = (self.config.values.get(key, 1) for key in ("shared_expert_intermediate_size", "n_shared_experts"))
         if not (self.family.shared_expert and all(sizes)):
+            return None
+        is_alone = self.flags.tensor_parallel_size * self.flags.data_parallel_size == 1
+        if self.family.is_qwen4 and is_alone and self._policy.refusal(layers.BlockLayer(moves_shared_expert=True)):
             return None
         modules = [f"{mlp}.{self.family.shared_expert}.{projection}" for projection in ("down_proj", "gate_proj")]
         down, up = (self.weights.linear(module, "the shared expert") for module in modules)
@@ -133,13 +146,16 @@ class Describer:
             obstacle=next(filter(obstacles.get, obstacles), None),
             has_experts=has_experts,
             tensor_parallel_size=flags.tensor_parallel_size,
+            keeps_norms=self.family.is_qwen4,
         )
 
-    def require_projections(self, modules: list[str]) -> None:
+    def require_projections(self, modules: list[str], in_dense_model: bool) -> None:
         """The projections of one input are served together or not at all."""
-        formats = [self.weights.linear(module, "a projection").name for module in modules]
-        if "fp8" in formats and self._is_compiled and not self.flags.enforce_eager:
+        formats = [self.weights.linear(module, "a projection") for module in modules]
+        if any(format.name == "fp8" for format in formats) and self._is_compiled and not self.flags.enforce_eager:
             raise Unsupported(reasons.COMPILED_QUANTISER)
+        if any(format.packed for format in formats):
+            self._require_copy(in_dense_model)
 
     def draft_head(self) -> layers.DraftHeadLayer:
         speculation = self.flags.speculative_config

@@ -12,6 +12,8 @@ class Family(NamedTuple):
     is_compiled: bool = True  # Whether torch.compile traces its decoder layers on an NVIDIA GPU.
     packs_fp8_scales: bool = True  # On Blackwell, DeepGEMM then takes its FP8 projections.
     has_plain_drafter: bool = False  # Its MTP drafter has vLLM's own logits processor.
+    # It has hyper-connections, so we serve only its mixers' projections. On one rank its shared expert lies apart.
+    is_qwen4: bool = False
 
 
 _QWEN = Family(has_router=True, shared_expert="shared_expert", has_plain_drafter=True)
@@ -20,6 +22,7 @@ _QWEN3_5 = _QWEN._replace(delta_inputs=("in_proj_qkv", "in_proj_b"), is_compiled
 # By `model_type`. A test builds each of these in vLLM.
 FAMILIES = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN3_5),
+    "qwen4_exp_text": _QWEN3_5._replace(is_qwen4=True),
     "qwen3_next": _QWEN._replace(delta_inputs=("in_proj_qkvz", "in_proj_ba")),
     **dict.fromkeys(("qwen3_moe", "olmoe"), Family(has_router=True)),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), _DEEPSEEK),
@@ -33,7 +36,8 @@ _WITH_OWN_KERNELS = (
 
 
 def family_of(config: Config) -> Family | None:
-    return FAMILIES.get(config.family) or FAMILIES.get(f"{config.family}_text")
+    name = config.family.replace("qwen4_moe", "qwen4_exp")  # vLLM reads the one as the other.
+    return FAMILIES.get(name) or FAMILIES.get(f"{name}_text")
 
 
 def has_own_kernels(architecture: str) -> bool:

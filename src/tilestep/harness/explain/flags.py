@@ -57,6 +57,7 @@ class Flags(msgspec.Struct, frozen=True):
     eplb_config: _Eplb = _Eplb()
     enable_elastic_ep: bool = False
     enable_lora: bool = False
+    enable_sleep_mode: bool = False
     enforce_eager: bool = False
     monokernel: bool = False
     use_replayssm: bool = False

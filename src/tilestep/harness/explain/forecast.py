@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from tilestep.harness.explain.flags import Flags
 from tilestep.harness.models.config import Config
 from tilestep.harness.models.experts import read_experts, sparse_layers
 from tilestep.harness.models.formats import expert_modules
-from tilestep.harness.models.mixers import Mixers, cached_layers, delta_layers, layer_count, read_mixers
+from tilestep.harness.models.mixers import Mixers, cached_layers, delta_layers, indexer_caches, layer_count, read_mixers
 from tilestep.integrations.common.layers import ConvLayer, Layer
 from tilestep.integrations.common.policy import Card, Policy
 from tilestep.integrations.common.sites import PROJECTIONS
@@ -21,6 +22,7 @@ from tilestep.integrations.common.summary import layer_entry
 from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.vllm.settings import Settings
 
+_FORECAST_PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft")  # The others depend on the engine as it is built.
 _T = TypeVar("_T")
 _L = TypeVar("_L", bound=Layer)
 
@@ -29,6 +31,7 @@ class Forecast:
     """`counts` has the entries that a worker has after loading. With pipeline stages, it is the sum of theirs."""
 
     def __init__(self, config: Config, card: Card, flags: Flags, settings: Settings) -> None:
+        settings = replace(settings, parts=tuple(part for part in settings.parts if part in _FORECAST_PARTS))
         self.config, self.card, self.flags, self.settings = config, card, flags, settings
         self.mixers = _read(read_mixers, config, lambda why: Mixers(None, True, f"the conv, since {why}"))
         self.experts, self.experts_left_out = _read(
@@ -36,12 +39,12 @@ class Forecast:
         )
         self.served_formats: Counter[str] = Counter()  # How many layers' experts we serve in each.
         self.drafter_layers = config.number("mtp_num_hidden_layers", "num_nextn_predict_layers", default=0, least=0)
-        self._describe, self._tally = Describer(config, card, flags, bool(settings.fused_mode)), Tally("vLLM")
         self._policy = Policy(
             engine="vLLM", card=card, backend=settings.backend, force=settings.backend is not None,
             force_w8a8=settings.force_w8a8, batch_invariant=_if_set("VLLM_BATCH_INVARIANT"),
             strict_scheme=_if_set("VLLM_STRICT_QUANT_SCHEME"),
         )  # fmt: skip
+        self._describe, self._tally = Describer(config, self._policy, flags, bool(settings.fused_mode)), Tally("vLLM")
         self._tally.watch(*map(layer_entry, settings.parts))
         self._count_model()
         if flags.speculative_config and flags.speculative_config.is_mtp:
@@ -86,7 +89,8 @@ class Forecast:
             name = f"mtp.layers.{number}" if is_qwen else f"model.layers.{layer_count(self.config) + number}"
             experts = [f"{name}.mlp.experts.0.{each}_proj" for each in ("gate", "up", "down")]
             self._count_layer(name, "self_attn", experts if self.experts else None)
-            self._ask("slots", "slot_layers", Layer)
+            for _ in range(1 + indexer_caches(self.config)):
+                self._ask("slots", "slot_layers", Layer)
         self._ask("draft", "draft_heads", self._describe.draft_head)
 
     def _count_layer(self, name: str, mixer: str | None, experts: list[str] | None) -> None:
@@ -106,7 +110,7 @@ class Forecast:
         sites += [] if experts else [[f"{name}.mlp.gate_proj"], [f"{name}.mlp.down_proj"]]
         for site in sites:
             for _ in site:
-                self._tally.attempt(PROJECTIONS, partial(describe.require_projections, site))
+                self._tally.attempt(PROJECTIONS, partial(describe.require_projections, site, not experts))
 
 
 def _read(reader: Callable[[Config], _T], config: Config, left_out: Callable[[str], _T]) -> _T:

@@ -6,7 +6,7 @@ from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.checkpoints import common_format
 from tilestep.formats.fp8 import Fp8Block
-from tilestep.formats.int4 import WHOLE_ROW
+from tilestep.formats.int4 import GROUP_SIZES, WHOLE_ROW, Int4
 from tilestep.formats.schemes import UNQUANTIZED, Quantization, Scheme, read_quantization
 from tilestep.formats.schemes.section import Section
 from tilestep.harness.explain.families import Family
@@ -24,6 +24,7 @@ _METHODS = {
     "nvfp4": ("compressed", "modelopt"),
     "mxfp4": ("gpt_oss",),
 }
+_COPIED = {"int4": ("compressed", "gptq", "awq", "auto_gptq", "auto_awq"), "nvfp4": _METHODS["nvfp4"]}
 
 
 class Weights:
@@ -73,6 +74,8 @@ class Weights:
         scheme, arch = self.scheme_of(module), self._arch
         if scheme.codes == "float" or self.method.endswith("mxfp4"):  # vLLM takes that to mean the experts alone.
             return FORMATS["float"]
+        if format := self._copied_format(scheme):
+            return format
         if arch and scheme.codes == "int8" and any(not each.flag("symmetric", True) for each in self._groups("inputs")):
             raise Unsupported(reasons.asymmetric_inputs(what))
         if scheme.codes == "fp8" and scheme.block_shape and not scheme.weight_only:
@@ -81,6 +84,15 @@ class Weights:
         elif arch >= {"int8": 75, "fp8": 89}.get(scheme.codes or "", arch + 1) and not scheme.weight_only:
             return FORMATS[scheme.codes or ""]
         raise Unsupported(reasons.own_layout(what))
+
+    def _copied_format(self, scheme: Scheme) -> WeightFormat | None:
+        """The format of a 4-bit linear layer that the plugin can copy as vLLM loads it."""
+        if scheme.refusal or scheme.codes not in ("int4", "nvfp4") or not self.method.startswith(_COPIED[scheme.codes]):
+            return None
+        if scheme.codes == "nvfp4":
+            return FORMATS["nvfp4"]
+        size = scheme.group_size or 128
+        return Int4(size, int(scheme.symmetric is False)) if size in GROUP_SIZES else None
 
     def has_one_scale(self, format: WeightFormat) -> bool:
         """Whether a linear layer of this format has one scale for its whole weight."""

@@ -47,10 +47,14 @@ class ExpertSizes:
     gated: bool = True
 
 
+def has_experts(config: Config) -> bool:
+    return config.has(*_COUNT, *_TOP_K, _SIZE) and config.values.get("is_moe") is not False
+
+
 def read_experts(config: Config) -> tuple[ExpertSizes | None, str]:
     """The experts, if there are any that we serve, and what was left out."""
     family = config.family
-    if not config.has(*_COUNT, *_TOP_K, _SIZE) or config.values.get("is_moe") is False:
+    if not has_experts(config):
         return None, ""
     if (experts := config.number(*_COUNT, least=0, most=MAX_EXPERTS)) <= 1:
         return None, ""

@@ -70,7 +70,14 @@ def cached_layers(config: Config) -> int:
     count = layer_count(config)
     if config.family == "nemotron_h":
         return sum(kind not in _NO_MIXER for kind in config.per_layer(count, *_LISTS))
+    if config.family.startswith("qwen4"):
+        return count + (count - len(delta_layers(config))) * indexer_caches(config)
     return count * (2 if config.family == "falcon_h1" else 1)
+
+
+def indexer_caches(config: Config) -> int:
+    """How many caches an attention layer has beside its own. Qwen4's indexer keeps raw keys and compressed ones."""
+    return 2 * (config.family.startswith("qwen4") and config.has("indexer_n_heads"))
 
 
 def _heads(config: Config) -> HeadSizes:

@@ -41,13 +41,38 @@ _GATED_DELTA_HYBRID: dict[str, Any] = {
     "head_dim": 256,
     "shared_expert_intermediate_size": 512,
 }
+_QWEN3_5: dict[str, Any] = {**_GATED_DELTA_HYBRID, "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}
+_LARGE_QWEN3_5: dict[str, Any] = {
+    **_QWEN3_5, "linear_num_value_heads": 64, "num_attention_heads": 32, "shared_expert_intermediate_size": 1024,
+}  # fmt: skip
+_DENSE_QWEN3_5: dict[str, Any] = {
+    **{key: value for key, value in _QWEN3_5.items() if "expert" not in key},
+    "model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], "num_hidden_layers": 64,
+    "vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408, "linear_num_value_heads": 48,
+    "num_attention_heads": 24, "num_key_value_heads": 4,
+}  # fmt: skip
+# These are the sizes that vLLM's own kernels for Qwen4-35B-A3B build in. Its table of n-gram embeddings is left out.
+_QWEN4: dict[str, Any] = {
+    **_QWEN3_5, "hc_count": 4, "hc_lowrank": 256, "output_gate_type": "sigmoid", "indexer_n_heads": 4,
+    "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048, "indexer_compress_ratio": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}  # fmt: skip
 PRESETS = {
     "qwen3.5-35b": Preset(
         "Qwen/Qwen3.5-35B-A3B",
-        _moe(
-            "qwen3_5_moe_text", "Qwen3_5Moe", 40, 248320, (2048, 512, 256, 8), **_GATED_DELTA_HYBRID,
-            mamba_ssm_dtype="float32", mtp_num_hidden_layers=1,
-        ),
+        _moe("qwen3_5_moe_text", "Qwen3_5Moe", 40, 248320, (2048, 512, 256, 8), **_QWEN3_5),
+    ),
+    "qwen3.5-27b": Preset("Qwen/Qwen3.5-27B", _DENSE_QWEN3_5),
+    "qwen3.5-122b": Preset(
+        "Qwen/Qwen3.5-122B-A10B",
+        _moe("qwen3_5_moe_text", "Qwen3_5Moe", 48, 248320, (3072, 1024, 256, 8), **_LARGE_QWEN3_5),
+    ),
+    "qwen3.5-397b": Preset(
+        "Qwen/Qwen3.5-397B-A17B",
+        _moe("qwen3_5_moe_text", "Qwen3_5Moe", 60, 248320, (4096, 1024, 512, 10), **_LARGE_QWEN3_5),
+    ),
+    "qwen4-35b": Preset(
+        "Qwen/Qwen4-35B-A3B", _moe("qwen4_exp_text", "Qwen4Exp", 40, 248320, (2048, 512, 256, 8), **_QWEN4)
     ),
     "qwen3-next": Preset(
         "Qwen/Qwen3-Next-80B-A3B-Instruct",

@@ -17,7 +17,7 @@ _CATEGORIES = {
     "delta rule and conv": r"gdn|delta|conv|chunk_|recurrent|mamba|selective|l2norm|layer_norm_fwd|solve_tril|_states_",
     "attention": r"attn|attention|flash(?!infer)|fmha|reshape_and_cache|rope|rotary|slot|block_table",
     "norms": r"norm|rsqrt",
-    "quantising": r"quant|scale_1x128",
+    "quantising": r"quant|scale_1x128|linear_inputs",
     # Libraries put these in other names too.
     "dense matmuls": r"linear_mat|gemm|gemv|nvjet|cutlass|cublas|splitk|scaled_mm",
     "other": r"",

@@ -28,6 +28,8 @@ _DRAFTERS_INPUTS = ("fc", "eh_proj")  # They join the token's embedding, which c
 _FP8_RMS = 64.0
 # The root mean square of the codes that `_draw` makes. An int32 holds eight 4-bit ones.
 _CODE_RMS = {torch.float8_e4m3fn: _FP8_RMS, torch.int8: 73.6, torch.int32: 4.6}
+# NVFP4 has two e2m1 codes in a byte, an e4m3 scale for each group, and one more scale for the matrix.
+_E2M1_RMS, _GROUP_SCALE = 2.93, 64.0
 _ZERO_POINTS = 0x77777777
 
 
@@ -96,15 +98,35 @@ def _draw(name: str, tensor: Tensor, siblings: dict[str, Tensor], size: float, r
             tensor.copy_(wide.clamp_(-448, 448))
         elif tensor.dtype == torch.int8:
             tensor.random_(-127, 128, generator=random)
+        elif tensor.dtype == torch.uint8 and _is_nvfp4(siblings):
+            tensor.random_(0, 256, generator=random)
         elif tensor.dtype == torch.int32:
             tensor.random_(-(2**31), 2**31, generator=random)
         elif tensor.is_floating_point() and tensor.element_size() > 1:
             tensor.normal_(0, size, generator=random)
     elif "input_scale" in name:
         tensor.fill_(1 / 16)
+    elif "input_global_scale" in name:
+        tensor.fill_(16)
+    elif "scale" in name and _is_nvfp4(siblings):
+        _draw_nvfp4_scales(name, tensor, size, random)
     elif "zero" in name and tensor.dtype == torch.int32:
         tensor.fill_(_ZERO_POINTS)
     elif "scale" in name and tensor.is_floating_point() and tensor.element_size() > 1:
         codes = [codes.dtype for other, codes in siblings.items() if other.endswith(("weight", "weight_packed"))]
         if codes and codes[0] in _CODE_RMS:  # The scales differ, so that a kernel which reads the wrong one shows.
             tensor.uniform_(0.5, 1.5, generator=random).mul_(size / _CODE_RMS[codes[0]])
+
+
+def _is_nvfp4(tensors: dict[str, Tensor]) -> bool:
+    return any(name.endswith(("weight_scale_2", "weight_global_scale")) for name in tensors)
+
+
+def _draw_nvfp4_scales(name: str, tensor: Tensor, size: float, random: torch.Generator) -> None:
+    """ModelOpt multiplies by the matrix's scale, and compressed-tensors divides by it."""
+    if tensor.dtype == torch.float8_e4m3fn:
+        wide = torch.empty_like(tensor, dtype=torch.bfloat16)
+        tensor.copy_(wide.uniform_(0.5 * _GROUP_SCALE, 1.5 * _GROUP_SCALE, generator=random))
+    else:
+        scale = size / (_E2M1_RMS * _GROUP_SCALE)
+        tensor.fill_(1 / scale if name.endswith("global_scale") else scale)

@@ -24,6 +24,7 @@ class Sublayer(NamedTuple):
     inputs: Sequence[Linear] = ()
     output: Linear | None = None
     reduce: Callable[[Tensor], Tensor] | None = None  # The sum of `output`'s result over the ranks.
+    swiglu: Callable[[Tensor], Tensor] | None = None  # The engine's SwiGLU, if that comes between `core` and `output`.
 
 
 class DecoderSpec(NamedTuple):
@@ -41,14 +42,20 @@ class Decoder:
         policy.require(layer)
         self.serves = lru_cache(lambda tokens: policy.refusal(layer, tokens) is None)
 
-        def site(norm: Norm | None, linears: Sequence[Linear]) -> Site:
-            return Site(norm, linears, self.serves, tally, gemma=spec.gemma_norm, backend=policy.backend)
+        def site(norm: Norm | None, linears: Sequence[Linear], swiglu: Any = None) -> Site:
+            return Site(norm, linears, self.serves, tally, swiglu, gemma=spec.gemma_norm, backend=policy.backend)
 
         self._halves = [
-            (half, site(half.norm, half.inputs), None if half.output is None else site(None, [half.output]))
+            (
+                half,
+                site(half.norm, half.inputs),
+                None if half.output is None else site(None, [half.output], half.swiglu),
+            )
             for half in (spec.mixer(module), spec.mlp(module))
         ]
         self.sites = [each for _, *sites in self._halves for each in sites if each is not None]
+        # An adapter may set this to a call for the whole second half. It returns None for a step that it leaves alone.
+        self.mlp_with_norm: Callable[[Any, Tensor, Any], tuple[Tensor, Tensor] | None] | None = None
         self._warm = False
 
     def confirm(self) -> None:
@@ -65,7 +72,9 @@ class Decoder:
 
     def run(self, module: Any, hidden: Tensor, residual: Tensor | None, step: Any) -> tuple[Tensor, Any]:
         """The MLP's result, and the residual that the next norm adds it to."""
-        for half, into, out_of in self._halves:
+        for index, (half, into, out_of) in enumerate(self._halves):
+            if index and self.mlp_with_norm and (results := self.mlp_with_norm(module, hidden, residual)):
+                return results
             projected, residual = into(hidden, residual)
             hidden = half.core(module, step, *projected)
             if out_of is not None:

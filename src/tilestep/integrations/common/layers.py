@@ -43,6 +43,7 @@ class BlockLayer(Layer):
     """The router and the shared expert around routed experts that we serve."""
 
     shared_format: WeightFormat | None = None
+    moves_shared_expert: bool = False  # The engine would run the shared expert beside the block, if we did not ask.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,7 @@ class MixerLayer(Layer):
     heads: Heads
     conv_width: int
     has_ring: bool = False  # The engine defers its state writes, in a `StateRing`.
+    shares_steps: bool = False  # The engine can run some of the layer's steps on the same states.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,3 +82,33 @@ class DecoderLayer(Layer):
 
     has_experts: bool
     tensor_parallel_size: int = 1
+    keeps_norms: bool = False  # It has no plain add and norm, so only its mixer's projections are ours.
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopiedLayer(Layer):
+    """A 4-bit linear layer that the engine lays out for its own kernel, so that we need a second copy of it."""
+
+    in_dense_model: bool  # The copies are then as large as the model, and otherwise a few percent of it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLayer(Layer):
+    """What an engine launches before and after its model in a decode step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadLayer(Layer):
+    """The model's own head, from which an engine samples."""
+
+    hidden_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormedBlockLayer(Layer):
+    """A MoE block that we serve whole, together with the add and the norm before it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeLayer(Layer):
+    """The norms, the rotation and the cache write before a gated attention."""

@@ -1,6 +1,7 @@
 """Whether we serve a layer at a token count on a card, and why not."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from statistics import geometric_mean
 
 import torch
@@ -14,12 +15,16 @@ from tilestep.integrations.common.checkpoint_rules import first_objection
 from tilestep.integrations.common.layers import (
     BlockLayer,
     ConvLayer,
+    CopiedLayer,
     DecoderLayer,
     DraftHeadLayer,
     ExchangeLayer,
     ExpertsLayer,
+    HeadLayer,
     Layer,
     MixerLayer,
+    NormedBlockLayer,
+    RopeLayer,
 )
 from tilestep.integrations.common.timings import Timings
 from tilestep.linear.shortlist.head import check_hidden_size
@@ -28,7 +33,16 @@ from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
+# `all` leaves these parts of the vLLM plugin out, so each is on only by its name. Take one out once it is measured.
+UNMEASURED_PARTS: tuple[str, ...] = ("router", "rope", "head", "step")
+MAX_SCREENED_TOKENS = 32  # A larger batch would read our copy of the head twice.
+MAX_REPLAYED_REQUESTS = 64  # Each batch size has graphs of its own, and a larger step hides the host's time.
+MAX_REPLAYED_SAMPLES = 8  # The logits of such a graph take memory that the engine has not profiled.
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
+MAX_COPIED_TOKENS = 16  # Our 4-bit projections have their long steps only up to here.
+# With fewer value heads, a step with more tokens of prompts leaves cores idle, and the engine's delta rule is faster.
+MANY_HEADS, MAX_FEW_HEADS_PROMPT = 32, 2048
+_COPIES_SHARE = 1 / 3  # Of the memory that would be left for the cache.
 MAX_DRAFTED_TOKENS = 16  # At 32 tokens, an FP8 copy of the head is faster than our shortlist.
 # The formats that we take from a working kernel of the engine's unasked. Add one once it is measured as faster.
 _CPU_FORMATS, _GPU_FORMATS = ("int8",), ("float", "int8", "fp8_block")
@@ -36,6 +50,22 @@ _CPU_FORMATS, _GPU_FORMATS = ("int8",), ("float", "int8", "fp8_block")
 _FAST_INT4, _MANY_EXPERTS = (Int4(128), 2048, 512, torch.bfloat16), 256
 _FP8 = ("fp8", "fp8_block")
 MEASURED = (("cpu", None), ("cuda", 90))  # The platforms and architectures that those choices were measured on.
+
+
+class Gain(Enum):
+    """What we serve only on request, until `serve-bench` has shown that it is faster under every load."""
+
+    DENSE_LAYERS = auto()  # The `layer` part in a model with no experts.
+    SHARDED_LAYERS = auto()  # The `layer` part under tensor parallelism.
+    FEW_HEADS = auto()  # The delta rule with fewer than MANY_HEADS value heads on a rank.
+    NVFP4_EXPERTS = auto()
+    COPIES = auto()  # The 4-bit projections and shared experts of a MoE model.
+    DENSE_COPIES = auto()  # The 4-bit projections of a dense model.
+    QWEN4_BLOCKS = auto()  # Qwen4's shared expert, within our block.
+    QWEN4_PROJECTIONS = auto()
+
+
+MEASURED_GAINS: frozenset[Gain] = frozenset()  # These are served unasked too.
 
 
 @dataclass(frozen=True)
@@ -83,6 +113,13 @@ class Policy:
             return f"on this card, {self.engine}'s code is faster for steps of some sizes"
         return None
 
+    def prompt_loss(self, layer: MixerLayer, tokens: int, is_prefill: bool) -> str | None:
+        """Why the engine must run this step of a delta rule that we keep."""
+        has_few_heads = layer.shares_steps and layer.heads.num_v_heads < MANY_HEADS
+        if has_few_heads and is_prefill and tokens > MAX_FEW_HEADS_PROMPT:
+            return f"with so few heads, {self.engine}'s delta rule is faster for over {MAX_FEW_HEADS_PROMPT} tokens"
+        return None
+
     def refusal(self, layer: Layer, tokens: int = 1) -> str | None:
         """Why the engine must run a step of `tokens` through this layer itself. None means that we serve it."""
         try:
@@ -98,6 +135,8 @@ class Policy:
         match layer:
             case DecoderLayer():
                 self._check_decoder(layer, tokens)
+            case CopiedLayer():
+                self._check_copy(layer, tokens)
             case ExpertsLayer():
                 self._check_experts_arithmetic(layer)
                 self._check_experts_speed(layer)
@@ -107,6 +146,13 @@ class Policy:
                 self._check_mixer(layer)
             case DraftHeadLayer():
                 self._check_draft_head(layer, tokens)
+            case HeadLayer():
+                self._check_head(layer, tokens)
+            case NormedBlockLayer():
+                self._require_gain("block with its norm", self._is_hopper)
+            case RopeLayer():
+                _keep_promise(self.batch_invariant, "our rotation rounds differently in other batch sizes")
+                self._require_gain("rotation", self._is_hopper)
             case ConvLayer():
                 _keep_promise(self.batch_invariant, "our conv may round differently in other batches")
             case ExchangeLayer() if layer.graph_tokens > MAX_CAPACITY:
@@ -116,9 +162,18 @@ class Policy:
         _keep_promise(self.batch_invariant or self.strict_scheme, "we do not quantise a single token")
         if tokens > MAX_PROJECTED_TOKENS:
             raise Unsupported(f"the step has over {MAX_PROJECTED_TOKENS} tokens")
-        self._require_gain(
-            "layer", self.card.platform == "cuda" and layer.has_experts and layer.tensor_parallel_size == 1
-        )
+        needs = {
+            Gain.DENSE_LAYERS: not layer.has_experts,
+            Gain.SHARDED_LAYERS: layer.tensor_parallel_size > 1,
+            Gain.QWEN4_PROJECTIONS: layer.keeps_norms,
+        }
+        self._require_gain("layer", self.card.platform == "cuda" and set(filter(needs.get, needs)) <= MEASURED_GAINS)
+
+    def _check_copy(self, layer: CopiedLayer, tokens: int) -> None:
+        if tokens > MAX_COPIED_TOKENS:
+            raise Unsupported(f"the step has over {MAX_COPIED_TOKENS} tokens")
+        gain = Gain.DENSE_COPIES if layer.in_dense_model else Gain.COPIES
+        self._require_gain("code for 4-bit linear layers", self._is_hopper and gain in MEASURED_GAINS)
 
     def _check_experts_arithmetic(self, layer: ExpertsLayer) -> None:
         format, widest = layer.format, max(layer.hidden_size, layer.intermediate_size)
@@ -161,7 +216,8 @@ class Policy:
             and layer.num_local_experts >= _MANY_EXPERTS
             and self._is_hopper
         )
-        gains = is_fast_int4 or name in (_CPU_FORMATS if on_cpu else _GPU_FORMATS)
+        is_fast_nvfp4 = name == "nvfp4" and self._is_hopper and Gain.NVFP4_EXPERTS in MEASURED_GAINS
+        gains = is_fast_int4 or is_fast_nvfp4 or name in (_CPU_FORMATS if on_cpu else _GPU_FORMATS)
         self._require_gain(f"code for {name} experts", gains or layer.exchanges_tokens or not layer.engine_has_kernel)
 
     def _check_block(self, layer: BlockLayer) -> None:
@@ -169,13 +225,15 @@ class Policy:
             _keep_promise(self.strict_scheme, "we quantise the shared expert's inputs our own way")
         _keep_promise(self.batch_invariant, "our router rounds differently in other batch sizes")
         self._require_gain("block", self.card.platform != "cpu")
+        self._require_gain("shared expert", not layer.moves_shared_expert or Gain.QWEN4_BLOCKS in MEASURED_GAINS)
 
     def _check_mixer(self, layer: MixerLayer) -> None:
         heads = layer.heads.checked()
         check_int("the conv's width", layer.conv_width, 1, MAX_WIDTH)
         _keep_promise(self.batch_invariant, "our delta rule rounds differently in other batches")
         # With fewer heads a long prompt leaves cores idle, and with larger groups one request does.
-        self._require_gain("layer", self.card.platform != "cpu" and heads.num_v_heads >= 32 and heads.group <= 4)
+        fills_cores = heads.num_v_heads >= MANY_HEADS or (layer.shares_steps and Gain.FEW_HEADS in MEASURED_GAINS)
+        self._require_gain("layer", self.card.platform != "cpu" and fills_cores and heads.group <= 4)
         self._require_gain("ring", self._is_hopper or not layer.has_ring)
 
     def _check_draft_head(self, layer: DraftHeadLayer, tokens: int) -> None:
@@ -183,6 +241,13 @@ class Policy:
         if tokens > MAX_DRAFTED_TOKENS:
             raise Unsupported(f"the step has over {MAX_DRAFTED_TOKENS} tokens")
         self._require_gain("draft head", self._is_hopper and not layer.has_4_bit_copy)
+
+    def _check_head(self, layer: HeadLayer, tokens: int) -> None:
+        check_hidden_size(layer.hidden_size)
+        _keep_promise(self.batch_invariant, "our head would serve only some batches")
+        if tokens > MAX_SCREENED_TOKENS:
+            raise Unsupported(f"the step has over {MAX_SCREENED_TOKENS} tokens")
+        self._require_gain("head", self._is_hopper)
 
     @property
     def _is_hopper(self) -> bool:
@@ -192,6 +257,12 @@ class Policy:
         if not (is_known_to_gain or self.force):
             advice = f"TILESTEP_{self.engine.upper()}_BACKEND={'torch' if self.card.platform == 'cpu' else 'triton'}"
             raise Unsupported(f"our {what} is not known to be faster than {self.engine}'s; {advice} serves it")
+
+
+def require_room_for_copies(nbytes: int, spare_bytes: int) -> None:
+    """Raise Unsupported if so many bytes of copies would take too much of what the weights leave to the cache."""
+    if nbytes > _COPIES_SHARE * spare_bytes:
+        raise Unsupported(f"our copies would take over {_COPIES_SHARE:.0%} of the memory that is left for the cache")
 
 
 def _keep_promise(setting: str | None, how_we_break_it: str) -> None:

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -53,7 +54,8 @@ class Site:
     """Runs a norm and projections, and calls the engine's own for what we do not serve.
 
     `projects(tokens)` says whether our projections serve a batch. In a compiled model that cannot choose a branch, so
-    the adapter sets `opaque` to a torch op that calls `run`.
+    the adapter sets `opaque` to a torch op that calls `run`. A site with no norm may have `swiglu`, the engine's own
+    function that comes before its projections. We then do that step too.
     """
 
     def __init__(
@@ -62,14 +64,28 @@ class Site:
         linears: Sequence[Linear],
         projects: Callable[[int], bool],
         tally: Tally,
+        swiglu: Callable[[Tensor], Tensor] | None = None,
         **options: Any,
     ) -> None:
         self.norm, self.linears, self.is_served = norm, linears, True
         self.opaque: Any = None
+        self._swiglu = swiglu
         self._projects, self._tally, self._warm = projects, tally, False
         self._options = {**options, "static_weights": True}
         if reason := next(filter(None, (linear.obstacle for linear in linears)), None):
             self.hand_back(reason)
+
+    @property
+    def width(self) -> int:
+        """The columns of its input."""
+        if self.norm is not None:
+            return len(self.norm.weight)
+        return self.linears[0].in_features * (1 if self._swiglu is None else 2)
+
+    def restrict(self, projects: Callable[[int], bool]) -> None:
+        """Leave the batches that `projects` refuses to the engine's projections too."""
+        before = self._projects
+        self._projects = cache(lambda tokens: before(tokens) and projects(tokens))
 
     def confirm(self) -> None:
         """Keep the projections only if we can read them as the engine has left them after loading."""
@@ -124,7 +140,7 @@ class Site:
         if not self.is_served:
             return
         norm = self.norm
-        x = like.new_empty(1, self.linears[0].in_features if norm is None else len(norm.weight))
+        x = like.new_empty(1, self.width)
         if norm is not None and has_residual and norm.sums_ranks:
             norm = None
         residual = x if norm is not None and has_residual else None
@@ -137,7 +153,7 @@ class Site:
     def _norm_linear(self, x: Tensor, residual: Tensor | None, norm: Norm | None) -> Results:
         projections = [linear.projection() for linear in self.linears]
         if norm is None:
-            return norm_linear(x, projections, **self._options)
+            return norm_linear(x, projections, swiglu=self._swiglu is not None, **self._options)
         return norm_linear(x, projections, norm_weight=norm.weight, residual=residual, eps=norm.eps, **self._options)
 
     def _norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -145,4 +161,6 @@ class Site:
 
     def _run_the_engines(self, x: Tensor, residual: Tensor | None, norm: Norm | None) -> Results:
         normed, total = (x, x) if norm is None else norm(x, residual)
+        if self._swiglu is not None:
+            normed = self._swiglu(normed)
         return [linear(normed) for linear in self.linears] or [normed], total

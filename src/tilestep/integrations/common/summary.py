@@ -18,6 +18,10 @@ _ENTRIES = {
     "gdn": {"gdn_layers": "layers"},
     "layer": {"decoder_layers": "layers", "layer_projections": "projections"},
     "draft": {"draft_heads": "heads"},
+    "router": {"normed_blocks": "layers"},
+    "rope": {"rope_layers": "layers"},
+    "head": {"screened_heads": "heads"},
+    "step": {"step_runners": "model runners"},
 }
 _NONE: Mapping[str, Any] = {"served": 0, "reasons": {}}
 

@@ -8,6 +8,7 @@ from tilestep._runtime.target import kernel_target
 from tilestep.formats.base import WeightFormat
 from tilestep.integrations.common.layers import (
     BlockLayer,
+    CopiedLayer,
     DecoderLayer,
     DraftHeadLayer,
     ExchangeLayer,
@@ -109,7 +110,10 @@ def mixer(layer: Any) -> MixerLayer:
         interleaved=bool(layer.gqa_interleaved_layout), allow_negative_eigenvalues=layer.beta_scale == 2,
     )  # fmt: skip
     obstacle = obstacles.for_mixer(layer, symbols.CURRENT_CONFIG.get()())
-    return MixerLayer(obstacle=obstacle, heads=heads, conv_width=layer.conv_kernel_size, has_ring=layer.use_replayssm)
+    return MixerLayer(
+        obstacle=obstacle, heads=heads, conv_width=layer.conv_kernel_size, has_ring=layer.use_replayssm,
+        shares_steps=platform() != "cpu",  # vLLM's CPU code stores a state transposed.
+    )  # fmt: skip
 
 
 def draft_head(drafter: Any, head: Any, quantization: str | None) -> DraftHeadLayer:
@@ -125,4 +129,10 @@ def decoder(layer: Any, family: Family, engine: Any, compiled: bool) -> DecoderL
         obstacle=obstacles.for_decoder(layer, engine, compiled) or family.obstacle(layer),
         has_experts=family.has_experts(layer),
         tensor_parallel_size=engine.parallel_config.tensor_parallel_size,
+        keeps_norms=family.spec is None,
     )
+
+
+def copy(in_dense_model: bool) -> CopiedLayer:
+    """A 4-bit linear layer of the model that is being built."""
+    return CopiedLayer(obstacle=obstacles.for_copy(symbols.CURRENT_CONFIG.get()()), in_dense_model=in_dense_model)

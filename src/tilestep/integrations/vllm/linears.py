@@ -1,4 +1,4 @@
-"""Reading one of vLLM's linear layers as a `Projection`, with no copy."""
+"""Reading one of vLLM's linear layers as a `Projection`. Only 4-bit weights need a copy."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.fp8 import Fp8Block
 from tilestep.integrations.vllm import reasons, symbols
+from tilestep.integrations.vllm.copies import copy_of, drop_copy
 from tilestep.integrations.vllm.counting import logger
 from tilestep.linear.projection import Projection
 
@@ -44,11 +45,15 @@ def format_of(linear: Any, what: str) -> WeightFormat:
 
 def has_static_inputs(linear: Any) -> bool:
     """Whether vLLM quantises its inputs with a scale from the checkpoint, which would clip made-up ones."""
-    return getattr(linear, "input_scale", None) is not None
+    if copy_of(linear) and any(kind.is_class_of(kernel_of(linear)) for kind in symbols.WEIGHT_ONLY_NVFP4_KERNELS):
+        return False
+    return any(getattr(linear, name, None) is not None for name in ("input_scale", "input_global_scale"))
 
 
 def release(*modules: Any) -> None:
-    """On a CPU, let vLLM pack the weights that we have kept it from packing, as we will not read them again."""
+    """Free our copies of weights that we will not read again. On a CPU, let vLLM pack those that we kept unpacked."""
+    for module in modules:
+        drop_copy(module)
     for module in modules if symbols.PLATFORM.get().is_cpu() else ():
         if vars(module).pop("_cpu_skip_gemm_dispatch", False) and hasattr(module, "weight") and is_float_linear(module):
             module.quant_method.process_weights_after_loading(module)
@@ -69,6 +74,8 @@ def scale_of(linear: Any) -> Tensor:
 
 def projection_of(linear: Any, key: str) -> Projection:
     """Ask at each call, since offloading and reloading bring new tensors."""
+    if copy := copy_of(linear):
+        return copy.projection()
     weight, scale = weight_of(linear), None
     if key != "float":
         scale = scale_of(linear)

@@ -131,6 +131,15 @@ def for_decoder(layer: Any, engine: Any, compiled: bool) -> str | None:
     return _monokernel(engine)
 
 
+def for_copy(engine: Any) -> str | None:
+    """Our copy of a linear layer is right only if every change to its weights passes through a checkpoint's layout."""
+    if engine.model_config and engine.model_config.enable_sleep_mode:
+        return reasons.SLEEP_MODE
+    if engine.offload_config.uva.cpu_offload_gb or engine.offload_config.prefetch.offload_group_size:
+        return reasons.OFFLOADED
+    return kernel_layout.obstacle(engine)
+
+
 def _monokernel(engine: Any) -> str | None:
     """With that flag, a model may build a decode step of its own from its layers' weights and kernels."""
     return reasons.MONOKERNEL if engine.kernel_config.monokernel else None

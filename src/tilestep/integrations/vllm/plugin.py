@@ -13,7 +13,7 @@ from tilestep._runtime.tuned import active_table
 from tilestep.integrations.common.counts_socket import publish
 from tilestep.integrations.common.patches import Patches, SymbolMismatch
 from tilestep.integrations.common.summary import summarize
-from tilestep.integrations.vllm import conv, draft, loading, proving, slots, symbols
+from tilestep.integrations.vllm import conv, draft, head, loading, normed_block, proving, rope, slots, symbols
 from tilestep.integrations.vllm.conv_contest import ConvContest, served_convs
 from tilestep.integrations.vllm.counting import counts, logger, tally
 from tilestep.integrations.vllm.gdn import hooks as gdn
@@ -21,10 +21,11 @@ from tilestep.integrations.vllm.gdn.contest import MixerContest
 from tilestep.integrations.vllm.layer import hooks as layer
 from tilestep.integrations.vllm.layer.contest import DecoderContest
 from tilestep.integrations.vllm.moe import hooks as moe
-from tilestep.integrations.vllm.moe import kernel_layout
+from tilestep.integrations.vllm.moe import kernel_layout, qwen4
 from tilestep.integrations.vllm.moe.block_contest import BlockContest
 from tilestep.integrations.vllm.releases import SUPPORTED, describe_supported, installed_version, is_supported
 from tilestep.integrations.vllm.settings import Settings, read_settings
+from tilestep.integrations.vllm.step import hooks as step
 from tilestep.integrations.vllm_ascend import worker as ascend
 
 _PARTS = {
@@ -34,6 +35,17 @@ _PARTS = {
     "gdn": (gdn.install, "the gated delta rule"),
     "layer": (layer.install, "norms and projections"),
     "draft": (draft.install, "the drafts' head"),
+    "router": (normed_block.install, "routers with their norms"),
+    "rope": (rope.install, "what comes before attention"),
+    "head": (head.install, "the model's head"),
+    "step": (step.install, "steady decode steps"),
+}
+# These parts take over from a worker that has loaded its model. A later one's hooks are around an earlier one's.
+_AFTER_LOADING = {
+    "router": normed_block.take_over,
+    "rope": rope.take_over,
+    "head": head.take_over,
+    "step": step.take_over,
 }
 # This process's state: the parts that are on, those that are off with the reasons, and the hooks that all share.
 _on: dict[str, Patches] = {}
@@ -190,12 +202,16 @@ def start_worker() -> None:
             if prover is not None:
                 _prove_loaded_layers(prover, self.vllm_config)
         count_loaded_layers(self.vllm_config)
+        for part in filter(_on.__contains__, _AFTER_LOADING):
+            _AFTER_LOADING[part](self, settings)
         logger.log(*summarize(tally, before, installed_version(), _on.keys(), _off, settings.named))
         publish(f"vLLM worker of rank {self.rank}", counts, logger)
 
     patches.set(worker, "load_model", load_model)
+    if "moe" in _on or "layer" in _on:
+        kernel_layout.guard_worker(patches)
     if "moe" in _on:
-        kernel_layout.guard_worker(_on["moe"])
+        qwen4.install(settings, _on["moe"])
 
 
 def _prove_loaded_layers(prover: proving.Prover, engine: Any) -> None:

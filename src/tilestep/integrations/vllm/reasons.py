@@ -13,9 +13,12 @@ FUSED_ALL_REDUCE = "torch.compile fuses its norms with the sums over the ranks"
 TOKENS_SHARED_OUT = "the ranks share out its tokens"
 COMPILED_QUANTISER = "a projection's inputs are quantised by code that torch.compile must see"
 INT4_BY_CHANNEL = "vLLM loads packed weights with a scale for each channel only for its Marlin kernel"
+SLEEP_MODE = "sleep mode is enabled, and vLLM may not restore our copy of a 4-bit layer when it wakes"
+OFFLOADED = "weights are offloaded, and our copy of a 4-bit layer would stay on the card"
 OTHER_DRAFTER = "the drafter is no MTP layer with vLLM's own logits processor"
 SAMPLED_DRAFTS = "the drafts are sampled, and only our best logit is exact"
 OTHER_HEAD = "the model's head is quantised, or is not vLLM's plain one"
+OTHER_RUNNER = "the engine has another model runner, or does not sample"
 SPLIT_HEAD = "the head is split over several ranks"
 
 # This lists what is known to hold a checkpoint's layout, so that a new loader is left to vLLM.

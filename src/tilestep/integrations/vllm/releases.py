@@ -19,6 +19,7 @@ _DIFFERENCES = {
     "model_share_config": ("", "model_share_config"),
     "neutral_plugins": ("", "_FRONTEND_NEUTRAL_GENERAL_PLUGINS"),
     "ring_cursors": ("", "use_replayssm_trackers"),
+    "place_shared_expert": ("", "_run_shared_expert_outside_moe"),
     "int8_kernels": ("scaled_mm", "int8"),
     "int8_config": ("scaled_mm.ScaledMMLinearKernel:Int8ScaledMMLinearLayerConfig", "int8.base:Int8LinearLayerConfig"),
     "fp8_kernels": ("scaled_mm", "fp8"),

@@ -9,7 +9,9 @@ from tilestep.integrations.vllm.releases import spellings
 TABLE = SymbolTable(spellings)
 _declare = TABLE.declare
 
-_EVERY = "conv slots moe gdn layer draft"
+_EVERY = "conv slots moe gdn layer draft router rope head step"
+QWEN4 = "qwen4"  # This is no part. Its names are checked only in a worker that builds that model.
+_QWEN4 = "vllm.models.qwen4_exp.nvidia"
 _LAYERS = "vllm.model_executor.layers"
 _MODELS = "vllm.model_executor.models"
 _MOE = f"{_LAYERS}.fused_moe"
@@ -21,7 +23,7 @@ _KERNELS = "vllm.model_executor.kernels.linear"
 
 PLATFORM = _declare("vllm.platforms:current_platform", _EVERY, fields="device_type is_cpu is_cuda is_cuda_alike")
 VARIABLES = _declare("vllm.envs:environment_variables", _EVERY)
-BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer")
+BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer rope head")
 STRICT_SCHEME = _declare("vllm.envs:VLLM_STRICT_QUANT_SCHEME", "moe layer")
 WORKER_BASE = _declare("vllm.v1.worker.worker_base:WorkerBase", _EVERY, fields="device rank vllm_config")
 WORKER_WRAPPER = _declare("vllm.v1.worker.worker_base:WorkerWrapperBase", _EVERY, methods={"init_device": "(self)"})
@@ -42,13 +44,19 @@ _declare("vllm.config:VllmConfig", "moe gdn layer", fields="kernel_config")
 _declare("vllm.config:KernelConfig", "moe gdn layer", fields="monokernel")
 _declare(
     "vllm.config:VllmConfig",
-    "moe",
-    fields="load_config model_config speculative_config weight_transfer_config $model_share_config",
+    "moe layer",
+    fields="cache_config load_config model_config offload_config speculative_config weight_transfer_config "
+    "$model_share_config",
 )
 _declare("vllm.config:ModelConfig", "moe", fields="hf_config hf_text_config")
-_declare("vllm.config:LoadConfig", "moe", fields="load_format")
-_declare("vllm.config:SpeculativeConfig", "moe", fields="draft_load_config")
-_declare("vllm.config:WeightTransferConfig", "moe", fields="backend")
+_declare("vllm.config:LoadConfig", "moe layer", fields="load_format")
+_declare("vllm.config:SpeculativeConfig", "moe layer", fields="draft_load_config")
+_declare("vllm.config:WeightTransferConfig", "moe layer", fields="backend")
+_declare("vllm.config:ModelConfig", "moe layer", fields="enable_sleep_mode")
+_declare("vllm.config:CacheConfig", "moe layer", fields="gpu_memory_utilization kv_cache_memory_bytes")
+_declare("vllm.config.offload:OffloadConfig", "moe layer", fields="prefetch uva")
+_declare("vllm.config.offload:UVAOffloadConfig", "moe layer", fields="cpu_offload_gb")
+_declare("vllm.config.offload:PrefetchOffloadConfig", "moe layer", fields="offload_group_size")
 _declare("vllm.config:ParallelConfig", "moe", fields="enable_eplb eplb_config")
 _declare("vllm.config:EPLBConfig", "moe", fields="use_async")
 _declare("vllm.config:VllmConfig", "gdn", fields="cache_config")
@@ -61,7 +69,7 @@ _declare("vllm.config:PassConfig", "layer", fields="fuse_allreduce_rms")
 
 # Custom ops, and the context of a step.
 
-FORWARD_CONTEXT = _declare("vllm.forward_context:get_forward_context", "moe gdn layer", "()")
+FORWARD_CONTEXT = _declare("vllm.forward_context:get_forward_context", "moe gdn layer rope", "()")
 _declare("vllm.forward_context:ForwardContext", "gdn", fields="attn_metadata")
 _declare("vllm.forward_context:ForwardContext", "layer", fields="no_compile_layers")
 REGISTER_OP = _declare("vllm.utils.torch_utils:direct_register_custom_op", "moe layer")
@@ -138,7 +146,7 @@ _declare("vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor", "slots", fields="g
 # Linear layers, which are the `layer` part's projections and the `moe` part's routers and shared experts.
 
 _LINEAR = f"{_LAYERS}.linear"
-_declare(f"{_LINEAR}:ColumnParallelLinear", "moe layer", fields="bias input_size_per_partition quant_method")
+_declare(f"{_LINEAR}:ColumnParallelLinear", "moe layer", fields="bias input_size_per_partition prefix quant_method")
 _declare(
     f"{_LINEAR}:RowParallelLinear", "moe layer", fields="output_size_per_partition reduce_results skip_bias_add tp_size"
 )
@@ -150,12 +158,16 @@ FLOAT_LINEAR_METHODS = (
         methods={"apply": "(self, layer, x, bias=None)"},
     ),
     _declare(f"{_MOE}.router.gate_linear:_GateLinearMethod", "moe layer"),
+    _declare(f"{_QWEN4}.low_latency_gemm:Qwen4ExpLowLatencyLinearMethod", QWEN4, late=True),
 )
 # These methods only run the layer's scheme. Others that wrap one do more, such as rotating the inputs.
-SCHEME_RUNNERS = (
-    _declare(f"{_QUANTIZATION}.compressed_tensors.compressed_tensors:CompressedTensorsLinearMethod", "moe layer"),
-    _declare(f"{_QUANTIZATION}.quark.quark:QuarkLinearMethod", "moe layer"),
+_LAYS_OUT = {"process_weights_after_loading": "(self, layer)"}
+COMPRESSED_LINEAR = _declare(
+    f"{_QUANTIZATION}.compressed_tensors.compressed_tensors:CompressedTensorsLinearMethod",
+    "moe layer",
+    methods=_LAYS_OUT,
 )
+SCHEME_RUNNERS = (COMPRESSED_LINEAR, _declare(f"{_QUANTIZATION}.quark.quark:QuarkLinearMethod", "moe layer"))
 _declare(f"{_QUANTIZATION}.compressed_tensors.compressed_tensors:CompressedTensorsConfig", "moe layer", fields="scheme")
 _declare(f"{_QUANTIZATION}.compressed_tensors.schemes:CompressedTensorsW8A8Int8", "moe layer", fields="kernel")
 _declare(
@@ -181,6 +193,38 @@ _declare(f"{_KERNELS}.$int8_kernels.cutlass:$cutlass_int8", "moe layer", fields=
 _declare(f"{_KERNELS}.$int8_config", "moe layer", fields="input_symmetric")
 _declare(f"{_KERNELS}.$fp8_kernels.deep_gemm:$deep_gemm_fp8_block", "layer", fields="quant_fp8")
 _declare(f"{_LAYERS}.quantization.input_quant_fp8:QuantFP8", "layer", fields="enabled")
+
+# The linear layers that load 4-bit weights.
+
+_SCHEMES = f"{_QUANTIZATION}.compressed_tensors.schemes"
+COMPRESSED_INT4_LINEAR = _declare(
+    f"{_SCHEMES}:CompressedTensorsWNA16", "moe layer", fields="kernel weight_packed weight_scale weight_zero_point"
+)
+COMPRESSED_NVFP4_LINEAR = _declare(
+    f"{_SCHEMES}:CompressedTensorsW4A4Fp4",
+    "moe layer",
+    fields="input_global_scale weight_global_scale weight_packed weight_scale",
+)
+GPTQ_LINEAR, AWQ_LINEAR = (
+    _declare(f"{_QUANTIZATION}.{path}", "moe layer", fields="kernel qweight qzeros scales", methods=_LAYS_OUT)
+    for path in ("auto_gptq:AutoGPTQLinearMethod", "auto_awq:AutoAWQMarlinLinearMethod")
+)
+_declare(f"{_KERNELS}:MPLinearKernel", "moe layer", fields="config")
+_declare(f"{_KERNELS}:MPLinearLayerConfig", "moe layer", fields="group_size weight_type zero_points")
+MODELOPT_LINEAR = _declare(
+    f"{_QUANTIZATION}.modelopt:ModelOptLinearMethod", "moe layer", fields="fmt kernel wkey", methods=_LAYS_OUT
+)
+MODELOPT_NVFP4_WEIGHTS = _declare(
+    f"{_QUANTIZATION}.modelopt:KNvfp4Static", "moe layer", fields="weight weight_scale weight_scale_2"
+)
+# Other formats pad the weights, or do more around the product.
+PLAIN_MODELOPT_FORMATS = tuple(
+    _declare(f"{_QUANTIZATION}.modelopt:{name}", "moe layer") for name in ("FormatScheme", "_DropInputScale")
+)
+WEIGHT_ONLY_NVFP4_KERNELS = tuple(
+    _declare(f"{_KERNELS}.nvfp4.{path}", "moe layer")
+    for path in ("marlin:MarlinNvFp4LinearKernel", "humming:HummingNvFp4LinearKernel")
+)
 
 # Routed experts.
 
@@ -230,7 +274,7 @@ _declare(f"{_MOE}.modular_kernel:FusedMoEKernel", "moe", fields="fused_experts")
 # The ways in which weights enter or leave a running worker in the layout of its kernels.
 _declare(
     "vllm.v1.worker.gpu_worker:Worker",
-    "moe",
+    "moe layer",
     methods={
         "reload_weights": "(self, weights_iterator=None, weights_path=None, is_checkpoint_format=True)",
         "save_sharded_state": "(self, path, pattern=None, max_size=None)",
@@ -286,7 +330,7 @@ COMPRESSED_NVFP4_MOE = _moe_method(
 # The kernels that keep an FP8 checkpoint's activations in 16 bits.
 _declare(f"{_MOE}.oracle.fp8:Fp8MoeBackend", "moe", fields="CPU HUMMING MARLIN")
 _declare(f"{_QUANTIZATION}.auto_gptq:AutoGPTQConfig", "moe", fields="group_size quant_type")
-_declare("vllm.scalar_type:ScalarType", "moe", fields="size_bits")
+_declare("vllm.scalar_type:ScalarType", "moe layer", fields="size_bits")
 _declare(f"{_QUANTIZATION}.auto_awq:AutoAWQConfig", "moe", fields="group_size weight_bits zero_point")
 _declare(
     f"{_QUANTIZATION}.moe_wna16:MoeWNA16Config",
@@ -407,8 +451,7 @@ _declare(f"{_LAYERS}.mamba.checkpoint:MambaPrefillCheckpointMetadata", "gdn", fi
 GDN_BUILDER = _declare(
     "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder",
     "gdn",
-    fields="decode_cudagraph_max_bs mamba_aligned_state_indices use_full_cuda_graph use_replayssm use_spec_decode "
-    "vllm_config",
+    fields="decode_cudagraph_max_bs mamba_aligned_state_indices use_full_cuda_graph use_spec_decode vllm_config",
     methods={
         "build": "(self, common_prefix_len, common_attn_metadata, num_accepted_tokens=None, "
         "num_decode_draft_tokens_cpu=None, fast_build=False)",
@@ -419,7 +462,7 @@ GDN_BUILDER = _declare(
 _declare(
     "vllm.v1.attention.backend:CommonAttentionMetadata",
     "gdn",
-    fields="block_table_tensor is_prefilling max_query_len num_actual_tokens num_reqs query_start_loc",
+    fields="block_table_tensor is_prefilling max_query_len num_actual_tokens num_reqs query_start_loc seq_lens",
 )
 
 # Decoder layers of any family.
@@ -446,13 +489,14 @@ _declare(
 )
 # vLLM registers this function as a torch op of the same name.
 _declare(f"{_GDN}:qwen_gdn_attention_core_fused_norm_packed", "layer", "(mixed_qkvz, ba, core_attn_out, layer_name)")
-_declare(
+QWEN_ATTENTION = _declare(
     f"{_QWEN}:Qwen3NextAttention",
-    "layer",
+    "layer rope",
     fields="attn o_proj qkv_proj use_fused_output_gate",
     methods={"_project_qkv_gate": "(self, qkv, positions)"},
     late=True,
 )
+QWEN_MOE_BLOCK = _declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "moe layer", late=True)
 _declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "layer", fields="experts", late=True)
 QWEN_NORMS = (
     _declare(f"{_LAYERS}.layernorm:GemmaRMSNorm", "layer", fields="variance_epsilon weight"),
@@ -483,6 +527,21 @@ NVIDIA_QWEN3_5_DECODER = _qwen_decoder(f"{_NVIDIA_QWEN}:Qwen3_5DecoderLayer", on
 QWEN3_5_DECODER = _qwen_decoder(f"{_MODELS}.qwen3_5:Qwen3_5DecoderLayer", only="gpu")
 QWEN3_NEXT_DECODER = _qwen_decoder(f"{_QWEN}:Qwen3NextDecoderLayer")
 
+# Qwen4.
+
+PLACE_SHARED_EXPERT = _declare(
+    f"{_QWEN}:Qwen3NextSparseMoeBlock.$place_shared_expert", "moe", "(self, vllm_config)", late=True
+)
+QWEN4_MOE_BLOCK = _declare(f"{_QWEN4}.model:Qwen4ExpSparseMoeBlock", QWEN4, late=True)
+QWEN4_DECODER = _declare(
+    f"{_QWEN4}.model:Qwen4ExpDecoderLayer",
+    QWEN4,
+    fields="attn_hyper_connection layer_type linear_attn self_attn use_hc_sequence_parallel",
+    late=True,
+)
+_declare(f"{_QWEN4}.hyperconnection:GatedResidual", QWEN4, fields="hc_norm", late=True)
+_declare(f"{_QWEN4}.qsa:Qwen4ExpQSAAttention", QWEN4, fields="o_proj qkv_proj", late=True)
+
 # The drafts' head.
 
 SHARE_HEAD = _declare(
@@ -503,3 +562,167 @@ LM_HEAD = _declare(
 PLAIN_HEAD = _declare(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "draft")
 _declare("vllm.config:VllmConfig", "draft", fields="speculative_config")
 _declare("vllm.config:SpeculativeConfig", "draft", fields="draft_sample_method method")
+
+# The parts that take over from a loaded worker. All else that `router` uses is declared for `moe` and `layer`, without
+# which it serves nothing.
+
+_GPU = "vllm.v1.worker.gpu"
+_declare("vllm.v1.worker.gpu_worker:Worker", "router rope head step", fields="model_runner", late=True)
+_declare("vllm.platforms:current_platform", "router rope head", fields="is_fp8_fnuz")
+_declare(f"{_GPU}.model_runner:GPUModelRunner", "router rope", fields="get_draft_model get_model", late=True)
+_declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "router", fields="replicate_shared_expert tp_size", late=True)
+
+# Before attention.
+
+# Its module loads only beside its library. Like any class that we do not know, a renamed one is left to vLLM.
+FLASH_ATTENTION = "FlashAttentionImpl"
+_declare(
+    f"{_QWEN}:Qwen3NextAttention", "rope", fields="k_norm q_norm rotary_emb use_fused_qk_norm_rope_gate", late=True
+)
+_declare(
+    f"{_LAYERS}.attention:Attention",
+    "rope",
+    fields="attn_type head_size impl kv_cache kv_cache_dtype kv_sharing_target_layer_name layer_name num_heads "
+    "num_kv_heads",
+    methods={"forward": "(self, query, key, value, output_shape=None, output_dtype=None)"},
+)
+_declare(f"{_LAYERS}.layernorm:GemmaRMSNorm", "rope", fields="variance_epsilon weight")
+_declare(f"{_LAYERS}.rotary_embedding:MRotaryEmbedding", "rope", fields="cos_sin_cache mrope_section")
+_declare("vllm.forward_context:ForwardContext", "rope", fields="slot_mapping")
+_declare("vllm.config:VllmConfig", "rope", fields="parallel_config")
+_declare("vllm.config:ParallelConfig", "rope", fields="decode_context_parallel_size prefill_context_parallel_size")
+
+# The model runner and its sampler.
+
+_SAMPLING = "head step"
+MODEL_RUNNER = _declare(
+    f"{_GPU}.model_runner:GPUModelRunner",
+    _SAMPLING,
+    fields="device masked_token_ids model model_config model_state sampler vllm_config",
+    methods={
+        "sample": "(self, hidden_states, input_batch, grammar_output)",
+        "execute_model": "(self, scheduler_output, intermediate_tensors=None, dummy_run=False, "
+        "skip_attn_for_dummy_run=False, is_profile=False, context_len=0, valid_dummy_state_slots=False, "
+        "randomize_inputs=False)",
+    },
+    late=True,
+)
+SAMPLER = _declare(
+    f"{_GPU}.sample.sampler:Sampler",
+    _SAMPLING,
+    fields="compute_nans logits_processors return_sampling_mask sampling_states thinking_budget_state "
+    "trace_replay_state",
+    methods={"get_logprobs_dims": "(self, idx_mapping_np)"},
+    late=True,
+)
+_declare(
+    f"{_GPU}.sample.states:SamplingStates",
+    _SAMPLING,
+    fields="min_p seeds temperature top_k top_p vocab_size",
+    late=True,
+)
+_declare(
+    f"{_GPU}.sample.thinking_budget:ThinkingBudgetState", _SAMPLING, fields="enabled use_thinking_budget", late=True
+)
+# The logits processors that every sampler has, in its order.
+PROCESSORS = (
+    _declare(f"{_GPU}.sample.logit_bias:LogitBiasState", _SAMPLING, fields="use_logit_bias", late=True),
+    _declare(f"{_GPU}.sample.penalties:PenaltiesState", _SAMPLING, fields="use_penalty", late=True),
+    _declare(f"{_GPU}.sample.bad_words:BadWordsState", _SAMPLING, fields="num_bad_words", late=True),
+)
+HOST_BUFFER = _declare(f"{_GPU}.buffer_utils:UvaBackedTensor", _SAMPLING, fields="gpu np")
+_declare(
+    f"{_GPU}.input_batch:InputBatch",
+    _SAMPLING,
+    fields="idx_mapping idx_mapping_np logits_indices num_reqs positions",
+    late=True,
+)
+EMBEDDING = _declare(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", _SAMPLING)
+_declare("vllm.config:VllmConfig", _SAMPLING, fields="lora_config speculative_config")
+
+# The model's own head.
+
+_declare(f"{_GPU}.model_runner:GPUModelRunner", "head", methods={"on_target_weights_replaced": "(self)"}, late=True)
+_declare(
+    f"{_GPU}.model_states.interface:ModelState",
+    "head",
+    methods={"compute_sample_logits": "(self, hidden_states)"},
+    late=True,
+)
+_declare(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", "head", fields="org_vocab_size tp_size")
+_declare("vllm.config:ModelConfig", "head", fields="dtype enable_sleep_mode")
+_declare("vllm.config:SpeculativeConfig", "head", fields="rejection_sample_method")
+
+# Steady steps.
+
+# After any of these, the runner may have other tensors.
+RUNNER_RESETS = "capture_model initialize_kv_cache reload_weights shutdown update_max_model_len"
+# The builders whose work for a full graph depends only on the batch's size, and on tensors that are on the card.
+REPLAYABLE_BUILDERS = ("FlashAttentionMetadataBuilder", "GDNAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
+_declare(
+    f"{_GPU}.model_runner:GPUModelRunner",
+    "step",
+    fields=f"{RUNNER_RESETS} attn_groups block_tables input_buffers kv_cache_config max_model_len req_states",
+    methods={
+        "prepare_inputs": "(self, scheduler_output, batch_req_state, batch_desc, num_active_loras)",
+        "prepare_attn": "(self, input_batch)",
+        "postprocess_sampled": "(self, idx_mapping, sampled_tokens, num_sampled, num_rejected, query_start_loc=None, "
+        "draft_tokens=None)",
+    },
+    late=True,
+)
+_HOST_VIEW = "idx_mapping_np num_computed_prefill_tokens_np prefill_len_np req_ids"
+_declare(f"{_GPU}.model_runner:BatchReqState", "step", fields=f"has_prefill num_tokens {_HOST_VIEW}", late=True)
+_declare(
+    f"{_GPU}.input_batch:InputBatch",
+    "step",
+    fields="cu_num_logits has_structured_output_reqs input_ids num_computed_tokens_np num_reqs_after_padding "
+    f"query_start_loc seq_lens seq_lens_cpu_upper_bound {_HOST_VIEW}",
+    late=True,
+)
+_declare(f"{_GPU}.input_batch:InputBuffers", "step", fields="input_ids positions seq_lens", late=True)
+PREPARE_POSITIONS = _declare(
+    f"{_GPU}.input_batch:prepare_pos_seq_lens",
+    "step",
+    "(idx_mapping, query_start_loc, num_computed_tokens, pos, seq_lens)",
+    late=True,
+)
+PREPARE_TOKENS = _declare(
+    f"{_GPU}.input_batch:combine_sampled_and_draft_tokens",
+    "step",
+    "(input_ids, idx_mapping, last_sampled_tokens, query_start_loc, seq_lens, prefill_len, draft_tokens, "
+    "cu_num_logits, num_logits, num_new_sampled_tokens=1)",
+    late=True,
+)
+_declare(
+    f"{_GPU}.states:RequestState",
+    "step",
+    fields="draft_tokens last_sampled_tokens num_computed_tokens num_computed_tokens_np prefill_len",
+    late=True,
+)
+HYBRID_STATE = _declare(
+    f"{_GPU}.model_states.mamba_hybrid:MambaHybridModelState",
+    "step",
+    fields="_use_replayssm_trackers mm_prefix_ranges recoverssm rope_state",
+    methods={
+        "preprocess_state": "(self, input_batch, block_tables, kv_cache_config, num_computed_tokens)",
+        "prepare_attn": "(self, input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups, "
+        "kv_cache_config, for_capture=False, ubatch_idx=0, model_specific_attn_metadata=None)",
+        "prepare_inputs": "(self, input_batch, req_states)",
+    },
+    late=True,
+)
+_declare(f"{_GPU}.sample.output:SamplerOutput", "step", fields="num_rejected num_sampled sampled_token_ids", late=True)
+_declare(f"{_GPU}.cudagraph_utils:BatchExecutionDescriptor", "step", fields="cg_mode", late=True)
+FULL_GRAPH = _declare("vllm.config.compilation:CUDAGraphMode.FULL", "step")
+_declare("vllm.config:CUDAGraphMode", "step", methods={"has_full_cudagraphs": "(self)"})
+_declare("vllm.config:CompilationConfig", "step", fields="cudagraph_mode")
+_declare("vllm.v1.core.sched.output:SchedulerOutput", "step", fields="has_structured_output_requests")
+_declare("vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata", "step", fields="non_spec_state_indices_tensor")
+_declare(f"{_LAYERS}.attention_layer_base:AttentionLayerBase", "step", fields="get_attn_backend")
+_declare("vllm.v1.attention.backend:AttentionBackend", "step", fields="get_builder_cls")
+_declare("vllm.config:VllmConfig", "step", fields="attention_config cache_config kv_transfer_config parallel_config")
+_declare("vllm.config:ParallelConfig", "step", fields="use_ubatching world_size_across_dp")
+_declare("vllm.config:CacheConfig", "step", fields="kv_sharing_fast_prefill")
+_declare("vllm.config:AttentionConfig", "step", fields="hisparse_config")
+_declare("vllm.config:ModelConfig", "step", fields="rswa_window")

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,13 +21,14 @@ from tilestep.formats.inputs import InputFormat
 from tilestep.formats.matmul.operands import PartArgs, WeightArgs
 from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles, WantedTiles
 from tilestep.linear.arguments import LinearCall
+from tilestep.linear.gpu import kernel_project as kernels
+from tilestep.linear.gpu.kernel_inputs import linear_inputs
 from tilestep.linear.gpu.kernel_norm import linear_norm
-from tilestep.linear.gpu.kernel_project import linear_few_tokens, linear_matmul, linear_matmul_sum, linear_matvec
 from tilestep.linear.projection import Projection
-from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, norm_warps, suits_matvec
+from tilestep.linear.tiles import BLOCK_TOKENS, LONG_ROW, LinearShape, matvec_head, norm_warps, suits_matvec
 
 _SPLIT_UNIT = 256  # A split has a multiple of this many inputs, and so whole blocks of scales.
-_SUM_BLOCK = 512
+_SUM_BLOCK, _INPUTS_BLOCK = 512, 1024
 _FEW_TOKENS_WARPS = 8
 
 
@@ -86,8 +88,8 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
         pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.BEFORE_TRIGGER))
         return pipeline
     pipelines: dict[int, Pipeline] = defaultdict(new_pipeline)  # By the most tokens that each takes, in order.
-    if all(projection._format.has_matvec for projection, _ in pairs):
-        if suits_matvec(exact(call.x.shape[1])):
+    if all(projection._format.has_matvec for projection, _ in pairs) and not call.swiglu:
+        if suits_matvec(exact(call.x.shape[1])) and not _shape_of(pairs[-1][0], 1).matvec_tiles(target).as_batch:
             pipelines[1].add(_matvec_launch(call, pairs, target))
         for size in _few_tokens_sizes(call, pairs, target):
             pipelines[size].add(_few_tokens_launch(call, *pairs[0], size, target))
@@ -112,8 +114,19 @@ def _norm_launch(call: LinearCall, copies: Sequence[_Copy], target: Target, wait
     return Launch(linear_norm, (call.x.shape[0],), args, warps, wait=wait, early=early)
 
 
+def _inputs_launch(call: LinearCall, copies: Sequence[_Copy], hidden: int, target: Target) -> Launch:
+    """A copy with one scale for each token needs its whole row in one program."""
+    by_token = any(copy.scales_ptr is not None and not copy.GROUP_SIZE.value for copy in copies)
+    block = next_pow2(hidden) if by_token else min(next_pow2(hidden), _INPUTS_BLOCK)
+    args = {"x": _Copy(*_rows(call.x)), "copies": tuple(copies), "COUNT": len(copies), "HIDDEN": hidden}
+    args |= {"BLOCK": block, "SWIGLU": call.swiglu, "PTX": target.has_ptx, "PDL": target.supports_pdl}
+    grid = (call.x.shape[0] * ceil_div(hidden, block),)
+    return Launch(linear_inputs, grid, args, norm_warps(block), wait=Wait.AFTER_TRIGGER)
+
+
 def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Launch:
-    tiles, block = _shape_of(pairs[-1][0], 1).matvec_tiles(target), next_pow2(exact(call.x.shape[1]))
+    tiles, hidden = _shape_of(pairs[-1][0], 1).matvec_tiles(target), exact(call.x.shape[1])
+    block = matvec_head(hidden)
     matrices: list[_Matrix] = []
     for projection, out in pairs:
         rows = min(max(8 * tiles.weight_bytes // (_bits(projection) * block), 1), min(BLOCK_SIDES))
@@ -121,7 +134,23 @@ def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]],
     args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
     grid = (matrices[-1].PID_END.value,)
-    return Launch(linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
+    launch = Launch(kernels.linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
+    if block >= hidden:
+        return launch
+    args["heads"], args["tails"] = zip(*map(_head_and_tail, matrices), strict=True)
+    # Two programs must share a core, so that one loads while the other multiplies.
+    return replace(launch, kernel=kernels.linear_matvec_long, registers=min(1024 // tiles.warps, 255))
+
+
+def _head_and_tail(matrix: _Matrix) -> tuple[_Matrix, _Matrix]:
+    """Cut each row after BLOCK_K inputs. Scales of whole rows have no column stride, and so serve both pieces."""
+    head, format = matrix.BLOCK_K.value, matrix.FORMAT.value.format
+    columns = (head, head // format.max_block_k if format.max_block_k else 0)
+    parts = zip(matrix.weights.parts, columns, strict=False)
+    moved = tuple(part._replace(expert_stride=Fixed(count * part.column_stride.value)) for part, count in parts)
+    rest, weights = matrix.K.value - head, matrix.weights._replace(parts=moved)
+    tail = matrix._replace(weights=weights, K=Fixed(rest), BLOCK_K=Fixed(max(next_pow2(rest), max(BLOCK_SIDES))))
+    return matrix._replace(K=Fixed(head)), tail
 
 
 def _few_tokens_sizes(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Sequence[int]:
@@ -137,20 +166,21 @@ def _few_tokens_launch(call: LinearCall, projection: Projection, out: Tensor, bl
     args = {"inputs": _Copy(*_rows(call.x)), "matrix": matrix, "num_tokens": call.x.shape[0], "BLOCK_M": block_m}
     args |= {"RUNS": runs, "PDL": target.supports_pdl}
     grid, early = (matrix.PID_END.value,), Early(weights=_weights_of([matrix]))
-    return Launch(linear_few_tokens, grid, args, _FEW_TOKENS_WARPS, wait=Wait.BEFORE_TRIGGER, early=early)
+    return Launch(kernels.linear_few_tokens, grid, args, _FEW_TOKENS_WARPS, wait=Wait.BEFORE_TRIGGER, early=early)
 
 
 def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], block_m: int) -> None:
     target, tokens = pipeline.target, call.x.shape[0]
-    formats, unchanged = [each._format.inputs for each, _ in pairs], call.residual is None and call.norm_weight is None
-    copies = {each: _new_copy(pipeline, call.x, each) for each in dict.fromkeys(formats) if each or not unchanged}
-    if copies:
-        pipeline.add(_norm_launch(call, list(copies.values()), target, Wait.AFTER_TRIGGER))
-    largest = pairs[-1][0]
+    largest, formats = pairs[-1][0], [each._format.inputs for each, _ in pairs]
     n, k = largest.out_features, largest.in_features
-    tiles = _shape_of(largest, block_m).matmul_tiles(target, largest._format.programs_per_core)
-    splits = math.gcd(tiles.splits, k // _SPLIT_UNIT) if len(pairs) == 1 and k % _SPLIT_UNIT == 0 else 1
+    copies = _add_copies(pipeline, call, formats, k)
+    tiles = _shape_of(largest, block_m).matmul_tiles(target)
+    splits = math.gcd(tiles.splits, k // _SPLIT_UNIT) if k % _SPLIT_UNIT == 0 else 1
+    in_cluster = tiles.in_cluster and 1 < splits <= target.largest_cluster
+    splits = splits if in_cluster or len(pairs) == 1 else 1
     wanted = WantedTiles(block_m, tiles.block_n, tiles.block_k_bytes, tiles.warps, tiles.stages)
+    if tiles.even_bytes:
+        wanted = largest._format.projection_tiles(wanted)
     rows_in_all = splits * sum(each.out_features for each, _ in pairs)
     prefetched = tiles.prefetch_mib * 2**20 // rows_in_all if target.supports_pdl else 0
     matrices: list[_Matrix] = []
@@ -158,14 +188,18 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         format, bits = projection._format, _bits(projection)
         input_bits = format.input_bits(format.inputs.dtype if format.inputs else call.x.dtype)
         shape = MatmulShape(projection.out_features, k // splits, bits, input_bits, format.max_block_k)
-        fit = MatmulTiles.fit(format.projection_tiles(wanted), shape, target)
+        wider = max(bits // _bits(largest), 1) if tiles.even_bytes else 1
+        own = wanted._replace(block_n=max(wanted.block_n // wider, 16), block_k_bytes=wanted.block_k_bytes * wider)
+        fit = MatmulTiles.fit(format.projection_tiles(own), shape, target)
         columns = min(8 * prefetched // bits, next_pow2(shape.k))
         unroll, prefetch = fit.unroll if fit.unroll > 1 else None, columns and floor_pow2(columns)
         loop = {"BLOCK_K": fit.block_k, "STAGES": fit.stages, "UNROLL": unroll, "PREFETCH": prefetch}
         matrices.append(_matrix(projection, out, target, matrices, splits, BLOCK_N=fit.block_n, **loop))
     last, common = matrices[-1], {"SPLITS": splits, "PDL": target.supports_pdl}
-    if splits > 1:
-        matrices[-1] = last._replace(out_ptr=pipeline.scratch(torch.float32, tokens * splits * n), out_stride=Fixed(n))
+    totals = tuple(_Copy(matrix.out_ptr, matrix.out_stride) for matrix in matrices)
+    for index, matrix in enumerate(matrices if splits > 1 else ()):
+        sums = pipeline.scratch(torch.float32, tokens * splits * matrix.N.value)
+        matrices[index] = matrix._replace(out_ptr=sums, out_stride=matrix.N)
     args = {
         "inputs": tuple(copies.get(each, _Copy(*_rows(call.x))) for each in formats),
         "matrices": tuple(matrices),
@@ -174,13 +208,32 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         "PROGRAMS": last.PID_END.value,
         "BLOCK_M": block_m,
     }
+    options: Any = {"warps": tiles.warps, "wait": Wait.BEFORE_TRIGGER, "early": Early(weights=_weights_of(matrices))}
+    if in_cluster:
+        args |= {"totals": totals, "PTX": target.has_ptx}
+        grid = (ceil_div(tokens, block_m) * last.PID_END.value,)
+        pipeline.add(Launch(kernels.linear_matmul_cluster, grid, args | common, cluster=splits, **options))
+        return
     grid = (ceil_div(tokens, block_m) * (splits * last.PID_END.value),)
-    early = Early(weights=_weights_of(matrices))
-    pipeline.add(Launch(linear_matmul, grid, args | common, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early))
+    pipeline.add(Launch(kernels.linear_matmul, grid, args | common, **options))
     if splits > 1:
         args = {"sums_ptr": matrices[-1].out_ptr, **last._asdict(), "N": n, "BLOCK": _SUM_BLOCK}
         grid = (tokens * ceil_div(n, _SUM_BLOCK),)
-        pipeline.add(Launch(linear_matmul_sum, grid, args | common, wait=Wait.BEFORE_TRIGGER))
+        pipeline.add(Launch(kernels.linear_matmul_sum, grid, args | common, wait=Wait.BEFORE_TRIGGER))
+
+
+def _add_copies(
+    pipeline: Pipeline, call: LinearCall, formats: Sequence[InputFormat | None], hidden: int
+) -> dict[InputFormat | None, _Copy]:
+    """Add the launch that makes the projections' inputs in each format. Those that can read x itself get no copy."""
+    is_bare = call.residual is None and call.norm_weight is None
+    needed = [each for each in dict.fromkeys(formats) if each or call.swiglu or not is_bare]
+    copies = {each: _new_copy(pipeline, call.x, hidden, each) for each in needed}
+    if copies and is_bare and (call.swiglu or hidden > LONG_ROW):
+        pipeline.add(_inputs_launch(call, list(copies.values()), hidden, pipeline.target))
+    elif copies:
+        pipeline.add(_norm_launch(call, list(copies.values()), pipeline.target, Wait.AFTER_TRIGGER))
+    return copies
 
 
 def _weights_of(matrices: Sequence[_Matrix]) -> tuple[Any, ...]:
@@ -216,8 +269,8 @@ def _norm(call: LinearCall) -> _Norm:
     )  # fmt: skip
 
 
-def _new_copy(pipeline: Pipeline, x: Tensor, format: InputFormat | None) -> _Copy:
-    tokens, hidden = x.shape[0], exact(x.shape[1])
+def _new_copy(pipeline: Pipeline, x: Tensor, hidden: int, format: InputFormat | None) -> _Copy:
+    tokens = x.shape[0]
     values = pipeline.scratch(format.dtype if format else x.dtype, tokens * hidden)
     if format is None:
         return _Copy(values, Fixed(hidden))

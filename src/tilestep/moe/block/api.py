@@ -52,7 +52,7 @@ def moe_block(
 
 def _plan(call: BlockCall) -> Implementation:
     if (target := kernel_target(call.backend, call.x.device)) is None:
-        return _run_in_torch
+        return run_in_torch
     if not (has_fast_rows(call.x) and has_fast_rows(call.out)):
         return partial(run_packed, _operator)
     from tilestep.moe.launcher import plan_block  # It imports Triton.
@@ -61,7 +61,7 @@ def _plan(call: BlockCall) -> Implementation:
 
 
 @torch.no_grad()
-def _run_in_torch(call: BlockCall) -> None:
+def run_in_torch(call: BlockCall) -> None:
     gate, active = call.shared_gate, call.active_mask if call.padding_mask is None else ~call.padding_mask
     shared_weight = None if gate is None else torch_router.project(call.x, gate.reshape(1, -1)).sigmoid_()
     torch_backend.fused_moe(call.routed(*torch_router.route(call.x, call.router, active), shared_weight))

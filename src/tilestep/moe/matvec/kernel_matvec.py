@@ -6,6 +6,7 @@ A program loads all of its weights at once, and where it can, before the kernel 
 import triton
 import triton.language as tl
 
+from tilestep._device.cache import prefetch_bytes, prefetch_share
 from tilestep._device.indexing import load_index
 from tilestep._device.math import narrow, sigmoid
 from tilestep._device.pdl import pdl_wait_then_release
@@ -55,6 +56,16 @@ def _store_up(
 
 
 @triton.jit
+def _prefetch_w2(w2: "tl.tuple", expert: tl.tensor, block: tl.tensor, FORMAT: tl.constexpr) -> None:
+    """Ask for SHARE of the BYTES of an expert's w2. The memory would otherwise idle while w13 is being multiplied."""
+    if w2.SHARE > 0:
+        row = tl.zeros([], tl.int64)
+        start = FORMAT.find_rows(FORMAT.locate(w2.weights, expert + tl.zeros([], tl.int32), row, FORMAT), row)[0]
+        first = block * w2.SHARE
+        prefetch_bytes(start.to(tl.int64) + first, tl.minimum(w2.BYTES - first, w2.SHARE), w2.SHARE, w2.BULK)
+
+
+@triton.jit
 def _count_routes(routes: "tl.tuple", counts_ptr: tl.tensor, counts_stride: tl.tensor) -> None:
     lanes = tl.arange(0, _COUNT_BLOCK)
     for first in range(0, routes.NUM_EXPERTS, _COUNT_BLOCK):
@@ -80,6 +91,8 @@ def moe_matvec_up(
     token_stride: tl.int64,
     slot_stride: tl.int64,
     counts_stride: tl.int64,
+    routed_w2: "tl.tuple",
+    shared_w2: "tl.tuple",
     GATE_STRIDE: tl.constexpr,
     FORMAT: tl.constexpr,
     SHARED_FORMAT: tl.constexpr,
@@ -104,6 +117,7 @@ def moe_matvec_up(
         if program < shared_programs:
             row, part = program % num_tokens, program // num_tokens
             rows = _fetch_up(shared, 0, part, SHARED_FORMAT)
+            _prefetch_w2(shared_w2, 0, part, SHARED_FORMAT)
             pdl_wait_then_release(PDL)
             inputs, gate = _load_vector(x_ptr + row * x_stride, 1, shared), 1.0
             if gate_ptr is not None:
@@ -120,6 +134,7 @@ def moe_matvec_up(
         fetched = _fetch_up(routed, expert, block, FORMAT)
         x = _load_vector(x_ptr + token * x_stride, 1, routed)
         weight = tl.load(topk_weights_ptr + token * token_stride + slot * slot_stride).to(tl.float32)
+        _prefetch_w2(routed_w2, expert, block, FORMAT)
         _store_up(routed, fetched, x, weight, route, block, limit, FORMAT, ACTIVATION, PTX)
 
 
@@ -140,6 +155,7 @@ def moe_matvec_down(
     num_tokens: tl.int32,
     shared_weight_stride: tl.int64,
     out_stride: tl.int64,
+    ahead: "tl.tuple",
     FORMAT: tl.constexpr,
     SHARED_FORMAT: tl.constexpr,
     PDL: tl.constexpr,
@@ -162,6 +178,7 @@ def moe_matvec_down(
         active = load_index(routes.mask_ptr, token, routes.mask_stride, routes.mask_stride >= 0, 1, True) != 0
         own = tl.where(active, 0, -1) + tl.zeros([1], tl.int32)
         fetched = fetch_rows(shared, own, first, rows, SHARED_FORMAT)
+    prefetch_share(ahead, tl.program_id(0))
     pdl_wait_then_release(PDL)
     inputs: tl.tuple = ()
     for i in tl.static_range(len(pieces)):

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._core.intmath import ceil_div, next_pow2, round_up
 from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, Pointer, Wait
 from tilestep._runtime.target import Target
 from tilestep.formats.matmul.operands import WeightArgs
 from tilestep.moe.matvec.kernel_matvec import moe_matvec_down, moe_matvec_up
 from tilestep.moe.matvec.tiles import MatvecShape, choose_tiles
 from tilestep.moe.operands import Layer, PlannedExperts, optional_vector
+from tilestep.moe.prefetching import Ahead
 from tilestep.moe.stages import MoePipeline
 
 # These are the fields of `RouteArgs`. The compiler's schedule depends on their order, and this one was timed.
@@ -30,6 +31,28 @@ class _Matrix(NamedTuple):
     K: Fixed
     BLOCK_K: Fixed
     BLOCK_N: Fixed
+
+
+class _W2(NamedTuple):
+    """Each of a route's programs in the first launch asks for SHARE of the BYTES of its expert's w2."""
+
+    weights: WeightArgs | None = None
+    BYTES: Fixed = Fixed(0)
+    SHARE: Fixed = Fixed(0)
+    BULK: Fixed = Fixed(False)
+
+
+def _w2_to_fetch(experts: PlannedExperts | None, up_rows: int, ahead: Ahead) -> _W2:
+    """Only a stack of contiguous matrices, each on a multiple of 16 bytes, is fetched."""
+    if experts is None or not ahead.w2 or experts.weights._table is not None:
+        return _W2()
+    weights, width = experts.weight_args("w2"), experts.weights.intermediate_size
+    part, size = weights.parts[0], experts.bits // 8
+    nbytes, strides = experts.weights.hidden_size * width * size, (part.row_stride.value, part.column_stride.value)
+    if strides != (width, 1) or not part.ptr.aligned or nbytes % 16 or part.expert_stride.value * size % 16:
+        return _W2()
+    share = round_up(ceil_div(nbytes, ceil_div(width, up_rows)), 128)
+    return _W2(weights, Fixed(nbytes), Fixed(share), Fixed(ahead.bulk))
 
 
 def suits_matvec(layer: Layer, target: Target) -> bool:
@@ -84,6 +107,9 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
         "out_ptr": out.pointer,
         "out_stride": out.stride_argument,
         "num_tokens": tokens,
+        "routed_w2": _w2_to_fetch(routed, tiles.up_rows, layer.ahead),
+        "shared_w2": _w2_to_fetch(shared, tiles.up_rows, layer.ahead),
+        "ahead": layer.ahead.for_down(ceil_div(x.columns, tiles.down_rows)),
         "limit": routed.activation.limit,
         "ACTIVATION": routed.activation.name,
         "FORMAT": routed.format.matmul_steps(target),
@@ -97,5 +123,5 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
     pipeline.add(Launch(moe_matvec_up, (programs,), up_args, tiles.up_warps, early=early, **options))
     grid = (tokens * ceil_div(x.columns, tiles.down_rows),)
     indices = (routes.ids, routes.mask, routes.expert_map)
-    early = Early(weights=(down.weights, shared_down and shared_down.weights), inputs=indices)
+    early = Early((down.weights, shared_down and shared_down.weights), indices, racing=args["ahead"])
     pipeline.add(Launch(moe_matvec_down, grid, down_args, tiles.down_warps, early=early, **options))

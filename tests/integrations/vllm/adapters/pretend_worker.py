@@ -20,12 +20,16 @@ import torch
 from tilestep.harness.explain.cards import card_named
 from tilestep.integrations.common.patches import find
 from tilestep.integrations.vllm import describe, plugin, symbols
+from tilestep.integrations.vllm.copies import copy_of
 from tilestep.integrations.vllm.linears import kernel_of
+from tilestep.integrations.vllm.moe import qwen4
+from tilestep.integrations.vllm.twins import twin_of
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
 runpy.run_path(str(Path(__file__).parents[1] / "engine" / "avx2_only" / "sitecustomize.py"))
 
 LIBRARIES = ("_C_stable_libtorch", "_moe_C_stable_libtorch", *(f"vllm_flash_attn._vllm_fa{n}_C" for n in (2, 3)))
+LIBRARIES += ("models.qwen4_exp.nvidia.ops.cute_dsl.hc_up_gate_mix_small_m",)
 # What vLLM asks its CUDA library, and the oldest architecture for which the answer is yes.
 QUESTIONS = {
     "cutlass_scaled_mm_supports_fp8": 89,
@@ -46,6 +50,7 @@ def pretend_to_have(target):
         get_device_properties=lambda *_: card, current_device=lambda: "cpu", Stream=mock.MagicMock,
         Event=mock.MagicMock,
     )  # fmt: skip
+    torch.accelerator.current_device_index = lambda: 0
     platforms = importlib.import_module("vllm.platforms")
     platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cuda.NonNvmlCudaPlatform"
     platforms._current_platform = None
@@ -81,7 +86,11 @@ def build(engine, model_config):
         model = symbols.BUILD_MODEL.get()(engine, model_config=model_config)
         for layer in model.modules():
             is_linear = isinstance(layer, find("vllm.model_executor.layers.linear:LinearBase"))
-            if is_linear and any(kind.is_class_of(kernel_of(layer)) for kind in symbols.LINEAR_KERNELS):
+            if copy := copy_of(layer):  # With no storage, since nothing was loaded.
+                twin = twin_of(layer)
+                vars(twin)["_parameters"] = {name: each.data.to("meta") for name, each in layer.named_parameters()}
+                copy.fill(twin)
+            elif is_linear and any(kind.is_class_of(kernel_of(layer)) for kind in symbols.LINEAR_KERNELS):
                 layer.quant_method.process_weights_after_loading(layer)
     return model
 
@@ -129,6 +138,8 @@ def main():
         try:
             os.environ.update(job["environment"])
             plugin.register()
+            if "moe" in plugin._on:
+                qwen4.install(plugin.read_settings(), plugin._on["moe"])
             result = load(job["arguments"])
         except BaseException:
             result = traceback.format_exc()

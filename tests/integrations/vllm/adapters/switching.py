@@ -19,5 +19,6 @@ def as_on(device):
 def take_out():
     for patches in reversed([*plugin._hooks.values(), *plugin._on.values()]):
         patches.close()
+    kernel_layout.copied.clear()
     for state in (plugin._on, plugin._off, plugin._hooks, kernel_layout.holders, loading._waiting, proving.handed_back):
         state.clear()

@@ -28,6 +28,8 @@ from tilestep.integrations.vllm.releases import SUPPORTED, installed_version
 from tilestep.integrations.vllm.settings import read_settings
 
 QWEN, NEXT, MTP = "qwen3.5-35b", "qwen3-next", "-sc.method mtp -sc.num_speculative_tokens 3"
+DENSE, LARGEST, QWEN4 = "qwen3.5-27b", "qwen3.5-397b", "qwen4-35b"
+OF_PROJECTIONS = ("fp8_block", "all_int4", "all_nvfp4", "mixed")
 FORCED = {"TILESTEP_VLLM_BACKEND": "triton"}
 OTHER_MODELS = {
     "dense": transformers.Qwen3_5TextConfig,
@@ -79,6 +81,11 @@ ENGINE_FLAGS = (
 CASES = [
     Case("H100", QWEN, "fp8_block", layers=40),
     *(Case("H100", model, format) for model, format in product(PRESETS, ("bf16", "fp8_block", "int4", "int8"))),
+    *(Case("H100", model, format, "", FORCED) for model, format in product((QWEN, DENSE, QWEN4), OF_PROJECTIONS)),
+    *(Case("H100", model, format, "-tp 8", FORCED) for model, format in product((LARGEST, DENSE), OF_PROJECTIONS[:2])),
+    *(Case("H100", QWEN, format) for format in OF_PROJECTIONS[1:]),
+    *(Case("H100", QWEN, "all_int4", flags, FORCED) for flags in (MTP, "--load-format ipc_cache")),
+    *(Case("H100", QWEN4, "bf16", flags, FORCED) for flags in ("", MTP, "-tp 2")),
     *(Case("H100", model, format, "-tp 2") for model, format in product((QWEN, NEXT), FORMATS)),
     *(Case("H100", model, "bf16", "-tp 8") for model in (QWEN, "deepseek-v3")),
     *(Case("H100", QWEN, scheme, environment=FORCED) for scheme in SCHEMES if scheme != "mxfp4"),

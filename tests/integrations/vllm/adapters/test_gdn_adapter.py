@@ -154,6 +154,19 @@ def test_a_step_that_we_refuse_goes_to_vllms_kernels(
     assert counts()["gdn_decode"]["reasons"] == {"not this step": 1}
 
 
+def test_with_few_heads_a_long_prompt_goes_to_vllm_with_its_states_untouched(start, build, one_rank, monkeypatch):
+    start("gdn", backend="torch")
+    case, layer, handed_back = STEPS["mixed"], build(on_gpu=True), []
+    given = case.arguments(one_rank)
+    load(layer, given)
+    monkeypatch.setattr(layer, "_forward_core_fused_norm", lambda **arguments: handed_back.append(arguments))
+    metadata, before = vllm_layer.metadata_of(case, given, "flashinfer"), given["states"].clone()
+    monkeypatch.setattr("tilestep.integrations.common.policy.MAX_FEW_HEADS_PROMPT", metadata.num_actual_tokens - 1)
+    run(layer, given, metadata)
+    assert_same(given["states"], before)
+    assert len(handed_back) == 1 and ["so few heads" in why for why in counts()["gdn_mixed"]["reasons"]] == [True]
+
+
 @pytest.mark.parametrize("fault", [TypeError, ValueError])
 def test_a_fault_in_our_operator_fails_the_step(start, build, one_rank, monkeypatch, fault):
     monkeypatch.setattr("tilestep.recurrent.gated_delta.torch_backend.run", mock.Mock(side_effect=fault("planted")))

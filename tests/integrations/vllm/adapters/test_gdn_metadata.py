@@ -33,9 +33,11 @@ def random_step(draw, device):
     )  # fmt: skip
 
 
+@pytest.mark.parametrize("ring", [False, True], ids=["states", "ring"])
 @pytest.mark.parametrize("caching", [False, True], ids=["plain", "prefix caching"])
 @pytest.mark.parametrize("graphs", [CUDAGraphMode.FULL_AND_PIECEWISE, CUDAGraphMode.NONE], ids=str)
-def test_three_cache_groups_get_what_vllm_would_build(start, engine, one_rank, caching, graphs):
+def test_three_cache_groups_get_what_vllm_would_build(start, engine, one_rank, caching, graphs, ring):
+    engine.cache_config.use_replayssm = ring
     engine.model_config = SimpleNamespace(hf_text_config=SimpleNamespace(), hf_config=SimpleNamespace())
     engine.cache_config.enable_prefix_caching, engine.scheduler_config.max_num_seqs = caching, GRAPH_ROWS
     engine.compilation_config.cudagraph_mode, engine.compilation_config.max_cudagraph_capture_size = graphs, GRAPH_ROWS

@@ -1,23 +1,29 @@
 """The `layer` part on vLLM's own norms and linear layers. The engine tests run whole decoder layers."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from adapters.moe_layers import ON_CPU, score
 from vllm.forward_context import override_forward_context
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
-from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.models.qwen3_next import Qwen3NextDecoderLayer
 
+from tilestep.integrations.common.layers import DecoderLayer
 from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS as FEW_TOKENS
+from tilestep.integrations.common.policy import Card, Policy
 from tilestep.integrations.common.sites import Site
 from tilestep.integrations.vllm import counts, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.hooks import prepare, take_over
 from tilestep.integrations.vllm.layer.modules import VllmLinear, VllmNorm
+from tilestep.integrations.vllm.layer.projections import MixerProjections
 from tilestep.integrations.vllm.layer.site_op import make_opaque
 from tilestep.integrations.vllm.models import qwen
+from tilestep.integrations.vllm.models.qwen4 import QWEN4
 from tilestep.integrations.vllm.settings import Settings
 
 BACKEND, HIDDEN = "torch" if ON_CPU else "triton", 128
@@ -65,6 +71,41 @@ def assert_as_vllms(site, modules, tokens, has_residual=True):
 def test_a_site_equals_vllms_modules(modules, tokens, has_residual):
     assert_as_vllms(loaded(modules), modules, tokens, has_residual)
     assert score("layer_projections") == (2, 0) and score("norm_linear") == (1, 0)
+
+
+@pytest.mark.parametrize("tokens", [1, FEW_TOKENS + 1])
+def test_a_site_takes_the_swiglu_before_it_in_a_small_step_and_calls_vllms_in_a_large_one(modules, tokens):
+    linear, swiglu = modules[1][0], mock.Mock(side_effect=SiluAndMul.forward_native)
+    site = Site(None, [VllmLinear(linear)], lambda tokens: tokens <= FEW_TOKENS, tally, swiglu, backend=BACKEND)
+    prepare(site, False)
+    linear.quant_method.process_weights_after_loading(linear)
+    x = torch.randn(tokens, site.width, dtype=torch.bfloat16)
+    torch.testing.assert_close(site(x)[0][0], linear(SiluAndMul.forward_native(x))[0], atol=0.03, rtol=0.02)
+    assert swiglu.call_count == (tokens > FEW_TOKENS) == 1 - score("norm_linear")[0]
+
+
+def test_projections_within_vllms_own_forward_are_served_by_size_and_can_be_detached(modules):
+    into, out = modules[1][0], RowParallelLinear(HIDDEN, 32, bias=False, params_dtype=torch.bfloat16)
+    out.weight.data.normal_(std=0.1)
+    layer = SimpleNamespace(layer_type="indexed_attention", self_attn=SimpleNamespace(qkv_proj=into, o_proj=out))
+    policy = Policy(engine="vLLM", card=Card("cuda"), backend=BACKEND, force=True)
+    projections = MixerProjections(layer, DecoderLayer(has_experts=True, keeps_norms=True), policy)
+    projections.attach()
+    for site, linear in zip(projections.sites, (into, out), strict=True):
+        prepare(site, False)
+        linear.quant_method.process_weights_after_loading(linear)
+        for x in torch.randn(2 + FEW_TOKENS + 1, HIDDEN, dtype=torch.bfloat16).tensor_split([2]):
+            torch.testing.assert_close(linear(x), (x @ linear.weight.t(), None), atol=0.03, rtol=0.02)
+    projections.detach()
+    into(torch.zeros(2, HIDDEN, dtype=torch.bfloat16))
+    assert score("norm_linear") == (2, 0)
+
+
+def test_qwen4s_names_fit_and_a_change_to_one_is_its_layers_obstacle(monkeypatch):
+    layer = SimpleNamespace(use_hc_sequence_parallel=False)
+    assert QWEN4.obstacle(layer) is None
+    monkeypatch.delattr("vllm.models.qwen4_exp.nvidia.qsa.Qwen4ExpQSAAttention")
+    assert "Qwen4ExpQSAAttention cannot be loaded" in QWEN4.obstacle(layer)
 
 
 def test_a_compiled_site_serves_both_sides_of_the_threshold_from_one_graph(modules):

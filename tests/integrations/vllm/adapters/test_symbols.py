@@ -9,11 +9,13 @@ import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
 from weakref import WeakSet
 
+import numpy as np
 import pytest
 import torch
 from adapters.switching import as_on, take_out
@@ -21,6 +23,7 @@ from rich.progress import Progress
 from vllm import envs
 
 import tilestep
+from tilestep.integrations.common import policy
 from tilestep.integrations.common.patches import find
 from tilestep.integrations.common.symbols import functions_of
 from tilestep.integrations.vllm import plugin, register, symbols
@@ -32,6 +35,11 @@ ADAPTERS = [
     path for path in (SOURCE / "integrations" / "vllm").rglob("*.py") if path.stem not in ("symbols", "releases")
 ]
 NEEDED = [symbol for symbol in symbols.TABLE if symbol.parts]
+
+
+@pytest.fixture(autouse=True)
+def all_means_every_part(monkeypatch):
+    monkeypatch.setattr(policy, "UNMEASURED_PARTS", ())
 
 
 def last_word(symbol):
@@ -177,7 +185,7 @@ def names_defined_in(files):
 def attributes_used_in(file):
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Attribute) and not re.match(
-            r"(torch|os|logging|math|importlib|time)\b", ast.unparse(node)
+            r"(torch|np|os|logging|math|importlib|time)\b", ast.unparse(node)
         ):
             yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
@@ -187,6 +195,7 @@ def attributes_used_in(file):
 def test_every_attribute_that_an_adapter_uses_is_declared_or_is_not_vllms():
     """It goes by the word alone, so it misses a name of vLLM's that we or torch also have."""
     python = [torch.Tensor, torch.nn.Module, logging.Logger, Counter, WeakSet, ExitStack, inspect.Parameter, Progress]
+    python += [partial, np.ndarray]
     python += [value for value in vars(builtins).values() if inspect.isclass(value)]
     known = {name for kind in python for name in dir(kind)} | set(names_defined_in(SOURCE.rglob("*.py")))
     known |= {"_make", "_replace", "__annotations__", *map(last_word, symbols.TABLE)}
@@ -195,5 +204,6 @@ def test_every_attribute_that_an_adapter_uses_is_declared_or_is_not_vllms():
     known |= {"actorder", "strategy", "type"}
     # Each drafter has its own class, and `obstacles.py` looks for these in it.
     known |= {"lm_head", "logits_processor"}
+    known |= {"load_weights", "do_kv_cache_update"}  # Each model, and each attention back end, has its own.
     used = {(file.name, name) for file in ADAPTERS for name in attributes_used_in(file)}
     assert sorted(pair for pair in used if pair[1] not in known and "tilestep" not in pair[1]) == []

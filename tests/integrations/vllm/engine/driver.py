@@ -32,6 +32,19 @@ def answer_waves(llm, waves, sampling, lose=None):
     return [describe(output) for wave in waves for output in generate(llm, wave, sampling, lose)]
 
 
+def answer_arrivals(llm, requests, params):
+    """Each request has a prompt, sampling settings of its own, and the step before which it arrives."""
+    engine, finished, step = llm.llm_engine, {}, 0
+    while len(finished) < len(requests):
+        for index, request in enumerate(requests):
+            if request["arrives"] == step:
+                engine.add_request(str(index), {"prompt_token_ids": request["prompt"]}, params(**request["sampling"]))
+        if engine.has_unfinished_requests():
+            finished.update((int(output.request_id), output) for output in engine.step() if output.finished)
+        step += 1
+    return [describe(finished[index]) for index in range(len(requests))]
+
+
 def change(llm, card, sleep=None, weights=None):
     """Sleep at this level, load these weights, or both, in the order that a trainer does."""
     if sleep:
@@ -71,12 +84,17 @@ def main(job, card):
     if "questions" in job:
         outputs = llm.chat([[{"role": "user", "content": question}] for question in job["questions"]], sampling)
         result["answers"] = list(map(describe, outputs))
+    elif "requests" in job:
+        result["answers"] = answer_arrivals(llm, job["requests"], SamplingParams)
     else:
         result["answers"] = answer_waves(llm, job["waves"], sampling)
     result["metrics"] = {m.name: getattr(m, "values", None) or getattr(m, "value", None) for m in llm.get_metrics()}
     for name, stage in job.get("stages", {}).items():
         change(llm, card, stage.get("sleep"), stage.get("weights"))
-        result[name] = answer_waves(llm, stage["waves"], sampling, stage.get("lose"))
+        if "requests" in stage:
+            result[name] = answer_arrivals(llm, stage["requests"], SamplingParams)
+        else:
+            result[name] = answer_waves(llm, stage["waves"], sampling, stage.get("lose"))
     result["counts"] = llm.collective_rpc("tilestep_counts")[0] if hasattr(WorkerBase, "tilestep_counts") else None
     if "outlives" in job:
         wait_for_the_other_rank(Path(job["outlives"]))

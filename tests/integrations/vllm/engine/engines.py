@@ -70,5 +70,5 @@ def assert_none_of_ours_compiled_late(log):
     assert "Kernel JIT monitor activated" in log
     late = re.findall(r"JIT compilation during inference: (\w+)", log)
     print(f"compiled while serving: {late}")
-    ours = ("conv_", "delta_", "linear_", "moe_", "router_", "shortlist_", "slot_")
+    ours = ("conv_", "delta_", "linear_", "moe_", "rope_", "router_", "screen_", "shortlist_", "slot_")
     assert [name for name in late if name.startswith(ours)] == []

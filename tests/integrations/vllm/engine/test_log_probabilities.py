@@ -45,7 +45,7 @@ class Case(NamedTuple):
     @property
     def caches(self):
         """On a CPU, prefix caching and drafts are slow, so only the engines that have our delta rule use them."""
-        return ON_GPU or self.parts in ("all", "gdn")
+        return ON_GPU or self.parts.startswith(("all", "gdn"))
 
     @property
     def drafts(self):
@@ -69,6 +69,10 @@ KINDS = {"bf16": "bf16", "fp8": "fp8 by block", "int4": "compressed int4"}
 WHOLE += [Case("qwen3.5", "all", False, *pair) for pair in list(product(KINDS, (True, False)))[1:]]
 RINGS = (False, True) if spellings()["ring_cursors"] else (False,)  # vLLM 0.35 has no ring for drafts.
 WHOLE += [Case("qwen3.5", "all", speculates=speculates, ring=True) for speculates in RINGS]
+# A CPU has no FlashAttention, so there `rope` serves nothing.
+FUSED = [
+    Case("multimodal", "all,router,rope", format=format, speculates=format == "bf16") for format in ("bf16", "fp8")
+]
 ROBBED = WHOLE[: 2 if ON_GPU else 1]
 ALONE = [Case("qwen3.5", part) for part in ("conv", "slots", "moe", "gdn", "layer")]
 if ON_GPU:  # Beside drafts, a GPU's prefill never calls the conv.
@@ -155,7 +159,7 @@ def options_of(case):
 
 
 def served_by(case):
-    decode = ["gdn_speculative"] if case.drafts else ["gdn_decode", *["gdn_metadata"] * (ON_GPU and not case.ring)]
+    decode = ["gdn_speculative"] if case.drafts else ["gdn_decode", *["gdn_metadata"] * ON_GPU]
     names = {
         "slots": ("compute_slot_mappings",),
         "moe": () if case.model == "dense" else BLOCKS,
@@ -165,7 +169,9 @@ def served_by(case):
     }
     if case.parts == "conv":  # With `gdn`, no layer calls it.
         return ("causal_conv1d_update",) if case.drafts else ("causal_conv1d_update", "causal_conv1d_fn")
-    return sum(names.values(), ()) if case.parts == "all" else names[case.parts]
+    if case in FUSED:
+        names["fused"] = ("normed_blocks", "norm_moe_block", "rope_layers", "qk_norm_rope")
+    return sum(names.values(), ()) if case.parts.startswith("all") else names[case.parts]
 
 
 class Engines:
@@ -246,7 +252,7 @@ def error_of(engines, case, stage):
 
 
 @pytest.mark.parametrize("stage", ["answers", "short prompts", "reloaded"])
-@each(*WHOLE, *ALONE)
+@each(*WHOLE, *ALONE, *FUSED)
 def test_the_plugin_is_as_close_to_transformers_as_stock(engines, case, stage):
     if stage == "reloaded" and not case.reloads:
         pytest.skip("only bf16 is reloaded here, and on a CPU vLLM does not pack its own experts again")
@@ -258,6 +264,14 @@ def test_the_parts_that_were_asked_for_served_every_call(engines, case):
     ours = engines.result(case)
     assert_served(ours, served_by(case))
     assert not [name for name, count in ours["counts"].items() if count["declined"]], ours["counts"]
+
+
+@each(*FUSED)
+def test_the_fused_parts_served_every_call(engines, case):
+    ours = engines.result(case)
+    assert_served(ours, [name for name in served_by(case) if ON_GPU or "rope" not in name])
+    declined = [name for name, count in ours["counts"].items() if count["declined"]]
+    assert declined == ([] if ON_GPU else ["rope_layers"]), ours["counts"]
 
 
 @pytest.mark.skipif(not ON_GPU, reason="vLLM has sleep mode only on a GPU")
@@ -298,6 +312,6 @@ def test_both_engines_used_graphs(engines, case):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="our kernels are compiled only for a GPU")
-@each(*WHOLE, SLEEPER)
+@each(*WHOLE, SLEEPER, *FUSED)
 def test_none_of_our_kernels_is_compiled_while_serving(engines, case):
     assert_none_of_ours_compiled_late(engines.result(case)["log"])

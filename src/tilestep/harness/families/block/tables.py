@@ -9,6 +9,7 @@ import torch
 from tilestep.formats import FORMATS
 from tilestep.harness.cases import Case
 from tilestep.harness.families.block.cases import BlockCase, RouteCase, Routing
+from tilestep.harness.families.block.normed_cases import NormedCase
 from tilestep.harness.families.moe.cases import in_words
 from tilestep.harness.families.moe.tables import GPT_OSS, GRANITE
 
@@ -49,6 +50,19 @@ CHECKS += [
     BlockCase(f"the {name} format", 2, 256, 128, 3, 2, format=name, shared=128, shared_weighted=True)
     for name in FORMATS
 ]
+_NORMED = NormedCase(
+    "with its norm, one token", 1, 256, 128, 6, 2, format="fp8_block", shared=128, shared_weighted=True, next_rows=40
+)
+CHECKS += [
+    _NORMED,
+    replace(_NORMED, label="with its norm, no tokens", tokens=0),
+    replace(_NORMED, label="with its norm, a padded batch", tokens=4, format="float", padded=True, gemma=False),
+    replace(_NORMED, label="with its norm, int8", tokens=7, format="int8", experts=16, routing=_DEEPSEEK, padded=True),
+    replace(_NORMED, label="with its norm, many tokens", tokens=20, format="int8", ranks=2, next_rows=0),
+    replace(
+        _NORMED, label="with its norm, odd sizes in fp32", hidden=75, format="float", dtype=torch.float32, shared=21
+    ),
+]
 
 _QWEN = BlockCase("Qwen3.5-35B", 1, 2048, 512, 256, 8, format="fp8_block", shared=512, shared_weighted=True)
 _LAYERS = [
@@ -68,10 +82,19 @@ CHANGING: list[Case] = [
 ]
 
 
+def normed_blocks() -> list[NormedCase]:
+    """Nothing is read after these calls, so they have no `next_weight`."""
+    return [
+        NormedCase(**{**vars(_QWEN), "label": f"{_QWEN.label} with its norm, {in_words(n)}", "tokens": n})
+        for n in (1, 4, 8)
+    ]
+
+
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
     layers, batches = (_LAYERS, (1, 4, 16, 64, 256, 8000)) if on_gpu else ([_GRANITE], (1, 16))
     cases: list[Case] = [
         replace(layer, label=f"{layer.label} {layer.format.replace('float', 'bf16')}, {in_words(n)}", tokens=n)
         for layer, n in product(layers, batches)
     ]
+    cases += normed_blocks() if on_gpu else ()
     return cases[:1] if quick else cases

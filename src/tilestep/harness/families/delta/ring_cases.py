@@ -87,7 +87,7 @@ class RingCase(DeltaCase):
     def run(self, arguments: Arguments) -> Any:
         others = {name: value for name, value in arguments.items() if name != "num_accepted_tokens"}
         counts = {"num_accepted_elsewhere": arguments.get("num_accepted_tokens")}
-        return with_ring(gated_delta_ring_update, others | counts)
+        return with_ring(gated_delta_ring_update, {**others, **counts})
 
     def compare(self, arguments: Arguments, result: Tensor, expected: Any) -> None:
         super().compare(arguments, result, expected)

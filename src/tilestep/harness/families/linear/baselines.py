@@ -12,19 +12,23 @@ from tilestep.harness.baselines import PLAIN, Baseline, Comparison, peer
 from tilestep.harness.cases import Arguments
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.head_cases import HeadCase
+from tilestep.harness.families.linear.screen_cases import ScreenCase
 from tilestep.harness.measure.timing import Calls, rotation_count
 from tilestep.integrations.common.patches import find
 
 _VLLM_OPS = "vllm._custom_ops"
 
 
-def compare(case: LinearCase | HeadCase, arguments: Arguments) -> Comparison:
+def compare(case: LinearCase | HeadCase | ScreenCase, arguments: Arguments) -> Comparison:
     """List a case's baselines. Its limit reads the weights or, for the norm alone, copies x and the residual."""
     x = arguments["x"]
     if isinstance(case, HeadCase):
         weights = arguments["codes"].nbytes + arguments["scales"].nbytes
         baselines = [Baseline(PLAIN, lambda given: partial(F.linear, given["x"], given["weight"]))]
         baselines += [Baseline("vLLM", _vllms_fp8_head)] if x.is_cuda and peer(_VLLM_OPS) else []
+    elif isinstance(case, ScreenCase):  # vLLM's head is this very call.
+        weights = sum(arguments[name].nbytes for name in ("codes", "scales", "radii"))
+        baselines = [Baseline(PLAIN, lambda given: partial(F.linear, given["x"], given["weight"]))]
     else:
         weights = sum(part.nbytes for each in arguments.get("projections", ()) for part in each._parts)
         baselines = [Baseline(PLAIN, _plain)]
@@ -64,6 +68,9 @@ def _plain(given: Arguments) -> Callable[[], Tensor]:
     def call() -> Tensor:
         rows = x + given["residual"] if "residual" in given else x
         rows = norm(rows) if norm else rows
+        if given.get("swiglu"):
+            gate, up = rows.chunk(2, 1)
+            rows = F.silu(gate) * up
         return project(rows) if project else rows
 
     return call

@@ -35,6 +35,7 @@ class LinearCase(Case):
     added: bool = True
     gemma: bool = True
     biased: bool = False
+    swiglu: bool = False  # x then has twice `hidden` columns.
 
     def projection(self, random: Random, outputs: int, key: str) -> Projection:
         """Draw a projection whose rows and columns differ in size, so that a kernel which reads a wrong scale shows."""
@@ -45,7 +46,8 @@ class LinearCase(Case):
 
     def arguments(self, device: torch.device, backend: str | None = None, seed: int = 0) -> Arguments:
         random = Random(device, seed)
-        arguments: Arguments = {"x": random.normal(self.tokens, self.hidden, dtype=self.dtype) * 3, "backend": backend}
+        x = random.normal(self.tokens, self.hidden * (1 + self.swiglu), dtype=self.dtype) * 3
+        arguments: Arguments = {"x": x, "backend": backend, **({"swiglu": True} if self.swiglu else {})}
         if self.projections:
             arguments["projections"] = [self.projection(random, *each) for each in self.projections]
         if self.normed:

@@ -16,11 +16,15 @@ def norm_linear(
     residual: Tensor | None = None,
     eps: float = 1e-6,
     gemma: bool = False,
+    swiglu: bool = False,
     quantize_inputs: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """In float64, the projections' results side by side, or with none the norm's. Then the sum."""
     total = x.double() if residual is None else (x.double() + residual.double()).to(x.dtype).double()
     rows = total
+    if swiglu:
+        gate, up = total[:, : x.shape[1] // 2], total[:, x.shape[1] // 2 :]
+        rows = gate / (1 + (-gate).exp()) * up
     if norm_weight is not None:
         rows = total / (total.square().mean(1, keepdim=True) + eps).sqrt() * (norm_weight.double() + gemma)
     results = []

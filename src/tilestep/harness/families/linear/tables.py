@@ -8,6 +8,7 @@ from tilestep.formats import FORMATS
 from tilestep.harness.cases import Case
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.head_cases import HeadCase
+from tilestep.harness.families.linear.screen_cases import ScreenCase
 from tilestep.harness.families.moe.cases import in_words
 
 _MIXED = LinearCase("FP8 blocks and bf16, one token", 1, 320, ((200, "fp8_block"), (24, "float")))
@@ -15,6 +16,7 @@ _FOUR = ((70, "int8"), (33, "fp8_block 32 64"), (8, "float"), (40, "fp8"))
 _INT4 = LinearCase("int4 and bf16, one token", 1, 640, ((200, "int4"), (24, "float")))
 _PACKED = ((70, "int4 32 1"), (33, "nvfp4"), (8, "mxfp4"), (90, "fp8_block"))
 _BARE = LinearCase("FP8 blocks with no norm", 3, 1100, ((200, "fp8_block_w8a16"),), normed=False, added=False)
+_SWIGLU = replace(_BARE, label="SwiGLU into FP8 blocks", hidden=5120, projections=((72, "fp8_block"),), swiglu=True)
 CHECKS: list[Case] = [
     _MIXED,
     replace(_MIXED, label="FP8 blocks and bf16, a few tokens", tokens=5),
@@ -26,6 +28,17 @@ CHECKS: list[Case] = [
     LinearCase("a plain projection", 2, 128, ((64, "float"),), normed=False, added=False),
     LinearCase("an add with no norm", 1, 128, ((64, "float"),), normed=False),
     LinearCase("one long token", 1, 8320, ((16, "fp8_block"),)),
+    replace(
+        _MIXED, label="one token in a head and a tail", hidden=5120, projections=((136, "fp8_block"), (6, "float"))
+    ),
+    replace(_MIXED, label="one token with a ragged tail", hidden=4171, projections=_FOUR[1:], biased=True),
+    replace(_BARE, label="one token in a head and a tail, with no norm", tokens=1, hidden=6144),
+    replace(_MIXED, label="long rows in two formats", tokens=4, hidden=4352),
+    replace(_BARE, label="long FP8 rows, split", tokens=20, hidden=4608, projections=((72, "fp8_block"),), biased=True),
+    replace(_MIXED, label="four formats, split", tokens=70, hidden=5120, projections=_PACKED, biased=True),
+    _SWIGLU,
+    replace(_SWIGLU, label="SwiGLU into int4, one token", tokens=1, hidden=1024, projections=((72, "int4"),)),
+    replace(_SWIGLU, label="SwiGLU into four formats", tokens=70, hidden=1100, projections=_FOUR, dtype=torch.float16),
     _BARE,
     replace(_BARE, label="FP8 rows with no norm", tokens=13, hidden=200, projections=((21, "fp8_w8a16"),), biased=True),
     replace(_BARE, label="small FP8 blocks with no norm", tokens=8, projections=_FOUR[1:2], dtype=torch.float16),
@@ -43,6 +56,12 @@ CHECKS: list[Case] = [
     HeadCase("a draft head, no tokens", 0, 32, 5),
     HeadCase("a draft head, many tokens in fp16", 70, 96, 150, torch.float16),
     HeadCase("a draft head, one row in fp32", 1, 32, 1, torch.float32, rivals=1),
+    ScreenCase("a screened head", 3, 320, 2100),
+    ScreenCase("a screened head, top 20", 2, 64, 16600, 20),
+    ScreenCase("a screened head, no tokens", 0, 32, 5),
+    ScreenCase("a screened head, many tokens in fp16", 35, 96, 150, 2, torch.float16),
+    ScreenCase("a screened head, long rows", 9, 1120, 40),
+    ScreenCase("a screened head, one row in fp32", 1, 32, 1, 64, torch.float32, rivals=1),
 ]
 CHECKS += [
     LinearCase(f"the {name} format, {in_words(tokens)}", tokens, 512, ((72, name),), biased=True)
@@ -71,13 +90,23 @@ def dense_27b(format: str, tokens: int) -> list[LinearCase]:
     """The projections of Qwen3.5-27B. Its attention's output projection has the shape of its delta rule's."""
     hidden, intermediate, ending = 5120, 17408, f"{format}, {in_words(tokens)}"
     qkv = 2 * (24 + 4) * 256  # Each query head has a gate, and each key head a value head.
+    down = LinearCase(f"SwiGLU and down {ending}", tokens, intermediate, ((hidden, format),))
     cases = [
         *around_delta_rule(hidden, (16, 48, 128, 128), format, tokens),
         LinearCase(f"norm and qkv {ending}", tokens, hidden, ((qkv, format),)),
         LinearCase(f"norm, gate and up {ending}", tokens, hidden, ((2 * intermediate, format),)),
-        LinearCase(f"down projection {ending}", tokens, intermediate, ((hidden, format),), normed=False, added=False),
+        replace(down, normed=False, added=False, swiglu=True),
     ]
     return [replace(case, label=f"27B {case.label}") for case in cases]
+
+
+def screened_heads() -> list[ScreenCase]:
+    """Qwen3.5's vocabulary, with the hidden sizes of the 35B and of the 27B. Its checkpoints ask for a top-k of 20."""
+    sizes = (2048, 1, 1), (2048, 1, 20), (2048, 4, 1), (2048, 32, 1), (2048, 32, 20), (5120, 1, 1)
+    return [
+        ScreenCase(f"screened head of {hidden}, top {top_k}, {in_words(n)}", n, hidden, 248320, top_k, rivals=0)
+        for hidden, n, top_k in sizes
+    ]
 
 
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
@@ -92,5 +121,6 @@ def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
     if on_gpu:  # Qwen3.5's vocabulary, with the hidden sizes of the 35B and of the 27B.
         sizes = (2048, 1), (2048, 4), (2048, 32), (5120, 1)
         cases += [HeadCase(f"draft head of {hidden}, {in_words(n)}", n, hidden, 248320) for hidden, n in sizes]
+        cases += screened_heads()
         cases += [case for f in ("fp8_block", "int4", "nvfp4") for n in (1, 4, 16) for case in dense_27b(f, n)]
     return cases[:1] if quick else cases

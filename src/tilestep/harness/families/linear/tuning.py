@@ -15,6 +15,7 @@ _MATMUL = [
     grid(block_n=(32, 64, 128), block_k_bytes=(128, 256)),
     grid(warps=(4, 8), stages=(3, 4, 6, 8)),
     grid(splits=(1, 2, 4, 8)),
+    grid(in_cluster=(0, 1), even_bytes=(0, 1)),
     grid(prefetch_mib=(0, 8, 16, 32)),
 ]
 

@@ -39,6 +39,8 @@ def install(patches: Patches) -> None:
             return metadata
         _copy_lines(self, batch.block_table_tensor, metadata)
         metadata.non_spec_query_start_loc.copy_(batch.query_start_loc, non_blocking=True)
+        if metadata.replayssm_seq_lens_d is not None:  # With a ring and prefix caching. It is a view, and no copy.
+            metadata.replayssm_seq_lens_d = batch.seq_lens[: batch.num_reqs]
         tally.serve(REUSED)
         return metadata
 
@@ -49,6 +51,7 @@ def install(patches: Patches) -> None:
             own = by_builder[self] = stock_update(self, metadata, blk_table, slot_mapping)
         else:
             _copy_lines(self, blk_table, own)
+            own.replayssm_seq_lens_d = metadata.replayssm_seq_lens_d
         return own
 
     patches.set_methods(stock, build, update_block_table)
@@ -60,7 +63,7 @@ def _is_plain_decode(builder: Any, batch: Any) -> bool:
         batch.max_query_len == 1
         and builder.use_full_cuda_graph
         and batch.num_reqs <= builder.decode_cudagraph_max_bs
-        and not (builder.use_spec_decode or builder.use_replayssm)
+        and not builder.use_spec_decode
         and (_aligned_lines(builder) is not None) == builder.vllm_config.cache_config.enable_prefix_caching
         and batch.is_prefilling is not None
         and not any(batch.is_prefilling.tolist())

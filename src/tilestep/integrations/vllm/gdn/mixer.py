@@ -1,5 +1,6 @@
 """A delta-rule layer of vLLM's as a `Mixer`: its weights, its pools, and its counts."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,12 +28,13 @@ class VllmMixer:
 
     def __init__(self, layer: Any, settings: Settings) -> None:
         policy = describe.policy("gdn", settings, layer.A_log.device)
-        self._mixer = Mixer(describe.mixer(layer), policy, _NULL_LINE)
+        described = describe.mixer(layer)
+        self._mixer = Mixer(described, policy, _NULL_LINE)
         self.heads, self.stock_fields = self._mixer.heads, {name: getattr(layer, name) for name in _CHANGED_FIELDS}
         # vLLM's CPU code stores a state transposed, so there a layer can never hand a step back.
         self._on_cpu = policy.card.platform == "cpu"
         self._context, self._dim_first = symbols.FORWARD_CONTEXT.get(), symbols.CONV_DIM_FIRST.get()()
-        self.limit: Limit | None = None
+        self.limit: Limit = partial(policy.prompt_loss, described)
         self._whole_ba = layer.disable_tp_for_ba_proj and layer.tp_size > 1
         if self._on_cpu:
             layer.conv1d._cpu_skip_gemm_dispatch = True  # vLLM would otherwise pack the weight.
@@ -61,7 +63,7 @@ class VllmMixer:
             out.zero_()
             return self._on_cpu
         kind, out = _kind_of(batch), out.flatten(1)
-        if self.limit and tally.is_limited(kind, self.limit, batch.num_actual_tokens, batch.num_prefills > 0):
+        if tally.is_limited(kind, self.limit, batch.num_actual_tokens, batch.num_prefills > 0):
             return False
         if self._whole_ba:
             ba = torch.cat(layer.split_ba(ba), 1)

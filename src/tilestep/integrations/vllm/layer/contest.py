@@ -10,6 +10,7 @@ from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS
 from tilestep.integrations.common.self_check import noise
 from tilestep.integrations.common.sites import PROJECTIONS
 from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.layer.projections import MixerProjections
 from tilestep.integrations.vllm.linears import has_static_inputs, kernel_names, release
 
 LAYERS = "decoder_layers"
@@ -23,7 +24,8 @@ class DecoderContest(Contest):
         self._layer = layer
         self._sites = [site for site in layer._tilestep.sites if site.is_served]
         self._linears = [linear for site in self._sites for linear in site.linears]
-        self._like = layer._tilestep.sites[0].norm.weight
+        norms = [site.norm.weight for site in layer._tilestep.sites if site.norm is not None]
+        self._like = norms[0] if norms else layer.attn_hyper_connection.hc_norm.weight
         shapes = [f"{each.out_features} x {each.in_features} in {each.key}" for each in self._linears]
         self.kind = ", ".join(
             [f"norms of {len(self._like)} in {str(self._like.dtype).removeprefix('torch.')}", *shapes]
@@ -33,8 +35,7 @@ class DecoderContest(Contest):
     def pair(self, size: Size, seed: int) -> Pair:
         steps = []
         for site in self._sites:
-            width = site.linears[0].in_features if site.norm is None else len(self._like)
-            x, residual = noise(2, size.tokens, width, like=self._like, seed=seed)
+            x, residual = noise(2, size.tokens, site.width, like=self._like, seed=seed)
             steps.append((site, x, residual))
 
         def run(ours: bool, **options: Any) -> list[Tensor]:
@@ -47,7 +48,11 @@ class DecoderContest(Contest):
         return Pair(partial(run, True), partial(run, False), plain=plain)
 
     def hand_back(self, reason: str) -> None:
-        self._layer.__class__, self._layer._tilestep = type(self._layer).__base__, None
+        if isinstance(self._layer._tilestep, MixerProjections):
+            self._layer._tilestep.detach()
+        else:
+            self._layer.__class__ = type(self._layer).__base__
+        self._layer._tilestep = None
         tally.take_back(LAYERS, reason)
         for linear in self._linears:
             release(linear.module)
@@ -58,7 +63,7 @@ class DecoderContest(Contest):
 
     def is_divisible(self) -> bool:
         """Inside our op, vLLM's norms would lose what torch.compile does for them."""
-        return not self._layer._tilestep_is_compiled
+        return not getattr(self._layer, "_tilestep_is_compiled", False)
 
     def restrict(self, limit: Limit) -> None:
         decoder, serves = self._layer._tilestep, self._layer._tilestep.serves

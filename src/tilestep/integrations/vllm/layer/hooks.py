@@ -6,14 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.decoder import Decoder
 from tilestep.integrations.common.patches import Patches, same_name_subclass
 from tilestep.integrations.common.sites import CALLS, PROJECTIONS
 from tilestep.integrations.vllm import describe, loading, proving, reasons, symbols
+from tilestep.integrations.vllm.copies import keep_copy
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.contest import LAYERS, DecoderContest
+from tilestep.integrations.vllm.layer.projections import MixerProjections
 from tilestep.integrations.vllm.layer.site_op import make_opaque
-from tilestep.integrations.vllm.linears import kernel_of
+from tilestep.integrations.vllm.linears import kernel_of, release
 from tilestep.integrations.vllm.models import FAMILIES, Family
 from tilestep.integrations.vllm.settings import Settings
 
@@ -45,19 +48,26 @@ def take_over(layer: Any, engine: Any, settings: Settings) -> None:
                 )
 
 
-def _serve(layer: Any, family: Family, engine: Any, compiled: bool, settings: Settings) -> Decoder:
+def _serve(layer: Any, family: Family, engine: Any, compiled: bool, settings: Settings) -> Decoder | MixerProjections:
     described, policy = describe.decoder(layer, family, engine, compiled), describe.policy("layer", settings)
-    decoder = Decoder(layer, family.spec, described, policy, tally)
+    decoder: Decoder | MixerProjections
+    if family.spec is None or family.registered is None:
+        decoder = MixerProjections(layer, described, policy)
+        decoder.attach()
+    else:
+        decoder = Decoder(layer, family.spec, described, policy, tally)
+        make_opaque(decoder.sites, *family.registered(layer))
+        layer.__class__ = _subclass(layer.__class__, compiled)
     for site in decoder.sites:
         prepare(site, compiled)
-    make_opaque(decoder.sites, *family.registered(layer))
-    layer.__class__ = _subclass(layer.__class__, compiled)
+        copy_4_bit_weights(site, settings, in_dense_model=not described.has_experts)
     loading.when_loaded(layer, _confirm)
     return decoder
 
 
 def _confirm(layer: Any) -> None:
     layer._tilestep.confirm()
+    release(*(linear.module for site in layer._tilestep.sites if not site.is_served for linear in site.linears))
     proving.enter(DecoderContest, layer)
 
 
@@ -78,6 +88,21 @@ def prepare(site: Any, compiled: bool) -> None:
         return
     for module in modules:
         module._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.
+
+
+def copy_4_bit_weights(site: Any, settings: Settings, in_dense_model: bool) -> None:
+    """Hand a site with 4-bit projections back, or else have them copied as they are loaded."""
+    if not (packed := [linear for linear in site.linears if site.is_served and linear.storage]):
+        return
+    try:
+        policy = describe.policy("layer", settings, next(packed[0].module.parameters()).device)
+        policy.require(described := describe.copy(in_dense_model))
+    except Unsupported as reason:
+        site.hand_back(str(reason))
+        return
+    site.restrict(lambda tokens: policy.refusal(described, tokens) is None)
+    for linear in packed:
+        keep_copy(linear.module, linear.storage)
 
 
 @cache

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.decoder import Sublayer
-from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm import reasons, symbols
+from tilestep.integrations.vllm.copies import copy_of
+from tilestep.integrations.vllm.four_bit import storage_of
 from tilestep.integrations.vllm.linears import format_of, projection_of
+from tilestep.integrations.vllm.moe.schemes import Storage
 from tilestep.linear.projection import Projection
 
 
@@ -35,12 +38,16 @@ class VllmLinear:
         self.module = module
         self.in_features, self.out_features = module.input_size_per_partition, module.output_size_per_partition
         self.obstacle: str | None = None
+        self.storage: Storage | None = None  # Only a 4-bit layer has one. We can read it only through a copy.
         try:
-            self.key = format_of(module, "a projection").key
+            self.storage = storage_of(module, "a projection")
+            self.key = (self.storage.format if self.storage else format_of(module, "a projection")).key
         except Unsupported as reason:
             self.obstacle = str(reason)
 
     def projection(self) -> Projection:
+        if self.storage is not None and copy_of(self.module) is None:
+            raise Unsupported(reasons.own_layout("a projection"))
         return projection_of(self.module, self.key)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -51,7 +58,11 @@ def sublayer(norm: Any, core: Callable[..., Tensor], inputs: Sequence[Any] = (),
     """A `Sublayer` from vLLM's norm, its column-parallel `inputs` and its row-parallel `output`."""
     if output is None:
         return Sublayer(VllmNorm(norm), core, list(map(VllmLinear, inputs)))
+    return Sublayer(VllmNorm(norm), core, list(map(VllmLinear, inputs)), VllmLinear(output), reduction_after(output))
+
+
+def reduction_after(output: Any) -> Callable[[Tensor], Tensor] | None:
+    """The sum over the ranks that a row-parallel layer takes of its product, if it takes one."""
     if output.bias is not None:
         raise Unsupported("an output projection has a bias")
-    reduce = symbols.ALL_REDUCE.get() if output.reduce_results and output.tp_size > 1 else None
-    return Sublayer(VllmNorm(norm), core, list(map(VllmLinear, inputs)), VllmLinear(output), reduce)
+    return symbols.ALL_REDUCE.get() if output.reduce_results and output.tp_size > 1 else None

@@ -2,10 +2,11 @@
 
 from tilestep.integrations.vllm.models.family import Family
 from tilestep.integrations.vllm.models.qwen import QWEN
+from tilestep.integrations.vllm.models.qwen4 import QWEN4
 
 __all__ = ["FAMILIES", "PLAIN_MODELS", "Family"]
 
-FAMILIES = (QWEN,)
+FAMILIES = (QWEN, QWEN4)
 
 # The models under `vllm.models` are written for one platform, and many reach into vLLM's MoE kernel or its layout of
 # the weights, or tell it to leave its last step to theirs. These do not, so we may serve their experts.

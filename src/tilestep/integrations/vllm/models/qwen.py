@@ -38,7 +38,11 @@ def _attend(fused_gate: Any, layer: Any, positions: Tensor, qkv: Tensor) -> Tens
 
 
 def _delta_rule(encode_name: Any, layer: Any, positions: Tensor, qkvz: Tensor, ba: Tensor) -> Tensor:
-    mixer = layer.linear_attn
+    return run_delta_rule(encode_name, layer.linear_attn, qkvz, ba)
+
+
+def run_delta_rule(encode_name: Any, mixer: Any, qkvz: Tensor, ba: Tensor) -> Tensor:
+    """All that lies between the projections of a mixer that our `gdn` part serves."""
     out = qkvz.new_empty(qkvz.shape[0], mixer.num_v_heads // mixer.tp_size, mixer.head_v_dim)
     torch.ops.vllm.qwen_gdn_attention_core_fused_norm_packed(qkvz, ba, out, layer_name=encode_name(mixer.prefix))
     return out.flatten(1)
@@ -51,12 +55,12 @@ def _whole_delta_rule(layer: Any, positions: Tensor, normed: Tensor) -> Tensor:
 def _mlp(layer: Any) -> Sublayer:
     norm, mlp = layer.post_attention_layernorm, layer.mlp
     if symbols.QWEN_MLP.is_class_of(mlp) and mlp.expert_gate is None:
-        return sublayer(norm, _activate, [mlp.gate_up_proj], mlp.down_proj)
+        return sublayer(norm, _gate_and_up, [mlp.gate_up_proj], mlp.down_proj)._replace(swiglu=mlp.act_fn)
     return sublayer(norm, _whole_mlp)
 
 
-def _activate(layer: Any, positions: Tensor, gate_up: Tensor) -> Tensor:
-    return layer.mlp.act_fn(gate_up)
+def _gate_and_up(layer: Any, positions: Tensor, gate_up: Tensor) -> Tensor:
+    return gate_up
 
 
 def _whole_mlp(layer: Any, positions: Tensor, normed: Tensor) -> Tensor:

@@ -22,6 +22,9 @@ class VllmBlock:
         self.router = VllmRouter(runner)
         self.shared = None if runner.shared_experts is None else VllmShared(runner.shared_experts._layer)
         describe.policy("moe", settings).require(describe.block(runner, self.shared.format if self.shared else None))
+        if self.shared and self.shared.format.packed:
+            describe.policy("moe", settings, runner.moe_config.device).require(describe.copy(in_dense_model=False))
+            self.shared.keep_copies(runner.shared_experts._layer)
         self.limit: Limit | None = None
         self._padding_mask = symbols.PADDING_MASK.get()
         for linear in (runner.gate, *(runner.shared_experts.modules() if self.shared else ())):
@@ -34,14 +37,17 @@ class VllmBlock:
 
     def run(self, runner: Any, x: Tensor, **options: Any) -> Tensor:
         """This rank's share of the block's result."""
+        experts = runner.routed_experts.quant_method._tilestep.experts
+        return experts.run_block(x, padding_mask=self._padding_mask(len(x)), **self.operands(runner), **options)
+
+    def operands(self, runner: Any) -> dict[str, Any]:
+        """The keywords of `moe_block` that hold the layer's tensors, as they lie now."""
         if runner.router.capture_fn is not None or runner.router._routing_replay_out is not None:
             raise Unsupported("the routed experts are being recorded")
         layer, routed = runner.routed_experts, runner.routed_experts.quant_method._tilestep
         shared, gate = self.shared.of(runner.shared_experts._layer) if self.shared else (None, None)
-        return routed.experts.run_block(
-            x, padding_mask=self._padding_mask(len(x)), router=self.router.of(runner), weights=routed.weights(layer),
-            expert_map=layer.expert_map, shared=shared, shared_gate=gate, **options,
-        )  # fmt: skip
+        tensors = {"router": self.router.of(runner), "weights": routed.weights(layer), "expert_map": layer.expert_map}
+        return {**tensors, "shared": shared, "shared_gate": gate}
 
 
 def give_back(runner: Any) -> None:

@@ -16,6 +16,7 @@ from tilestep.integrations.vllm import reasons, symbols
 _CHECKPOINT_TRANSFERS = ("inproc", "ipc", "nccl", "nccl_m2n", "sharded_rdt")
 
 holders: "WeakSet[Any]" = WeakSet()  # The layers of this process whose experts are in our layout.
+copied: "WeakSet[Any]" = WeakSet()  # The linear layers of which we keep a copy, made from a checkpoint's layout.
 
 
 def obstacle(engine: Any) -> str | None:
@@ -42,6 +43,11 @@ def guard_worker(patches: Patches) -> None:
     ) -> None:
         if not is_checkpoint_format:
             _refuse("A reload with is_checkpoint_format=False")
+            if copied:
+                raise ValueError(
+                    "A reload with is_checkpoint_format=False would miss tilestep's copies of the 4-bit linear layers; "
+                    "start vLLM without the moe and layer parts, as in TILESTEP_VLLM=conv,slots,gdn"
+                )
         stock_reload(self, weights_iterator, weights_path, is_checkpoint_format)
 
     def guarded(name: str) -> Any:

@@ -1,0 +1,105 @@
+"""A second copy of a 4-bit linear layer's weights, in our layout.
+
+vLLM reorders such weights for a kernel that is faster than ours in a large step. So it keeps them, and we copy them
+just before it does so. After a reload we fill the same memory again, since vLLM's graphs have captured its addresses.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import Unsupported
+from tilestep.formats.base import Matrix
+from tilestep.integrations.common.patches import same_name_subclass
+from tilestep.integrations.common.policy import require_room_for_copies
+from tilestep.integrations.vllm import symbols
+from tilestep.integrations.vllm.counting import logger
+from tilestep.integrations.vllm.moe import kernel_layout
+from tilestep.integrations.vllm.moe.schemes import Storage
+from tilestep.linear.projection import Projection
+
+
+class Copy:
+    """It is no parameter or buffer, so vLLM neither saves it nor expects it in a checkpoint."""
+
+    def __init__(self, storage: Storage, engine: Any) -> None:
+        self._storage, self._engine = storage, engine
+        self._projection: Projection | None = None
+        self._refusal = "its weights have not been loaded"
+        self._is_first_load = True
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._projection is None else self._projection.nbytes
+
+    def projection(self) -> Projection:
+        """Raises Unsupported if there is no copy."""
+        if self._projection is None:
+            raise Unsupported(self._refusal)
+        return self._projection
+
+    @torch.no_grad()
+    def fill(self, linear: Any) -> None:
+        """Read a layer whose tensors lie as they were loaded. Only its first load may leave it without a copy."""
+        if self._projection is not None:
+            with torch.inference_mode():
+                for held, fresh in zip(self._projection._parts, self._read(linear)._parts, strict=True):
+                    held.copy_(fresh)
+        elif self._is_first_load:
+            self._is_first_load = False
+            try:
+                self._require_room(linear)
+                self._projection = self._read(linear)
+            except Unsupported as reason:
+                self._refusal = str(reason)
+                logger.info("tilestep keeps no copy of %s: %s", linear.prefix, reason)
+
+    def _read(self, linear: Any) -> Projection:
+        format, matrix = self._storage.format, Matrix(linear.output_size_per_partition, linear.input_size_per_partition)
+        parts: list[Tensor] = []
+        for name, convert in self._storage.parts.items():
+            loaded = getattr(linear, name).data
+            parts.append((convert(loaded, matrix) if convert else loaded).clone(memory_format=torch.contiguous_format))
+        projection = Projection._of(format, parts, matrix.k, None)
+        format.check_scales("its weight", parts[1])
+        return projection
+
+    def _require_room(self, linear: Any) -> None:
+        """All of the model's weights have been allocated by now, and the cache will get what is left."""
+        loaded = [getattr(linear, name) for name in self._storage.parts]
+        if (device := loaded[0].device).type != "cuda":
+            return
+        cache, total = self._engine.cache_config, torch.cuda.get_device_properties(device).total_memory
+        fixed = cache.kv_cache_memory_bytes
+        budget = total - fixed if fixed else int(total * cache.gpu_memory_utilization)
+        held = sum(each._tilestep_copy.nbytes for each in kernel_layout.copied)
+        spare = budget - torch.cuda.memory_allocated(device) + held
+        require_room_for_copies(held + sum(tensor.nbytes for tensor in loaded), spare)
+
+
+def keep_copy(linear: Any, storage: Storage) -> None:
+    """Make each load of this layer fill a copy, which `copy_of` then gives."""
+    linear._tilestep_copy = Copy(storage, symbols.CURRENT_CONFIG.get()())
+    linear.quant_method.__class__ = _copying(linear.quant_method.__class__)
+    kernel_layout.copied.add(linear)
+
+
+def copy_of(linear: Any) -> Copy | None:
+    return vars(linear).get("_tilestep_copy")
+
+
+def drop_copy(linear: Any) -> None:
+    if vars(linear).pop("_tilestep_copy", None) is not None:
+        linear.quant_method.__class__ = type(linear.quant_method).__base__
+        kernel_layout.copied.discard(linear)
+
+
+@cache
+def _copying(stock: Any) -> type:
+    def process_weights_after_loading(self: Any, layer: Any) -> None:
+        layer._tilestep_copy.fill(layer)
+        stock.process_weights_after_loading(self, layer)
+
+    return same_name_subclass(stock, {"process_weights_after_loading": process_weights_after_loading})

@@ -1,0 +1,139 @@
+"""The `head` part: a step whose requests are all greedy or have a top-k gets its logits from a `ScreenedHead`.
+
+vLLM's own sampler then picks from those, and no logit that it could pick differs from the exact head's.
+"""
+
+import logging
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep.integrations.common.head import Head
+from tilestep.integrations.common.layers import HeadLayer
+from tilestep.integrations.common.patches import Patches, same_name_subclass
+from tilestep.integrations.vllm import describe, reasons, sampling, symbols
+from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.settings import Settings
+from tilestep.linear.screen.head import MAX_TOP_K
+
+_HEADS, _CALLS = "screened_heads", "screened_logits"
+_NOT_TOP_K = f"a request needs more than its {MAX_TOP_K} best logits"
+
+
+class _Served:
+    """What the runner and its model's state share."""
+
+    def __init__(self, head: Head) -> None:
+        self.head, self.is_stale = head, False
+        self.top_k: int | None = None  # While the runner samples a step that we serve.
+
+
+def install(settings: Settings, patches: Patches) -> None:
+    tally.watch(_HEADS, _CALLS)
+
+
+def take_over(worker: Any, settings: Settings) -> None:
+    runner = worker.model_runner
+
+    @torch.inference_mode()
+    def take() -> None:
+        obstacle = _obstacle(runner)
+        layer = HeadLayer(obstacle=obstacle, hidden_size=0 if obstacle else _weight_of(runner).shape[1])
+        policy = describe.policy("head", settings, None if obstacle else runner.device)
+        policy.require(layer)
+        head = Head(_weight_of(runner), layer, policy)
+        head.prove(runner.model_state.compute_sample_logits)
+        served = runner.model_state._tilestep_head = _Served(head)
+        _watch_loading(runner.model, served)
+        runner.__class__ = _runner_class(runner.__class__)
+        runner.model_state.__class__ = _state_class(runner.model_state.__class__)
+
+    tally.attempt(_HEADS, take, logging.INFO)
+
+
+def _heads_of(runner: Any) -> list[Any]:
+    return list(dict.fromkeys(module.lm_head for module in runner.model.modules() if hasattr(module, "lm_head")))
+
+
+def _weight_of(runner: Any) -> Tensor:
+    """The rows that pad the vocabulary have no logits."""
+    (head,) = _heads_of(runner)
+    return head.weight[: head.org_vocab_size]
+
+
+def _obstacle(runner: Any) -> str | None:
+    if not isinstance(runner, symbols.MODEL_RUNNER.get()) or runner.sampler is None:
+        return reasons.OTHER_RUNNER
+    engine, heads = runner.vllm_config, _heads_of(runner)
+    if len(heads) != 1 or not isinstance(heads[0], symbols.EMBEDDING.get()):
+        return reasons.OTHER_HEAD
+    weight = getattr(heads[0], "weight", None)
+    if weight is None or weight.dim() != 2 or not weight.numel() or weight.dtype != runner.model_config.dtype:
+        return reasons.OTHER_HEAD
+    if heads[0].tp_size > 1:
+        return reasons.SPLIT_HEAD
+    if engine.lora_config is not None:
+        return reasons.LORA
+    if runner.model_config.enable_sleep_mode:
+        return "our copy of the head would stay on the card while the engine sleeps"
+    if engine.speculative_config and engine.speculative_config.rejection_sample_method not in ("standard", "synthetic"):
+        return "the drafts are verified by a rule that may read any logit"
+    return None
+
+
+def _watch_loading(model: Any, served: _Served) -> None:
+    """A trainer's worker extension may load weights itself, without telling the runner."""
+    stock = model.load_weights
+
+    @wraps(stock)
+    def load_weights(*given: Any, **named: Any) -> Any:
+        served.is_stale = True
+        return stock(*given, **named)
+
+    model.load_weights = load_weights
+
+
+@cache
+def _runner_class(stock: Any) -> type:
+    def on_target_weights_replaced(self: Any) -> None:
+        self.model_state._tilestep_head.is_stale = True
+        stock.on_target_weights_replaced(self)
+
+    @wraps(stock.execute_model)
+    def execute_model(self: Any, *given: Any, **named: Any) -> Any:
+        if (served := self.model_state._tilestep_head).is_stale:  # A graph may stand for `sample`, but never for this.
+            with torch.inference_mode():
+                served.head.refresh(_weight_of(self))
+            served.is_stale = False
+        return stock.execute_model(self, *given, **named)
+
+    def sample(self: Any, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
+        served = self.model_state._tilestep_head
+        if served.head.serves(len(input_batch.logits_indices)):
+            needed = (
+                None if grammar_output is not None else sampling.best_logits_needed(self, input_batch.idx_mapping_np)
+            )
+            if needed is not None and needed <= MAX_TOP_K:
+                served.top_k = needed
+            else:
+                tally.hand_back(_CALLS, _NOT_TOP_K, logging.INFO)
+        try:
+            return stock.sample(self, hidden_states, input_batch, grammar_output)
+        finally:
+            served.top_k = None
+
+    return same_name_subclass(
+        stock, {each.__name__: each for each in (on_target_weights_replaced, execute_model, sample)}
+    )
+
+
+@cache
+def _state_class(stock: Any) -> type:
+    def compute_sample_logits(self: Any, hidden_states: Tensor) -> Tensor:
+        served = self._tilestep_head
+        logits = served.top_k and tally.attempt(_CALLS, lambda: served.head.run(hidden_states, served.top_k))
+        return stock.compute_sample_logits(self, hidden_states) if logits is None else logits
+
+    return same_name_subclass(stock, {"compute_sample_logits": compute_sample_logits})

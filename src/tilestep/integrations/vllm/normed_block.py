@@ -1,0 +1,114 @@
+"""The `router` part: in a small step, a layer's second norm and its MoE block are one `norm_moe_block`.
+
+It takes the decoder layers that the `layer` part serves, and whose whole block the `moe` part does.
+"""
+
+import logging
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.layers import NormedBlockLayer
+from tilestep.integrations.common.patches import Patches
+from tilestep.integrations.common.rehearsal import rehearsal
+from tilestep.integrations.common.self_check import noise
+from tilestep.integrations.vllm import describe, proving, symbols
+from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.settings import Settings
+from tilestep.moe.normed.api import norm_moe_block
+from tilestep.moe.normed.tiles import MAX_TOKENS
+from tilestep.moe.warmup import plan_size_classes
+
+_LAYERS, _CALLS = "normed_blocks", "norm_moe_block"
+_TOLERANCE = 0.02  # Both sides run the same experts' kernels, on inputs that differ in a few roundings at most.
+
+
+class NormedBlock:
+    """Stands for the second half of a `Decoder`. `following` is the first site of the next layer, if that is ours."""
+
+    def __init__(self, following: Any) -> None:
+        self._following, self._padding_mask = following, symbols.PADDING_MASK.get()
+
+    def __call__(self, layer: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The block's result and the new residual, or None if the two must run apart."""
+        if torch.compiler.is_compiling() or len(x) > MAX_TOKENS:
+            return None
+        return tally.attempt(_CALLS, lambda: self.operator(layer)(x, residual, padding_mask=self._padding_mask(len(x))))
+
+    def operator(self, layer: Any) -> Any:
+        """`norm_moe_block` with the layer's tensors as they lie now."""
+        runner, norm = layer.mlp.experts, layer.post_attention_layernorm
+        return partial(
+            norm_moe_block, norm_weight=norm.weight, eps=norm.variance_epsilon, gemma=True,
+            next_weight=self._next_weight(), **runner._tilestep.operands(runner),
+            **runner.routed_experts.quant_method._tilestep.experts.options,
+        )  # fmt: skip
+
+    def _next_weight(self) -> Tensor | None:
+        if not (self._following and self._following.is_served and self._following.linears):
+            return None
+        return max(self._following.linears, key=lambda linear: linear.out_features).projection().weight
+
+
+def install(settings: Settings, patches: Patches) -> None:
+    tally.watch(_LAYERS, _CALLS)
+
+
+def take_over(worker: Any, settings: Settings) -> None:
+    verdicts: dict[str, Unsupported | None] = {}
+    for model in filter(None, (worker.model_runner.get_model(), worker.model_runner.get_draft_model())):
+        layers = [module for module in model.modules() if hasattr(getattr(module, "mlp", None), "experts")]
+        for layer, after in zip(layers, [*layers[1:], None], strict=False):
+            following = getattr(after, "_tilestep", None)
+            take = partial(_take, worker, settings, layer, following and following.sites[0], verdicts)
+            tally.attempt(_LAYERS, take, logging.INFO)
+
+
+def _take(worker: Any, settings: Settings, layer: Any, following: Any, verdicts: dict[str, Unsupported | None]) -> None:
+    obstacle = _obstacle(layer)
+    describe.policy("router", settings, None if obstacle else worker.device).require(
+        NormedBlockLayer(obstacle=obstacle)
+    )
+    block, like = NormedBlock(following), layer.post_attention_layernorm.weight[None]
+    with symbols.SET_CONFIG.get()(worker.vllm_config), torch.inference_mode(), rehearsal():
+        operands = block.operator(layer).keywords
+        plan_size_classes(block.operator(layer), MAX_TOKENS, x=like, residual=like, padding_mask=like[:, 0] > 0)
+        kind = " ".join(each.format for each in (operands["weights"], operands["shared"]) if each)
+        if settings.self_check and kind not in verdicts:
+            verdicts[kind] = _objection(layer, block)
+    if refusal := verdicts.get(kind):
+        raise refusal
+    layer._tilestep.mlp_with_norm = block
+
+
+def _obstacle(layer: Any) -> str | None:
+    if not symbols.NVIDIA_QWEN3_5_DECODER.is_class_of(layer) or getattr(layer, "_tilestep_is_compiled", False):
+        return "the layer is not Qwen3.5's, or torch.compile traces it"
+    block = getattr(layer.mlp.experts, "_tilestep", None)
+    if not getattr(layer, "_tilestep", None) or block is None or block.limit:
+        return "the layer and moe parts do not serve all of its small steps"
+    if layer.mlp.experts.moe_config.moe_parallel_config.ep_size > 1 or layer.mlp.tp_size > 1:
+        return "the layer is split over several ranks"
+    return "its shared expert is outside its block" if layer.mlp.replicate_shared_expert else None
+
+
+def _objection(layer: Any, block: NormedBlock) -> Unsupported | None:
+    """Compare it with the norm and the block apart, which have been proved. A near tie may change a token's experts."""
+    decoder, like = layer._tilestep, layer.post_attention_layernorm.weight
+    for tokens in (1, 3, MAX_TOKENS):
+        errors = []
+        for seed in range(5 if tokens == 1 else 2):
+            x, residual = noise(2, tokens, len(like), like=like, seed=seed)
+            with proving.step_context(is_padding=x.new_zeros(tokens, dtype=torch.bool)):
+                ours = block(layer, x, residual)
+                (normed,), total = decoder.sites[-1](x.clone(), residual.clone())
+                theirs = layer.mlp(normed).float()
+            if ours is None or not torch.equal(ours[1], total):
+                return Unsupported("the self-check has found a wrong residual, or could not run")
+            errors.append((ours[0] - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-30))
+        if not (error := torch.cat(errors).nan_to_num(1, 1).median()) <= _TOLERANCE:
+            return Unsupported(f"in the self-check, the median token is off by {error:.0%}")
+    return None

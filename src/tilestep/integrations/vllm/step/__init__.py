@@ -1,0 +1,1 @@
+"""The `step` part: what vLLM launches around the model in a decode step, replayed from CUDA graphs."""

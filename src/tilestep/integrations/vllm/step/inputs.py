@@ -1,0 +1,67 @@
+"""A steady step's inputs and attention metadata. The card has all that they depend on, so one graph prepares them."""
+
+from collections.abc import Iterator
+from copy import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilestep.integrations.vllm import symbols
+
+
+class Prepared(NamedTuple):
+    """What the runner's later calls for this step return."""
+
+    tables_and_slots: tuple[tuple[Tensor, ...], Tensor]
+    metadata: dict[str, Any]
+    model_inputs: dict[str, Tensor]
+
+
+def next_batch(runner: Any, template: Any, scheduled: Any, requests: Any) -> Any:
+    """The step's `InputBatch`: the tensors of an earlier one of its size, and the host's view of these requests."""
+    batch, computed = copy(template), runner.req_states.num_computed_tokens_np[requests.idx_mapping_np]
+    lengths = np.zeros(batch.num_reqs_after_padding, np.int32)
+    lengths[: len(computed)] = computed + 1
+    batch.req_ids, batch.idx_mapping_np = requests.req_ids, requests.idx_mapping_np
+    batch.num_computed_tokens_np, batch.seq_lens_cpu_upper_bound = computed, torch.from_numpy(lengths)
+    batch.prefill_len_np = requests.prefill_len_np
+    batch.num_computed_prefill_tokens_np = requests.num_computed_prefill_tokens_np
+    batch.has_structured_output_reqs = scheduled.has_structured_output_requests
+    return batch
+
+
+def prepare_any_length(runner: Any, batch: Any, mode: Any) -> Prepared:
+    """Launch all that vLLM does before the model. Like the model's own graph, it is planned for the longest request."""
+    batch, buffers, states = copy(batch), runner.input_buffers, runner.req_states
+    batch.seq_lens_cpu_upper_bound = batch.seq_lens_cpu_upper_bound.sign() * runner.max_model_len
+    symbols.PREPARE_POSITIONS.get()(
+        batch.idx_mapping, batch.query_start_loc, states.num_computed_tokens.gpu, buffers.positions, buffers.seq_lens
+    )
+    # It returns the rows that have logits. With a token to each request, those are the template's.
+    symbols.PREPARE_TOKENS.get()(
+        buffers.input_ids, batch.idx_mapping, states.last_sampled_tokens, batch.query_start_loc, batch.seq_lens,
+        states.prefill_len.gpu, states.draft_tokens, batch.cu_num_logits, batch.num_reqs,
+    )  # fmt: skip
+    return prepare_attention(runner, batch, mode, moves_states=True)
+
+
+def prepare_attention(runner: Any, batch: Any, mode: Any, moves_states: bool) -> Prepared:
+    """With prefix caching, a state moves to its next block before the step. All the rest can be done twice."""
+    state, caches = runner.model_state, runner.kv_cache_config
+    tables, slots = runner.prepare_attn(batch)
+    if moves_states:
+        state.preprocess_state(batch, tables, caches, runner.req_states.num_computed_tokens.gpu)
+    metadata = state.prepare_attn(batch, mode, tables, slots, runner.attn_groups, caches)
+    return Prepared((tables, slots), metadata, state.prepare_inputs(batch, runner.req_states))
+
+
+def read_by_the_model(batch: Any, prepared: Prepared) -> Iterator[Tensor]:
+    """The tensors that the self-check compares. FlashAttention's schedule is left out, since it has unwritten gaps."""
+    tables, slots = prepared.tables_and_slots
+    yield from (batch.idx_mapping, batch.input_ids, batch.positions, batch.seq_lens, batch.query_start_loc)
+    yield from (batch.logits_indices, *tables, slots, *prepared.model_inputs.values())
+    for metadata in {id(each): each for each in prepared.metadata.values()}.values():
+        if symbols.GDN_METADATA.is_class_of(metadata):
+            yield metadata.non_spec_state_indices_tensor

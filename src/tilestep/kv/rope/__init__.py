@@ -1,0 +1,1 @@
+"""What lies between a gated attention layer's projection and its attention."""

@@ -1,0 +1,75 @@
+"""The public function of a `ScreenedHead`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep._core.checks import MAX_COUNT, Unsupported, UnsupportedType, check_int, check_optional, check_tensor
+from tilestep._runtime.operator import Implementation, Operator
+from tilestep._runtime.target import BackendError, kernel_target
+from tilestep.linear.screen import torch_backend
+from tilestep.linear.screen.head import MAX_TOP_K, ScreenedHead
+from tilestep.linear.shortlist.head import check_weight
+
+
+class ScreenCall(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    codes: Tensor
+    scales: Tensor
+    radii: Tensor
+    top_k: int
+    out: Any  # A tensor, or None until the operator allocates it.
+    backend: str | None
+
+
+def screened_logits(
+    x: Tensor, head: ScreenedHead, top_k: int = 1, *, out: Tensor | None = None, backend: str | None = None
+) -> Tensor:
+    """Return logits whose `top_k` largest are always those of `x @ head.weight.T`, from half of its bytes.
+
+    x is [tokens, hidden] in the weight's dtype, and the result is [tokens, vocabulary] in that dtype. A logit that
+    could be among a token's `top_k` largest, or tie with one, is exact. The others are those of int8 weights, and are
+    smaller. So use it for greedy or top-k sampling, and not for log probabilities.
+    """
+    if not isinstance(head, ScreenedHead):
+        raise UnsupportedType(f"head must be a ScreenedHead, got {type(head).__name__}")
+    return _operator(ScreenCall(
+        x=x, weight=head.weight, codes=head.codes, scales=head.scales, radii=head.radii, top_k=top_k, out=out,
+        backend=backend,
+    ))  # fmt: skip
+
+
+def _check(call: ScreenCall) -> None:
+    (rows, hidden), weight = check_weight(call.weight), call.weight
+    check_tensor("head.codes", call.codes, (torch.int8,), (rows, hidden), device=weight.device)
+    for name, vector in (("head.scales", call.scales), ("head.radii", call.radii)):
+        check_tensor(name, vector, (torch.float32,), (rows,), device=weight.device)
+    if call.codes.stride() != (hidden, 1) or (rows > 1 and (call.scales.stride(0), call.radii.stride(0)) != (1, 1)):
+        raise Unsupported("the head's copy is not contiguous; build the head with ScreenedHead.quantize")
+    check_int("top_k", call.top_k, 1, MAX_TOP_K)
+    check_tensor("x", call.x, (weight.dtype,), ("tokens", hidden), device=weight.device)
+    tokens = check_int("the number of tokens", call.x.shape[0], 0, MAX_COUNT)
+    check_optional("out", call.out, (weight.dtype,), (tokens, rows), device=weight.device)
+
+
+def _plan(call: Any) -> Implementation:
+    if (target := kernel_target(call.backend, call.x.device)) is None:
+        return torch_backend.run
+    if target.ascend:
+        raise BackendError('backend "ascend" does not serve screened_logits; pass backend="torch"')
+    from tilestep.linear.screen.launcher import plan  # It imports Triton.
+
+    return plan(call, target)
+
+
+_operator = Operator(
+    ScreenCall,
+    name="screened_logits",
+    check=_check,
+    plan=_plan,
+    varying=("x", "top_k", "out"),
+    outputs={"out": lambda call: call.x.new_empty((call.x.size(0), call.weight.size(0)))},
+    mutated=("out",),
+)
