@@ -28,7 +28,6 @@ from tilestep.harness.families.block.normed_cases import NormedCase
 from tilestep.harness.families.delta import tables as delta
 from tilestep.harness.families.linear.head_cases import HeadCase
 from tilestep.harness.families.linear.tables import around_delta_rule
-from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.measure.timing import time_calls
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -61,9 +60,25 @@ def blocks() -> Iterator[Variant]:
         others = {4: [matvec, plain_tiles] * is_small_fp8, 16: [fused]}.get(case.tokens)
         if others and not isinstance(case, NormedCase):
             yield from (Variant(case, MOE, {}, patch) for patch in (None, *others))
-    for count, each in ((1, 2), (1, 4), (2, 4), (4, 4)):
-        case = MoeCase(f"experts, {count} x {each}", count * each, 2048, 512, 256, 8, format="fp8_block", run_of=each)
-        yield from (Variant(case, MOE, {}, patch) for patch in (None, plain_tiles))
+
+
+def experts() -> Iterator[Variant]:
+    """Each design for neighbouring tokens: a product for each route, or tiles that read each expert once."""
+    tiled = "formats.fp8.Fp8Block.matvec_limits", MatvecLimits(weights=0)
+    by_route = "moe.matvec.tiles.MatvecShape.suits", _suits
+    narrow = [
+        *grid(block_m=(8,), up_block_n=(16,), up_warps=(1,), up_stages=(8,)),
+        *grid(block_m=(8,), up_block_n=(32,), up_warps=(2,), up_stages=(6, 10)),
+        *grid(block_m=(8, 16), up_stages=(6,)),
+    ]
+    wide = grid(down_block_n=(128, 256), down_block_k_bytes=(128,), down_stages=(2,))
+    for case in FAMILIES["moe"].benchmarks(True, False):
+        if case.label.endswith("neighbours") and case.tokens <= 16:
+            is_shard = case.intermediate == 128
+            yield Variant(case, MOE, {})
+            yield Variant(case, MOE, {}, by_route)
+            others = [{}, *narrow, *(narrow[1] | each for each in wide)] if is_shard else narrow[1:4]
+            yield from (Variant(case, MOE, tiles, tiled) for tiles in others)
 
 
 def projections() -> Iterator[Variant]:
@@ -82,8 +97,12 @@ def _no_sizes(*arguments: Any) -> tuple[int, ...]:
     return ()
 
 
+def _suits(*arguments: Any) -> bool:
+    return True
+
+
 def variants() -> Iterator[Variant]:
-    return chain(rings(), blocks(), projections())
+    return chain(rings(), blocks(), experts(), projections())
 
 
 def chosen(variant: Variant) -> ExitStack:
@@ -116,8 +135,11 @@ def main() -> None:
     parser.add_argument("--match", default="", metavar="REGEX", help="only the cases whose names match")
     parser.add_argument("--processes", type=int, default=min(12, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
-    listed = [variant for variant in variants() if re.search(options.match, variant.case.label)]
-    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
+    race([variant for variant in variants() if re.search(options.match, variant.case.label)], options.processes)
+
+
+def race(listed: list[Variant], processes: int) -> None:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         faults = list(pool.map(check, listed))
     for case, group in groupby(zip(listed, faults, strict=True), lambda pair: pair[0].case):
         comparison, times = FAMILIES[case.family].compare(case, case.timed_arguments(DEVICE)), []

@@ -1,4 +1,4 @@
-"""Race the tiles of `norm_moe_block`, `screened_logits` and `qk_norm_rope` on a GPU, beside what each stands for.
+"""Race the tiles of `norm_moe_block`, `screened_logits`, `qk_norm_rope` and `fp8_inputs` on a GPU, beside their peers.
 
 The block is timed between a delta-rule layer's projections, since what it fetches ahead is for the next one. Variants
 are checked first, on every core. `--save` writes each winner's tiles to a table for TILESTEP_TUNED.
@@ -29,6 +29,7 @@ from tilestep.harness.families.base import grid
 from tilestep.harness.families.block.normed_cases import NORM, NormedCase
 from tilestep.harness.families.block.tables import normed_blocks
 from tilestep.harness.families.delta.tables import QWEN
+from tilestep.harness.families.linear.fp8_cases import Fp8InputsCase
 from tilestep.harness.families.linear.tables import around_delta_rule, screened_heads
 from tilestep.harness.measure.timing import time_calls
 
@@ -62,6 +63,15 @@ def rotations() -> Iterator[Variant]:
         large = [*grid(block_m=(4, 8), heads=(1, 3, 9), warps=(4,)), *grid(block_m=(1, 2), heads=(3, 9), warps=(1,))]
         for tiles in [{}, *(large if case.tokens > 256 else grid(block_m=(4,), warps=(4,)))]:
             yield Variant(case, "kv.rope.launcher", tiles)
+
+
+def inputs() -> Iterator[Variant]:
+    for tokens in (8000, 128):
+        bare = Fp8InputsCase(f"FP8 inputs, {tokens}", tokens, 4096, normed=False, added=False)
+        normed = Fp8InputsCase(f"FP8 inputs with a norm, {tokens}", tokens, 2048, keeps_floats=True)
+        for tiles in grid(values=(8, 16, 32), block=(1024, 4096)):
+            yield Variant(bare, "linear.fp8_inputs", tiles)
+        yield from (Variant(normed, "linear.fp8_inputs", tiles) for tiles in grid(values=(8, 16, 32)))
 
 
 def layers_around(case: NormedCase, blocks: list[Arguments]) -> Callable[[bool], list[Callable[[], Any]]]:
@@ -124,7 +134,9 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=min(8, len(os.sched_getaffinity(0))))
     parser.add_argument("--save", type=Path, metavar="FILE")
     options, table = parser.parse_args(), {}
-    listed = [each for each in chain(blocks(), rotations(), heads()) if re.search(options.match, each.case.label)]
+    listed = [
+        each for each in chain(blocks(), rotations(), inputs(), heads()) if re.search(options.match, each.case.label)
+    ]
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
         faults = list(pool.map(check, listed))
     for variant, fault in zip(listed, faults, strict=True):

@@ -27,6 +27,7 @@ def warmup(
     states: Tensor | None = None,
     ring: StateRing | None = None,
     static_weights: bool = False,
+    settled: bool = False,
     backend: str | None = None,
 ) -> None:
     """Compile every kernel that layers like this one can need, at up to `max_tokens` (default: any).
@@ -39,8 +40,8 @@ def warmup(
     `token_indices` may be int64 too. With a `ring` it covers that ring's functions too, for steps of one token and
     for those whose `max_query_len` is the most that the ring has room for.
 
-    Pass the `static_weights` that the calls will pass. Nothing is run or written. The other operators need no warm-up
-    beyond one call, which compiles all their variants.
+    Pass the `static_weights` and, for a ring, the `settled` that the calls will pass. Nothing is run or written. The
+    other operators need no warm-up beyond one call, which compiles all their variants.
     """
     if not isinstance(weights, ExpertWeights | GatedDeltaWeights):
         raise TypeError(f"weights must be an ExpertWeights or a GatedDeltaWeights, got {type(weights).__name__}")
@@ -65,7 +66,7 @@ def warmup(
     if ring is not None:
         check_ring_type(ring)
         check_ring(ring, weights, "lines")
-        forms += every_ring_form(ring)
+        forms += [form._replace(settled=settled) for form in every_ring_form(ring)]
     plan_forms(forms, weights, conv_states, states, dtype or weights.conv_weight.dtype, backend, static_weights, ring)
     plan_commit(weights, conv_states, states, backend)
     if ring is not None:

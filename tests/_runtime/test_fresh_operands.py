@@ -58,6 +58,7 @@ CASES = [
     delta.UpdateCase("gated_delta_update, 140 tokens", [1] * 140, **_DELTA),
     delta.CommitCase("gated_delta_commit", [3, 2], accepted=[3, 2], **_DELTA),
     RingCase("gated_delta_ring_update, drafts", [3, 2], held=[15, 4], accepted=[2, 3], **_DELTA),
+    RingCase("gated_delta_ring_update, 2 tokens", [1, 1], held=[15, 4], flushes=[0], **_DELTA),
     RingCase("gated_delta_ring_update, 140 tokens", [1] * 140, held=[15, 4] * 70, flushes=range(0, 140, 2), **_DELTA),
     RingAcceptCase("gated_delta_ring_accept", [3, 2], held=[15, 4], accepted=[3, 2], **_DELTA),
     RingFlushCase("gated_delta_ring_flush", [1, 1], held=[15, 4], **_DELTA),
@@ -173,6 +174,9 @@ def test_a_call_sees_what_the_kernel_before_it_wrote(gpu, case, trials_of, late_
         trials = trials_of(case, case.timed_arguments(gpu.device, gpu.backend))
         others = [name for name in trials.operands if name not in trials.weights]
         assert stale_reads(trials, others, late_writer) == []
+    if type(case) is RingCase:  # `settled` covers all but the tokens.
+        trials = trials_of(case, case.timed_arguments(gpu.device, gpu.backend))
+        assert stale_reads(trials, ["qkvz", "ba"], late_writer) == []
 
 
 @pytest.mark.gpu

@@ -19,7 +19,10 @@ from tilestep.harness.families.delta.cases import require_close_rows
 
 
 class RingEngine:
-    """Request i has line i + 1. Every method checks its results. With `graphs`, the ring's steps replay from one."""
+    """Request i has line i + 1. Every method checks its results. With `graphs`, the ring's steps replay from one.
+
+    Under an even seed the steps are `settled`. That is true, since each comes after a plain launch or starts a graph.
+    """
 
     def __init__(self, case, where, requests, drafts, window, seed=0, graphs=False):
         (_, v_heads, key, value), self.random = case.heads, Random(where.device, seed)
@@ -34,6 +37,7 @@ class RingEngine:
         self.bound = 1e-3 if case.dtype == torch.float32 else 0.015
         # What the token loop has after each request's accepted tokens.
         self.true_conv, self.true_states = (torch.zeros_like(pool).double() for pool in self.pools)
+        self.settled = seed % 2 == 0
         self.graph = self._capture(requests) if graphs else None
 
     @property
@@ -89,7 +93,9 @@ class RingEngine:
             **self.common,
             **({} if starts is None else {"query_start_loc": starts, "max_query_len": self.longest}),
         }
-        out = gated_delta_ring_update(qkvz, ba, self.weights, *self.pools, self.ring, lines, **batch)
+        out = gated_delta_ring_update(
+            qkvz, ba, self.weights, *self.pools, self.ring, lines, **batch, settled=self.settled
+        )
         gated_delta_ring_accept(self.weights, self.conv_states, self.ring, lines, accepted, **batch)
         return out
 

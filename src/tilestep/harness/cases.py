@@ -15,7 +15,7 @@ from tilestep.moe.weights import ExpertWeights
 from tilestep.recurrent.gated_delta.weights import GatedDeltaWeights
 
 Arguments = dict[str, Any]
-_NOT_FOR_ORACLE = ("backend", "static_weights", "out", "counts")
+_NOT_FOR_ORACLE = ("backend", "static_weights", "settled", "out", "counts")
 
 
 class Mismatch(AssertionError):

@@ -16,7 +16,8 @@ from tilestep.linear.arguments import OUTPUTS, LinearCall, check_linear, listed_
 from tilestep.linear.projection import Projection, Projections
 
 _DESTINATIONS = ("residual_out", *OUTPUTS)
-_ROWS = ("x", "residual", *_DESTINATIONS)
+_INPUTS = ("x", "residual", "gate")
+_ROWS = (*_INPUTS, *_DESTINATIONS)
 
 
 def norm_linear(
@@ -28,6 +29,7 @@ def norm_linear(
     eps: float = 1e-6,
     gemma: bool = False,
     swiglu: bool = False,
+    gate: Tensor | None = None,
     out: Sequence[Tensor] | None = None,
     residual_out: Tensor | None = None,
     static_weights: bool = False,
@@ -40,7 +42,8 @@ def norm_linear(
     `static_weights` covers the projections, with their scales and biases, and `norm_weight`.
 
     With `swiglu`, x is the result of a gate and up projection, [tokens, 2 x inputs], and takes no add and no norm. The
-    SiLU of its first half times its second half is projected, after it is rounded to x's dtype.
+    SiLU of its first half times its second half is projected, after it is rounded to x's dtype. With a `gate` of x's
+    shape, as after a gated attention, the same holds for x times the sigmoid of that.
     """
     each = listed_projections(projections)
     if out is not None and not isinstance(out, (list, tuple)):
@@ -50,7 +53,7 @@ def norm_linear(
     given: Any = {"residual_out": residual_out, **dict(zip(OUTPUTS[: len(out or ())], out or (), strict=True))}
     total, *outputs = _operator(LinearCall(
         x=x, projections=Projections(each), norm_weight=norm_weight, residual=residual, eps=eps, gemma=gemma,
-        swiglu=swiglu, static_weights=static_weights, backend=backend, **given,
+        swiglu=swiglu, gate=gate, static_weights=static_weights, backend=backend, **given,
     ))  # fmt: skip
     return outputs[: len(each)], x if residual is None else total
 
@@ -108,8 +111,8 @@ def _plan(call: LinearCall) -> Implementation:
 @torch.no_grad()
 def _run_packed(call: LinearCall) -> None:
     """Pass activations of an odd layout through contiguous copies, so that a layer needs only one set of kernels."""
-    inputs = [None if rows is None else packed_like(rows).copy_(rows) for rows in (call.x, call.residual)]
-    packed: Any = {"x": inputs[0], "residual": inputs[1], **dict.fromkeys(_DESTINATIONS)}
+    given = {name: rows for name in _INPUTS if (rows := getattr(call, name)) is not None}
+    packed: Any = {name: packed_like(rows).copy_(rows) for name, rows in given.items()} | dict.fromkeys(_DESTINATIONS)
     for name, result in zip(_DESTINATIONS, _operator(call._replace(**packed)), strict=True):
         if result is not None:
             getattr(call, name).detach().copy_(result)

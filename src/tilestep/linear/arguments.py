@@ -39,6 +39,7 @@ class LinearCall(NamedTuple):
     out_3: Tensor | None = None
     static_weights: bool = False
     swiglu: bool = False
+    gate: Tensor | None = None
 
     @property
     def outputs(self) -> tuple[Any, ...]:
@@ -61,6 +62,19 @@ def listed_projections(projections: object) -> list[Projection]:
 
 def check_linear(call: LinearCall) -> None:
     x, each = call.x, call.projections.each
+    hidden = check_inputs(call)
+    if not each:
+        check_tensor("norm_weight", call.norm_weight, FLOATS, (hidden,), device=x.device)
+    for index, projection in enumerate(each):
+        _check_projection(f"projections[{index}]", projection, x, hidden)
+    widths = [projection.out_features for projection in each] or [hidden]
+    for index, (out, width) in enumerate(zip(call.outputs, widths, strict=True)):
+        check_optional(f"out[{index}]" if each else "out", out, (x.dtype,), (x.shape[0], width), device=x.device)
+
+
+def check_inputs(call: LinearCall) -> int:
+    """Check all that comes before the projections, and return the number of their inputs."""
+    x = call.x
     check_tensor("x", x, FLOATS, ("tokens", "hidden"))
     tokens, hidden = x.shape
     check_int("the number of tokens", tokens, 0, MAX_COUNT)
@@ -74,22 +88,21 @@ def check_linear(call: LinearCall) -> None:
             raise Unsupported(f"x has {hidden} columns; with swiglu, expected a gate half and an up half")
         hidden //= 2
     check_int("the hidden size", hidden, 1, MAX_INPUTS)
+    check_optional("gate", call.gate, (x.dtype,), x.shape, device=x.device)
+    if call.gate is not None and (call.swiglu or call.residual is not None or call.norm_weight is not None):
+        raise Unsupported("gate is given, and so is swiglu, residual or norm_weight; it takes the place of those")
     check_optional("residual", call.residual, (x.dtype,), x.shape, device=x.device)
     if call.residual is None and call.residual_out is not None:
         raise Unsupported("residual_out is given, but there is no residual; the sum is then x itself")
     check_optional("residual_out", call.residual_out, (x.dtype,), x.shape, device=x.device)
-    (check_optional if each else check_tensor)("norm_weight", call.norm_weight, FLOATS, (hidden,), device=x.device)
+    check_optional("norm_weight", call.norm_weight, FLOATS, (hidden,), device=x.device)
     check_flag("gemma", call.gemma)
     check_flag("static_weights", call.static_weights)
     if isinstance(call.eps, bool) or not isinstance(call.eps, Real):
         raise UnsupportedType(f"eps must be a number, got {type(call.eps).__name__}")
     if not 0 < call.eps < math.inf:
         raise Unsupported(f"eps is {call.eps}; expected a finite number above 0")
-    for index, projection in enumerate(each):
-        _check_projection(f"projections[{index}]", projection, x, hidden)
-    widths = [projection.out_features for projection in each] or [hidden]
-    for index, (out, width) in enumerate(zip(call.outputs, widths, strict=True)):
-        check_optional(f"out[{index}]" if each else "out", out, (x.dtype,), (tokens, width), device=x.device)
+    return hidden
 
 
 def _check_projection(name: str, projection: Projection, x: Tensor, hidden: int) -> None:

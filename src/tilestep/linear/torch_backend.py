@@ -11,7 +11,17 @@ from tilestep.linear.projection import Projection
 
 @torch.no_grad()
 def norm_linear(call: LinearCall) -> None:
+    rows = inputs_of(call)
+    results = [_project(rows, projection) for projection in call.projections.each] or [rows]
+    for out, result in zip(call.outputs, results, strict=True):
+        out.detach().copy_(result)
+
+
+def inputs_of(call: LinearCall) -> Tensor:
+    """Store any sum, and return what is to be projected."""
     rows = call.x
+    if call.gate is not None:
+        rows = (rows.float() * call.gate.float().sigmoid()).to(rows.dtype)
     if call.swiglu:
         gate, up = rows.float().chunk(2, 1)
         rows = (F.silu(gate) * up).to(rows.dtype)
@@ -20,9 +30,7 @@ def norm_linear(call: LinearCall) -> None:
     if call.norm_weight is not None:
         weight = call.norm_weight.float() + 1 if call.gemma else call.norm_weight.float()
         rows = F.rms_norm(rows.float(), weight.shape, weight, call.eps).to(rows.dtype)
-    results = [_project(rows, projection) for projection in call.projections.each] or [rows]
-    for out, result in zip(call.outputs, results, strict=True):
-        out.detach().copy_(result)
+    return rows
 
 
 def _project(rows: Tensor, projection: Projection) -> Tensor:

@@ -107,10 +107,12 @@ def test_a_nan_draft_spoils_no_earlier_token_and_no_other_sequence(off_ascend, c
     assert got[2:4].isnan().all()
 
 
-def test_a_sequence_has_the_same_bits_in_a_large_batch(gpu_kernels):
-    size, count = (128, 40) if gpu_kernels.device.type == "cuda" else (64, 3)
-    case = RingCase("", [2] * count, (2, 4 if count > 3 else 48, size, size // 4), held=[15] + [3] * (count - 1))
-    whole = case.arguments(gpu_kernels.device, gpu_kernels.backend)
+@pytest.mark.parametrize(("settled", "narrower"), [(False, 4), (True, 1)])
+def test_a_sequence_has_the_same_bits_in_a_large_batch(gpu_kernels, settled, narrower):
+    size, count, k_heads = (128, 40, 2) if gpu_kernels.device.type == "cuda" else (64, 3, 12)
+    heads = k_heads, 4 if count > 3 else 48, size, size // narrower
+    case = RingCase("", [2] * count, heads, held=[15] + [3] * (count - 1))
+    whole = case.arguments(gpu_kernels.device, gpu_kernels.backend) | {"settled": settled}
     alone = cloned(whole)
     alone.update(
         {name: alone[name][:n] for name, n in (("qkvz", 2), ("ba", 2), ("query_start_loc", 2), ("state_indices", 1))}

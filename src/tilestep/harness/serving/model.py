@@ -65,11 +65,11 @@ class Model:
         model.mkdir()
         positions = max(self.config.get("max_position_embeddings") or 0, max_tokens)
         (model / "config.json").write_text(json.dumps({**self.config, "max_position_embeddings": positions}))
-        _write_tokenizer(tokenizer, self.config["vocab_size"])
+        write_tokenizer(tokenizer, self.config["vocab_size"])
         return [str(model), tokenizer_flag, str(tokenizer), "--load-format", "dummy"]
 
 
-def _write_tokenizer(folder: Path, vocabulary: int) -> None:
+def write_tokenizer(folder: Path, vocabulary: int) -> None:
     """One word for each token, so that a prompt has the same length as text and as ids.
 
     It needs a folder of its own. Beside the model's config, transformers would rebuild it as that family's tokenizer.

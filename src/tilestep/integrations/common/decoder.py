@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tilestep.integrations.common.layers import DecoderLayer
-from tilestep.integrations.common.policy import Policy
+from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Policy
 from tilestep.integrations.common.sites import Linear, Norm, Site
 from tilestep.integrations.common.tally import Tally
 
@@ -20,11 +20,12 @@ class Sublayer(NamedTuple):
     """
 
     norm: Norm
-    core: Callable[..., Tensor]
+    core: Callable[..., Any]
     inputs: Sequence[Linear] = ()
     output: Linear | None = None
     reduce: Callable[[Tensor], Tensor] | None = None  # The sum of `output`'s result over the ranks.
     swiglu: Callable[[Tensor], Tensor] | None = None  # The engine's SwiGLU, if that comes between `core` and `output`.
+    gating: Callable[[Tensor, Tensor], Tensor] | None = None  # Likewise its gate. `core` then returns both arguments.
 
 
 class DecoderSpec(NamedTuple):
@@ -42,21 +43,26 @@ class Decoder:
         policy.require(layer)
         self.serves = lru_cache(lambda tokens: policy.refusal(layer, tokens) is None)
 
-        def site(norm: Norm | None, linears: Sequence[Linear], swiglu: Any = None) -> Site:
-            return Site(norm, linears, self.serves, tally, swiglu, gemma=spec.gemma_norm, backend=policy.backend)
+        def site(norm: Norm | None, linears: Sequence[Linear], *before: Any) -> Site:
+            return Site(norm, linears, self.serves, tally, *before, gemma=spec.gemma_norm, backend=policy.backend)
 
         self._halves = [
             (
                 half,
                 site(half.norm, half.inputs),
-                None if half.output is None else site(None, [half.output], half.swiglu),
+                None if half.output is None else site(None, [half.output], half.swiglu, half.gating),
             )
             for half in (spec.mixer(module), spec.mlp(module))
         ]
         self.sites = [each for _, *sites in self._halves for each in sites if each is not None]
         # An adapter may set this to a call for the whole second half. It returns None for a step that it leaves alone.
         self.mlp_with_norm: Callable[[Any, Tensor, Any], tuple[Tensor, Tensor] | None] | None = None
+        self.quantises = False  # Whether some site has `fp8_matmuls`, so that a large step gains too.
         self._warm = False
+
+    def gains(self, tokens: int) -> bool:
+        """Whether `run` does more for this step than call the engine's own modules."""
+        return self.serves(tokens) or (self.quantises and tokens > MAX_PROJECTED_TOKENS)
 
     def confirm(self) -> None:
         """Call this once the weights are loaded."""

@@ -24,14 +24,14 @@ class Head:
 
     def __init__(self, weight: Tensor, layer: HeadLayer, policy: Policy) -> None:
         self.serves = lru_cache(lambda tokens: policy.refusal(layer, tokens) is None)
-        self._head, self._backend = ScreenedHead.quantize(weight), policy.backend
+        self._head, self._backend = ScreenedHead.quantize(weight, backend=policy.backend), policy.backend
         with planning():
             self.run(weight.new_empty(1, weight.shape[1]), 1)
 
     def refresh(self, weight: Tensor) -> None:
         """Follow a change of the weight. Until then, the best logits may be missed."""
         self._head = self._head._replace(weight=weight.detach())
-        self._head.refresh()
+        self._head.refresh(backend=self._backend)
 
     def run(self, x: Tensor, top_k: int) -> Tensor:
         return screened_logits(x, self._head, top_k, backend=self._backend)

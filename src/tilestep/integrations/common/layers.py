@@ -112,3 +112,8 @@ class NormedBlockLayer(Layer):
 @dataclass(frozen=True, kw_only=True)
 class RopeLayer(Layer):
     """The norms, the rotation and the cache write before a gated attention."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8InputsLayer(Layer):
+    """The quantising before the engine's own FP8 projections, in a decoder layer that we serve."""

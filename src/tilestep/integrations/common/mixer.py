@@ -27,7 +27,8 @@ class Step(NamedTuple):
     update: Mapping[str, Any] | None = None  # For `gated_delta_update`, which decodes or verifies.
     prefill: Mapping[str, Any] | None = None  # For `gated_delta_fn`.
     ring_update: Mapping[str, Any] | None = None  # For `gated_delta_ring_update`, with its ring.
-    begin: Callable[[], object] | None = None  # The engine's own work, which is done only if we serve the step.
+    # The engine's own work, which is done only if we serve the step. Nothing else in a forward pass may write indices.
+    begin: Callable[[], object] | None = None
 
 
 class Mixer:
@@ -55,9 +56,10 @@ class Mixer:
         if is_rehearsing():
             return
         prefill, tokens = Form(is_update=False, packed=True), 0 if ring is None else 1 + drafts
-        forms = [prefill, Form(is_update=True, packed=False, ring_tokens=0 if drafts else tokens)]
+        decode = Form(is_update=True, packed=False, ring_tokens=0 if drafts else tokens)
+        forms = [prefill, decode, decode._replace(settled=True)]
         if drafts:
-            verify = Form(is_update=True, packed=True, speculative=True, ring_tokens=tokens)
+            verify = Form(is_update=True, packed=True, speculative=True, ring_tokens=tokens, settled=True)
             forms += [verify, prefill._replace(rows=torch.int64), verify._replace(rows=torch.int64)]
         plan_forms(forms, weights, conv_states, states, dtype, self._backend, static_weights=True, ring=ring)
 
@@ -66,7 +68,7 @@ class Mixer:
         common = {**tensors, "weights": self._weights, "null_block_id": self._null_block_id, "backend": self._backend}
         operators: Any = (
             (gated_delta_update, step.update),
-            (gated_delta_ring_update, step.ring_update),
+            (partial(gated_delta_ring_update, settled=not step.begin), step.ring_update),
             (partial(gated_delta_fn, static_weights=True), step.prefill),
         )
         calls = [partial(operator, **{**common, **own}) for operator, own in operators if own]

@@ -20,6 +20,7 @@ from tilestep.integrations.common.layers import (
     DraftHeadLayer,
     ExchangeLayer,
     ExpertsLayer,
+    Fp8InputsLayer,
     HeadLayer,
     Layer,
     MixerLayer,
@@ -34,7 +35,7 @@ from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
 # `all` leaves these parts of the vLLM plugin out, so each is on only by its name. Take one out once it is measured.
-UNMEASURED_PARTS: tuple[str, ...] = ("router", "rope", "head", "step")
+UNMEASURED_PARTS: tuple[str, ...] = ("quant", "router", "rope", "head", "step")
 MAX_SCREENED_TOKENS = 32  # A larger batch would read our copy of the head twice.
 MAX_REPLAYED_REQUESTS = 64  # Each batch size has graphs of its own, and a larger step hides the host's time.
 MAX_REPLAYED_SAMPLES = 8  # The logits of such a graph take memory that the engine has not profiled.
@@ -150,6 +151,9 @@ class Policy:
                 self._check_head(layer, tokens)
             case NormedBlockLayer():
                 self._require_gain("block with its norm", self._is_hopper)
+            case Fp8InputsLayer():
+                if not self._is_hopper:
+                    raise Unsupported("only on Hopper does DeepGEMM take scales that are no powers of two")
             case RopeLayer():
                 _keep_promise(self.batch_invariant, "our rotation rounds differently in other batch sizes")
                 self._require_gain("rotation", self._is_hopper)

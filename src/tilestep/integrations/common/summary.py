@@ -18,6 +18,7 @@ _ENTRIES = {
     "gdn": {"gdn_layers": "layers"},
     "layer": {"decoder_layers": "layers", "layer_projections": "projections"},
     "draft": {"draft_heads": "heads"},
+    "quant": {"quant_layers": "layers"},
     "router": {"normed_blocks": "layers"},
     "rope": {"rope_layers": "layers"},
     "head": {"screened_heads": "heads"},

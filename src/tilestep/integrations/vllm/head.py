@@ -1,9 +1,13 @@
 """The `head` part: a step whose requests are all greedy or have a top-k gets its logits from a `ScreenedHead`.
 
 vLLM's own sampler then picks from those, and no logit that it could pick differs from the exact head's.
+
+A trainer may write to the head in ways that nothing tells us of. So we also quantise it again for the first request
+after a pause, and every second while requests run.
 """
 
 import logging
+import time
 from functools import cache, wraps
 from typing import Any
 
@@ -20,14 +24,24 @@ from tilestep.linear.screen.head import MAX_TOP_K
 
 _HEADS, _CALLS = "screened_heads", "screened_logits"
 _NOT_TOP_K = f"a request needs more than its {MAX_TOP_K} best logits"
+_FRESH_SECONDS = 1.0  # Quantising takes under a millisecond.
 
 
 class _Served:
     """What the runner and its model's state share."""
 
-    def __init__(self, head: Head) -> None:
-        self.head, self.is_stale = head, False
+    def __init__(self, head: Head, module: Any) -> None:
+        self.head, self._module, self.is_stale, self._refreshed = head, module, True, 0.0
         self.top_k: int | None = None  # While the runner samples a step that we serve.
+
+    def before_step(self, scheduled: Any) -> None:
+        """A step of new requests alone takes vLLM's head, so that no first token waits for our copy."""
+        if not scheduled.scheduled_cached_reqs.req_ids:
+            self.is_stale |= bool(scheduled.scheduled_new_reqs)
+        elif self.is_stale or time.monotonic() - self._refreshed > _FRESH_SECONDS:
+            with torch.inference_mode():
+                self.head.refresh(_weight_of(self._module))
+            self.is_stale, self._refreshed = False, time.monotonic()
 
 
 def install(settings: Settings, patches: Patches) -> None:
@@ -40,12 +54,13 @@ def take_over(worker: Any, settings: Settings) -> None:
     @torch.inference_mode()
     def take() -> None:
         obstacle = _obstacle(runner)
-        layer = HeadLayer(obstacle=obstacle, hidden_size=0 if obstacle else _weight_of(runner).shape[1])
+        module: Any = None if obstacle else _heads_of(runner)[0]
+        layer = HeadLayer(obstacle=obstacle, hidden_size=0 if obstacle else module.weight.shape[1])
         policy = describe.policy("head", settings, None if obstacle else runner.device)
         policy.require(layer)
-        head = Head(_weight_of(runner), layer, policy)
+        head = Head(_weight_of(module), layer, policy)
         head.prove(runner.model_state.compute_sample_logits)
-        served = runner.model_state._tilestep_head = _Served(head)
+        served = runner.model_state._tilestep_head = _Served(head, module)
         _watch_loading(runner.model, served)
         runner.__class__ = _runner_class(runner.__class__)
         runner.model_state.__class__ = _state_class(runner.model_state.__class__)
@@ -57,9 +72,8 @@ def _heads_of(runner: Any) -> list[Any]:
     return list(dict.fromkeys(module.lm_head for module in runner.model.modules() if hasattr(module, "lm_head")))
 
 
-def _weight_of(runner: Any) -> Tensor:
+def _weight_of(head: Any) -> Tensor:
     """The rows that pad the vocabulary have no logits."""
-    (head,) = _heads_of(runner)
     return head.weight[: head.org_vocab_size]
 
 
@@ -102,16 +116,13 @@ def _runner_class(stock: Any) -> type:
         stock.on_target_weights_replaced(self)
 
     @wraps(stock.execute_model)
-    def execute_model(self: Any, *given: Any, **named: Any) -> Any:
-        if (served := self.model_state._tilestep_head).is_stale:  # A graph may stand for `sample`, but never for this.
-            with torch.inference_mode():
-                served.head.refresh(_weight_of(self))
-            served.is_stale = False
-        return stock.execute_model(self, *given, **named)
+    def execute_model(self: Any, scheduler_output: Any, *given: Any, **named: Any) -> Any:
+        self.model_state._tilestep_head.before_step(scheduler_output)  # No graph ever stands for this.
+        return stock.execute_model(self, scheduler_output, *given, **named)
 
     def sample(self: Any, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
         served = self.model_state._tilestep_head
-        if served.head.serves(len(input_batch.logits_indices)):
+        if not served.is_stale and served.head.serves(len(input_batch.logits_indices)):
             needed = (
                 None if grammar_output is not None else sampling.best_logits_needed(self, input_batch.idx_mapping_np)
             )

@@ -13,7 +13,7 @@ from tilestep._runtime.tuned import active_table
 from tilestep.integrations.common.counts_socket import publish
 from tilestep.integrations.common.patches import Patches, SymbolMismatch
 from tilestep.integrations.common.summary import summarize
-from tilestep.integrations.vllm import conv, draft, head, loading, normed_block, proving, rope, slots, symbols
+from tilestep.integrations.vllm import conv, draft, head, loading, normed_block, proving, quant, rope, slots, symbols
 from tilestep.integrations.vllm.conv_contest import ConvContest, served_convs
 from tilestep.integrations.vllm.counting import counts, logger, tally
 from tilestep.integrations.vllm.gdn import hooks as gdn
@@ -35,6 +35,7 @@ _PARTS = {
     "gdn": (gdn.install, "the gated delta rule"),
     "layer": (layer.install, "norms and projections"),
     "draft": (draft.install, "the drafts' head"),
+    "quant": (quant.install, "the inputs of large FP8 projections"),
     "router": (normed_block.install, "routers with their norms"),
     "rope": (rope.install, "what comes before attention"),
     "head": (head.install, "the model's head"),
@@ -42,6 +43,7 @@ _PARTS = {
 }
 # These parts take over from a worker that has loaded its model. A later one's hooks are around an earlier one's.
 _AFTER_LOADING = {
+    "quant": quant.take_over,
     "router": normed_block.take_over,
     "rope": rope.take_over,
     "head": head.take_over,

@@ -85,14 +85,14 @@ class Prover:
     def _check(self, kinds: Kinds, group: Any) -> None:
         start, steps = time.perf_counter(), sizes.checked(self._engine)
         # vLLM compiles some small steps of a layer one by one, which would take seconds at every start.
-        with self._stage(), torch.compiler.set_stance("force_eager"):
+        with _stage(self._device), torch.compiler.set_stance("force_eager"):
             own = {title: objection(contests[0], steps, "vLLM", logger) for title, contests in kinds.items()}
         self._seconds += time.perf_counter() - start
         for title, refusals in _gather(own, group).items():
             self._refuse(title, refusals[0], logging.WARNING)
 
     def _race(self, calibration: Calibration, kinds: Kinds, group: Any) -> None:
-        with self._stage():
+        with _stage(self._device):
             own = {title: calibration.timings(contests) for title, contests in kinds.items()}
         for title, ranks in _gather(own, group).items():
             calibration.keep(title, timings := least_favourable(ranks))
@@ -114,21 +114,29 @@ class Prover:
             elif limit := self._limits.get(contest.title):
                 contest.restrict(limit)
 
-    @contextmanager
-    def _stage(self) -> Iterator[None]:
-        """What a step of vLLM's would find. Its random streams and its workspace are left as they were."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
-            stack.enter_context(step_context())
-            stack.enter_context(torch.inference_mode())
-            stack.enter_context(rehearsal())
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(torch.float32)
-            workspaces = symbols.WORKSPACE_MANAGER.module()
-            if (real := workspaces._manager) is not None:  # In sleep mode, it would allocate from a pool of its own.
-                stack.callback(setattr, workspaces, "_manager", real)
-                workspaces._manager = type(real)(self._device, real._num_ubatches, real._num_lanes)
-            yield
+
+@contextmanager
+def _stage(device: torch.device) -> Iterator[None]:
+    """What a step of vLLM's would find. Its random streams and its workspace are left as they were."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(step_context())
+        stack.enter_context(torch.inference_mode())
+        stack.enter_context(rehearsal())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        workspaces = symbols.WORKSPACE_MANAGER.module()
+        if (real := workspaces._manager) is not None:  # In sleep mode, it would allocate from a pool of its own.
+            stack.callback(setattr, workspaces, "_manager", real)
+            workspaces._manager = type(real)(device, real._num_ubatches, real._num_lanes)
+        yield
+
+
+def objection_to_prefill(worker: Any, contest: Contest) -> str | None:
+    """Check one large step of a layer that keeps no states, on this rank alone."""
+    steps, device = sizes.checked(worker.vllm_config)[-1:], torch.device(worker.device or "cpu")
+    with symbols.SET_CONFIG.get()(worker.vllm_config), _stage(device), torch.compiler.set_stance("force_eager"):
+        return objection(contest, steps, "vLLM", logger)
 
 
 def _gather(own: Mapping[str, Finding | None], group: Any) -> dict[str, list[Finding]]:

@@ -8,7 +8,7 @@ from tilestep.integrations.common import policy
 from tilestep.integrations.common.switches import read_switches
 from tilestep.moe.parallel.selector import resolve_mode
 
-PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft", "router", "rope", "head", "step")
+PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft", "quant", "router", "rope", "head", "step")
 
 
 @dataclass(frozen=True)

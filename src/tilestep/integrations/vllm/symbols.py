@@ -9,7 +9,7 @@ from tilestep.integrations.vllm.releases import spellings
 TABLE = SymbolTable(spellings)
 _declare = TABLE.declare
 
-_EVERY = "conv slots moe gdn layer draft router rope head step"
+_EVERY = "conv slots moe gdn layer draft quant router rope head step"
 QWEN4 = "qwen4"  # This is no part. Its names are checked only in a worker that builds that model.
 _QWEN4 = "vllm.models.qwen4_exp.nvidia"
 _LAYERS = "vllm.model_executor.layers"
@@ -189,6 +189,12 @@ LINEAR_KERNELS = {
         "$fp8_kernels.triton:$triton_fp8_block": "fp8_block",
     }.items()
 }
+DYNAMIC_FP8_BLOCK = _declare(f"{_KERNELS}.$fp8_kernels.flashinfer:$dynamic_fp8_block", "quant", fields="fallback")
+DEEP_GEMM_FP8_BLOCK = _declare(
+    f"{_KERNELS}.$fp8_kernels.deep_gemm:$deep_gemm_fp8_block",
+    "quant",
+    methods={"apply_block_scaled_mm": "(self, A, B, As, Bs)"},
+)
 _declare(f"{_KERNELS}.$int8_kernels.cutlass:$cutlass_int8", "moe layer", fields="config")
 _declare(f"{_KERNELS}.$int8_config", "moe layer", fields="input_symmetric")
 _declare(f"{_KERNELS}.$fp8_kernels.deep_gemm:$deep_gemm_fp8_block", "layer", fields="quant_fp8")
@@ -492,7 +498,7 @@ _declare(f"{_GDN}:qwen_gdn_attention_core_fused_norm_packed", "layer", "(mixed_q
 QWEN_ATTENTION = _declare(
     f"{_QWEN}:Qwen3NextAttention",
     "layer rope",
-    fields="attn o_proj qkv_proj use_fused_output_gate",
+    fields="attn attn_output_gate o_proj qkv_proj use_fused_output_gate",
     methods={"_project_qkv_gate": "(self, qkv, positions)"},
     late=True,
 )
@@ -567,9 +573,9 @@ _declare("vllm.config:SpeculativeConfig", "draft", fields="draft_sample_method m
 # which it serves nothing.
 
 _GPU = "vllm.v1.worker.gpu"
-_declare("vllm.v1.worker.gpu_worker:Worker", "router rope head step", fields="model_runner", late=True)
-_declare("vllm.platforms:current_platform", "router rope head", fields="is_fp8_fnuz")
-_declare(f"{_GPU}.model_runner:GPUModelRunner", "router rope", fields="get_draft_model get_model", late=True)
+_declare("vllm.v1.worker.gpu_worker:Worker", "quant router rope head step", fields="model_runner", late=True)
+_declare("vllm.platforms:current_platform", "quant router rope head", fields="is_fp8_fnuz")
+_declare(f"{_GPU}.model_runner:GPUModelRunner", "quant router rope", fields="get_draft_model get_model", late=True)
 _declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "router", fields="replicate_shared_expert tp_size", late=True)
 
 # Before attention.
@@ -651,6 +657,8 @@ _declare(
 )
 _declare(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", "head", fields="org_vocab_size tp_size")
 _declare("vllm.config:ModelConfig", "head", fields="dtype enable_sleep_mode")
+_declare("vllm.v1.core.sched.output:SchedulerOutput", "head", fields="scheduled_cached_reqs scheduled_new_reqs")
+_declare("vllm.v1.core.sched.output:CachedRequestData", "head", fields="req_ids")
 _declare("vllm.config:SpeculativeConfig", "head", fields="rejection_sample_method")
 
 # Steady steps.

@@ -82,4 +82,5 @@ def store_copy(copy: "tl.tuple", y: tl.tensor, token: tl.tensor, first: tl.tenso
         codes, scales = quantize_last_axis(tl.reshape(y, [y.shape[1] // size, size]), copy.ptr.dtype.element_ty)
         tl.store(ptrs, tl.reshape(codes, y.shape), columns < HIDDEN)
         numbers = first // size + tl.arange(0, y.shape[1] // size)
-        tl.store(copy.scales_ptr + token * groups + numbers, scales, numbers < groups)
+        places = token * groups + numbers if copy.group_stride is None else token + numbers * copy.group_stride
+        tl.store(copy.scales_ptr + places, scales, numbers < groups)

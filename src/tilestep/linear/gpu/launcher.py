@@ -14,46 +14,19 @@ from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
 from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
-from tilestep._runtime.rows import fast_stride
 from tilestep._runtime.target import Target
 from tilestep.formats.fp8 import BLOCK_SIDES
-from tilestep.formats.inputs import InputFormat
 from tilestep.formats.matmul.operands import PartArgs, WeightArgs
 from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles, WantedTiles
 from tilestep.linear.arguments import LinearCall
 from tilestep.linear.gpu import kernel_project as kernels
-from tilestep.linear.gpu.kernel_inputs import linear_inputs
-from tilestep.linear.gpu.kernel_norm import linear_norm
+from tilestep.linear.gpu.inputs import Copy, add_copies, norm_launch, norm_of, rows_of, vector_of
 from tilestep.linear.projection import Projection
-from tilestep.linear.tiles import BLOCK_TOKENS, LONG_ROW, LinearShape, matvec_head, norm_warps, suits_matvec
+from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, matvec_head, suits_matvec
 
 _SPLIT_UNIT = 256  # A split has a multiple of this many inputs, and so whole blocks of scales.
-_SUM_BLOCK, _INPUTS_BLOCK = 512, 1024
+_SUM_BLOCK = 512
 _FEW_TOKENS_WARPS = 8
-
-
-class _Norm(NamedTuple):
-    x_ptr: Pointer
-    x_stride: Any
-    residual_ptr: Pointer | None
-    residual_stride: Any
-    sum_ptr: Pointer | None
-    sum_stride: Any
-    weight_ptr: Pointer | None
-    WEIGHT_STRIDE: Fixed
-    EPS: Fixed
-    GEMMA: Fixed
-    HIDDEN: Fixed
-    BLOCK: Fixed
-
-
-class _Copy(NamedTuple):
-    """The norm's result, in x's dtype or quantised. With a GROUP_SIZE of 0, a token has one scale."""
-
-    ptr: Pointer
-    stride: Any
-    scales_ptr: Pointer | None = None
-    GROUP_SIZE: Fixed = Fixed(0)
 
 
 class _Matrix(NamedTuple):
@@ -85,14 +58,14 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
     new_pipeline = partial(Pipeline, target, call.x.device, call.static_weights)
     if not pairs:
         pipeline = new_pipeline()
-        pipeline.add(_norm_launch(call, [_Copy(*_rows(call.out))], target, Wait.BEFORE_TRIGGER))
+        pipeline.add(norm_launch(call, [Copy(*rows_of(call.out))], target, Wait.BEFORE_TRIGGER))
         return pipeline
     pipelines: dict[int, Pipeline] = defaultdict(new_pipeline)  # By the most tokens that each takes, in order.
     if all(projection._format.has_matvec for projection, _ in pairs) and not call.swiglu:
         if suits_matvec(exact(call.x.shape[1])) and not _shape_of(pairs[-1][0], 1).matvec_tiles(target).as_batch:
-            pipelines[1].add(_matvec_launch(call, pairs, target))
+            pipelines[1].add(_matvec_launch(call, _gated(pipelines[1], call), pairs, target))
         for size in _few_tokens_sizes(call, pairs, target):
-            pipelines[size].add(_few_tokens_launch(call, *pairs[0], size, target))
+            pipelines[size].add(_few_tokens_launch(call, _gated(pipelines[size], call), *pairs[0], size, target))
     for size in BLOCK_TOKENS:
         if size not in pipelines:
             _add_matmul(pipelines[size], call, pairs, size)
@@ -102,36 +75,22 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
     return chosen
 
 
-def _norm_launch(call: LinearCall, copies: Sequence[_Copy], target: Target, wait: Wait) -> Launch:
-    args = {
-        "norm": _norm(call),
-        "copies": tuple(copies),
-        "COUNT": len(copies),
-        "EARLY_TRIGGER": wait is Wait.AFTER_TRIGGER,
-        "PDL": target.supports_pdl,
-    }
-    warps, early = norm_warps(exact(call.x.shape[1])), Early(weights=pointer(call.norm_weight))
-    return Launch(linear_norm, (call.x.shape[0],), args, warps, wait=wait, early=early)
+def _gated(pipeline: Pipeline, call: LinearCall) -> Copy:
+    """x, after any gate. That is a launch of its own, since each program would repeat a sigmoid for every input."""
+    if call.gate is None:
+        return Copy(*rows_of(call.x))
+    return add_copies(pipeline, call, [None], exact(call.x.shape[1]))[None]
 
 
-def _inputs_launch(call: LinearCall, copies: Sequence[_Copy], hidden: int, target: Target) -> Launch:
-    """A copy with one scale for each token needs its whole row in one program."""
-    by_token = any(copy.scales_ptr is not None and not copy.GROUP_SIZE.value for copy in copies)
-    block = next_pow2(hidden) if by_token else min(next_pow2(hidden), _INPUTS_BLOCK)
-    args = {"x": _Copy(*_rows(call.x)), "copies": tuple(copies), "COUNT": len(copies), "HIDDEN": hidden}
-    args |= {"BLOCK": block, "SWIGLU": call.swiglu, "PTX": target.has_ptx, "PDL": target.supports_pdl}
-    grid = (call.x.shape[0] * ceil_div(hidden, block),)
-    return Launch(linear_inputs, grid, args, norm_warps(block), wait=Wait.AFTER_TRIGGER)
-
-
-def _matvec_launch(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Launch:
+def _matvec_launch(call: LinearCall, x: Copy, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Launch:
     tiles, hidden = _shape_of(pairs[-1][0], 1).matvec_tiles(target), exact(call.x.shape[1])
     block = matvec_head(hidden)
     matrices: list[_Matrix] = []
     for projection, out in pairs:
         rows = min(max(8 * tiles.weight_bytes // (_bits(projection) * block), 1), min(BLOCK_SIDES))
         matrices.append(_matrix(projection, out, target, matrices, 1, BLOCK_N=rows, BLOCK_K=block))
-    args = {"norm": _norm(call), "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
+    norm = norm_of(call)._replace(x_ptr=x.ptr, x_stride=x.stride)
+    args = {"norm": norm, "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
     grid = (matrices[-1].PID_END.value,)
     launch = Launch(kernels.linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
@@ -159,11 +118,13 @@ def _few_tokens_sizes(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor
     return _shape_of(pairs[0][0], 1).few_tokens_sizes(pairs[0][0]._format, target)
 
 
-def _few_tokens_launch(call: LinearCall, projection: Projection, out: Tensor, block_m: int, target: Target) -> Launch:
+def _few_tokens_launch(
+    call: LinearCall, x: Copy, projection: Projection, out: Tensor, block_m: int, target: Target
+) -> Launch:
     block_k = next_pow2(projection.in_features)
     matrix = _matrix(projection, out, target, (), 1, BLOCK_N=16, BLOCK_K=block_k)
     runs = max(block_k // (projection._format.max_block_k or 128), _FEW_TOKENS_WARPS)
-    args = {"inputs": _Copy(*_rows(call.x)), "matrix": matrix, "num_tokens": call.x.shape[0], "BLOCK_M": block_m}
+    args = {"inputs": x, "matrix": matrix, "num_tokens": call.x.shape[0], "BLOCK_M": block_m}
     args |= {"RUNS": runs, "PDL": target.supports_pdl}
     grid, early = (matrix.PID_END.value,), Early(weights=_weights_of([matrix]))
     return Launch(kernels.linear_few_tokens, grid, args, _FEW_TOKENS_WARPS, wait=Wait.BEFORE_TRIGGER, early=early)
@@ -173,7 +134,7 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
     target, tokens = pipeline.target, call.x.shape[0]
     largest, formats = pairs[-1][0], [each._format.inputs for each, _ in pairs]
     n, k = largest.out_features, largest.in_features
-    copies = _add_copies(pipeline, call, formats, k)
+    copies = add_copies(pipeline, call, formats, k)
     tiles = _shape_of(largest, block_m).matmul_tiles(target)
     splits = math.gcd(tiles.splits, k // _SPLIT_UNIT) if k % _SPLIT_UNIT == 0 else 1
     in_cluster = tiles.in_cluster and 1 < splits <= target.largest_cluster
@@ -196,12 +157,12 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         loop = {"BLOCK_K": fit.block_k, "STAGES": fit.stages, "UNROLL": unroll, "PREFETCH": prefetch}
         matrices.append(_matrix(projection, out, target, matrices, splits, BLOCK_N=fit.block_n, **loop))
     last, common = matrices[-1], {"SPLITS": splits, "PDL": target.supports_pdl}
-    totals = tuple(_Copy(matrix.out_ptr, matrix.out_stride) for matrix in matrices)
+    totals = tuple(Copy(matrix.out_ptr, matrix.out_stride) for matrix in matrices)
     for index, matrix in enumerate(matrices if splits > 1 else ()):
         sums = pipeline.scratch(torch.float32, tokens * splits * matrix.N.value)
         matrices[index] = matrix._replace(out_ptr=sums, out_stride=matrix.N)
     args = {
-        "inputs": tuple(copies.get(each, _Copy(*_rows(call.x))) for each in formats),
+        "inputs": tuple(copies[each] for each in formats),
         "matrices": tuple(matrices),
         "num_tokens": tokens,
         "COUNT": len(matrices),
@@ -222,20 +183,6 @@ def _add_matmul(pipeline: Pipeline, call: LinearCall, pairs: Sequence[tuple[Proj
         pipeline.add(Launch(kernels.linear_matmul_sum, grid, args | common, wait=Wait.BEFORE_TRIGGER))
 
 
-def _add_copies(
-    pipeline: Pipeline, call: LinearCall, formats: Sequence[InputFormat | None], hidden: int
-) -> dict[InputFormat | None, _Copy]:
-    """Add the launch that makes the projections' inputs in each format. Those that can read x itself get no copy."""
-    is_bare = call.residual is None and call.norm_weight is None
-    needed = [each for each in dict.fromkeys(formats) if each or call.swiglu or not is_bare]
-    copies = {each: _new_copy(pipeline, call.x, hidden, each) for each in needed}
-    if copies and is_bare and (call.swiglu or hidden > LONG_ROW):
-        pipeline.add(_inputs_launch(call, list(copies.values()), hidden, pipeline.target))
-    elif copies:
-        pipeline.add(_norm_launch(call, list(copies.values()), pipeline.target, Wait.AFTER_TRIGGER))
-    return copies
-
-
 def _weights_of(matrices: Sequence[_Matrix]) -> tuple[Any, ...]:
     return tuple((matrix.weights, matrix.bias_ptr) for matrix in matrices)
 
@@ -246,36 +193,6 @@ def _bits(projection: Projection) -> int:
 
 def _shape_of(projection: Projection, tokens: int) -> LinearShape:
     return LinearShape(projection.out_features, projection.in_features, _bits(projection), tokens)
-
-
-def _rows(matrix: Tensor | None) -> tuple[Any, Any]:
-    if matrix is None:
-        return None, None
-    return pointer(matrix, aligned=True), fast_stride(stride_of(matrix), exact(matrix.shape[1]), matrix.dtype)
-
-
-def _vector(vector: Tensor | None) -> tuple[Any, Fixed]:
-    return own_pointer(vector), Fixed(stride_of(vector))
-
-
-def _norm(call: LinearCall) -> _Norm:
-    hidden = exact(call.x.shape[1])
-    (x_ptr, x_stride), (residual_ptr, residual_stride) = _rows(call.x), _rows(call.residual)
-    (sum_ptr, sum_stride), (weight_ptr, weight_stride) = _rows(call.residual_out), _vector(call.norm_weight)
-    return _Norm(
-        x_ptr=x_ptr, x_stride=x_stride, residual_ptr=residual_ptr, residual_stride=residual_stride, sum_ptr=sum_ptr,
-        sum_stride=sum_stride, weight_ptr=weight_ptr, WEIGHT_STRIDE=weight_stride, EPS=Fixed(float(call.eps)),
-        GEMMA=Fixed(bool(call.gemma)), HIDDEN=Fixed(hidden), BLOCK=Fixed(next_pow2(hidden)),
-    )  # fmt: skip
-
-
-def _new_copy(pipeline: Pipeline, x: Tensor, hidden: int, format: InputFormat | None) -> _Copy:
-    tokens = x.shape[0]
-    values = pipeline.scratch(format.dtype if format else x.dtype, tokens * hidden)
-    if format is None:
-        return _Copy(values, Fixed(hidden))
-    scales = pipeline.scratch(torch.float32, tokens * format.groups(hidden))
-    return _Copy(values, Fixed(hidden), scales, Fixed(format.group_size))
 
 
 def _matrix(
@@ -295,7 +212,7 @@ def _matrix(
     n, k, first = projection.out_features, projection.in_features, before[-1].PID_END.value if before else 0
     steps = projection._format.matmul_steps(target, out.dtype)  # The result has x's dtype.
     weights = WeightArgs(tuple(map(part, projection._parts)), None, Fixed(0), Fixed(False))
-    (out_ptr, out_stride), (bias_ptr, bias_stride) = _rows(out), _vector(projection.bias)
+    (out_ptr, out_stride), (bias_ptr, bias_stride) = rows_of(out), vector_of(projection.bias)
     return _Matrix(
         weights=weights, out_ptr=out_ptr, out_stride=out_stride, bias_ptr=bias_ptr, BIAS_STRIDE=bias_stride,
         FORMAT=Fixed(steps), N=Fixed(n), K=Fixed(k // splits), PID_START=Fixed(first),

@@ -2,15 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from tilestep._core.checks import MAX_COUNT, Unsupported, UnsupportedType, check_int, check_optional, check_tensor
+from tilestep._core.checks import MAX_COUNT, UnsupportedType, check_int, check_optional, check_tensor
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.linear.screen import torch_backend
-from tilestep.linear.screen.head import MAX_TOP_K, ScreenedHead
-from tilestep.linear.shortlist.head import check_weight
+from tilestep.linear.screen.head import MAX_TOP_K, ScreenedHead, check_head
 
 
 class ScreenCall(NamedTuple):
@@ -42,12 +40,7 @@ def screened_logits(
 
 
 def _check(call: ScreenCall) -> None:
-    (rows, hidden), weight = check_weight(call.weight), call.weight
-    check_tensor("head.codes", call.codes, (torch.int8,), (rows, hidden), device=weight.device)
-    for name, vector in (("head.scales", call.scales), ("head.radii", call.radii)):
-        check_tensor(name, vector, (torch.float32,), (rows,), device=weight.device)
-    if call.codes.stride() != (hidden, 1) or (rows > 1 and (call.scales.stride(0), call.radii.stride(0)) != (1, 1)):
-        raise Unsupported("the head's copy is not contiguous; build the head with ScreenedHead.quantize")
+    (rows, hidden), weight = check_head(call), call.weight
     check_int("top_k", call.top_k, 1, MAX_TOP_K)
     check_tensor("x", call.x, (weight.dtype,), ("tokens", hidden), device=weight.device)
     tokens = check_int("the number of tokens", call.x.shape[0], 0, MAX_COUNT)

@@ -21,6 +21,29 @@ def _load_columns(matrix: "tl.tuple", rows: tl.tensor, columns: tl.tensor, mask:
 
 
 @triton.jit
+def screen_quantize(
+    weight: "tl.tuple",
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    radii_ptr: tl.tensor,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> None:
+    """Make one row of the head's copy."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = _load_columns(weight, row, columns, columns < HIDDEN)
+    peak = peak_bits(values, 0).to(tl.float32, bitcast=True)
+    factor, scale = tl.div_rn(127.0, peak), tl.div_rn(peak, 127.0)
+    codes, steps = encode(values, factor, tl.int8), tl.where(factor < float("inf"), values * factor, 0.0)
+    errors = steps - codes.to(tl.float32)
+    error, length = tl.sqrt(tl.sum(errors * errors)), tl.sqrt(tl.sum(steps * steps))
+    tl.store(codes_ptr + row * HIDDEN + columns, codes, columns < HIDDEN)
+    tl.store(scales_ptr + row, scale)
+    tl.store(radii_ptr + row, (error + SHARE * (length + error)) * 1.001 * scale)
+
+
+@triton.jit
 def screen_round(
     x: "tl.tuple",
     rounded_ptr: tl.tensor,

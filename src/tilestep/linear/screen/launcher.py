@@ -12,7 +12,14 @@ from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, own_pointer, 
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
-from tilestep.linear.screen.kernel_screen import screen_floor, screen_rescore, screen_round, screen_score
+from tilestep.linear.screen.head import rounding_share
+from tilestep.linear.screen.kernel_screen import (
+    screen_floor,
+    screen_quantize,
+    screen_rescore,
+    screen_round,
+    screen_score,
+)
 from tilestep.linear.tiles import norm_warps
 
 _BLOCK_TOKENS = (8, 16, 32)  # A batch takes the first that holds it, or several of the last.
@@ -43,6 +50,24 @@ def choose_tiles(hidden: int, target: Target) -> ScreenTiles:
     return tuned_or(tiles, TunedKey(target.name, "screen", f"hidden={hidden}"))
 
 
+def _head(call: Any) -> dict[str, Any]:
+    return {
+        "weight": _Matrix(own_pointer(call.weight), *(Fixed(stride_of(call.weight, axis)) for axis in (0, 1))),
+        "codes_ptr": own_pointer(call.codes),
+        "scales_ptr": own_pointer(call.scales),
+        "radii_ptr": own_pointer(call.radii),
+        "HIDDEN": call.weight.shape[1],
+        "BLOCK": next_pow2(call.weight.shape[1]),
+    }
+
+
+def plan_refresh(call: Any, target: Target) -> Pipeline:
+    (rows, hidden), pipeline = call.weight.shape, Pipeline(target, call.weight.device)
+    args, warps = {**_head(call), "SHARE": rounding_share(hidden)}, max(norm_warps(hidden) // 4, 1)
+    pipeline.add(Launch(screen_quantize, (rows,), args, warps))
+    return pipeline
+
+
 def plan(call: Any, target: Target) -> Pipeline:
     """Plan the call, and compile the other size classes too, so that no later batch compiles while serving."""
     (rows, hidden), tokens, pipeline = call.weight.shape, call.x.shape[0], Pipeline(target, call.x.device)
@@ -51,10 +76,7 @@ def plan(call: Any, target: Target) -> Pipeline:
     args = {
         "x": _Matrix(pointer(call.x), stride_of(call.x), Fixed(exact(stride_of(call.x, 1)))),
         "out": _Matrix(pointer(call.out), stride_of(call.out), Fixed(exact(stride_of(call.out, 1)))),
-        "weight": _Matrix(own_pointer(call.weight), *(Fixed(stride_of(call.weight, axis)) for axis in (0, 1))),
-        "codes_ptr": own_pointer(call.codes),
-        "scales_ptr": own_pointer(call.scales),
-        "radii_ptr": own_pointer(call.radii),
+        **_head(call),
         "rounded_ptr": pipeline.scratch(torch.int8, tokens * 2 * hidden),
         "steps_ptr": pipeline.scratch(torch.float32, tokens),
         "lengths_ptr": pipeline.scratch(torch.float32, tokens),
@@ -63,8 +85,6 @@ def plan(call: Any, target: Target) -> Pipeline:
         "num_tokens": tokens,
         "top_k": call.top_k,
         "ROWS": rows,
-        "HIDDEN": hidden,
-        "BLOCK": next_pow2(hidden),
         "BLOCK_N": tiles.block_n,
         "BLOCK_K": min(tiles.block_k, next_pow2(hidden)),
         "BLOCKS": blocks,

@@ -30,6 +30,7 @@ class Form(NamedTuple):
     flagged: bool = False  # It has has_initial_state.
     rows: torch.dtype | None = None  # The dtype of token_indices.
     ring_tokens: int = 0  # If it is a step of a ring, its max_query_len.
+    settled: bool = False
 
 
 def every_form(device: torch.device, backend: str | None) -> list[Form]:
@@ -79,9 +80,8 @@ def plan_forms(
         if form.ring_tokens:
             if ring.cursors is None:
                 common.update(write_positions=index, flush=empty(torch.int8, 1))
-            gated_delta_ring_update(
-                *layer, ring, **common, max_query_len=form.ring_tokens, num_accepted_elsewhere=accepted
-            )
+            common.update(max_query_len=form.ring_tokens, num_accepted_elsewhere=accepted, settled=form.settled)
+            gated_delta_ring_update(*layer, ring, **common)
         elif form.is_update:
             gated_delta_update(
                 *layer, **common, max_query_len=1, num_accepted_tokens=accepted, has_initial_state=resumes

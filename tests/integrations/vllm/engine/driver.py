@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 
@@ -45,6 +46,10 @@ def answer_arrivals(llm, requests, params):
     return [describe(finished[index]) for index in range(len(requests))]
 
 
+def with_grammar(params, structured, regex=None, **settings):
+    return params(**settings, structured_outputs=regex and structured(regex=regex))
+
+
 def change(llm, card, sleep=None, weights=None):
     """Sleep at this level, load these weights, or both, in the order that a trainer does."""
     if sleep:
@@ -75,24 +80,28 @@ def wait_for_the_other_rank(folder):
 
 def main(job, card):
     from vllm import LLM, SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
     from vllm.utils import jit_monitor
     from vllm.v1.worker.worker_base import WorkerBase
 
     llm = LLM(**job["engine"], disable_log_stats=False)
     jit_monitor.activate()  # vLLM leaves it off when its own slow warm-up is.
     sampling, result = SamplingParams(temperature=0, **job["sampling"]), {}
+    params = partial(with_grammar, SamplingParams, StructuredOutputsParams)
     if "questions" in job:
         outputs = llm.chat([[{"role": "user", "content": question}] for question in job["questions"]], sampling)
         result["answers"] = list(map(describe, outputs))
     elif "requests" in job:
-        result["answers"] = answer_arrivals(llm, job["requests"], SamplingParams)
+        result["answers"] = answer_arrivals(llm, job["requests"], params)
     else:
         result["answers"] = answer_waves(llm, job["waves"], sampling)
     result["metrics"] = {m.name: getattr(m, "values", None) or getattr(m, "value", None) for m in llm.get_metrics()}
     for name, stage in job.get("stages", {}).items():
         change(llm, card, stage.get("sleep"), stage.get("weights"))
+        if "call" in stage:
+            llm.collective_rpc(stage["call"])
         if "requests" in stage:
-            result[name] = answer_arrivals(llm, stage["requests"], SamplingParams)
+            result[name] = answer_arrivals(llm, stage["requests"], params)
         else:
             result[name] = answer_waves(llm, stage["waves"], sampling, stage.get("lose"))
     result["counts"] = llm.collective_rpc("tilestep_counts")[0] if hasattr(WorkerBase, "tilestep_counts") else None

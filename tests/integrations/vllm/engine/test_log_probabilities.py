@@ -71,7 +71,8 @@ RINGS = (False, True) if spellings()["ring_cursors"] else (False,)  # vLLM 0.35 
 WHOLE += [Case("qwen3.5", "all", speculates=speculates, ring=True) for speculates in RINGS]
 # A CPU has no FlashAttention, so there `rope` serves nothing.
 FUSED = [
-    Case("multimodal", "all,router,rope", format=format, speculates=format == "bf16") for format in ("bf16", "fp8")
+    Case("multimodal", "all,quant,router,rope", format=format, speculates=format == "bf16")
+    for format in ("bf16", "fp8")
 ]
 ROBBED = WHOLE[: 2 if ON_GPU else 1]
 ALONE = [Case("qwen3.5", part) for part in ("conv", "slots", "moe", "gdn", "layer")]
@@ -171,6 +172,7 @@ def served_by(case):
         return ("causal_conv1d_update",) if case.drafts else ("causal_conv1d_update", "causal_conv1d_fn")
     if case in FUSED:
         names["fused"] = ("normed_blocks", "norm_moe_block", "rope_layers", "qk_norm_rope")
+        names["quant"] = ("quant_layers", "fp8_inputs") * (ON_GPU and case.format == "fp8")
     return sum(names.values(), ()) if case.parts.startswith("all") else names[case.parts]
 
 

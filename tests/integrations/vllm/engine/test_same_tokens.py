@@ -4,6 +4,7 @@ On a GPU the engines start at once. On a CPU, `extension/taping.py` stands in fo
 """
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple
@@ -11,7 +12,10 @@ from typing import NamedTuple
 import pytest
 from drafting import CONFIGS, checkpoint
 from engines import HERE, ON_CPU, ON_GPU, assert_none_of_ours_compiled_late, run_engine
+from reference import VOCABULARY
 from test_log_probabilities import Case, options_of, prompts_of
+
+from tilestep.harness.serving.model import write_tokenizer
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -42,6 +46,17 @@ REQUESTS = [
     for (step, _, tokens, settings), prompt in zip(SCRIPT, prompts_of(*(each[1] for each in SCRIPT)), strict=True)
 ]
 AFTER_RELOAD = [{**request, "arrives": 0} for request in REQUESTS[1:3]]
+GRAMMAR = "(t4[0-9]7)+"
+# A grammar, penalties and log probabilities, in one batch with a plain request that outlasts them.
+TOGETHER = [
+    {
+        **REQUESTS[4 + index],
+        "arrives": 0,
+        "sampling": REQUESTS[4 + index]["sampling"] | {"max_tokens": 6 + 6 * (not index)},
+    }
+    for index in range(4)
+]
+TOGETHER[3]["sampling"] |= {"regex": GRAMMAR, "detokenize": True}
 
 
 class Run(NamedTuple):
@@ -69,10 +84,12 @@ def results(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokens")
     for seed in (0, 1):
         checkpoint(CONFIGS["multimodal"](), folder / f"seed-{seed}", "cpu", seed)
+    write_tokenizer(folder / "tokenizer", VOCABULARY)
 
     def run_one(run):
         options = options_of(Case("multimodal", "all", speculates=run.drafts, ring=run.ring))
         options |= {"model": str(folder / "seed-0"), "worker_extension_cls": "taping.Taping"}
+        options |= {"tokenizer": str(folder / "tokenizer"), "skip_tokenizer_init": False}
         if run.drafts:  # The usual rule, under which the target's logits decide every token.
             options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
         elif ON_GPU:
@@ -86,6 +103,10 @@ def results(request, tmp_path_factory):
             "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch",
         }
         stages = {"reloaded": {"weights": str(folder / "seed-1"), "requests": AFTER_RELOAD}}
+        stages |= {
+            "overwritten": {"call": "flip_the_head", "requests": AFTER_RELOAD},
+            "together": {"requests": TOGETHER},
+        }
         job = {"engine": options, "sampling": {}, "requests": REQUESTS, "stages": stages}
         return run_engine(folder / str(run), job, **settings)
 
@@ -98,9 +119,19 @@ def results(request, tmp_path_factory):
 
 
 def assert_same_answers(results, run):
-    for stage in ("answers", "reloaded"):
+    for stage in ("answers", "reloaded", "overwritten"):
         assert results(run)[stage] == results(run.without)[stage], stage
     assert results(run)["reloaded"][0]["tokens"] != results(run)["answers"][1]["tokens"]
+    assert results(run)["overwritten"] != results(run)["reloaded"]
+    # A grammar compiles on another thread, so its request joins at any step, and a batch's size moves last bits.
+    plain, logged, penalised, structured = results(run)["together"]
+    assert re.fullmatch(GRAMMAR, structured["text"].replace(" ", "")) and len(structured["tokens"]) == 6
+    assert all(
+        max(step, key=lambda pair: pair[1])[1] == dict(step)[token]
+        for token, step in zip(logged["tokens"], logged["steps"], strict=True)
+    )
+    assert len(set(penalised["tokens"])) == 6
+    assert plain["tokens"][:2] == results(run.without)["together"][0]["tokens"][:2]
 
 
 @pytest.mark.parametrize("run", STEPS, ids=str)

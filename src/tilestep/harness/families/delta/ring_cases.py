@@ -61,6 +61,10 @@ class RingCase(DeltaCase):
         ring = self._ring(random, lines[:, 0].tolist(), len(arguments["states"]), longest)
         return {**arguments, **ring._asdict(), "state_indices": lines[:, 0]}
 
+    def timed_arguments(self, device: torch.device, backend: str | None = None) -> Arguments:
+        """In an engine, the kernel before a step makes only its tokens."""
+        return self.arguments(device, backend) | ({"settled": True} if type(self) is RingCase else {})
+
     def _ring(self, random: Random, lines: list[int], count: int, longest: int) -> StateRing:
         (k_heads, v_heads, key, value), tracked = self.heads, self.flushes is None
         rows = self.window + longest * tracked

@@ -68,6 +68,7 @@ def _plain(given: Arguments) -> Callable[[], Tensor]:
     def call() -> Tensor:
         rows = x + given["residual"] if "residual" in given else x
         rows = norm(rows) if norm else rows
+        rows = rows * given["gate"].sigmoid() if "gate" in given else rows
         if given.get("swiglu"):
             gate, up = rows.chunk(2, 1)
             rows = F.silu(gate) * up

@@ -24,7 +24,7 @@ class LinearCase(Case):
     definition = staticmethod(oracle.norm_linear)
     takes_static_weights: ClassVar[bool] = True
     runs_on_ascend = False
-    per_token = ("x", "residual")
+    per_token = ("x", "residual", "gate")
 
     label: str
     tokens: int
@@ -36,6 +36,7 @@ class LinearCase(Case):
     gemma: bool = True
     biased: bool = False
     swiglu: bool = False  # x then has twice `hidden` columns.
+    gated: bool = False
 
     def projection(self, random: Random, outputs: int, key: str) -> Projection:
         """Draw a projection whose rows and columns differ in size, so that a kernel which reads a wrong scale shows."""
@@ -54,6 +55,8 @@ class LinearCase(Case):
             arguments.update(norm_weight=random.normal(self.hidden, dtype=self.dtype) / 2, gemma=self.gemma, eps=0.25)
         if self.added:
             arguments["residual"] = random.normal(self.tokens, self.hidden, dtype=self.dtype)
+        if self.gated:
+            arguments["gate"] = random.normal(self.tokens, self.hidden, dtype=self.dtype) * 2
         return arguments
 
     def run(self, arguments: Arguments) -> Any:

@@ -17,14 +17,15 @@ def norm_linear(
     eps: float = 1e-6,
     gemma: bool = False,
     swiglu: bool = False,
+    gate: Tensor | None = None,
     quantize_inputs: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """In float64, the projections' results side by side, or with none the norm's. Then the sum."""
     total = x.double() if residual is None else (x.double() + residual.double()).to(x.dtype).double()
-    rows = total
+    rows = total if gate is None else total / (1 + (-gate.double()).exp())
     if swiglu:
-        gate, up = total[:, : x.shape[1] // 2], total[:, x.shape[1] // 2 :]
-        rows = gate / (1 + (-gate).exp()) * up
+        first, second = total[:, : x.shape[1] // 2], total[:, x.shape[1] // 2 :]
+        rows = first / (1 + (-first).exp()) * second
     if norm_weight is not None:
         rows = total / (total.square().mean(1, keepdim=True) + eps).sqrt() * (norm_weight.double() + gemma)
     results = []

@@ -7,6 +7,7 @@ import torch
 from tilestep.formats import FORMATS
 from tilestep.harness.cases import Case
 from tilestep.harness.families.linear.cases import LinearCase
+from tilestep.harness.families.linear.fp8_cases import Fp8InputsCase
 from tilestep.harness.families.linear.head_cases import HeadCase
 from tilestep.harness.families.linear.screen_cases import ScreenCase
 from tilestep.harness.families.moe.cases import in_words
@@ -39,6 +40,8 @@ CHECKS: list[Case] = [
     _SWIGLU,
     replace(_SWIGLU, label="SwiGLU into int4, one token", tokens=1, hidden=1024, projections=((72, "int4"),)),
     replace(_SWIGLU, label="SwiGLU into four formats", tokens=70, hidden=1100, projections=_FOUR, dtype=torch.float16),
+    *(replace(_BARE, label=f"a gate into FP8 blocks, {in_words(n)}", tokens=n, gated=True) for n in (1, 3, 20)),
+    replace(_BARE, label="a gate into four formats", tokens=70, projections=_FOUR, gated=True, dtype=torch.float16),
     _BARE,
     replace(_BARE, label="FP8 rows with no norm", tokens=13, hidden=200, projections=((21, "fp8_w8a16"),), biased=True),
     replace(_BARE, label="small FP8 blocks with no norm", tokens=8, projections=_FOUR[1:2], dtype=torch.float16),
@@ -52,6 +55,9 @@ CHECKS: list[Case] = [
     LinearCase("4-bit formats in fp32", 2, 96, ((24, "int4 64 1"), (20, "mxfp4")), torch.float32),
     LinearCase("the norm alone", 4, 200),
     LinearCase("the norm alone in fp32", 1, 1, dtype=torch.float32, added=False, gemma=False),
+    Fp8InputsCase("a norm into FP8 inputs and floats", 5, 384, keeps_floats=True),
+    Fp8InputsCase("a gate into FP8 inputs", 7, 4224, normed=False, added=False, gated=True),
+    Fp8InputsCase("SwiGLU into FP8 inputs", 1, 256, normed=False, added=False, swiglu=True),
     HeadCase("a draft head", 3, 320, 2100),
     HeadCase("a draft head, no tokens", 0, 32, 5),
     HeadCase("a draft head, many tokens in fp16", 70, 96, 150, torch.float16),

@@ -108,10 +108,10 @@ def copy_4_bit_weights(site: Any, settings: Settings, in_dense_model: bool) -> N
 @cache
 def _subclass(stock: Any, compiled: bool) -> type:
     def forward(self: Any, hidden_states: Tensor, residual: Tensor | None, positions: Tensor, **kwargs: object) -> Any:
-        """A model that is not compiled keeps vLLM's whole forward for a large batch, such as its profiling run."""
+        """A model that is not compiled keeps vLLM's whole forward for a large batch, unless `quant` serves that."""
         if not compiled:
             self._tilestep.warm_up(hidden_states, residual)
-            if not self._tilestep.serves(len(hidden_states)):
+            if not self._tilestep.gains(len(hidden_states)):
                 return stock.forward(self, hidden_states, residual, positions, **kwargs)
         return self._tilestep.run(self, hidden_states, residual, positions)
 

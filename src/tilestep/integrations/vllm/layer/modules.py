@@ -54,7 +54,7 @@ class VllmLinear:
         return self.module.quant_method.apply(self.module, x, bias=self.module.bias)
 
 
-def sublayer(norm: Any, core: Callable[..., Tensor], inputs: Sequence[Any] = (), output: Any = None) -> Sublayer:
+def sublayer(norm: Any, core: Callable[..., Any], inputs: Sequence[Any] = (), output: Any = None) -> Sublayer:
     """A `Sublayer` from vLLM's norm, its column-parallel `inputs` and its row-parallel `output`."""
     if output is None:
         return Sublayer(VllmNorm(norm), core, list(map(VllmLinear, inputs)))

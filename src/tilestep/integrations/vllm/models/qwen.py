@@ -16,7 +16,11 @@ def _mixer(layer: Any) -> Sublayer:
     norm = layer.input_layernorm
     if layer.layer_type != "linear_attention":
         attention = layer.self_attn
-        return sublayer(norm, partial(_attend, symbols.OUTPUT_GATE.get()), [attention.qkv_proj], attention.o_proj)
+        around = [attention.qkv_proj], attention.o_proj
+        # Only the model that torch.compile does not trace has the first of these.
+        if attention.use_fused_output_gate and attention.attn_output_gate:
+            return sublayer(norm, _attend, *around)._replace(gating=partial(_fused_gate, symbols.OUTPUT_GATE.get()))
+        return sublayer(norm, _attend_and_gate, *around)
     mixer = layer.linear_attn
     # Only our `gdn` part sends every kind of step through one op that takes the projections as they are.
     if not hasattr(mixer, "_tilestep"):
@@ -25,15 +29,18 @@ def _mixer(layer: Any) -> Sublayer:
     return sublayer(norm, core, [mixer.in_proj_qkvz, mixer.in_proj_ba], mixer.out_proj)
 
 
-def _attend(fused_gate: Any, layer: Any, positions: Tensor, qkv: Tensor) -> Tensor:
-    attention = layer.self_attn
-    *heads, gate = attention._project_qkv_gate(qkv, positions)
-    out = attention.attn(*heads)
-    if gate is None:
-        return out
-    if not attention.use_fused_output_gate:
-        return out * gate.sigmoid()
-    gated = fused_gate(out, gate)
+def _attend(layer: Any, positions: Tensor, qkv: Tensor) -> tuple[Tensor, Any]:
+    *heads, gate = layer.self_attn._project_qkv_gate(qkv, positions)
+    return layer.self_attn.attn(*heads), gate
+
+
+def _attend_and_gate(layer: Any, positions: Tensor, qkv: Tensor) -> Tensor:
+    out, gate = _attend(layer, positions, qkv)
+    return out if gate is None else out * gate.sigmoid()
+
+
+def _fused_gate(stock: Any, x: Tensor, gate: Tensor) -> Tensor:
+    gated = stock(x, gate)
     return gated[0] if isinstance(gated, tuple) else gated  # It may come with a scale, which is None here.
 
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tilestep._device.cache import prefetch
 from tilestep._device.indexing import load_index
 from tilestep._device.math import dot_operand, sigmoid
 from tilestep.recurrent.common.kernel_batch import find_segment, load_state_index, segment_bounds
@@ -92,6 +93,12 @@ def load_gates(
     a_log = tl.load(gates.a_log.ptr + head.to(tl.int64) * gates.a_log.stride)
     dt_bias = tl.load(gates.dt_bias.ptr + head.to(tl.int64) * gates.dt_bias.stride)
     return sigmoid(b.to(tl.float32), PTX) * gates.max_beta, log_decay_of(a, a_log, dt_bias)
+
+
+@triton.jit
+def prefetch_gates(gates: tl.tuple, head: tl.tensor) -> None:
+    prefetch(gates.a_log.ptr + head.to(tl.int64) * gates.a_log.stride, head >= 0)
+    prefetch(gates.dt_bias.ptr + head.to(tl.int64) * gates.dt_bias.stride, head >= 0)
 
 
 @triton.jit

@@ -34,6 +34,7 @@ def gated_delta_ring_update(
     token_indices: Tensor | None = None,
     null_block_id: int | None = None,
     out: Tensor | None = None,
+    settled: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """Decode or verify as `gated_delta_update` does, but append the tokens to `ring` and seldom write `states`.
@@ -44,6 +45,9 @@ def gated_delta_ring_update(
 
     For a ring with no cursors, sequence i's one token goes to row `write_positions[i]`, after that many earlier ones.
     Where `flush[i]`, its state then takes in all of those rows.
+
+    `settled` promises that no kernel which may still be running uses this call's pools, or writes its weights or
+    indices. A GPU can then load a small batch's states while the kernel before the call is making qkvz and ba.
     """
     _check_types(weights, ring)
     if out is None and token_indices is not None:
@@ -53,7 +57,7 @@ def gated_delta_ring_update(
         weights=weights, qkvz=qkvz, ba=ba, conv_states=conv_states, states=states, state_indices=state_indices,
         query_start_loc=query_start_loc, max_query_len=max_query_len, num_accepted_elsewhere=num_accepted_elsewhere,
         write_positions=write_positions, flush=flush, token_indices=token_indices, null_block_id=null_block_id, out=out,
-        backend=backend,
+        settled=settled, backend=backend,
     ))  # fmt: skip
 
 
@@ -122,7 +126,7 @@ def _plan(in_torch: Callable[[Any], None], call: Any) -> Implementation:
     return PLANNERS[type(call)](call, target)
 
 
-_FIXED = {"window", "weights", "max_query_len", "null_block_id", "backend"}
+_FIXED = {"window", "weights", "max_query_len", "null_block_id", "settled", "backend"}
 _update = Operator(
     UpdateCall,
     name="gated_delta_ring_update",

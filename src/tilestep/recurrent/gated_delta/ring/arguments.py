@@ -11,6 +11,7 @@ from tilestep._core.checks import (
     INDICES,
     MAX_COUNT,
     Unsupported,
+    check_flag,
     check_int,
     check_optional,
     check_tensor,
@@ -46,6 +47,7 @@ class UpdateCall(NamedTuple):
     null_block_id: int | None
     out: Any  # A tensor, or None until the operator allocates it.
     backend: str | None
+    settled: bool = False
 
     @property
     def plain(self) -> DeltaCall:
@@ -109,6 +111,7 @@ def ring_of(call: UpdateCall | AcceptCall | FlushCall) -> StateRing:
 def check_update(call: UpdateCall) -> None:
     plain, device = call.plain, call.weights.device
     arguments.check_call(plain)
+    check_flag("settled", call.settled)
     check_ring(ring_of(call), call.weights, call.states.shape[0])
     count = _check_lines(call)
     check_optional("num_accepted_elsewhere", call.num_accepted_elsewhere, INDICES, (count,), device=device)

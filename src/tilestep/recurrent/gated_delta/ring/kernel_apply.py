@@ -66,30 +66,60 @@ def _stream(
 
 
 @triton.jit
-def _load_ends(
-    qkvz: tl.tuple,
-    sizes: tl.tuple,
-    norm: tl.tuple,
-    batch: tl.tuple,
-    bases_ptr: tl.tensor,
-    head: tl.tensor,
-    start: tl.tensor,
-    vectors: tl.tuple,
-) -> tuple[tl.tensor, ...]:
-    """What follows the product: the bases, the outputs' rows and whether they have one, z, and the norm's weight."""
+def _load_bases(bases_ptr: tl.tensor, sizes: tl.tuple, vectors: tl.tuple) -> tl.tensor:
+    lanes = tl.arange(0, sizes.BLOCK_V)[None, :]
+    return tl.load(bases_ptr + vectors[0][:, None] * sizes.BLOCK_V + lanes, vectors[1][:, None], 0.0)
+
+
+@triton.jit
+def load_norm_weight(norm: tl.tuple, sizes: tl.tuple) -> tl.tensor:
+    lanes = tl.arange(0, sizes.BLOCK_V)[None, :]
+    return tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, lanes < sizes.V, 0.0)
+
+
+@triton.jit
+def load_z(
+    qkvz: tl.tuple, sizes: tl.tuple, batch: tl.tuple, head: tl.tensor, start: tl.tensor, length: tl.tensor
+) -> tl.tuple:
+    """The row of each of the product's columns, whether it is an output that has one, and its z."""
     columns, lanes = tl.arange(0, 2 * _TOKENS), tl.arange(0, sizes.BLOCK_V)[None, :]
-    bases = tl.load(bases_ptr + vectors[0][:, None] * sizes.BLOCK_V + lanes, vectors[1][:, None], 0.0)
-    rows, found = row_of(batch, start + columns % _TOKENS, vectors[1] & (columns >= _TOKENS))
+    rows, found = row_of(batch, start + columns % _TOKENS, (columns % _TOKENS < length) & (columns >= _TOKENS))
     z_columns = (sizes.z_offset + value_column(sizes, head) + lanes).to(tl.int64)
     mask = found[:, None] & (lanes < sizes.V)
-    z = tl.load(qkvz.ptr + rows[:, None] * qkvz.row_stride + z_columns * qkvz.column_stride, mask, 0.0)
-    return (
-        bases,
-        rows,
-        mask,
-        z,
-        tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, lanes < sizes.V, 0.0),
-    )
+    return rows, mask, tl.load(qkvz.ptr + rows[:, None] * qkvz.row_stride + z_columns * qkvz.column_stride, mask, 0.0)
+
+
+@triton.jit
+def store_results(
+    out: tl.tuple,
+    sizes: tl.tuple,
+    norm: tl.tuple,
+    ring: tl.tuple,
+    place: tl.tuple,
+    results: tl.tensor,
+    gating: tl.tuple,
+    weight: tl.tensor,
+    length: tl.tensor,
+    PTX: tl.constexpr,
+) -> None:
+    """Norm and store the outputs among `results`, and append the updates. `gating` is what `load_z` returns."""
+    line, head, oldest, count = place
+    rows, mask, z = gating
+    columns, lanes = tl.arange(0, 2 * _TOKENS)[:, None], tl.arange(0, sizes.BLOCK_V)[None, :]
+    y = gated_norm(tl.where(lanes < sizes.V, results, 0.0), z, weight, norm.eps, sizes.V, norm.silu_gate, PTX)
+    out_ptrs = out.ptr + rows[:, None] * out.row_stride + (head * sizes.V + lanes).to(tl.int64) * out.column_stride
+    tl.store(out_ptrs, narrow(y, out.ptr.dtype.element_ty), mask)
+    update_ptrs = tile(ring.updates, line, head, (oldest + count + columns) % ring.ROWS, lanes)
+    tl.store(update_ptrs, narrow(results, ring.updates.ptr.dtype.element_ty), (columns < length) & (lanes < sizes.V))
+
+
+@triton.jit
+def store_zeros(
+    out: tl.tuple, sizes: tl.tuple, batch: tl.tuple, head: tl.tensor, start: tl.tensor, length: tl.tensor
+) -> None:
+    for token in range(length):
+        row, found = row_of(batch, start + token, token < length)
+        store_head(out, sizes, head, row, found, tl.zeros([sizes.BLOCK_V], tl.float32))
 
 
 @triton.jit
@@ -121,9 +151,7 @@ def delta_ring_apply(
     )
     line, live, _ = open_sequence(batch, None, sequence, start, valid, True)
     if not live:  # Waiting would hold a core that a live program needs.
-        for token in range(length):
-            row, found = row_of(batch, start + token, token < length)
-            store_head(out, sizes, head, row, found, tl.zeros([sizes.BLOCK_V], tl.float32))
+        store_zeros(out, sizes, batch, head, start, length)
         return
     if PTX and not AHEAD:
         offsets, inside = folded_tile(pool, sizes, 128)
@@ -140,7 +168,8 @@ def delta_ring_apply(
         operands: tl.tuple = ()
         for index in tl.static_range(len(chunks)):
             operands += (_load_operands(operands_ptr, sizes, vectors, index * ring.CHUNK, ring.CHUNK),)
-        bases, rows, mask, z, weight = _load_ends(qkvz, sizes, norm, batch, bases_ptr, head, start, vectors)
+        bases, gating = _load_bases(bases_ptr, sizes, vectors), load_z(qkvz, sizes, batch, head, start, length)
+        weight = load_norm_weight(norm, sizes)
         product = tl.zeros([sizes.BLOCK_V, 2 * _TOKENS], tl.float32)
         for index in tl.static_range(len(chunks)):
             product = dot_halves(split(chunks[index]), operands[index], product)
@@ -150,14 +179,9 @@ def delta_ring_apply(
             product = _stream(ring, pool, sizes, place, weighed, operands_ptr, vectors, STAGES, True)
         else:
             product = _stream(ring, pool, sizes, place, weighed, operands_ptr, vectors, STAGES, False)
-        bases, rows, mask, z, weight = _load_ends(qkvz, sizes, norm, batch, bases_ptr, head, start, vectors)
-    results, columns = bases + tl.trans(product), tl.arange(0, 2 * _TOKENS)[:, None]
-    lanes = tl.arange(0, sizes.BLOCK_V)[None, :]
-    y = gated_norm(tl.where(lanes < sizes.V, results, 0.0), z, weight, norm.eps, sizes.V, norm.silu_gate, PTX)
-    out_ptrs = out.ptr + rows[:, None] * out.row_stride + (head * sizes.V + lanes).to(tl.int64) * out.column_stride
-    tl.store(out_ptrs, narrow(y, out.ptr.dtype.element_ty), mask)
-    update_ptrs = tile(ring.updates, line, head, (oldest + count + columns) % ring.ROWS, lanes)
-    tl.store(update_ptrs, narrow(results, ring.updates.ptr.dtype.element_ty), (columns < length) & (lanes < sizes.V))
+        bases, gating = _load_bases(bases_ptr, sizes, vectors), load_z(qkvz, sizes, batch, head, start, length)
+        weight = load_norm_weight(norm, sizes)
+    store_results(out, sizes, norm, ring, place, bases + tl.trans(product), gating, weight, length, PTX)
     if AHEAD:
         if folds:
             for index in tl.static_range(len(chunks)):

@@ -12,7 +12,7 @@ from tilestep._device.indexing import load_index
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_wait_then_release
 from tilestep.recurrent.conv.gpu.kernel_filter import apply_filter
-from tilestep.recurrent.gated_delta.gpu.kernel_steps import open_sequence, row_of
+from tilestep.recurrent.gated_delta.gpu.kernel_steps import open_sequence, prefetch_gates, row_of
 from tilestep.recurrent.gated_delta.gpu.kernel_update import (
     PART_K,
     PART_Q,
@@ -88,23 +88,32 @@ def delta_ring_decode(
     ring: tl.tuple,
     batch: tl.tuple,
     PREFETCH: tl.constexpr,
+    SETTLED: tl.constexpr,
     CLUSTER: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Run the conv, the recurrence and the norm, with the programs and clusters of `delta_update`."""
+    """Run the conv, the recurrence and the norm, with the programs and clusters of `delta_update`.
+
+    With SETTLED, a program has one value head, and loads all but its token before it waits.
+    """
     heads: tl.constexpr = sizes.group // CLUSTER
     cluster, rank = place_in_cluster(CLUSTER, PTX)
     key_head, sequence = cluster % sizes.k_heads, cluster // sizes.k_heads
     first_head, valid = key_head * sizes.group + rank * heads, sequence < batch.num_seqs
     if PREFETCH:
-        prefetch_states(sizes, conv, pool, batch, None, sequence, first_head, heads)
-        prefetch_ring(ring, sizes, batch, sequence, key_head)
-    pdl_wait_then_release(PDL)
+        prefetch_gates(gates, first_head)
+    if not SETTLED:
+        if PREFETCH:
+            prefetch_states(sizes, conv, pool, batch, None, sequence, first_head, heads)
+            prefetch_ring(ring, sizes, batch, sequence, key_head)
+        pdl_wait_then_release(PDL)
     line, live, resumes = open_sequence(batch, None, sequence, sequence, valid, True)
     oldest, count = find_tokens(ring, line, sequence, valid)
     flushes = load_index(ring.flush.ptr, sequence, ring.flush.stride, valid, 0) != 0
     if not live:
+        if SETTLED:
+            pdl_wait_then_release(PDL)
         own_row, has_row = row_of(batch, sequence, valid)
         for member in range(heads):
             store_head(out, sizes, first_head + member, own_row, has_row, tl.zeros([sizes.BLOCK_V], tl.float32))
@@ -114,9 +123,15 @@ def delta_ring_decode(
     norm_weight = tl.load(norm.weight.ptr + lanes.to(tl.int64) * norm.weight.stride, mask=lanes < sizes.V)
     for member in range(heads):
         head = first_head + member
-        row, found, loaded, beta, log_decay = load_token(qkvz, batch, gates, sizes, head, sequence, live, PTX)
+        if not SETTLED:
+            token = load_token(qkvz, batch, gates, sizes, head, sequence, live, PTX)
         history, taps, bias, folded = load_head(sizes, conv, pool, history_ptr, line, resumes, head)
-        held, x = _load_held(ring, sizes, line, head, count), loaded.to(tl.float32)
+        held = _load_held(ring, sizes, line, head, count)
+        if SETTLED:
+            pdl_wait_then_release(PDL)
+            token = load_token(qkvz, batch, gates, sizes, head, sequence, live, PTX)
+        row, found, loaded, beta, log_decay = token
+        x = loaded.to(tl.float32)
         part, _, channels, used = head_inputs(sizes, head)
         filtered = used & (part != PART_Z)
         inputs = normalise_keys(tl.where(filtered, apply_filter(conv, history + (x,), taps, bias, PTX), x), sizes)

@@ -19,6 +19,7 @@ from tilestep.recurrent.gated_delta.ring.kernel_apply import delta_ring_apply
 from tilestep.recurrent.gated_delta.ring.kernel_decode import delta_ring_decode
 from tilestep.recurrent.gated_delta.ring.kernel_prepare import delta_ring_prepare
 from tilestep.recurrent.gated_delta.ring.kernel_upkeep import delta_ring_accept, delta_ring_flush, delta_ring_reset
+from tilestep.recurrent.gated_delta.ring.kernel_verify import delta_ring_verify
 from tilestep.recurrent.gated_delta.tiles import DeltaShape, RingTiles, block_of
 
 _ACCEPT_CHANNELS = 1024
@@ -47,14 +48,15 @@ def plan_update(call: UpdateCall, target: Target) -> Pipeline:
 
 
 def _plan_scheduled(call: UpdateCall, target: Target) -> Pipeline:
-    heads, pipeline = call.weights._heads, Pipeline(target, call.qkvz.device)
+    heads, pipeline = call.weights._heads, Pipeline(target, call.qkvz.device, call.settled)
     shape = DeltaShape(heads, call.updates.element_size())
     tiles, cluster = shape.ring_decode_tiles(target), shape.cluster(target)
     args = {**bind(call.plain, target), "ring": _bind_ring(call, _FOLDED_AT_ONCE, call.write_positions, call.flush)}
     grid = (call.plain.batch.num_segments * heads.num_k_heads,)
     for few in (False, True):
-        own = {"PREFETCH": few and target.supports_pdl, "CLUSTER": cluster}
-        early, registers = Early(racing=_pointers(call.state_indices)), None if few else tiles.registers
+        settled = call.settled and few and cluster == heads.group
+        own = {"PREFETCH": few and target.supports_pdl, "SETTLED": settled, "CLUSTER": cluster}
+        early, registers = _early(call, args, settled), None if few and not TRY["decode_cap"] else tiles.registers
         options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": early, "registers": registers, "cluster": cluster}
         pipeline.variants.append(Launch(delta_ring_decode, grid, args | own, tiles.warps, **options))
     pipeline.add(pipeline.variants[bool(call.plain.batch.num_seqs * (heads.num_k_heads * cluster) <= target.cores)])
@@ -62,7 +64,7 @@ def _plan_scheduled(call: UpdateCall, target: Target) -> Pipeline:
 
 
 def _plan_with_cursors(call: UpdateCall, target: Target) -> Pipeline:
-    plain, heads, pipeline = call.plain, call.weights._heads, Pipeline(target, call.qkvz.device)
+    plain, heads, pipeline = call.plain, call.weights._heads, Pipeline(target, call.qkvz.device, call.settled)
     tiles, tokens, places = _tiles(call, target), plain.longest, plain.num_tokens * heads.num_v_heads
     most = min(_SOLVED_AT_ONCE // tokens, 4)
     args = {
@@ -77,14 +79,38 @@ def _plan_with_cursors(call: UpdateCall, target: Target) -> Pipeline:
         "SUMS": next_pow2(tokens * (tokens + 2)),
         "STAGES": tiles.stages,
     }
-    launches = {
+    launches: dict[bool, tuple[Launch, ...]] = {
         few: (_prepare(call, target, args, few), _apply(call, target, args, tiles, few)) for few in (False, True)
     }
-    prepare, apply = launches[bool(plain.batch.num_seqs * heads.num_v_heads <= target.cores)]
-    pipeline.add(prepare, writes=map(pointer, (call.conv_states, call.keys, call.log_decays)))
-    pipeline.add(apply)
+    if TRY["one"] and heads.group <= target.largest_cluster and _fits_registers(call):
+        launches[True] = (_verify(call, args, tiles),)
+    for launch in launches[bool(plain.batch.num_seqs * heads.num_v_heads <= target.cores * TRY["few"])]:
+        pipeline.add(launch, writes=map(pointer, (call.conv_states, call.keys, call.log_decays)))
     pipeline.variants += [*launches[False], *launches[True]]
     return pipeline
+
+
+TRY: Any = {"one": 1, "few": 1, "registers": None, "warps": 0, "decode_cap": 0}
+
+
+def _early(call: UpdateCall, args: dict[str, Any], settled: bool) -> Early:
+    """What a step of one launch touches before it waits."""
+    if not settled:
+        return Early(racing=_pointers(call.state_indices))
+    return Early(weights=tuple(args.get(name) for name in ("conv", "norm", "pool", "ring", "batch", "accepted")))
+
+
+def _fits_registers(call: UpdateCall) -> bool:
+    return block_of(call.weights._heads.head_k_dim) * block_of(call.weights._heads.head_v_dim) <= 128 * 128
+
+
+def _verify(call: UpdateCall, args: dict[str, Any], tiles: RingTiles) -> Launch:
+    heads, early = call.weights._heads, _early(call, args, call.settled)
+    grid, args = (call.plain.batch.num_segments * heads.num_k_heads,), {**args, "SETTLED": call.settled}
+    return Launch(
+        delta_ring_verify, grid, args, TRY["warps"] or tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early,
+        cluster=heads.group, registers=TRY["registers"],
+    )  # fmt: skip
 
 
 def _prepare(call: UpdateCall, target: Target, args: dict[str, Any], few: bool) -> Launch:
@@ -92,13 +118,13 @@ def _prepare(call: UpdateCall, target: Target, args: dict[str, Any], few: bool) 
     warps = min(max(block_of(heads.head_k_dim) // target.warp_size, 1), 8)
     grid, early = (call.plain.batch.num_segments * heads.num_k_heads,), Early(racing=_pointers(call.state_indices))
     args = {**args, "PREFETCH": prefetches}
-    return Launch(delta_ring_prepare, grid, args, warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
+    return Launch(delta_ring_prepare, grid, args, warps, wait=Wait.BEFORE_TRIGGER, early=early)
 
 
 def _apply(call: UpdateCall, target: Target, args: dict[str, Any], tiles: RingTiles, few: bool) -> Launch:
     """Return the second launch. If the programs are `few`, each has a core's registers for its whole state."""
     heads = call.weights._heads
-    ahead = few and block_of(heads.head_k_dim) * block_of(heads.head_v_dim) <= 128 * 128
+    ahead = few and _fits_registers(call)
     indices = call.state_indices, call.query_start_loc, call.token_indices, call.cursors
     # The first launch writes only rows of the ring that this one does not read before it waits.
     early = Early(

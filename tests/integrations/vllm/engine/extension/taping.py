@@ -89,3 +89,8 @@ if os.environ.get("TAPE_FAULT") == "stale":
 
 class Taping:
     """vLLM imports this file for the class, in each worker and before it loads the model."""
+
+    def flip_the_head(self):
+        """As a trainer may, it writes to the tensor and tells nobody."""
+        (weight,) = (each for name, each in self.model_runner.model.named_parameters() if "lm_head" in name)
+        weight.data.copy_(weight.flip(0))
