@@ -9,7 +9,8 @@ from typing import Any
 Span = tuple[int, int, str]  # A kernel's start and duration in nanoseconds, and its name.
 
 _MARK = "spin_kernel"  # The probe launches it before each step.
-_RECURRENCE = re.compile("delta_update|recurrent_gated_delta")  # Once in each delta-rule layer of a decode step.
+# One of these is in each delta-rule layer of a decode step.
+_RECURRENCE = re.compile("delta_update|delta_ring_(decode|verify|apply)|recurrent_gated_delta")
 _NAME_LENGTH = 96  # C++ templates have names of kilobytes.
 # By a kernel's name, in lower case. The first match counts.
 _CATEGORIES = {

@@ -46,7 +46,8 @@ REQUESTS = [
     for (step, _, tokens, settings), prompt in zip(SCRIPT, prompts_of(*(each[1] for each in SCRIPT)), strict=True)
 ]
 AFTER_RELOAD = [{**request, "arrives": 0} for request in REQUESTS[1:3]]
-GRAMMAR = "(t4[0-9]7)+"
+AFTER_RELOAD.append({**REQUESTS[2], "arrives": 20})  # Greedy and alone, it reads our copy of the head.
+GRAMMAR = "(t4[0-9]+)+"
 # A grammar, penalties and log probabilities, in one batch with a plain request that outlasts them.
 TOGETHER = [
     {
@@ -122,7 +123,7 @@ def assert_same_answers(results, run):
     for stage in ("answers", "reloaded", "overwritten"):
         assert results(run)[stage] == results(run.without)[stage], stage
     assert results(run)["reloaded"][0]["tokens"] != results(run)["answers"][1]["tokens"]
-    assert results(run)["overwritten"] != results(run)["reloaded"]
+    assert results(run)["overwritten"][2] != results(run)["reloaded"][2]
     # A grammar compiles on another thread, so its request joins at any step, and a batch's size moves last bits.
     plain, logged, penalised, structured = results(run)["together"]
     assert re.fullmatch(GRAMMAR, structured["text"].replace(" ", "")) and len(structured["tokens"]) == 6

@@ -73,7 +73,7 @@ def delta_ring_prepare(
     oldest, count = find_tokens(ring, line, sequence, live)
     rows = token_rows(batch, start, length, TOKENS)
     history_ptr = conv.pool_ptr + line * conv.line_stride + first_column * conv.column_stride
-    q_filter, k_filter = key_filters(conv, sizes, history_ptr, key_head)
+    q_filter, k_filter = key_filters(conv, sizes, history_ptr, key_head, 1)
     q, q_past = convolve(qkvz, conv, q_filter, rows, PTX)
     k, k_past = convolve(qkvz, conv, k_filter, rows, PTX)
     for first in range(0, sizes.group, HEADS):
@@ -81,10 +81,10 @@ def delta_ring_prepare(
         members: tl.tuple = ()
         for member in tl.static_range(HEADS):
             head = key_head * sizes.group + first + member
-            v, v_past = convolve(qkvz, conv, value_filter(conv, sizes, history_ptr, head), rows, PTX)
+            v, v_past = convolve(qkvz, conv, value_filter(conv, sizes, history_ptr, head, 1), rows, PTX)
             own_gates = token_gates(gates, sizes, head, rows, PTX)
             members += ((head, v, v_past, own_gates, decay_so_far(ring, (line, head, oldest, count), length)),)
-        unit_q, unit_k, pairs = normalise(q, k, sizes.K, SUMS)
+        unit_q, unit_k, pairs = normalise(q, k, sizes, SUMS)
         tl.debug_barrier()  # Every thread must have read the old conv state before another overwrites it.
         for member in tl.static_range(HEADS):
             head, v, v_past, own_gates, total = members[member]

@@ -32,9 +32,13 @@ def _load_filter(
     channel: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    COPIES: tl.constexpr,
 ) -> tl.tuple:
-    """For one head's q, k or v: its columns of qkvz, its conv channels, the lanes in use, and what the conv needs."""
-    lanes = tl.arange(0, BLOCK)
+    """For one head's q, k or v: its columns of qkvz, its conv channels, the lanes in use, and what the conv needs.
+
+    A vector has COPIES of the head. If it had fewer lanes than there are threads, Triton would not keep its layout.
+    """
+    lanes = tl.arange(0, COPIES * BLOCK) % BLOCK
     used, channels, columns = lanes < SIZE, (channel + lanes).to(tl.int64), (column + lanes).to(tl.int64)
     past = load_history(history_ptr + channels * conv.channel_stride, conv.column_stride, used, conv.width - 1)
     taps = load_history(conv.weight_ptr + channels * conv.weight_stride, conv.tap_stride, used, conv.width)
@@ -42,18 +46,24 @@ def _load_filter(
 
 
 @triton.jit
-def key_filters(conv: tl.tuple, sizes: tl.tuple, history_ptr: tl.tensor, key_head: tl.tensor) -> tl.tuple:
+def key_filters(
+    conv: tl.tuple, sizes: tl.tuple, history_ptr: tl.tensor, key_head: tl.tensor, COPIES: tl.constexpr
+) -> tl.tuple:
     column, channel = key_head * sizes.key_step, key_head * sizes.K
     return (
-        _load_filter(conv, history_ptr, column, channel, sizes.K, sizes.BLOCK_K),
-        _load_filter(conv, history_ptr, column + sizes.k_offset, channel + sizes.key_dim, sizes.K, sizes.BLOCK_K),
+        _load_filter(conv, history_ptr, column, channel, sizes.K, sizes.BLOCK_K, COPIES),
+        _load_filter(
+            conv, history_ptr, column + sizes.k_offset, channel + sizes.key_dim, sizes.K, sizes.BLOCK_K, COPIES
+        ),
     )
 
 
 @triton.jit
-def value_filter(conv: tl.tuple, sizes: tl.tuple, history_ptr: tl.tensor, head: tl.tensor) -> tl.tuple:
+def value_filter(
+    conv: tl.tuple, sizes: tl.tuple, history_ptr: tl.tensor, head: tl.tensor, COPIES: tl.constexpr
+) -> tl.tuple:
     column, channel = sizes.v_offset + value_column(sizes, head), 2 * sizes.key_dim + head * sizes.V
-    return _load_filter(conv, history_ptr, column, channel, sizes.V, sizes.BLOCK_V)
+    return _load_filter(conv, history_ptr, column, channel, sizes.V, sizes.BLOCK_V, COPIES)
 
 
 @triton.jit
@@ -105,36 +115,40 @@ def append_decays(ring: tl.tuple, place: tl.tuple, total: tl.tensor, gates: tl.t
 @triton.jit
 def append_keys(ring: tl.tuple, sizes: tl.tuple, place: tl.tuple, keys: tl.tuple, length: tl.tensor) -> None:
     line, head, oldest, count = place
-    lanes = tl.arange(0, sizes.BLOCK_K)
+    lanes = tl.arange(0, keys[0].shape[0])
     for token in tl.static_range(len(keys)):
         ptrs = tile(ring.keys, line, head // sizes.group, (oldest + count + token) % ring.ROWS, lanes)
         tl.store(ptrs, narrow(keys[token], ring.keys.ptr.dtype.element_ty), (lanes < sizes.K) & (token < length))
 
 
 @triton.jit
-def _sum_each(vectors: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
-    """The sum of each vector, in one exchange among the warps. COUNT is their number, rounded up to a power of two."""
-    for _ in tl.static_range(COUNT - len(vectors)):
-        vectors += (tl.zeros_like(vectors[0]),)
-    stacked = tl.reshape(zip_columns(vectors, 0, 1, COUNT), [vectors[0].shape[0], COUNT])
+def _sum_each(vectors: tl.tuple, LANES: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    """The sum of each vector's first LANES, in one exchange among the warps. COUNT is a power of two that holds all."""
+    columns: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        column = vectors[i] if i < len(vectors) else tl.zeros_like(vectors[0])
+        columns += (
+            column if LANES == column.shape[0] else tl.where(tl.arange(0, column.shape[0]) < LANES, column, 0.0),
+        )
+    stacked = tl.reshape(zip_columns(columns, 0, 1, COUNT), [vectors[0].shape[0], COUNT])
     return unzip(tl.sum(stacked, 0, keep_dims=True))
 
 
 @triton.jit
-def normalise(q: tl.tuple, k: tl.tuple, K: tl.constexpr, SUMS: tl.constexpr) -> tuple[tl.tuple, ...]:
+def normalise(q: tl.tuple, k: tl.tuple, sizes: tl.tuple, SUMS: tl.constexpr) -> tuple[tl.tuple, ...]:
     """The unit queries and keys. Then for each token t and each s <= t, the pair k_s . k_t and k_s . q_t."""
     products: tl.tuple = ()
     for t in tl.static_range(len(q)):  # Token t's products start at t (t + 2).
         products += (q[t] * q[t],)
         for s in tl.static_range(t + 1):
             products += (k[s] * k[t], k[s] * q[t])
-    sums = _sum_each(products, SUMS)
+    sums = _sum_each(products, sizes.BLOCK_K, SUMS)
     unit_q: tl.tuple = ()
     unit_k: tl.tuple = ()
     scales: tl.tuple = ()
     pairs: tl.tuple = ()
     for t in tl.static_range(len(q)):
-        q_scale = inverse_length(sums[t * (t + 2)]) * K**-0.5
+        q_scale = inverse_length(sums[t * (t + 2)]) * sizes.K**-0.5
         scales += (inverse_length(sums[t * (t + 4) + 1]),)
         unit_q += (q[t] * q_scale,)
         unit_k += (k[t] * scales[t],)

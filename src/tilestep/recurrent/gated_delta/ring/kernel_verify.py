@@ -39,12 +39,20 @@ _TOKENS = tl.constexpr(MAX_QUERY_LEN)
 
 @triton.jit
 def _as_columns(solved: tl.tuple, FIELD: tl.constexpr) -> tl.tensor:
-    """The a (FIELD = 0) or the base (1) of each token's update, and then of its output, as a matrix's columns."""
+    """The a (FIELD = 0) or the base (1) of each token's update, and then of its output, as a matrix's columns.
+
+    Each vector has two copies of the head. The updates are taken from the first, and the outputs from the second.
+    """
+    size: tl.constexpr = solved[0][FIELD].shape[0] // 2
+    is_first = tl.arange(0, 2 * size) < size
     columns: tl.tuple = ()
-    for kind in tl.static_range(2):
-        for token in tl.static_range(_TOKENS):
-            columns += (solved[token][2 * kind + FIELD] if token < len(solved) else tl.zeros_like(solved[0][FIELD]),)
-    return tl.reshape(zip_columns(columns, 0, 1, 2 * _TOKENS), [columns[0].shape[0], 2 * _TOKENS])
+    for token in tl.static_range(_TOKENS):
+        if token < len(solved):
+            columns += (tl.where(is_first, solved[token][FIELD], solved[token][2 + FIELD]),)
+        else:
+            columns += (tl.zeros([2 * size], tl.float32),)
+    copies = tl.reshape(zip_columns(columns, 0, 1, _TOKENS), [2, size, _TOKENS])
+    return tl.reshape(tl.permute(copies, (1, 0, 2)), [size, 2 * _TOKENS])
 
 
 @triton.jit
@@ -105,8 +113,8 @@ def delta_ring_verify(
     oldest, count = find_tokens(ring, line, sequence, live)
     place, rows = (line, head, oldest, count), token_rows(batch, start, length, TOKENS)
     history_ptr = conv.pool_ptr + line * conv.line_stride + first_column * conv.column_stride
-    q_filter, k_filter = key_filters(conv, sizes, history_ptr, key_head)
-    v_filter, weight = value_filter(conv, sizes, history_ptr, head), load_norm_weight(norm, sizes)
+    q_filter, k_filter = key_filters(conv, sizes, history_ptr, key_head, 2)
+    v_filter, weight = value_filter(conv, sizes, history_ptr, head, 2), load_norm_weight(norm, sizes)
     total, weighed = decay_so_far(ring, place, length), weigh_tokens(ring, sizes, *place)
     rebuilt: tl.tuple = ()
     for first in tl.static_range(0, sizes.BLOCK_K, ring.CHUNK):
@@ -123,7 +131,7 @@ def delta_ring_verify(
     k, k_past = convolve(qkvz, conv, k_filter, rows, PTX)
     v, v_past = convolve(qkvz, conv, v_filter, rows, PTX)
     own_gates, gating = token_gates(gates, sizes, head, rows, PTX), load_z(qkvz, sizes, batch, head, start, length)
-    unit_q, unit_k, pairs = normalise(q, k, sizes.K, SUMS)
+    unit_q, unit_k, pairs = normalise(q, k, sizes, SUMS)
     tl.debug_barrier()  # Every thread must have read the old conv state before another overwrites it.
     cluster_arrive(sizes.group, PTX)
     solved = solve(unit_q, unit_k, pairs, v, own_gates)

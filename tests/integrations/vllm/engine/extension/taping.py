@@ -92,5 +92,6 @@ class Taping:
 
     def flip_the_head(self):
         """As a trainer may, it writes to the tensor and tells nobody."""
-        (weight,) = (each for name, each in self.model_runner.model.named_parameters() if "lm_head" in name)
-        weight.data.copy_(weight.flip(0))
+        (head,) = (each for name, each in self.model_runner.model.named_modules() if name.endswith("lm_head"))
+        head.weight.data.copy_(head.weight.flip(0))
+        head.cpu_linear = None  # On a CPU, vLLM has a packed copy of its own.
