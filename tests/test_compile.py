@@ -30,7 +30,6 @@ CHECKS = [
             "ascend_kernels",
             "every_dtype_triple",
             "wide_accesses",
-            "long_rows",
             "linear_scratch",
             "system_scope",
             "fused_fp8",

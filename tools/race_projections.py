@@ -40,7 +40,7 @@ from tilestep.harness.families.delta.tables import QWEN
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.tables import around_delta_rule, dense_27b
 from tilestep.harness.measure.timing import time_calls
-from tilestep.linear.tiles import LinearShape, block_tokens
+from tilestep.linear.tiles import LinearShape, block_tokens, suits_matvec
 
 DEVICE = torch.device("cuda:0")
 SHOWN, LEAST_GAIN = 4, 1.01  # A variant must be so much faster than the built-in choice to be saved.
@@ -59,7 +59,7 @@ def format_of(case: LinearCase) -> str:
 
 
 def is_matvec(case: LinearCase) -> bool:
-    return case.tokens == 1 and format_with_key(format_of(case)).has_matvec and not case.swiglu
+    return case.tokens == 1 and format_with_key(format_of(case)).has_matvec and suits_matvec(case.hidden)
 
 
 def key_of(case: LinearCase, target: Target) -> TunedKey:
@@ -68,7 +68,6 @@ def key_of(case: LinearCase, target: Target) -> TunedKey:
 
 
 def cases() -> Iterator[LinearCase]:
-    """A batch comes before one token, which may then take the batch's best tiles."""
     for format, tokens in (*product(("fp8_block", "int4", "nvfp4"), (4,)), ("fp8_block", 32), ("fp8_block", 1)):
         yield from (case for case in dense_27b(format, tokens) if tokens > 1 or is_matvec(case))
     for format in ("int4", "nvfp4"):
@@ -80,7 +79,7 @@ def cases() -> Iterator[LinearCase]:
 
 def candidates(case: LinearCase) -> list[dict[str, int]]:
     if is_matvec(case):
-        return [*grid(weight_bytes=(16384, 32768, 65536), warps=(4, 8)), {"as_batch": 1}]
+        return grid(weight_bytes=(16384, 32768, 65536), warps=(4, 8))
     short, long = (128, 256) if format_of(case) == "fp8_block" else (64, 128)
     found = [
         *grid(block_k_bytes=(long,), stages=(2, 3, 4, 6)),

@@ -1,6 +1,6 @@
 """Race the tiles of `norm_moe_block`, `screened_logits`, `qk_norm_rope` and `fp8_inputs` on a GPU, beside their peers.
 
-The block is timed between a delta-rule layer's projections, since what it fetches ahead is for the next one. Variants
+The block is timed between a delta-rule layer's projections, since their launches overlap its own. Variants
 are checked first, on every core. `--save` writes each winner's tiles to a table for TILESTEP_TUNED.
 """
 
@@ -34,16 +34,11 @@ from tilestep.harness.families.linear.tables import around_delta_rule, screened_
 from tilestep.harness.measure.timing import time_calls
 
 LAYERS = 16 if DEVICE.type == "cuda" else 2  # Their weights are many times the L2 cache.
-NOTHING_AHEAD = {"router_mib": 0, "down_mib": 0, "fetches_w2": 0}
 
 
 def blocks() -> Iterator[Variant]:
     for case in normed_blocks()[:2]:
-        case, alone = replace(case, next_rows=12288), case.tokens == 1
-        shapes = grid(router_rows=(1, 2, 4) if alone else (2, 4, 8), warps=(4, 8))
-        ahead = grid(router_mib=(0, 4, 8, 16), down_mib=(0, 8), fetches_w2=(0, 1)) if alone else grid(router_mib=(4, 8))
-        by_lines = grid(router_mib=(0, 8), fetches_w2=(1,), bulk=(0,)) if alone else []
-        for tiles in [{}, *(NOTHING_AHEAD | each for each in shapes), *ahead, *by_lines]:
+        for tiles in [{}, *grid(router_rows=(1, 2, 4) if case.tokens == 1 else (2, 4, 8), warps=(4, 8))]:
             yield Variant(case, "moe.normed.tiles", tiles)
 
 
@@ -84,9 +79,9 @@ def layers_around(case: NormedCase, blocks: list[Arguments]) -> Callable[[bool],
         norm_linear(**out_of)
         if apart:
             normed, total = add_rms_norm(**{name: block[name] for name in NORM}, static_weights=True)
-            out = moe_block(normed, **{name: block[name] for name in block if name not in (*NORM, "next_weight")})
+            out = moe_block(normed, **{name: block[name] for name in block if name not in NORM})
         else:
-            out, total = case.run(block | {"next_weight": into["projections"][0].weight})
+            out, total = case.run(block)
         norm_linear(**into | {"x": out, "residual": total})
 
     return lambda apart: [partial(run, apart, *layer) for layer in layers]

@@ -196,20 +196,6 @@ def dense_projections(format, target):
             assert len(running) <= sum(each.format == "float" for each in weights), case.label
 
 
-def long_rows(target):
-    """Two programs of the 27B's one-token kernel share a core, so that one loads while the other multiplies."""
-    for case in dense_27b("fp8_block", 1)[:-1]:
-        x, weights = empty(1, case.hidden, dtype=case.dtype), []
-        for outputs, name in case.projections:
-            weights.append(Projection.quantize(empty(outputs, case.hidden, dtype=case.dtype), name))
-        norm = {"norm_weight": empty(case.hidden, dtype=case.dtype), "residual": x.clone()} if case.normed else {}
-        with watch_compiles() as compiled:
-            case.run({"x": x, "projections": weights, "backend": "triton", **norm})
-        (binary,) = [binary for binary in compiled if binary.name == "linear_matvec_long"]
-        assert not spilled_bytes(binary), case.label
-        assert 2 * resource(binary, "REG") * binary.metadata.num_warps * 32 <= 2**16, case.label
-
-
 int4_projections, nvfp4_projections = partial(dense_projections, "int4"), partial(dense_projections, "nvfp4")
 
 
@@ -257,7 +243,7 @@ def around_the_layers(target):
         run(ScreenCase("", 1, 2048, 4096, 20))
         run(replace(FAMILIES["rope"].benchmarks(True, False)[0], block_size=16))
         for tokens in (1, 4):
-            run(replace(normed_blocks()[0], experts=16, tokens=tokens, next_rows=12288))
+            run(replace(normed_blocks()[0], experts=16, tokens=tokens))
     code = {binary.name: binary.asm.get("ptx") or binary.asm["amdgcn"] for binary in reversed(compiled)}
     assert re.search(INT8_MMA[target.vendor], code["screen_score"])
     for name in ("router_norm", "moe_matvec_up"):

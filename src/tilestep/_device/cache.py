@@ -3,10 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilestep._runtime.triton_compat import is_interpreting
-
 _LINE_BYTES = tl.constexpr(128)
-_INTERPRETING = tl.constexpr(is_interpreting())
 
 
 @triton.jit
@@ -45,28 +42,3 @@ def prefetch(ptrs: tl.tensor, mask: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
-
-
-@triton.jit
-def prefetch_bytes(address: tl.tensor, count: tl.tensor, MOST: tl.constexpr, BULK: tl.constexpr) -> None:
-    """Start bringing `count` bytes into L2, if that is above 0. Both it and the int64 `address` are multiples of 16."""
-    if _INTERPRETING:
-        pass
-    elif BULK:  # One thread hands the whole range to the copy engine.
-        tl.inline_asm_elementwise(
-            """{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
-            @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }""",
-            "=r,l,r", [address, count], tl.int32, False, 1,
-        )  # fmt: skip
-    else:
-        offsets = tl.arange(0, triton.next_power_of_2((MOST + _LINE_BYTES - 1) // _LINE_BYTES)) * _LINE_BYTES
-        prefetch(address + offsets, offsets < count)
-
-
-@triton.jit
-def prefetch_share(shares: "tl.tuple", program: tl.tensor) -> None:
-    """Ask for a program's share of a range. With START = 0, END = 1,040 and SHARE = 512, program 2 has 16 bytes."""
-    if shares.SHARE > 0:
-        first = shares.START + tl.minimum(program, (shares.END - shares.START) // shares.SHARE + 1) * shares.SHARE
-        count = tl.minimum(shares.END - first, shares.SHARE)
-        prefetch_bytes(shares.ptr.to(tl.int64) + first, count, shares.SHARE, shares.BULK)

@@ -28,3 +28,11 @@ def pdl_wait_then_release(PDL: tl.constexpr) -> None:
     """Wait, then trigger. The next kernel may then read our predecessors' outputs before it waits, but not ours."""
     pdl_wait(PDL)
     pdl_release(PDL)
+
+
+@triton.jit
+def publish_stores(PDL: tl.constexpr) -> None:
+    """Complete this program's stores for the whole GPU, so that a kernel which it then triggers may read them early."""
+    if PDL:
+        tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
+    tl.debug_barrier()

@@ -50,7 +50,7 @@ class Fp8Block(WeightFormat):
     name = "fp8_block"
     code_dtypes = (E4M3,)
     has_matvec = True
-    matvec_limits = MatvecLimits(hidden_values=2048)
+    matvec_limits = MatvecLimits(hidden_values=0)
     tolerance, median_tolerance = _TOLERANCE, _MEDIAN_TOLERANCE
 
     block_n: int = 128
@@ -82,6 +82,9 @@ class Fp8Block(WeightFormat):
                 return replace(tiles, block_m=64)
             return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1, group_m=8)
         is_small = shape.intermediate > BLOCK_SIDE and shape.hidden * shape.intermediate <= _SMALL_MATRIX
+        if 2 <= shape.tokens <= 8 and target.is_large and shape.intermediate == BLOCK_SIDE:
+            up = (32 if shape.tokens <= 4 else 64), 256, (2 if shape.tokens <= 4 else 4), 6
+            return replace(tiles, block_m=8).with_matmuls(up, (128 if shape.tokens <= 4 else 256, 128, 4, 2))
         if shape.tokens == 4 and is_small and target.is_large:  # Few programs must keep the memory busy.
             return replace(tiles, block_m=8, up_stages=6)
         if tiles.prefetch_steps:

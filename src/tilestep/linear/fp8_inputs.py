@@ -107,7 +107,7 @@ def _plan(call: Any) -> Implementation:
 def _plan_launch(call: Any, hidden: int, target: Target) -> Pipeline:
     from tilestep.linear.gpu.inputs import Copy, inputs_launch, norm_launch, rows_of  # It imports Triton.
 
-    tiles = tuned_or(Fp8InputsTiles(16, 2048), TunedKey(target.name, "fp8-inputs", f"inputs={exact(hidden)}"))
+    tiles = tuned_or(Fp8InputsTiles(16, 4096), TunedKey(target.name, "fp8-inputs", f"inputs={exact(hidden)}"))
     copies = [Copy(*rows_of(call.codes), pointer(call.scales), Fixed(FORMAT.group_size), stride_of(call.scales, 1))]
     copies += [Copy(*rows_of(call.floats))] if call.keeps_floats else []
     if call.norm_weight is None and call.residual is None:

@@ -10,7 +10,7 @@ from tilestep.formats.base import WeightFormat
 
 BLOCK_TOKENS = (16, 32, 64)  # A batch takes the first that holds it, or several of the last.
 FEW_TOKENS = (4, 8, 16)
-LONG_ROW = 4096  # Longer rows than this are those of large dense models. They have tiles and kernels of their own.
+LONG_ROW = 4096  # Longer rows than this are those of large dense models. They have tiles of their own.
 _FEW_OUTPUTS, _MANY_OUTPUTS = 2048, 8192  # Between these lie the shards of tensor parallelism.
 _MOST_PROGRAMS_PER_CORE = 3  # Splits add programs only up to this many.
 
@@ -21,7 +21,6 @@ class MatvecTiles(Tiles):
 
     weight_bytes: int = tile_field(1024, 2**17)
     warps: int = tile_field(1, 16)
-    as_batch: int = tile_field(0, 1, default=0)  # Whether one token takes the kernels of a batch instead.
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class LinearShape:
 
     def matvec_tiles(self, target: Target) -> MatvecTiles:
         """Choose tiles in which a thread has 16 inputs and up to 32 registers of weights, and each core has work."""
-        warps, nbytes = min(max(matvec_head(self.inputs) // 512, 2), 16), self.outputs * self.inputs * self.bits // 8
+        warps, nbytes = min(max(next_pow2(self.inputs) // 512, 2), 16), self.outputs * self.inputs * self.bits // 8
         share = floor_pow2(max(2 * nbytes // (3 * target.cores), 1024))
         return tuned_or(MatvecTiles(min(4096 * warps, share), warps), self.key(target))
 
@@ -92,9 +91,8 @@ class LinearShape:
         splits = min(floor_pow2(max(min(_MOST_PROGRAMS_PER_CORE * target.cores // tiles, self.inputs // 512), 1)), 4)
         per_core = ceil_div(tiles * splits, target.cores)
         budget = target.shared_bytes // per_core - 2048
-        if (
-            self.bits == 4
-        ):  # Only four programs' long steps fit the registers. A byte meets four of each token's inputs.
+        if self.bits == 4:
+            # Only four programs' long steps fit the registers. A byte meets four of each token's inputs.
             step_bytes, rows = 128 if self.tokens <= 16 and per_core <= 4 else 64, 64 + 4 * self.tokens
         else:
             rows = 64 + self.tokens
@@ -104,13 +102,8 @@ class LinearShape:
 
 
 def suits_matvec(inputs: int) -> bool:
-    """A program's registers must hold whole rows."""
-    return inputs <= 2 * LONG_ROW
-
-
-def matvec_head(inputs: int) -> int:
-    """How many inputs of a row one token's kernel loads in its first piece. If some are left, it loads a second."""
-    return LONG_ROW if LONG_ROW < inputs <= LONG_ROW * 3 // 2 else next_pow2(inputs)
+    """A row is padded to a power of two, and must fit a program's registers. At 5,120, tiles take half the time."""
+    return inputs <= 4096 or 6144 <= inputs <= 8192
 
 
 def block_tokens(tokens: int) -> int:

@@ -11,7 +11,6 @@ from tilestep.moe.arguments import BlockCall, MoeCall
 from tilestep.moe.ascend.stages import AscendPipeline
 from tilestep.moe.gpu.stages import GpuPipeline, takes_prefill_kernel
 from tilestep.moe.operands import Layer, PlannedExperts, Routes, Rows, Strided
-from tilestep.moe.prefetching import Ahead
 from tilestep.moe.regimes.fused import DECODE_TOKENS, plan_batch, plan_decode, plan_prefill
 from tilestep.moe.regimes.matvec import plan_matvec, suits_matvec
 from tilestep.moe.regimes.unfused import plan_unfused
@@ -46,11 +45,11 @@ def plan_moe(call: MoeCall, target: Target) -> MoePipeline:
 
 def plan_block(call: BlockCall, target: Target) -> MoePipeline:
     pipeline = new_pipeline(target, call.x.device, call.static_weights)
-    plan_block_from(pipeline, call, Rows.of(call.x), None, Ahead())
+    plan_block_from(pipeline, call, Rows.of(call.x), None)
     return pipeline
 
 
-def plan_block_from(pipeline: MoePipeline, call: BlockCall, x: Rows, logits: Logits | None, ahead: Ahead) -> None:
+def plan_block_from(pipeline: MoePipeline, call: BlockCall, x: Rows, logits: Logits | None) -> None:
     """Add the block's launches for the tokens `x`. An earlier launch may have made those, and their `logits`."""
     target = pipeline.target
     tokens, top_k, padding = call.x.shape[0], call.router.top_k, Strided.optional(call.padding_mask)
@@ -58,7 +57,7 @@ def plan_block_from(pipeline: MoePipeline, call: BlockCall, x: Rows, logits: Log
     layer = _layer_of(call, Strided(ids, (top_k, 1)), Strided(weights, (top_k, 1)), top_k, target)
     logits = logits or add_logits(pipeline, x, tokens, call.router)
     select = select_launch(pipeline, logits, ids, weights, padding or layer.routes.mask, routed_if=not padding)
-    layer = layer._replace(x=x, select=select, shared_gate=call.shared_gate, ahead=ahead)
+    layer = layer._replace(x=x, select=select, shared_gate=call.shared_gate)
     choose_regime(layer, target)(pipeline, layer)
 
 

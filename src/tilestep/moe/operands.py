@@ -26,7 +26,6 @@ from tilestep.formats.base import WeightFormat
 from tilestep.formats.matmul.moe_tiles import MoeShape, MoeTiles
 from tilestep.formats.matmul.operands import PartArgs, WeightArgs
 from tilestep.moe.activations import Activation
-from tilestep.moe.prefetching import Ahead
 from tilestep.moe.tiles import choose_tiles, has_whole_blocks, size_class
 from tilestep.moe.weights import PROJECTIONS, ExpertWeights
 from tilestep.moe.weights.banks import first_of
@@ -224,7 +223,6 @@ class Layer(NamedTuple):
     # multiply the shared expert's result by sigmoid(x . shared_gate).
     select: Launch | None = None
     shared_gate: Tensor | None = None
-    ahead: Ahead = Ahead()  # A regime may pass this over.
 
     def with_gate_scratch(self, pipeline: Pipeline) -> "Layer":
         """Return the layer with room for its gate's results as `shared_weight`, if it has a gate."""

@@ -37,6 +37,7 @@ from tilestep.recurrent.conv.arguments import MAX_WIDTH
 # `all` leaves these parts of the vLLM plugin out, so each is on only by its name. Take one out once it is measured.
 UNMEASURED_PARTS: tuple[str, ...] = ("quant", "router", "rope", "head", "step")
 MAX_SCREENED_TOKENS = 32  # A larger batch would read our copy of the head twice.
+MAX_SCREENED_LOGITS = 128  # Tokens times top-k. Many more rows take longer to rescore than the copy saves.
 MAX_REPLAYED_REQUESTS = 64  # Each batch size has graphs of its own, and a larger step hides the host's time.
 MAX_REPLAYED_SAMPLES = 8  # The logits of such a graph take memory that the engine has not profiled.
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.

@@ -76,6 +76,7 @@ class Site:
         self.norm, self.linears, self.is_served = norm, linears, True
         self.opaque: Any = None
         self.fp8_matmuls: Sequence[Fp8Matmul | None] = ()
+        self.norms_any_batch = True  # Otherwise the norm of a batch that we would not project is the engine's.
         self._swiglu, self.gating = swiglu, gating
         self._projects, self._tally, self._warm = projects, tally, False
         self._options = {**options, "static_weights": True}
@@ -138,7 +139,9 @@ class Site:
         return run((x, other) if self.gating else x, None if norm is None else other, norm)
 
     def _run(self, x: Inputs, residual: Tensor | None, norm: Norm | None) -> Results:
-        if self.linears and self._projects(len(_rows_of(x))):
+        projects = self._projects(len(_rows_of(x)))
+        takes_norm = norm is not None and (projects or self.norms_any_batch)
+        if self.linears and projects:
             if results := self._tally.attempt(CALLS, lambda: self._norm_linear(x, residual, norm)):
                 return results
         elif self.fp8_matmuls:
@@ -146,7 +149,7 @@ class Site:
                 codes, scales, floats, total = quantised
                 pairs = zip(self.fp8_matmuls, self.linears, strict=True)
                 return [matmul(codes, scales) if matmul else linear(floats) for matmul, linear in pairs], total
-        elif norm is not None and (normed := self._tally.attempt(CALLS, lambda: self._norm(x, residual, norm))):
+        elif takes_norm and (normed := self._tally.attempt(CALLS, lambda: self._norm(x, residual, norm))):
             return self._run_the_engines(normed[0], None, None)[0], normed[1]
         return self._run_the_engines(x, residual, norm)
 

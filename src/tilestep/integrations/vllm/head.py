@@ -17,13 +17,14 @@ from torch import Tensor
 from tilestep.integrations.common.head import Head
 from tilestep.integrations.common.layers import HeadLayer
 from tilestep.integrations.common.patches import Patches, same_name_subclass
+from tilestep.integrations.common.policy import MAX_SCREENED_LOGITS
 from tilestep.integrations.vllm import describe, reasons, sampling, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.linear.screen.head import MAX_TOP_K
 
 _HEADS, _CALLS = "screened_heads", "screened_logits"
-_NOT_TOP_K = f"a request needs more than its {MAX_TOP_K} best logits"
+_NOT_TOP_K = f"a request needs more than its {MAX_TOP_K} best logits, or the step more than {MAX_SCREENED_LOGITS}"
 _FRESH_SECONDS = 1.0  # Quantising takes under a millisecond.
 
 
@@ -33,6 +34,7 @@ class _Served:
     def __init__(self, head: Head, module: Any) -> None:
         self.head, self._module, self.is_stale, self._refreshed = head, module, True, 0.0
         self.top_k: int | None = None  # While the runner samples a step that we serve.
+        self.is_greedy = False  # Likewise, while it samples a step in which each token is the best logit's.
 
     def before_step(self, scheduled: Any) -> None:
         """A step of new requests alone takes vLLM's head, so that no first token waits for our copy."""
@@ -62,6 +64,7 @@ def take_over(worker: Any, settings: Settings) -> None:
         head.prove(runner.model_state.compute_sample_logits)
         served = runner.model_state._tilestep_head = _Served(head, module)
         _watch_loading(runner.model, served)
+        _sample_greedy_steps(runner.sampler, served, module.weight.new_zeros(1, module.org_vocab_size))
         runner.__class__ = _runner_class(runner.__class__)
         runner.model_state.__class__ = _state_class(runner.model_state.__class__)
 
@@ -109,6 +112,18 @@ def _watch_loading(model: Any, served: _Served) -> None:
     model.load_weights = load_weights
 
 
+def _sample_greedy_steps(sampler: Any, served: _Served, like: Tensor) -> None:
+    """vLLM's kernel for a draw takes ten times as long as the argmax that it keeps for its drafters."""
+    stock, argmax = sampler.sample, symbols.GREEDY_ARGMAX.get()
+    argmax(like)  # That compiles it.
+
+    @wraps(stock)
+    def sample(logits: Tensor, *given: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        return (argmax(logits), logits) if served.is_greedy else stock(logits, *given, **named)
+
+    sampler.sample = sample
+
+
 @cache
 def _runner_class(stock: Any) -> type:
     def on_target_weights_replaced(self: Any) -> None:
@@ -122,18 +137,18 @@ def _runner_class(stock: Any) -> type:
 
     def sample(self: Any, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
         served = self.model_state._tilestep_head
-        if not served.is_stale and served.head.serves(len(input_batch.logits_indices)):
-            needed = (
-                None if grammar_output is not None else sampling.best_logits_needed(self, input_batch.idx_mapping_np)
-            )
-            if needed is not None and needed <= MAX_TOP_K:
+        rows, tokens = input_batch.idx_mapping_np, len(input_batch.logits_indices)
+        needed = None if grammar_output is not None else sampling.best_logits_needed(self, rows)
+        if not served.is_stale and served.head.serves(tokens):
+            if needed is not None and needed <= min(MAX_TOP_K, MAX_SCREENED_LOGITS // max(tokens, 1)):
                 served.top_k = needed
             else:
                 tally.hand_back(_CALLS, _NOT_TOP_K, logging.INFO)
+        served.is_greedy = needed is not None and not input_batch.num_draft_tokens and sampling.is_greedy(self, rows)
         try:
             return stock.sample(self, hidden_states, input_batch, grammar_output)
         finally:
-            served.top_k = None
+            served.top_k, served.is_greedy = None, False
 
     return same_name_subclass(
         stock, {each.__name__: each for each in (on_target_weights_replaced, execute_model, sample)}

@@ -27,10 +27,10 @@ _TOLERANCE = 0.02  # Both sides run the same experts' kernels, on inputs that di
 
 
 class NormedBlock:
-    """Stands for the second half of a `Decoder`. `following` is the first site of the next layer, if that is ours."""
+    """Stands for the second half of a `Decoder`."""
 
-    def __init__(self, following: Any) -> None:
-        self._following, self._padding_mask = following, symbols.PADDING_MASK.get()
+    def __init__(self) -> None:
+        self._padding_mask = symbols.PADDING_MASK.get()
 
     def __call__(self, layer: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor] | None:
         """The block's result and the new residual, or None if the two must run apart."""
@@ -43,14 +43,9 @@ class NormedBlock:
         runner, norm = layer.mlp.experts, layer.post_attention_layernorm
         return partial(
             norm_moe_block, norm_weight=norm.weight, eps=norm.variance_epsilon, gemma=True,
-            next_weight=self._next_weight(), **runner._tilestep.operands(runner),
+            **runner._tilestep.operands(runner),
             **runner.routed_experts.quant_method._tilestep.experts.options,
         )  # fmt: skip
-
-    def _next_weight(self) -> Tensor | None:
-        if not (self._following and self._following.is_served and self._following.linears):
-            return None
-        return max(self._following.linears, key=lambda linear: linear.out_features).projection().weight
 
 
 def install(settings: Settings, patches: Patches) -> None:
@@ -60,19 +55,17 @@ def install(settings: Settings, patches: Patches) -> None:
 def take_over(worker: Any, settings: Settings) -> None:
     verdicts: dict[str, Unsupported | None] = {}
     for model in filter(None, (worker.model_runner.get_model(), worker.model_runner.get_draft_model())):
-        layers = [module for module in model.modules() if hasattr(getattr(module, "mlp", None), "experts")]
-        for layer, after in zip(layers, [*layers[1:], None], strict=False):
-            following = getattr(after, "_tilestep", None)
-            take = partial(_take, worker, settings, layer, following and following.sites[0], verdicts)
-            tally.attempt(_LAYERS, take, logging.INFO)
+        for layer in model.modules():
+            if hasattr(getattr(layer, "mlp", None), "experts"):
+                tally.attempt(_LAYERS, partial(_take, worker, settings, layer, verdicts), logging.INFO)
 
 
-def _take(worker: Any, settings: Settings, layer: Any, following: Any, verdicts: dict[str, Unsupported | None]) -> None:
+def _take(worker: Any, settings: Settings, layer: Any, verdicts: dict[str, Unsupported | None]) -> None:
     obstacle = _obstacle(layer)
     describe.policy("router", settings, None if obstacle else worker.device).require(
         NormedBlockLayer(obstacle=obstacle)
     )
-    block, like = NormedBlock(following), layer.post_attention_layernorm.weight[None]
+    block, like = NormedBlock(), layer.post_attention_layernorm.weight[None]
     with symbols.SET_CONFIG.get()(worker.vllm_config), torch.inference_mode(), rehearsal():
         operands = block.operator(layer).keywords
         plan_size_classes(block.operator(layer), MAX_TOKENS, x=like, residual=like, padding_mask=like[:, 0] > 0)

@@ -65,6 +65,8 @@ def _take(worker: Any, settings: Settings, layer: Any, matmuls: list[Any], verdi
         for site in decoder.sites:
             site.fp8_matmuls = ()
         raise Unsupported(refusal)
+    for site in decoder.sites:  # With nothing to fuse ours is no faster, and at 128 tokens it slows the router.
+        site.norms_any_batch = False
     decoder.quantises = True
 
 

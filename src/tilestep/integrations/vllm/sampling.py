@@ -34,6 +34,10 @@ def best_logits_needed(runner: Any, rows: Any) -> int | None:
     return int(states.top_k.np[rows].max(where=states.temperature.np[rows] != 0, initial=1))
 
 
+def is_greedy(runner: Any, rows: Any) -> bool:
+    return not runner.sampler.sampling_states.temperature.np[rows].any()
+
+
 def is_plain(runner: Any, rows: Any) -> bool:
     """Whether each request is greedy or has only a temperature. FlashInfer's top-k draws from a stream on the host."""
     if needs_every_logit(runner, rows):

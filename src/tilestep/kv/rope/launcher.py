@@ -16,7 +16,7 @@ from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.kv.rope.arguments import RopeCall
 from tilestep.kv.rope.kernel_rope import rope_heads
 
-_FEW_TOKENS = 256
+_FEW_TOKENS = 64
 
 
 class _Norm(NamedTuple):
@@ -65,7 +65,7 @@ class RopeTiles(Tiles):
 
 def choose_tiles(size: int, is_few: bool, target: Target) -> RopeTiles:
     """A decode step's heads each have a warp of their own. A prefill's share their angles."""
-    tiles = RopeTiles(1, 1, 1) if is_few else RopeTiles(4, 3, 4)
+    tiles = RopeTiles(1, 1, 1) if is_few else RopeTiles(1, 3, 1)
     return tuned_or(tiles, TunedKey(target.name, "rope", f"size={size} tokens={'few' if is_few else 'many'}"))
 
 

@@ -9,7 +9,8 @@ from tilestep._device.quantize import quantize_last_axis
 
 
 @triton.jit
-def load_norm_weight(norm: "tl.tuple", columns: tl.tensor) -> tl.tensor:
+def load_norm_weight(norm: "tl.tuple") -> tl.tensor:
+    columns = tl.arange(0, norm.BLOCK)[None, :]
     if norm.weight_ptr is None:
         weight = tl.zeros(columns.shape, tl.float32)
     else:
@@ -18,37 +19,22 @@ def load_norm_weight(norm: "tl.tuple", columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_residual(norm: "tl.tuple", token: tl.tensor, columns: tl.tensor, stores_sum: tl.tensor) -> tl.tensor:
-    """These columns of the token's sum in fp32, already rounded to x's dtype."""
+def add_and_normalise(norm: "tl.tuple", weight: tl.tensor, token: tl.tensor, stores_sum: tl.tensor) -> tl.tensor:
+    """The token's result as [1, BLOCK] in fp32, already rounded to x's dtype."""
+    dtype: tl.constexpr = norm.x_ptr.dtype.element_ty
+    columns = tl.arange(0, norm.BLOCK)[None, :]
     inside = columns < norm.HIDDEN
     h = tl.load(norm.x_ptr + token * norm.x_stride + columns, inside, 0.0).to(tl.float32)
     if norm.residual_ptr is not None:
         h += tl.load(norm.residual_ptr + token * norm.residual_stride + columns, inside, 0.0).to(tl.float32)
-        total = narrow(h, norm.x_ptr.dtype.element_ty)
+        total = narrow(h, dtype)
         tl.store(norm.sum_ptr + token * norm.sum_stride + columns, total, inside & stores_sum)
         h = total.to(tl.float32)
-    return h
-
-
-@triton.jit
-def norm_factor(norm: "tl.tuple", weight: tl.tensor) -> tl.tensor:
-    return weight.to(tl.float32) + 1.0 if norm.GEMMA else weight.to(tl.float32)
-
-
-@triton.jit
-def normalise(norm: "tl.tuple", h: tl.tensor, factor: tl.tensor, squares: tl.tensor) -> tl.tensor:
-    """Some columns of the norm in fp32, already rounded to x's dtype. `squares` is summed over the whole token."""
     if norm.weight_ptr is not None:
-        h = h * tl.rsqrt(squares * (1.0 / norm.HIDDEN) + norm.EPS) * factor
-        h = narrow(h, norm.x_ptr.dtype.element_ty).to(tl.float32)
+        factor = weight.to(tl.float32) + 1.0 if norm.GEMMA else weight.to(tl.float32)
+        mean = tl.sum(h * h, 1, keep_dims=True) * (1.0 / norm.HIDDEN)
+        h = narrow(h * tl.rsqrt(mean + norm.EPS) * factor, dtype).to(tl.float32)
     return h
-
-
-@triton.jit
-def add_and_normalise(norm: "tl.tuple", weight: tl.tensor, token: tl.tensor, stores_sum: tl.tensor) -> tl.tensor:
-    """The token's result as [1, BLOCK]."""
-    h = add_residual(norm, token, tl.arange(0, norm.BLOCK)[None, :], stores_sum)
-    return normalise(norm, h, norm_factor(norm, weight), tl.sum(h * h, 1, keep_dims=True))
 
 
 @triton.jit
@@ -61,7 +47,7 @@ def linear_norm(
     With EARLY_TRIGGER, the matmul after it can fetch its weights while the kernel ahead of it is still running.
     """
     pdl_release(PDL and EARLY_TRIGGER)
-    weight, token = load_norm_weight(norm, tl.arange(0, norm.BLOCK)[None, :]), tl.program_id(0).to(tl.int64)
+    weight, token = load_norm_weight(norm), tl.program_id(0).to(tl.int64)
     pdl_wait(PDL)
     pdl_release(PDL and not EARLY_TRIGGER)
     y = add_and_normalise(norm, weight, token, True)

@@ -9,7 +9,7 @@ from tilestep._device.math import dot_operand, narrow
 from tilestep._device.pdl import pdl_wait_then_release
 from tilestep.formats.matmul.kernel_tiled import multiply_tile
 from tilestep.formats.matmul.kernel_vector import cut_rows, fetch_rows, multiply_rows
-from tilestep.linear.gpu.kernel_norm import add_and_normalise, add_residual, load_norm_weight, norm_factor, normalise
+from tilestep.linear.gpu.kernel_norm import add_and_normalise, load_norm_weight
 
 _LINE_BITS = tl.constexpr(1024)
 
@@ -29,7 +29,7 @@ def _project_token(norm: "tl.tuple", matrix: "tl.tuple", FORMAT: tl.constexpr, P
     outputs = first + tl.arange(0, matrix.BLOCK_N)
     rows = tl.minimum(outputs, matrix.N - 1)
     fetched = fetch_rows(matrix, tl.zeros([1], tl.int32), first, rows, FORMAT)
-    weight, bias = load_norm_weight(norm, tl.arange(0, norm.BLOCK)[None, :]), _load_bias(matrix, rows)
+    weight, bias = load_norm_weight(norm), _load_bias(matrix, rows)
     pdl_wait_then_release(PDL)
     y = multiply_rows(fetched, add_and_normalise(norm, weight, 0, tl.program_id(0) == 0), FORMAT) + bias.to(tl.float32)
     tl.store(matrix.out_ptr + outputs, narrow(y, matrix.out_ptr.dtype.element_ty), outputs < matrix.N)
@@ -45,41 +45,6 @@ def linear_matvec(norm: "tl.tuple", matrices: "tl.tuple", COUNT: tl.constexpr, P
     for i in tl.static_range(COUNT):
         if (tl.program_id(0) >= matrices[i].PID_START) & (tl.program_id(0) < matrices[i].PID_END):
             _project_token(norm, matrices[i], matrices[i].FORMAT, PDL)
-
-
-@triton.jit
-def _project_long_token(
-    norm: "tl.tuple", head: "tl.tuple", tail: "tl.tuple", FORMAT: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    first, stores_sum = (tl.program_id(0) - head.PID_START) * head.BLOCK_N, tl.program_id(0) == 0
-    outputs = first + tl.arange(0, head.BLOCK_N)
-    rows = tl.minimum(outputs, head.N - 1)
-    heads = fetch_rows(head, tl.zeros([1], tl.int32), first, rows, FORMAT)
-    tails = fetch_rows(tail, tl.full([1], 1, tl.int32), first, rows, FORMAT)
-    front, back = tl.arange(0, head.BLOCK_K)[None, :], head.K + tl.arange(0, tail.BLOCK_K)[None, :]
-    front_weight, back_weight = load_norm_weight(norm, front), load_norm_weight(norm, back)
-    bias = _load_bias(head, rows)
-    pdl_wait_then_release(PDL)
-    h_front, h_back = add_residual(norm, 0, front, stores_sum), add_residual(norm, 0, back, stores_sum)
-    squares = tl.sum(h_front * h_front) + tl.sum(h_back * h_back)
-    y = multiply_rows(heads, normalise(norm, h_front, norm_factor(norm, front_weight), squares), FORMAT)
-    y += multiply_rows(tails, normalise(norm, h_back, norm_factor(norm, back_weight), squares), FORMAT) + bias.to(
-        tl.float32
-    )
-    tl.store(head.out_ptr + outputs, narrow(y, head.out_ptr.dtype.element_ty), outputs < head.N)
-
-
-@triton.jit
-def linear_matvec_long(
-    norm: "tl.tuple", heads: "tl.tuple", tails: "tl.tuple", COUNT: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    """`linear_matvec`, for rows whose padding to a power of two would crowd the registers.
-
-    A row of 5,120 is a head of 4,096 and a tail of 1,024. The tail is located as a second expert would be.
-    """
-    for i in tl.static_range(COUNT):
-        if (tl.program_id(0) >= heads[i].PID_START) & (tl.program_id(0) < heads[i].PID_END):
-            _project_long_token(norm, heads[i], tails[i], heads[i].FORMAT, PDL)
 
 
 @triton.jit

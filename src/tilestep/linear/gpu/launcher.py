@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from tilestep.linear.arguments import LinearCall
 from tilestep.linear.gpu import kernel_project as kernels
 from tilestep.linear.gpu.inputs import Copy, add_copies, norm_launch, norm_of, rows_of, vector_of
 from tilestep.linear.projection import Projection
-from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, matvec_head, suits_matvec
+from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, suits_matvec
 
 _SPLIT_UNIT = 256  # A split has a multiple of this many inputs, and so whole blocks of scales.
 _SUM_BLOCK = 512
@@ -62,7 +61,7 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
         return pipeline
     pipelines: dict[int, Pipeline] = defaultdict(new_pipeline)  # By the most tokens that each takes, in order.
     if all(projection._format.has_matvec for projection, _ in pairs) and not call.swiglu:
-        if suits_matvec(exact(call.x.shape[1])) and not _shape_of(pairs[-1][0], 1).matvec_tiles(target).as_batch:
+        if suits_matvec(exact(call.x.shape[1])):
             pipelines[1].add(_matvec_launch(call, _gated(pipelines[1], call), pairs, target))
         for size in _few_tokens_sizes(call, pairs, target):
             pipelines[size].add(_few_tokens_launch(call, _gated(pipelines[size], call), *pairs[0], size, target))
@@ -84,7 +83,7 @@ def _gated(pipeline: Pipeline, call: LinearCall) -> Copy:
 
 def _matvec_launch(call: LinearCall, x: Copy, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Launch:
     tiles, hidden = _shape_of(pairs[-1][0], 1).matvec_tiles(target), exact(call.x.shape[1])
-    block = matvec_head(hidden)
+    block = next_pow2(hidden)
     matrices: list[_Matrix] = []
     for projection, out in pairs:
         rows = min(max(8 * tiles.weight_bytes // (_bits(projection) * block), 1), min(BLOCK_SIDES))
@@ -93,23 +92,7 @@ def _matvec_launch(call: LinearCall, x: Copy, pairs: Sequence[tuple[Projection, 
     args = {"norm": norm, "matrices": tuple(matrices), "COUNT": len(matrices), "PDL": target.supports_pdl}
     early = Early(weights=(pointer(call.norm_weight), *_weights_of(matrices)))
     grid = (matrices[-1].PID_END.value,)
-    launch = Launch(kernels.linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
-    if block >= hidden:
-        return launch
-    args["heads"], args["tails"] = zip(*map(_head_and_tail, matrices), strict=True)
-    # Two programs must share a core, so that one loads while the other multiplies.
-    return replace(launch, kernel=kernels.linear_matvec_long, registers=min(1024 // tiles.warps, 255))
-
-
-def _head_and_tail(matrix: _Matrix) -> tuple[_Matrix, _Matrix]:
-    """Cut each row after BLOCK_K inputs. Scales of whole rows have no column stride, and so serve both pieces."""
-    head, format = matrix.BLOCK_K.value, matrix.FORMAT.value.format
-    columns = (head, head // format.max_block_k if format.max_block_k else 0)
-    parts = zip(matrix.weights.parts, columns, strict=False)
-    moved = tuple(part._replace(expert_stride=Fixed(count * part.column_stride.value)) for part, count in parts)
-    rest, weights = matrix.K.value - head, matrix.weights._replace(parts=moved)
-    tail = matrix._replace(weights=weights, K=Fixed(rest), BLOCK_K=Fixed(max(next_pow2(rest), max(BLOCK_SIDES))))
-    return matrix._replace(K=Fixed(head)), tail
+    return Launch(kernels.linear_matvec, grid, args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early, fuses=True)
 
 
 def _few_tokens_sizes(call: LinearCall, pairs: Sequence[tuple[Projection, Tensor]], target: Target) -> Sequence[int]:

@@ -46,7 +46,7 @@ class ScreenTiles(Tiles):
 
 def choose_tiles(hidden: int, target: Target) -> ScreenTiles:
     """Choose tiles of which two programs fit a core. Every batch has the same, and so the same rows in doubt."""
-    tiles = ScreenTiles(128, 128, 4, 4 if target.is_large else 2, 128, 1024, 8)
+    tiles = ScreenTiles(128, 128, 4, 3 if target.is_large else 2, 64, 512, 4)
     return tuned_or(tiles, TunedKey(target.name, "screen", f"hidden={hidden}"))
 
 
@@ -86,7 +86,6 @@ def plan(call: Any, target: Target) -> Pipeline:
         "top_k": call.top_k,
         "ROWS": rows,
         "BLOCK_N": tiles.block_n,
-        "BLOCK_K": min(tiles.block_k, next_pow2(hidden)),
         "BLOCKS": blocks,
         "RUNS": runs,
         "CHUNK": min(next_pow2(hidden), tiles.chunk),
@@ -98,7 +97,10 @@ def plan(call: Any, target: Target) -> Pipeline:
 
     def score(block_m: int) -> Launch:
         grid = (ceil_div(tokens, block_m) * blocks,)
-        return Launch(screen_score, grid, {**args, "BLOCK_M": block_m}, tiles.warps, tiles.stages, Wait.BEFORE_TRIGGER)
+        # The sums are integers, so the few tokens' longer steps change no bit.
+        block_k = min(tiles.block_k * (2 if block_m == _BLOCK_TOKENS[0] and target.is_large else 1), next_pow2(hidden))
+        own = {**args, "BLOCK_M": block_m, "BLOCK_K": block_k}
+        return Launch(screen_score, grid, own, tiles.warps, tiles.stages, Wait.BEFORE_TRIGGER)
 
     pipeline.variants += map(score, _BLOCK_TOKENS)
     pipeline.add(Launch(screen_round, (tokens,), args, norm_warps(hidden), wait=Wait.AFTER_TRIGGER))

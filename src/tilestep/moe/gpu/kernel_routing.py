@@ -23,6 +23,13 @@ def read_routes(batch: "tl.tuple", routes: tl.tensor, EARLY: tl.constexpr = Fals
     tokens, in_range = routes // batch.TOP_K, routes < batch.num_routes
     rows_ptr = batch.ids_ptr + tokens.to(tl.int64) * batch.token_stride
     ids = load_index(rows_ptr, routes % batch.TOP_K, batch.slot_stride, in_range, -1, EARLY)
+    return local_experts(batch, ids, tokens, in_range, EARLY)
+
+
+@triton.jit
+def local_experts(
+    batch: "tl.tuple", ids: tl.tensor, tokens: tl.tensor, in_range: tl.tensor, EARLY: tl.constexpr = False
+) -> tl.tensor:
     active = load_index(batch.mask_ptr, tokens, batch.mask_stride, in_range & (batch.mask_stride >= 0), 1, EARLY) != 0
     if batch.map_ptr is not None:
         ids = load_index(batch.map_ptr, ids, batch.map_stride, (ids >= 0) & (ids < batch.map_size), -1, EARLY)

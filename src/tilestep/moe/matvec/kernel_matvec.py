@@ -6,13 +6,13 @@ A program loads all of its weights at once, and where it can, before the kernel 
 import triton
 import triton.language as tl
 
-from tilestep._device.cache import prefetch_bytes, prefetch_share
 from tilestep._device.indexing import load_index
 from tilestep._device.math import narrow, sigmoid
-from tilestep._device.pdl import pdl_wait_then_release
+from tilestep._device.pdl import pdl_release, pdl_wait, pdl_wait_then_release, publish_stores
 from tilestep.formats.matmul.kernel_vector import fetch_rows, multiply_rows
 from tilestep.moe.common.kernel_activations import activate
-from tilestep.moe.gpu.kernel_routing import read_routes
+from tilestep.moe.gpu.kernel_routing import local_experts, read_routes
+from tilestep.moe.router.kernel_select import choose_experts
 
 _COUNT_BLOCK = tl.constexpr(128)
 
@@ -56,16 +56,6 @@ def _store_up(
 
 
 @triton.jit
-def _prefetch_w2(w2: "tl.tuple", expert: tl.tensor, block: tl.tensor, FORMAT: tl.constexpr) -> None:
-    """Ask for SHARE of the BYTES of an expert's w2. The memory would otherwise idle while w13 is being multiplied."""
-    if w2.SHARE > 0:
-        row = tl.zeros([], tl.int64)
-        start = FORMAT.find_rows(FORMAT.locate(w2.weights, expert + tl.zeros([], tl.int32), row, FORMAT), row)[0]
-        first = block * w2.SHARE
-        prefetch_bytes(start.to(tl.int64) + first, tl.minimum(w2.BYTES - first, w2.SHARE), w2.SHARE, w2.BULK)
-
-
-@triton.jit
 def _count_routes(routes: "tl.tuple", counts_ptr: tl.tensor, counts_stride: tl.tensor) -> None:
     lanes = tl.arange(0, _COUNT_BLOCK)
     for first in range(0, routes.NUM_EXPERTS, _COUNT_BLOCK):
@@ -82,6 +72,7 @@ def moe_matvec_up(
     routes: "tl.tuple",
     routed: "tl.tuple",
     shared: "tl.tuple",
+    select: "tl.tuple",
     topk_weights_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     counts_ptr: tl.tensor,
@@ -91,8 +82,6 @@ def moe_matvec_up(
     token_stride: tl.int64,
     slot_stride: tl.int64,
     counts_stride: tl.int64,
-    routed_w2: "tl.tuple",
-    shared_w2: "tl.tuple",
     GATE_STRIDE: tl.constexpr,
     FORMAT: tl.constexpr,
     SHARED_FORMAT: tl.constexpr,
@@ -104,20 +93,16 @@ def moe_matvec_up(
 
     With one token of top-8, 512 outputs and 4 of them to a program, program 0 counts the routes, programs 1-128 have
     the shared expert, and programs 129-256 have the first route. Two routes to one expert each read it.
+
+    With `select`, the programs of one token's routes each take its top-k for themselves, and program 0 stores the ids.
+    All do so in the same code, so they cannot disagree.
     """
     program = tl.program_id(0) - 1
-    if program < 0:
-        pdl_wait_then_release(PDL)
-        if counts_stride >= 0:
-            _count_routes(routes, counts_ptr, counts_stride)
-        return
-
     if SHARED_FORMAT is not None:
         shared_programs = num_tokens * ((shared.N + shared.BLOCK_N - 1) // shared.BLOCK_N)
-        if program < shared_programs:
+        if (program >= 0) & (program < shared_programs):
             row, part = program % num_tokens, program // num_tokens
             rows = _fetch_up(shared, 0, part, SHARED_FORMAT)
-            _prefetch_w2(shared_w2, 0, part, SHARED_FORMAT)
             pdl_wait_then_release(PDL)
             inputs, gate = _load_vector(x_ptr + row * x_stride, 1, shared), 1.0
             if gate_ptr is not None:
@@ -126,15 +111,33 @@ def moe_matvec_up(
             return
         program -= shared_programs
 
-    pdl_wait_then_release(PDL)
+    pdl_wait(PDL)
+    if select.runs:
+        ids, weights = choose_experts(*select.args, tl.zeros([], tl.int32))
+        slots, is_token = tl.arange(0, ids.shape[1])[None, :], tl.arange(0, ids.shape[0])[:, None] == 0
+        if program < 0:
+            tl.store(routes.ids_ptr + tl.broadcast_to(slots, ids.shape), ids, is_token & (slots < routes.TOP_K))
+            publish_stores(PDL)
+    pdl_release(PDL)
+    if program < 0:
+        if counts_stride >= 0:
+            _count_routes(routes, counts_ptr, counts_stride)
+        return
     blocks: tl.constexpr = (routed.N + routed.BLOCK_N - 1) // routed.BLOCK_N
     route, block = program // blocks, program % blocks
-    token, slot, expert = route // routes.TOP_K, route % routes.TOP_K, read_routes(routes, route)
+    token, slot = route // routes.TOP_K, route % routes.TOP_K
+    if select.runs:
+        is_own = is_token & (slots == slot)
+        expert = local_experts(routes, tl.sum(tl.sum(tl.where(is_own, ids, 0), 1)), token, token == 0)
+    else:
+        expert = read_routes(routes, route)
     if expert >= 0:
         fetched = _fetch_up(routed, expert, block, FORMAT)
         x = _load_vector(x_ptr + token * x_stride, 1, routed)
-        weight = tl.load(topk_weights_ptr + token * token_stride + slot * slot_stride).to(tl.float32)
-        _prefetch_w2(routed_w2, expert, block, FORMAT)
+        if select.runs:
+            weight = tl.sum(tl.sum(tl.where(is_own, weights, 0.0), 1))
+        else:
+            weight = tl.load(topk_weights_ptr + token * token_stride + slot * slot_stride).to(tl.float32)
         _store_up(routed, fetched, x, weight, route, block, limit, FORMAT, ACTIVATION, PTX)
 
 
@@ -155,7 +158,6 @@ def moe_matvec_down(
     num_tokens: tl.int32,
     shared_weight_stride: tl.int64,
     out_stride: tl.int64,
-    ahead: "tl.tuple",
     FORMAT: tl.constexpr,
     SHARED_FORMAT: tl.constexpr,
     PDL: tl.constexpr,
@@ -163,7 +165,7 @@ def moe_matvec_down(
     """A program takes a few outputs of one token, from all of its experts, so no later kernel has to sum them.
 
     With two tokens and 8 outputs to a program, program 3 has outputs 8-15 of token 1. It takes the token's routes in
-    powers of two: 10 routes as 2 and 8. The kernel before it has seen the ids complete, so they may be read early.
+    powers of two: 10 routes as 2 and 8. The kernel before it triggers once the ids are complete, so it may read them.
     """
     token, first = tl.program_id(0) % num_tokens, tl.program_id(0) // num_tokens * routed.BLOCK_N
     columns = first + tl.arange(0, routed.BLOCK_N)
@@ -178,7 +180,6 @@ def moe_matvec_down(
         active = load_index(routes.mask_ptr, token, routes.mask_stride, routes.mask_stride >= 0, 1, True) != 0
         own = tl.where(active, 0, -1) + tl.zeros([1], tl.int32)
         fetched = fetch_rows(shared, own, first, rows, SHARED_FORMAT)
-    prefetch_share(ahead, tl.program_id(0))
     pdl_wait_then_release(PDL)
     inputs: tl.tuple = ()
     for i in tl.static_range(len(pieces)):

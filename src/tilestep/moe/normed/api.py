@@ -30,7 +30,6 @@ def norm_moe_block(
     swiglu_limit: float | None = None,
     expert_map: Tensor | None = None,
     padding_mask: Tensor | None = None,
-    next_weight: Tensor | None = None,
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
     static_weights: bool = False,
@@ -38,16 +37,14 @@ def norm_moe_block(
 ) -> tuple[Tensor, Tensor]:
     """Run `add_rms_norm` and then `moe_block`, and return the block's result and x + residual.
 
-    For up to 8 tokens on a GPU, one launch adds, normalises and computes the router's logits. `next_weight` is the
-    matrix that the caller will read next. It never changes the result: from Hopper on, its first rows are fetched into
-    the L2 cache while the router leaves the memory idle. No destination may overlap x or `residual`.
+    For up to 8 tokens on a GPU, one launch adds, normalises and computes the router's logits.
     """
     check_router_type(router)
     check_weight_types(weights, shared)
     return _operator(NormBlockCall(
         x=x, residual=residual, norm_weight=norm_weight, eps=eps, gemma=gemma, router=router, weights=weights,
         shared=shared, shared_gate=shared_gate, activation_name=activation, swiglu_limit=swiglu_limit,
-        expert_map=expert_map, padding_mask=padding_mask, next_weight=next_weight, out=out, residual_out=residual_out,
+        expert_map=expert_map, padding_mask=padding_mask, out=out, residual_out=residual_out,
         backend=backend, static_weights=static_weights,
     ))  # fmt: skip
 

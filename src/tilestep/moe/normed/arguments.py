@@ -36,7 +36,6 @@ class NormBlockCall(NamedTuple):
     swiglu_limit: float | None
     expert_map: Tensor | None
     padding_mask: Tensor | None
-    next_weight: Tensor | None
     out: Any  # These two are tensors, or None until the operator allocates them.
     residual_out: Any
     backend: str | None
@@ -60,5 +59,3 @@ def check_norm_block(call: NormBlockCall) -> None:
         raise UnsupportedType(f"eps must be a number, got {type(call.eps).__name__}")
     if not 0 < call.eps < math.inf:
         raise Unsupported(f"eps is {call.eps}; expected a finite number above 0")
-    if (ahead := call.next_weight) is not None:
-        check_tensor("next_weight", ahead, (getattr(ahead, "dtype", x.dtype),), ("outputs", "inputs"), device=x.device)

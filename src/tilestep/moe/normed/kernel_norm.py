@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from tilestep._device.cache import prefetch_share
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_wait_then_release
 
@@ -17,7 +16,6 @@ def router_norm(
     sum_ptr: tl.tensor,
     normed_ptr: tl.tensor,
     logits_ptr: tl.tensor,
-    ahead: "tl.tuple",
     x_stride: tl.int64,
     residual_stride: tl.int64,
     sum_stride: tl.int64,
@@ -46,7 +44,6 @@ def router_norm(
     if logits_ptr is not None:
         rows = tl.minimum(experts, NUM_EXPERTS - 1).to(tl.int64)[:, None]
         weights = tl.load(weight_ptr + rows * ROW_STRIDE + columns.to(tl.int64) * COLUMN_STRIDE, inside, 0.0)
-    prefetch_share(ahead, tl.program_id(0))
     pdl_wait_then_release(PDL)
     x = tl.load(x_ptr + token * x_stride + columns, inside, 0.0).to(tl.float32)
     total = narrow(x + tl.load(residual_ptr + token * residual_stride + columns, inside, 0.0).to(tl.float32), dtype)

@@ -6,14 +6,13 @@ import torch
 
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._core.sizes import exact
-from tilestep._runtime.launch import Early, Launch, Wait, is_aligned, own_pointer, stride_of
+from tilestep._runtime.launch import Early, Launch, Wait, own_pointer, stride_of
 from tilestep._runtime.target import Target
 from tilestep.moe.launcher import new_pipeline, plan_block_from
 from tilestep.moe.normed.arguments import NormBlockCall
 from tilestep.moe.normed.kernel_norm import router_norm
-from tilestep.moe.normed.tiles import LONGEST_ROW, MAX_TOKENS, NormedShape, NormedTiles, choose_tiles
+from tilestep.moe.normed.tiles import LONGEST_ROW, MAX_TOKENS, NormedShape, choose_tiles
 from tilestep.moe.operands import Rows
-from tilestep.moe.prefetching import Ahead, can_prefetch
 from tilestep.moe.router import tiles as router_tiles
 from tilestep.moe.router.stages import Logits
 from tilestep.moe.stages import MoePipeline
@@ -30,7 +29,6 @@ def plan(call: NormBlockCall, target: Target) -> MoePipeline:
         select = router_tiles.choose_tiles(router_tiles.RouterShape.of(router.weight, call.x.dtype, size), target)
         logits = Logits(pipeline.scratch(torch.float32, tokens * experts), 1, tokens, router, select)
         blocks = ceil_div(experts, tiles.router_rows)
-    ahead = _ahead(call.next_weight, tiles) if logits and can_prefetch(target) else Ahead()
     rows = {"x": Rows.of(call.x), "residual": Rows.of(call.residual), "sum": Rows.of(call.residual_out)}
     args: dict[str, Any] = {
         **{f"{name}_ptr": each.pointer for name, each in rows.items()},
@@ -39,7 +37,6 @@ def plan(call: NormBlockCall, target: Target) -> MoePipeline:
         "weight_ptr": own_pointer(router.weight),
         "normed_ptr": normed.pointer,
         "logits_ptr": logits and logits.pointer,
-        "ahead": ahead.for_router(size * blocks),
         "NORM_STRIDE": stride_of(call.norm_weight),
         "ROW_STRIDE": stride_of(router.weight),
         "COLUMN_STRIDE": stride_of(router.weight, 1),
@@ -52,18 +49,7 @@ def plan(call: NormBlockCall, target: Target) -> MoePipeline:
         "BLOCK_N": tiles.router_rows,
         "PDL": target.supports_pdl,
     }
-    early = Early(weights=(args["norm_weight_ptr"], args["weight_ptr"]), racing=ahead.next_weight)
+    early = Early(weights=(args["norm_weight_ptr"], args["weight_ptr"]))
     pipeline.add(Launch(router_norm, (tokens * blocks,), args, tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early))
-    plan_block_from(pipeline, call.block(call.x), normed, logits, ahead)
+    plan_block_from(pipeline, call.block(call.x), normed, logits)
     return pipeline
-
-
-def _ahead(weight: Any, tiles: NormedTiles) -> Ahead:
-    """A matrix with gaps is not fetched. One that is stored transposed is, from its start."""
-    ahead = Ahead(w2=bool(tiles.fetches_w2), bulk=bool(tiles.bulk))
-    if weight is None or not is_aligned(weight) or weight.stride() not in ((weight.shape[1], 1), (1, weight.shape[0])):
-        return ahead
-    whole = weight.numel() * weight.dtype.itemsize // 16 * 16
-    first = min(tiles.router_mib * 2**20, whole)
-    later = min(tiles.down_mib * 2**20, whole - first)
-    return ahead._replace(next_weight=own_pointer(weight), router_bytes=first, down_bytes=later)

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilestep._core.intmath import ceil_div, next_pow2, round_up
-from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, Pointer, Wait
+from tilestep._core.intmath import ceil_div, next_pow2
+from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, OptionalCall, Pointer, Wait, nested
 from tilestep._runtime.target import Target
 from tilestep.formats.matmul.operands import WeightArgs
 from tilestep.moe.matvec.kernel_matvec import moe_matvec_down, moe_matvec_up
 from tilestep.moe.matvec.tiles import MatvecShape, choose_tiles
 from tilestep.moe.operands import Layer, PlannedExperts, optional_vector
-from tilestep.moe.prefetching import Ahead
+from tilestep.moe.router.kernel_select import choose_experts
 from tilestep.moe.stages import MoePipeline
+
+TRY: Any = {"fold": 1, "up": None, "down": None}
 
 # These are the fields of `RouteArgs`. The compiler's schedule depends on their order, and this one was timed.
 _RouteArgs = namedtuple(
@@ -31,28 +33,6 @@ class _Matrix(NamedTuple):
     K: Fixed
     BLOCK_K: Fixed
     BLOCK_N: Fixed
-
-
-class _W2(NamedTuple):
-    """Each of a route's programs in the first launch asks for SHARE of the BYTES of its expert's w2."""
-
-    weights: WeightArgs | None = None
-    BYTES: Fixed = Fixed(0)
-    SHARE: Fixed = Fixed(0)
-    BULK: Fixed = Fixed(False)
-
-
-def _w2_to_fetch(experts: PlannedExperts | None, up_rows: int, ahead: Ahead) -> _W2:
-    """Only a stack of contiguous matrices, each on a multiple of 16 bytes, is fetched."""
-    if experts is None or not ahead.w2 or experts.weights._table is not None:
-        return _W2()
-    weights, width = experts.weight_args("w2"), experts.weights.intermediate_size
-    part, size = weights.parts[0], experts.bits // 8
-    nbytes, strides = experts.weights.hidden_size * width * size, (part.row_stride.value, part.column_stride.value)
-    if strides != (width, 1) or not part.ptr.aligned or nbytes % 16 or part.expert_stride.value * size % 16:
-        return _W2()
-    share = round_up(ceil_div(nbytes, ceil_div(width, up_rows)), 128)
-    return _W2(weights, Fixed(nbytes), Fixed(share), Fixed(ahead.bulk))
 
 
 def suits_matvec(layer: Layer, target: Target) -> bool:
@@ -75,9 +55,11 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
     """One launch multiplies each route by w13 and weights it, and another sums each token's products with w2."""
     x, routes, routed, shared, out = layer.x, layer.routes, layer.routed, layer.shared, layer.out
     target, tokens = pipeline.target, routes.tokens
-    if layer.select:
+    tiles, select = choose_tiles(_shape_of(routed, routes.top_k), target), None
+    if layer.select and TRY["fold"] and tokens == 1:  # A row for each warp keeps the token's reductions within one.
+        select = nested(choose_experts, {"BLOCK_M": tiles.up_warps}, inherit=layer.select, leave=["job"])
+    elif layer.select:
         pipeline.add(layer.select, writes=[routes.ids.pointer])
-    tiles = choose_tiles(_shape_of(routed, routes.top_k), target)
 
     def matrices(experts: PlannedExperts, count: int) -> tuple[_Matrix, _Matrix]:
         width = experts.weights.intermediate_size
@@ -98,6 +80,7 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
     args = {
         "routes": _RouteArgs(**routes.args(pipeline, routed.weights.num_experts)._asdict()),
         **layer.gate_args(),  # They include x and any `shared_weight`.
+        "select": OptionalCall.of(select),
         "topk_weights_ptr": layer.topk_weights.pointer,
         "token_stride": layer.topk_weights.strides[0],
         "slot_stride": layer.topk_weights.strides[1],
@@ -107,9 +90,6 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
         "out_ptr": out.pointer,
         "out_stride": out.stride_argument,
         "num_tokens": tokens,
-        "routed_w2": _w2_to_fetch(routed, tiles.up_rows, layer.ahead),
-        "shared_w2": _w2_to_fetch(shared, tiles.up_rows, layer.ahead),
-        "ahead": layer.ahead.for_down(ceil_div(x.columns, tiles.down_rows)),
         "limit": routed.activation.limit,
         "ACTIVATION": routed.activation.name,
         "FORMAT": routed.format.matmul_steps(target),
@@ -120,8 +100,12 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
     options: Any = {"wait": Wait.BEFORE_TRIGGER, "fuses": True}
     up_args, down_args = {**args, "routed": up, "shared": shared_up}, {**args, "routed": down, "shared": shared_down}
     early = Early(weights=shared_up and shared_up.weights)
-    pipeline.add(Launch(moe_matvec_up, (programs,), up_args, tiles.up_warps, early=early, **options))
+    pipeline.add(
+        Launch(moe_matvec_up, (programs,), up_args, tiles.up_warps, early=early, registers=TRY["up"], **options)
+    )
     grid = (tokens * ceil_div(x.columns, tiles.down_rows),)
-    indices = (routes.ids, routes.mask, routes.expert_map)
-    early = Early((down.weights, shared_down and shared_down.weights), indices, racing=args["ahead"])
-    pipeline.add(Launch(moe_matvec_down, grid, down_args, tiles.down_warps, early=early, **options))
+    indices, published = (None if select else routes.ids, routes.mask, routes.expert_map), routes.ids if select else ()
+    early = Early(weights=(down.weights, shared_down and shared_down.weights), inputs=indices, racing=published)
+    pipeline.add(
+        Launch(moe_matvec_down, grid, down_args, tiles.down_warps, early=early, registers=TRY["down"], **options)
+    )

@@ -111,6 +111,81 @@ def _load_lanes(
 
 
 @triton.jit
+def choose_experts(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    correction_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    routed_if: tl.int32,
+    scale: tl.float32,
+    mask_stride: tl.int64,
+    BIAS_STRIDE: tl.constexpr,
+    CORRECTION_STRIDE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TOPK_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    GROUPS_BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
+    SLOTS_BLOCK: tl.constexpr,
+    job: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Return the ids and weights of a job's BLOCK_M tokens, by taking the best remaining lane TOP_K times.
+
+    Each group is padded to SIZE_BLOCK lanes. With 3 groups of 20 experts there are 4 x 32 lanes, and lane 33 is
+    expert 21. A token is routed if its entry in the mask is `routed_if`. A negative `mask_stride` stands for
+    a mask of ones. A routed token with a NaN among its choices takes experts 0 to TOP_K - 1, with NaN weights.
+    """
+    experts: tl.constexpr = GROUPS * GROUP_SIZE
+    down, lanes = tl.arange(0, BLOCK_M), tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
+    slots = tl.arange(0, SLOTS_BLOCK)[None, :]
+    real = (lanes < GROUPS * SIZE_BLOCK) & (lanes & (SIZE_BLOCK - 1) < GROUP_SIZE)
+    first, rows = tl.cast(job * BLOCK_M, tl.int64), num_tokens - job * BLOCK_M
+    masked = tl.where(mask_stride >= 0, rows, 0)
+    flags = tl.load(mask_ptr + (first + down.to(tl.int64)) * mask_stride, mask=down < masked, other=1)
+    active = (flags != 0).to(tl.int32) == routed_if
+    logits = tl.zeros([BLOCK_M, GROUPS_BLOCK * SIZE_BLOCK], tl.float32)
+    for split in tl.static_range(SPLITS):
+        corner = logits_ptr + (split * tl.cast(num_tokens, tl.int64) + first) * experts
+        logits += _load_lanes(corner, rows, experts, 1, GROUPS, GROUP_SIZE, BLOCK_M, GROUPS_BLOCK, SIZE_BLOCK)
+    if bias_ptr is not None:
+        logits += _load_lanes(bias_ptr, 1, 0, BIAS_STRIDE, GROUPS, GROUP_SIZE, 1, GROUPS_BLOCK, SIZE_BLOCK)
+    if SOFTMAX:
+        logits = tl.where(real, logits, float("-inf"))
+        scores = tl.exp(logits - _value_of(tl.max(_key_of(logits), 1))[:, None])
+        scores /= tl.sum(scores, 1)[:, None]
+    else:
+        scores = sigmoid(logits, False)
+    choices = scores
+    if correction_ptr is not None:
+        choices += _load_lanes(correction_ptr, 1, 0, CORRECTION_STRIDE, GROUPS, GROUP_SIZE, 1, GROUPS_BLOCK, SIZE_BLOCK)
+    ordered = tl.max(choices.to(tl.int32, bitcast=True) & _MAGNITUDE, 1)[:, None] <= 0x7F800000  # No NaN.
+    keys = tl.where(real, _key_of(choices), _EXCLUDED)
+    if GROUPS > 1:
+        keys = _drop_groups(keys, GROUPS_BLOCK, TOPK_GROUPS, correction_ptr is not None)
+
+    ids, weights = tl.zeros([BLOCK_M, SLOTS_BLOCK], tl.int32), tl.zeros([BLOCK_M, SLOTS_BLOCK], tl.float32)
+    for slot in range(TOP_K):
+        key, lane, is_best = _best(keys)
+        if correction_ptr is not None:
+            key = tl.max(tl.where(is_best, _key_of(scores), 0), 1)
+        keys = tl.where(is_best, _EXCLUDED, keys)
+        ids = tl.where(slots == slot, lane[:, None], ids)
+        weights = tl.where(slots == slot, _value_of(key)[:, None], weights)
+    if GROUPS > 1 and GROUP_SIZE != SIZE_BLOCK:
+        ids -= ids // SIZE_BLOCK * (SIZE_BLOCK - GROUP_SIZE)
+    if RENORMALIZE:
+        weights /= tl.sum(weights, 1)[:, None] + 1e-20
+    ids, weights = tl.where(ordered, ids, slots), tl.where(ordered, weights * scale, float("nan"))
+    return tl.where(active[:, None], ids, -1), tl.where(active[:, None], weights, 0.0)
+
+
+@triton.jit
 def router_select(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -138,58 +213,16 @@ def router_select(
     SLOTS_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A job chooses for BLOCK_M tokens, by taking the best remaining lane TOP_K times.
-
-    Each group is padded to SIZE_BLOCK lanes. With 3 groups of 20 experts there are 4 x 32 lanes, and lane 33 is
-    expert 21. A token is routed if its entry in the mask is `routed_if`. A negative `mask_stride` stands for
-    a mask of ones. A routed token with a NaN among its choices takes experts 0 to TOP_K - 1, with NaN weights.
-    """
-    experts: tl.constexpr = GROUPS * GROUP_SIZE
-    down, lanes = tl.arange(0, BLOCK_M), tl.arange(0, GROUPS_BLOCK * SIZE_BLOCK)[None, :]
-    slots = tl.arange(0, SLOTS_BLOCK)[None, :]
-    real = (lanes < GROUPS * SIZE_BLOCK) & (lanes & (SIZE_BLOCK - 1) < GROUP_SIZE)
+    down, slots = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, SLOTS_BLOCK)[None, :]
     pdl_wait_then_release(PDL)
     first_job, end, step = grid_stride_range(jobs)
     for job in range(first_job, end, step):
+        ids, weights = choose_experts(
+            logits_ptr, bias_ptr, correction_ptr, mask_ptr, num_tokens, routed_if, scale, mask_stride, BIAS_STRIDE,
+            CORRECTION_STRIDE, SPLITS, GROUPS, GROUP_SIZE, TOPK_GROUPS, TOP_K, SOFTMAX, RENORMALIZE, BLOCK_M,
+            GROUPS_BLOCK, SIZE_BLOCK, SLOTS_BLOCK, job,
+        )  # fmt: skip
         first, rows = tl.cast(job * BLOCK_M, tl.int64), num_tokens - job * BLOCK_M
-        masked = tl.where(mask_stride >= 0, rows, 0)
-        flags = tl.load(mask_ptr + (first + down.to(tl.int64)) * mask_stride, mask=down < masked, other=1)
-        active = (flags != 0).to(tl.int32) == routed_if
-        logits = tl.zeros([BLOCK_M, GROUPS_BLOCK * SIZE_BLOCK], tl.float32)
-        for split in tl.static_range(SPLITS):
-            corner = logits_ptr + (split * tl.cast(num_tokens, tl.int64) + first) * experts
-            logits += _load_lanes(corner, rows, experts, 1, GROUPS, GROUP_SIZE, BLOCK_M, GROUPS_BLOCK, SIZE_BLOCK)
-        if bias_ptr is not None:
-            logits += _load_lanes(bias_ptr, 1, 0, BIAS_STRIDE, GROUPS, GROUP_SIZE, 1, GROUPS_BLOCK, SIZE_BLOCK)
-        if SOFTMAX:
-            logits = tl.where(real, logits, float("-inf"))
-            scores = tl.exp(logits - _value_of(tl.max(_key_of(logits), 1))[:, None])
-            scores /= tl.sum(scores, 1)[:, None]
-        else:
-            scores = sigmoid(logits, False)
-        choices = scores
-        if correction_ptr is not None:
-            choices += _load_lanes(
-                correction_ptr, 1, 0, CORRECTION_STRIDE, GROUPS, GROUP_SIZE, 1, GROUPS_BLOCK, SIZE_BLOCK
-            )
-        ordered = tl.max(choices.to(tl.int32, bitcast=True) & _MAGNITUDE, 1)[:, None] <= 0x7F800000  # No NaN.
-        keys = tl.where(real, _key_of(choices), _EXCLUDED)
-        if GROUPS > 1:
-            keys = _drop_groups(keys, GROUPS_BLOCK, TOPK_GROUPS, correction_ptr is not None)
-
-        ids, weights = tl.zeros([BLOCK_M, SLOTS_BLOCK], tl.int32), tl.zeros([BLOCK_M, SLOTS_BLOCK], tl.float32)
-        for slot in range(TOP_K):
-            key, lane, is_best = _best(keys)
-            if correction_ptr is not None:
-                key = tl.max(tl.where(is_best, _key_of(scores), 0), 1)
-            keys = tl.where(is_best, _EXCLUDED, keys)
-            ids = tl.where(slots == slot, lane[:, None], ids)
-            weights = tl.where(slots == slot, _value_of(key)[:, None], weights)
-        if GROUPS > 1 and GROUP_SIZE != SIZE_BLOCK:
-            ids -= ids // SIZE_BLOCK * (SIZE_BLOCK - GROUP_SIZE)
-        if RENORMALIZE:
-            weights /= tl.sum(weights, 1)[:, None] + 1e-20
-        ids, weights = tl.where(ordered, ids, slots), tl.where(ordered, weights * scale, float("nan"))
-        places, mask = down[:, None] * TOP_K + slots, (down[:, None] < rows) & (slots < TOP_K)
-        tl.store(ids_ptr + first * TOP_K + places, tl.where(active[:, None], ids, -1), mask=mask)
-        tl.store(weights_ptr + first * TOP_K + places, tl.where(active[:, None], weights, 0.0), mask=mask)
+        places, mask = down * TOP_K + slots, (down < rows) & (slots < TOP_K)
+        tl.store(ids_ptr + first * TOP_K + places, ids, mask=mask)
+        tl.store(weights_ptr + first * TOP_K + places, weights, mask=mask)

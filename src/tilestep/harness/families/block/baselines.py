@@ -48,7 +48,7 @@ def _compare_normed(case: NormedCase, rotation: list[Arguments]) -> Comparison:
     def after_the_norm(bind: Callable[[Arguments], Callable[[], Tensor]], given: Arguments) -> Callable[[], Tensor]:
         rows, norm = torch.empty_like(given["x"]), {name: given[name] for name in NORM}
         add_rms_norm(**norm, out=rows)
-        block = bind({**{name: given[name] for name in given if name not in (*NORM, "next_weight")}, "x": rows})
+        block = bind({**{name: given[name] for name in given if name not in NORM}, "x": rows})
 
         def call() -> Tensor:
             add_rms_norm(**norm, out=rows, static_weights=True)

@@ -20,11 +20,10 @@ _NEAR_TIE = 5e-3  # A value of the norm may round the other way in x's dtype, wh
 
 @dataclass(frozen=True)
 class NormedCase(BlockCase):
-    """A call of `norm_moe_block`. `next_rows` is the height of the int8 matrix that is read next, if there is one."""
+    """A call of `norm_moe_block`."""
 
     gemma: bool = True
     padded: bool = False
-    next_rows: int = 0
 
     @property
     def runs_on_ascend(self) -> bool:
@@ -39,8 +38,6 @@ class NormedCase(BlockCase):
             arguments["residual"][doubtful[:, 0]] = random.normal(len(doubtful), self.hidden, dtype=self.dtype) / 2
         if self.padded:
             arguments["padding_mask"] = torch.arange(self.tokens, device=device) % 3 == 1
-        if self.next_rows:
-            arguments["next_weight"] = random.integers(-127, 128, self.next_rows, self.hidden, dtype=torch.int8)
         return arguments
 
     def run(self, arguments: Arguments) -> tuple[Tensor, Tensor]:
@@ -51,7 +48,6 @@ class NormedCase(BlockCase):
         layer = {name: value for name, value in for_oracle(arguments).items() if name not in NORM}
         (x, total), padding = normed(arguments), layer.pop("padding_mask", None)
         ids, weights, _ = oracle.route(x, layer.pop("router"), None if padding is None else ~padding)
-        layer.pop("next_weight", None)
         if (gate := layer.pop("shared_gate", None)) is not None:
             layer["shared_weight"] = (x.double() @ gate.double().flatten()).sigmoid()
         return moe(x, topk_ids=ids, topk_weights=weights, **layer)[0], total

@@ -51,14 +51,14 @@ CHECKS += [
     for name in FORMATS
 ]
 _NORMED = NormedCase(
-    "with its norm, one token", 1, 256, 128, 6, 2, format="fp8_block", shared=128, shared_weighted=True, next_rows=40
+    "with its norm, one token", 1, 256, 128, 6, 2, format="fp8_block", shared=128, shared_weighted=True
 )
 CHECKS += [
     _NORMED,
     replace(_NORMED, label="with its norm, no tokens", tokens=0),
     replace(_NORMED, label="with its norm, a padded batch", tokens=4, format="float", padded=True, gemma=False),
     replace(_NORMED, label="with its norm, int8", tokens=7, format="int8", experts=16, routing=_DEEPSEEK, padded=True),
-    replace(_NORMED, label="with its norm, many tokens", tokens=20, format="int8", ranks=2, next_rows=0),
+    replace(_NORMED, label="with its norm, many tokens", tokens=20, format="int8", ranks=2),
     replace(
         _NORMED, label="with its norm, odd sizes in fp32", hidden=75, format="float", dtype=torch.float32, shared=21
     ),
@@ -83,7 +83,6 @@ CHANGING: list[Case] = [
 
 
 def normed_blocks() -> list[NormedCase]:
-    """Nothing is read after these calls, so they have no `next_weight`."""
     return [
         NormedCase(**{**vars(_QWEN), "label": f"{_QWEN.label} with its norm, {in_words(n)}", "tokens": n})
         for n in (1, 4, 8)

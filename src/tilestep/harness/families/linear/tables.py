@@ -29,11 +29,8 @@ CHECKS: list[Case] = [
     LinearCase("a plain projection", 2, 128, ((64, "float"),), normed=False, added=False),
     LinearCase("an add with no norm", 1, 128, ((64, "float"),), normed=False),
     LinearCase("one long token", 1, 8320, ((16, "fp8_block"),)),
-    replace(
-        _MIXED, label="one token in a head and a tail", hidden=5120, projections=((136, "fp8_block"), (6, "float"))
-    ),
-    replace(_MIXED, label="one token with a ragged tail", hidden=4171, projections=_FOUR[1:], biased=True),
-    replace(_BARE, label="one token in a head and a tail, with no norm", tokens=1, hidden=6144),
+    replace(_MIXED, label="one token of 5,120", hidden=5120, projections=((136, "fp8_block"), (6, "float"))),
+    replace(_BARE, label="one long token with no norm", tokens=1, hidden=6144),
     replace(_MIXED, label="long rows in two formats", tokens=4, hidden=4352),
     replace(_BARE, label="long FP8 rows, split", tokens=20, hidden=4608, projections=((72, "fp8_block"),), biased=True),
     replace(_MIXED, label="four formats, split", tokens=70, hidden=5120, projections=_PACKED, biased=True),

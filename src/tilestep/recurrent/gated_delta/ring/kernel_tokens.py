@@ -128,7 +128,7 @@ def _sum_each(vectors: tl.tuple, LANES: tl.constexpr, COUNT: tl.constexpr) -> tl
     for i in tl.static_range(COUNT):
         column = vectors[i] if i < len(vectors) else tl.zeros_like(vectors[0])
         columns += (
-            column if LANES == column.shape[0] else tl.where(tl.arange(0, column.shape[0]) < LANES, column, 0.0),
+            column if column.shape[0] == LANES else tl.where(tl.arange(0, column.shape[0]) < LANES, column, 0.0),
         )
     stacked = tl.reshape(zip_columns(columns, 0, 1, COUNT), [vectors[0].shape[0], COUNT])
     return unzip(tl.sum(stacked, 0, keep_dims=True))

@@ -1,4 +1,4 @@
-"""A verify step of a few sequences in one launch, with the bits of `delta_ring_prepare` and `delta_ring_apply`."""
+"""A settled verify step of a few sequences in one launch, with the bits of the usual two."""
 
 import triton
 import triton.language as tl
@@ -8,12 +8,10 @@ from tilestep._device.pdl import pdl_wait_then_release
 from tilestep.recurrent.common.kernel_batch import history_column, update_bounds
 from tilestep.recurrent.conv.gpu.kernel_filter import unzip, zip_columns
 from tilestep.recurrent.gated_delta.gpu.kernel_steps import open_sequence, prefetch_gates
-from tilestep.recurrent.gated_delta.gpu.kernel_update import prefetch_states
 from tilestep.recurrent.gated_delta.ring.kernel_apply import load_norm_weight, load_z, store_results, store_zeros
 from tilestep.recurrent.gated_delta.ring.kernel_ring import (
     dot_halves,
     find_tokens,
-    prefetch_ring,
     rebuild_chunk,
     split,
     store_chunk,
@@ -81,24 +79,18 @@ def delta_ring_verify(
     max_conv_accepted: tl.int64,
     TOKENS: tl.constexpr,
     SUMS: tl.constexpr,
-    SETTLED: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program has one value head of one sequence, and those of a key head are a cluster.
 
-    With SETTLED, it rebuilds and folds its state while the kernel before it is still making the tokens.
+    It rebuilds and folds its state while the kernel before it is still making the tokens.
     """
     cluster, rank = place_in_cluster(sizes.group, PTX)
     number, key_head = cluster // sizes.k_heads, cluster % sizes.k_heads
     head = key_head * sizes.group + rank
     if PDL:
         prefetch_gates(gates, head)
-    if not SETTLED:
-        if PDL:
-            prefetch_states(sizes, conv, pool, batch, None, number - (batch.starts.ptr is not None), head, 1)
-            prefetch_ring(ring, sizes, batch, number - (batch.starts.ptr is not None), key_head)
-        pdl_wait_then_release(PDL)
     sequence, start, length, valid = update_bounds(
         batch.starts.ptr, batch.starts.stride, number, batch.num_seqs, batch.num_tokens, tl.full([], TOKENS, tl.int32)
     )
@@ -106,7 +98,7 @@ def delta_ring_verify(
     line, live, _ = open_sequence(batch, None, sequence, start, valid, True)
     if not live:
         # Waiting holds a core. Yet one program must, so that this kernel's end means that of the one before it.
-        if SETTLED and (length > 0) | (tl.program_id(0) == 0):
+        if (length > 0) | (tl.program_id(0) == 0):
             pdl_wait_then_release(PDL)
         store_zeros(out, sizes, batch, head, start, length)
         return
@@ -125,8 +117,7 @@ def delta_ring_verify(
             store_chunk(pool, sizes, place, index * ring.CHUNK, rebuilt[index])
         chunks += (split(rebuilt[index]),)
 
-    if SETTLED:
-        pdl_wait_then_release(PDL)
+    pdl_wait_then_release(PDL)
     q, q_past = convolve(qkvz, conv, q_filter, rows, PTX)
     k, k_past = convolve(qkvz, conv, k_filter, rows, PTX)
     v, v_past = convolve(qkvz, conv, v_filter, rows, PTX)

@@ -56,7 +56,8 @@ def _plan_scheduled(call: UpdateCall, target: Target) -> Pipeline:
     for few in (False, True):
         settled = call.settled and few and cluster == heads.group
         own = {"PREFETCH": few and target.supports_pdl, "SETTLED": settled, "CLUSTER": cluster}
-        early, registers = _early(call, args, settled), None if few and not TRY["decode_cap"] else tiles.registers
+        early = _settled(args) if settled else Early(racing=_pointers(call.state_indices))
+        registers = None if few and not TRY["decode_cap"] else tiles.registers
         options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": early, "registers": registers, "cluster": cluster}
         pipeline.variants.append(Launch(delta_ring_decode, grid, args | own, tiles.warps, **options))
     pipeline.add(pipeline.variants[bool(call.plain.batch.num_seqs * (heads.num_k_heads * cluster) <= target.cores)])
@@ -82,22 +83,26 @@ def _plan_with_cursors(call: UpdateCall, target: Target) -> Pipeline:
     launches: dict[bool, tuple[Launch, ...]] = {
         few: (_prepare(call, target, args, few), _apply(call, target, args, tiles, few)) for few in (False, True)
     }
-    if TRY["one"] and heads.group <= target.largest_cluster and _fits_registers(call):
+    if TRY["one"] and _suits_one_launch(call, tiles, target):
         launches[True] = (_verify(call, args, tiles),)
-    for launch in launches[bool(plain.batch.num_seqs * heads.num_v_heads <= target.cores * TRY["few"])]:
+    for launch in launches[bool(plain.batch.num_seqs * heads.num_v_heads <= target.cores)]:
         pipeline.add(launch, writes=map(pointer, (call.conv_states, call.keys, call.log_decays)))
     pipeline.variants += [*launches[False], *launches[True]]
     return pipeline
 
 
-TRY: Any = {"one": 1, "few": 1, "registers": None, "warps": 0, "decode_cap": 0}
+TRY: Any = {"one": 1, "registers": None, "decode_cap": 0}
 
 
-def _early(call: UpdateCall, args: dict[str, Any], settled: bool) -> Early:
-    """What a step of one launch touches before it waits."""
-    if not settled:
-        return Early(racing=_pointers(call.state_indices))
+def _settled(args: dict[str, Any]) -> Early:
     return Early(weights=tuple(args.get(name) for name in ("conv", "norm", "pool", "ring", "batch", "accepted")))
+
+
+def _suits_one_launch(call: UpdateCall, tiles: RingTiles, target: Target) -> bool:
+    """Its bits are those of two launches only if each thread has one lane. Unless it starts early, it is slower."""
+    heads = call.weights._heads
+    is_square = block_of(heads.head_k_dim) == block_of(heads.head_v_dim) == tiles.warps * target.warp_size // 2
+    return call.settled and is_square and _fits_registers(call) and heads.group <= target.largest_cluster
 
 
 def _fits_registers(call: UpdateCall) -> bool:
@@ -105,12 +110,10 @@ def _fits_registers(call: UpdateCall) -> bool:
 
 
 def _verify(call: UpdateCall, args: dict[str, Any], tiles: RingTiles) -> Launch:
-    heads, early = call.weights._heads, _early(call, args, call.settled)
-    grid, args = (call.plain.batch.num_segments * heads.num_k_heads,), {**args, "SETTLED": call.settled}
-    return Launch(
-        delta_ring_verify, grid, args, TRY["warps"] or tiles.warps, wait=Wait.BEFORE_TRIGGER, early=early,
-        cluster=heads.group, registers=TRY["registers"],
-    )  # fmt: skip
+    heads = call.weights._heads
+    options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": _settled(args), "registers": TRY["registers"]}
+    grid = (call.plain.batch.num_segments * heads.num_k_heads,)
+    return Launch(delta_ring_verify, grid, args, tiles.warps, cluster=heads.group, **options)
 
 
 def _prepare(call: UpdateCall, target: Target, args: dict[str, Any], few: bool) -> Launch:
