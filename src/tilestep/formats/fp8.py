@@ -18,6 +18,7 @@ BLOCK_SIDES = (32, 64, 128)
 # Hopper's FP8 instructions keep about 14 bits of a sum. That moves some hidden values by a whole step of e4m3.
 _TOLERANCE, _MEDIAN_TOLERANCE = 0.04, 0.015
 _SMALL_MATRIX = 2048 * 512  # One projection of an expert of Qwen3.5-35B.
+_WIDE_SHARD = 4096  # The hidden size of Qwen3.5-397B, whose experts are one block wide on each of eight ranks.
 
 
 def widen(codes: Tensor, dtype: torch.dtype) -> Tensor:
@@ -50,7 +51,7 @@ class Fp8Block(WeightFormat):
     name = "fp8_block"
     code_dtypes = (E4M3,)
     has_matvec = True
-    matvec_limits = MatvecLimits(hidden_values=0)
+    matvec_limits = MatvecLimits(hidden_values=2048, hidden=_WIDE_SHARD)
     tolerance, median_tolerance = _TOLERANCE, _MEDIAN_TOLERANCE
 
     block_n: int = 128
@@ -82,9 +83,14 @@ class Fp8Block(WeightFormat):
                 return replace(tiles, block_m=64)
             return replace(tiles, up_warps=8, down_warps=8, up_stages=4, down_stages=3, max_halvings=1, group_m=8)
         is_small = shape.intermediate > BLOCK_SIDE and shape.hidden * shape.intermediate <= _SMALL_MATRIX
-        if 2 <= shape.tokens <= 8 and target.is_large and shape.intermediate == BLOCK_SIDE:
-            up = (32 if shape.tokens <= 4 else 64), 256, (2 if shape.tokens <= 4 else 4), 6
-            return replace(tiles, block_m=8).with_matmuls(up, (128 if shape.tokens <= 4 else 256, 128, 4, 2))
+        if (
+            2 <= shape.tokens <= 8
+            and target.is_large
+            and shape.intermediate == BLOCK_SIDE
+            and shape.hidden >= _WIDE_SHARD
+        ):
+            halves = 1 if shape.tokens <= 4 else 2  # An expert has few rows, so the fewest tokens take smaller tiles.
+            return replace(tiles, block_m=8).with_matmuls((32 * halves, 256, 2 * halves, 6), (128 * halves, 128, 4, 2))
         if shape.tokens == 4 and is_small and target.is_large:  # Few programs must keep the memory busy.
             return replace(tiles, block_m=8, up_stages=6)
         if tiles.prefetch_steps:

@@ -91,3 +91,4 @@ class MatvecLimits(NamedTuple):
     hidden_values: int = 4096  # Several tokens may each have this many, over all of their routes.
     weights: int = LARGE_MATRIX  # This counts one projection of one expert.
     top_k: int | None = None
+    hidden: int | None = None  # From this hidden size on, several tokens take tiles for experts one block wide.

@@ -101,7 +101,9 @@ class StepLayer(Layer):
 class HeadLayer(Layer):
     """The model's own head, from which an engine samples."""
 
-    hidden_size: int
+    hidden_size: int = 0
+    vocabulary: int = 0
+    is_hybrid: bool = True  # The model has recurrent layers, as those that we have measured do.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,12 +34,10 @@ from tilestep.moe.router.router import MAX_TOP_K
 from tilestep.moe.weights import MAX_EXPERTS, MAX_FEATURES
 from tilestep.recurrent.conv.arguments import MAX_WIDTH
 
-# `all` leaves these parts of the vLLM plugin out, so each is on only by its name. Take one out once it is measured.
-UNMEASURED_PARTS: tuple[str, ...] = ("quant", "router", "rope", "head", "step")
 MAX_SCREENED_TOKENS = 32  # A larger batch would read our copy of the head twice.
 MAX_SCREENED_LOGITS = 128  # Tokens times top-k. Many more rows take longer to rescore than the copy saves.
-MAX_REPLAYED_REQUESTS = 64  # Each batch size has graphs of its own, and a larger step hides the host's time.
-MAX_REPLAYED_SAMPLES = 8  # The logits of such a graph take memory that the engine has not profiled.
+_LARGE_HEAD = 2**27  # In weights. A smaller head would save little more than our further launches cost.
+MAX_REPLAYED_REQUESTS = 8  # Each batch size has graphs of its own, and a larger step hides the host's time.
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
 MAX_COPIED_TOKENS = 16  # Our 4-bit projections have their long steps only up to here.
 # With fewer value heads, a step with more tokens of prompts leaves cores idle, and the engine's delta rule is faster.
@@ -252,7 +250,9 @@ class Policy:
         _keep_promise(self.batch_invariant, "our head would serve only some batches")
         if tokens > MAX_SCREENED_TOKENS:
             raise Unsupported(f"the step has over {MAX_SCREENED_TOKENS} tokens")
-        self._require_gain("head", self._is_hopper)
+        self._require_gain(
+            "head", self._is_hopper and layer.is_hybrid and layer.hidden_size * layer.vocabulary >= _LARGE_HEAD
+        )
 
     @property
     def _is_hopper(self) -> bool:

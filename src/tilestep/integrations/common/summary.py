@@ -24,6 +24,7 @@ _ENTRIES = {
     "head": {"screened_heads": "heads"},
     "step": {"step_runners": "model runners"},
 }
+_EXTRAS = ("quant", "router", "rope", "head", "step")  # Many ordinary engines leave these to vLLM.
 _NONE: Mapping[str, Any] = {"served": 0, "reasons": {}}
 
 
@@ -43,12 +44,14 @@ def summarize(
     """The log's level and text for what was counted since `before`, in this `version` of the engine.
 
     It is a warning if a part is `off`, could have served and serves nothing, or was `named` and has no layer.
+    Unless it was named, one of the extras may serve nothing.
     """
     loaded = {entry: _since(before.get(entry), count) for entry, count in tally.snapshot().items()}
     warns = bool(off) or serves_nothing(loaded)
     for part in on:
         kinds = _kinds(loaded, part)
-        warns |= not all(count["served"] for count in kinds.values()) or (part in named and not kinds)
+        if part in named or part not in _EXTRAS:
+            warns |= not all(count["served"] for count in kinds.values()) or (part in named and not kinds)
     heading = f"tilestep {__version__} in {tally.engine} {version} serves{' nothing' * serves_nothing(loaded)}:"
     lines = describe_parts(loaded, tally.engine, on, off)
     return logging.WARNING if warns else logging.INFO, "\n".join((heading, *lines))

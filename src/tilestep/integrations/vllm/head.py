@@ -57,7 +57,7 @@ def take_over(worker: Any, settings: Settings) -> None:
     def take() -> None:
         obstacle = _obstacle(runner)
         module: Any = None if obstacle else _heads_of(runner)[0]
-        layer = HeadLayer(obstacle=obstacle, hidden_size=0 if obstacle else module.weight.shape[1])
+        layer = HeadLayer(obstacle=obstacle) if obstacle else _describe(runner, module)
         policy = describe.policy("head", settings, None if obstacle else runner.device)
         policy.require(layer)
         head = Head(_weight_of(module), layer, policy)
@@ -71,6 +71,11 @@ def take_over(worker: Any, settings: Settings) -> None:
     tally.attempt(_HEADS, take, logging.INFO)
 
 
+def _describe(runner: Any, head: Any) -> HeadLayer:
+    (vocabulary, hidden_size), is_hybrid = _weight_of(head).shape, symbols.HYBRID_STATE.is_class_of(runner.model_state)
+    return HeadLayer(hidden_size=hidden_size, vocabulary=vocabulary, is_hybrid=is_hybrid)
+
+
 def _heads_of(runner: Any) -> list[Any]:
     return list(dict.fromkeys(module.lm_head for module in runner.model.modules() if hasattr(module, "lm_head")))
 
@@ -81,7 +86,7 @@ def _weight_of(head: Any) -> Tensor:
 
 
 def _obstacle(runner: Any) -> str | None:
-    if not isinstance(runner, symbols.MODEL_RUNNER.get()) or runner.sampler is None:
+    if not isinstance(runner, symbols.MODEL_RUNNER.get()) or not symbols.SAMPLER.is_class_of(runner.sampler):
         return reasons.OTHER_RUNNER
     engine, heads = runner.vllm_config, _heads_of(runner)
     if len(heads) != 1 or not isinstance(heads[0], symbols.EMBEDDING.get()):

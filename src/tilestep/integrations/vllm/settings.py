@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 
 from tilestep._core.checks import env_flag
-from tilestep.integrations.common import policy
 from tilestep.integrations.common.switches import read_switches
 from tilestep.moe.parallel.selector import resolve_mode
 
@@ -28,7 +27,6 @@ def read_settings(even_if_off: bool = False) -> Settings:
     parts, named, backend = read_switches("TILESTEP_VLLM", "TILESTEP_VLLM_BACKEND", PARTS, even_if_off)
     if not parts:
         return Settings()
-    parts = tuple(part for part in parts if part in named or part not in policy.UNMEASURED_PARTS)
     return Settings(
         parts, backend, env_flag("TILESTEP_VLLM_FORCE_W8A8"), resolve_mode(None), named,
         self_check=_switch("TILESTEP_VLLM_SELF_CHECK") is not False, calibrate=_switch("TILESTEP_VLLM_CALIBRATE"),

@@ -711,7 +711,8 @@ _declare(
     fields="draft_tokens last_sampled_tokens num_computed_tokens num_computed_tokens_np prefill_len",
     late=True,
 )
-HYBRID_STATE = _declare(
+HYBRID_STATE = _declare(f"{_GPU}.model_states.mamba_hybrid:MambaHybridModelState", "head step", late=True)
+_declare(
     f"{_GPU}.model_states.mamba_hybrid:MambaHybridModelState",
     "step",
     fields="_use_replayssm_trackers mm_prefix_ranges recoverssm rope_state",

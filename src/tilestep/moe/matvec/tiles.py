@@ -7,6 +7,7 @@ from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.formats.base import WeightFormat
+from tilestep.formats.matmul.moe_tiles import BLOCK_SIDE
 from tilestep.moe.tiles import size_class
 
 MAX_TOKENS = 4
@@ -38,7 +39,8 @@ class MatvecShape:
     def suits(self, format: WeightFormat, tokens: int) -> bool:
         """The rows must fit a program's registers. A batch reads an expert once for each route, so it must be small."""
         limits, longest = format.matvec_limits, max(self.hidden, self.top_k * next_pow2(self.intermediate) // 2)
-        most = MAX_TOKENS if self.top_k * self.intermediate <= limits.hidden_values else 1
+        is_wide = limits.hidden is not None and self.hidden >= limits.hidden and self.intermediate == BLOCK_SIDE
+        most = MAX_TOKENS if self.top_k * self.intermediate <= limits.hidden_values and not is_wide else 1
         small = self.hidden * self.intermediate <= limits.weights and self.top_k <= (limits.top_k or self.top_k)
         return format.has_matvec and small and longest <= _LONGEST_ROW and size_class(tokens) <= most
 

@@ -8,6 +8,7 @@ import torch
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, OptionalCall, Pointer, Wait, nested
 from tilestep._runtime.target import Target
+from tilestep._runtime.trial import TRY
 from tilestep.formats.matmul.operands import WeightArgs
 from tilestep.moe.matvec.kernel_matvec import moe_matvec_down, moe_matvec_up
 from tilestep.moe.matvec.tiles import MatvecShape, choose_tiles
@@ -15,7 +16,7 @@ from tilestep.moe.operands import Layer, PlannedExperts, optional_vector
 from tilestep.moe.router.kernel_select import choose_experts
 from tilestep.moe.stages import MoePipeline
 
-TRY: Any = {"fold": 1, "up": None, "down": None}
+_FOLDED_EXPERTS, _RESIDENT_PROGRAMS = 256, 5
 
 # These are the fields of `RouteArgs`. The compiler's schedule depends on their order, and this one was timed.
 _RouteArgs = namedtuple(
@@ -51,12 +52,28 @@ def _shape_of(experts: PlannedExperts, top_k: int) -> MatvecShape:
     return MatvecShape(experts.weights.hidden_size, experts.weights.intermediate_size, top_k, experts.bits)
 
 
+def _folds_top_k(layer: Layer, up_rows: int, target: Target) -> bool:
+    """Each program repeats the top-k, so that must be short, and they must all run at once."""
+    select, routes = layer.select, layer.routes
+    if (
+        not TRY["fold"]
+        or select is None
+        or select.args["SPLITS"] > 1
+        or select.args["GROUPS"] > 1
+        or routes.map_size > _FOLDED_EXPERTS
+    ):
+        return False
+    programs = (routes.top_k + 1) * ceil_div(layer.routed.weights.intermediate_size, up_rows)
+    return programs <= _RESIDENT_PROGRAMS * target.cores and bool(routes.tokens == 1)
+
+
 def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
     """One launch multiplies each route by w13 and weights it, and another sums each token's products with w2."""
     x, routes, routed, shared, out = layer.x, layer.routes, layer.routed, layer.shared, layer.out
     target, tokens = pipeline.target, routes.tokens
     tiles, select = choose_tiles(_shape_of(routed, routes.top_k), target), None
-    if layer.select and TRY["fold"] and tokens == 1:  # A row for each warp keeps the token's reductions within one.
+    if layer.select and _folds_top_k(layer, tiles.up_rows, target):
+        # A row for each warp keeps the token's reductions within one.
         select = nested(choose_experts, {"BLOCK_M": tiles.up_warps}, inherit=layer.select, leave=["job"])
     elif layer.select:
         pipeline.add(layer.select, writes=[routes.ids.pointer])
@@ -101,11 +118,17 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
     up_args, down_args = {**args, "routed": up, "shared": shared_up}, {**args, "routed": down, "shared": shared_down}
     early = Early(weights=shared_up and shared_up.weights)
     pipeline.add(
-        Launch(moe_matvec_up, (programs,), up_args, tiles.up_warps, early=early, registers=TRY["up"], **options)
+        Launch(
+            moe_matvec_up,
+            (programs,),
+            up_args,
+            tiles.up_warps,
+            early=early,
+            registers=TRY["up"] if select else None,
+            **options,
+        )
     )
     grid = (tokens * ceil_div(x.columns, tiles.down_rows),)
     indices, published = (None if select else routes.ids, routes.mask, routes.expert_map), routes.ids if select else ()
     early = Early(weights=(down.weights, shared_down and shared_down.weights), inputs=indices, racing=published)
-    pipeline.add(
-        Launch(moe_matvec_down, grid, down_args, tiles.down_warps, early=early, registers=TRY["down"], **options)
-    )
+    pipeline.add(Launch(moe_matvec_down, grid, down_args, tiles.down_warps, early=early, **options))

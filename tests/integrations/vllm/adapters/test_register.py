@@ -20,7 +20,7 @@ from tilestep._runtime import tuned
 from tilestep.integrations.vllm import UnsupportedVllm, counts, register, symbols
 from tilestep.integrations.vllm.releases import SUPPORTED
 from tilestep.integrations.vllm.report import describe_installation
-from tilestep.integrations.vllm.settings import PARTS, read_settings
+from tilestep.integrations.vllm.settings import PARTS
 
 
 def seams():
@@ -72,13 +72,6 @@ def test_a_wrong_setting_of_the_library_stops_the_start(start, monkeypatch, name
     monkeypatch.setenv(name, "absent.json")
     with pytest.raises(ValueError, match=r"absent\.json"):
         start()
-
-
-def test_all_leaves_out_the_parts_that_are_not_measured_unless_they_are_named(monkeypatch):
-    monkeypatch.setattr("tilestep.integrations.common.policy.UNMEASURED_PARTS", ("head", "step"))
-    for text, left_out in {"all": {"head", "step"}, "1": {"head", "step"}, "all,step": {"head"}}.items():
-        monkeypatch.setenv("TILESTEP_VLLM", text)
-        assert set(PARTS) - set(read_settings().parts) == left_out
 
 
 def test_loading_twice_wraps_once(start):

@@ -39,7 +39,6 @@ NEEDED = [symbol for symbol in symbols.TABLE if symbol.parts]
 
 @pytest.fixture(autouse=True)
 def all_means_every_part(monkeypatch):
-    monkeypatch.setattr(policy, "UNMEASURED_PARTS", ())
 
 
 def last_word(symbol):

@@ -4,6 +4,7 @@ On a GPU they use graphs, and all that the selected tests need start at once. On
 prompts and our operators in PyTorch, and a fixed limit stands in for stock, which is very slow there with drafts.
 """
 
+import os
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import chain, product
@@ -69,11 +70,7 @@ KINDS = {"bf16": "bf16", "fp8": "fp8 by block", "int4": "compressed int4"}
 WHOLE += [Case("qwen3.5", "all", False, *pair) for pair in list(product(KINDS, (True, False)))[1:]]
 RINGS = (False, True) if spellings()["ring_cursors"] else (False,)  # vLLM 0.35 has no ring for drafts.
 WHOLE += [Case("qwen3.5", "all", speculates=speculates, ring=True) for speculates in RINGS]
-# A CPU has no FlashAttention, so there `rope` serves nothing.
-FUSED = [
-    Case("multimodal", "all,quant,router,rope", format=format, speculates=format == "bf16")
-    for format in ("bf16", "fp8")
-]
+WHOLE.append(Case("multimodal", "all", format="fp8", speculates=False))
 ROBBED = WHOLE[: 2 if ON_GPU else 1]
 ALONE = [Case("qwen3.5", part) for part in ("conv", "slots", "moe", "gdn", "layer")]
 if ON_GPU:  # Beside drafts, a GPU's prefill never calls the conv.
@@ -121,6 +118,7 @@ else:
     FIRST = prompts_of(1, 530, 70)
     MIXED, LATER = [FIRST, [[*FIRST[1], 5, 6, 7]]], [prompts_of(70, 9)]
 SEEDS = (0, 1)
+DEEP_GEMM = os.environ.get("VLLM_USE_DEEP_GEMM") != "0"
 # For each list of answers that an engine gives, its prompts and the seed of the weights that it then has.
 STAGES = {
     "answers": (MIXED, 0),
@@ -170,9 +168,12 @@ def served_by(case):
     }
     if case.parts == "conv":  # With `gdn`, no layer calls it.
         return ("causal_conv1d_update",) if case.drafts else ("causal_conv1d_update", "causal_conv1d_fn")
-    if case in FUSED:
-        names["fused"] = ("normed_blocks", "norm_moe_block", "rope_layers", "qk_norm_rope")
-        names["quant"] = ("quant_layers", "fp8_inputs") * (ON_GPU and case.format == "fp8")
+    if ON_GPU and not is_compiled(case):  # A CPU has neither FlashAttention nor graphs.
+        names["router"] = ("normed_blocks", "norm_moe_block") * (case.model != "dense")
+        names["rope"] = ("rope_layers", "qk_norm_rope")
+    if ON_GPU:
+        names["quant"] = ("quant_layers", "fp8_inputs") * (case.format == "fp8" and DEEP_GEMM)
+        names["step"] = ("step_runners", "step_inputs") * (not case.drafts)
     return sum(names.values(), ()) if case.parts.startswith("all") else names[case.parts]
 
 
@@ -254,7 +255,7 @@ def error_of(engines, case, stage):
 
 
 @pytest.mark.parametrize("stage", ["answers", "short prompts", "reloaded"])
-@each(*WHOLE, *ALONE, *FUSED)
+@each(*WHOLE, *ALONE)
 def test_the_plugin_is_as_close_to_transformers_as_stock(engines, case, stage):
     if stage == "reloaded" and not case.reloads:
         pytest.skip("only bf16 is reloaded here, and on a CPU vLLM does not pack its own experts again")
@@ -265,15 +266,9 @@ def test_the_plugin_is_as_close_to_transformers_as_stock(engines, case, stage):
 def test_the_parts_that_were_asked_for_served_every_call(engines, case):
     ours = engines.result(case)
     assert_served(ours, served_by(case))
-    assert not [name for name, count in ours["counts"].items() if count["declined"]], ours["counts"]
-
-
-@each(*FUSED)
-def test_the_fused_parts_served_every_call(engines, case):
-    ours = engines.result(case)
-    assert_served(ours, [name for name in served_by(case) if ON_GPU or "rope" not in name])
-    declined = [name for name, count in ours["counts"].items() if count["declined"]]
-    assert declined == ([] if ON_GPU else ["rope_layers"]), ours["counts"]
+    declined = {name for name, count in ours["counts"].items() if count["declined"]}
+    # Log probabilities need vLLM's own head. `served_by` has said which of the others this engine must serve.
+    assert declined <= {"screened_heads", "screened_logits", "normed_blocks", "rope_layers", "step_runners"}, declined
 
 
 @pytest.mark.skipif(not ON_GPU, reason="vLLM has sleep mode only on a GPU")
@@ -314,6 +309,6 @@ def test_both_engines_used_graphs(engines, case):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="our kernels are compiled only for a GPU")
-@each(*WHOLE, SLEEPER, *FUSED)
+@each(*WHOLE, SLEEPER)
 def test_none_of_our_kernels_is_compiled_while_serving(engines, case):
     assert_none_of_ours_compiled_late(engines.result(case)["log"])

@@ -20,6 +20,7 @@ from tilestep.harness.serving.model import write_tokenizer
 pytestmark = pytest.mark.timeout(1800)
 
 BLOCK = 256  # The tokens of a block of this model's caches, on a CPU.
+MODEL_PARTS = "conv,slots,moe,gdn,layer,draft,quant,router,rope"
 DRAWN = {"temperature": 0.7, "seed": 1}
 # The step before which a request arrives, its prompt's length, its answer's, and its settings.
 SCRIPT = [
@@ -100,7 +101,7 @@ def results(request, tmp_path_factory):
         settings |= {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "TAPE_FAULT": run.fault,
-            "TILESTEP_VLLM": ",".join(filter(None, ("all" if ON_GPU else "gdn", run.parts))),
+            "TILESTEP_VLLM": ",".join(filter(None, (MODEL_PARTS if ON_GPU else "gdn", run.parts))),
             "TILESTEP_VLLM_BACKEND": "triton" if ON_GPU else "torch",
         }
         stages = {"reloaded": {"weights": str(folder / "seed-1"), "requests": AFTER_RELOAD}}

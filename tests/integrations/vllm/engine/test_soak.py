@@ -5,6 +5,7 @@ SOAK_SECONDS changes the five minutes, and SOAK_REQUESTS makes it go on until it
 
 import json
 import os
+from collections import Counter
 from types import SimpleNamespace
 
 import psutil
@@ -38,10 +39,9 @@ OPTIONS = {
     "max-num-seqs": ROWS,
     "max-num-batched-tokens": 384,
     "mamba-ssm-cache-dtype": "float32",
-    "speculative-config": json.dumps(SPECULATION),
 }
-# Too few blocks for all the rows. With a ring, the drafts need none of their own.
-BLOCKS_EACH = {"--no-use-replayssm": 8, "--use-replayssm": 3}
+# Whether each has a ring and drafts, and its blocks for a row, which are too few. A ring's drafts need none.
+SERVERS = {"plain states": (False, True, 8), "a ring": (True, True, 3), "no drafts": (True, False, 2)}
 KERNELS = {"enable_flashinfer_autotune": False, "enable_jit_warmup": False}
 if ON_GPU:
     OPTIONS |= {"gpu-memory-utilization": 0.02, "kv-cache-memory-bytes": 2**28}
@@ -55,14 +55,23 @@ def memory_of(server):
     return {"host": psutil.Process(worker["pid"]).memory_info().rss / 2**20, "device": worker["device_bytes"] / 2**20}
 
 
-@pytest.fixture(scope="module", params=BLOCKS_EACH, ids=["plain states", "a ring"])
+def traffic(server, has_drafts, share, seed):
+    """Without drafts, half of it has few clients and no log probabilities, so that we replay steps and sampling."""
+    kinds = [(ROWS + 2, 1)] if has_drafts else [(ROWS + 2, 1), (3, None)]
+    seconds, requests = SECONDS * share / len(kinds), REQUESTS * share / len(kinds)
+    return sum((run_traffic(server, count, seconds, requests, seed, logprobs) for count, logprobs in kinds), Counter())
+
+
+@pytest.fixture(scope="module", params=SERVERS)
 def soak(request, tmp_path_factory):
-    if request.param == "--use-replayssm" and not spellings()["ring_cursors"]:
+    has_ring, has_drafts, blocks = SERVERS[request.param]
+    if has_ring and has_drafts and not spellings()["ring_cursors"]:
         pytest.skip("this vLLM has no ring for drafts")
     folder = tmp_path_factory.mktemp("soak")
     CONFIGS["qwen3.5"]().to_json_file(folder / "config.json")
     arguments = Model.find(str(folder / "config.json")).server_arguments(folder, 1024)
-    arguments += [request.param, f"--num-gpu-blocks-override={BLOCKS_EACH[request.param] * ROWS}"]
+    arguments += [f"--{'' if has_ring else 'no-'}use-replayssm", f"--num-gpu-blocks-override={blocks * ROWS}"]
+    arguments += [f"--speculative-config={json.dumps(SPECULATION)}"] * has_drafts
     arguments += [f"--{name}={value}" for name, value in OPTIONS.items()] + ([] if ON_GPU else ["--enforce-eager"])
     settings = {"TILESTEP_VLLM": "all", "TILESTEP_VLLM_BACKEND": "triton"}
     if not ON_GPU:
@@ -72,13 +81,15 @@ def soak(request, tmp_path_factory):
         server.wait_until_ready()
         server.call("tilestep_log_compiles")
         # The allocators and vLLM's own kernels settle in the first third. There are more clients than rows.
-        outcomes = run_traffic(server, ROWS + 2, SECONDS / 3, REQUESTS / 3, seed=0)
+        outcomes = traffic(server, has_drafts, 1 / 3, seed=0)
         early = memory_of(server)
-        outcomes += run_traffic(server, ROWS + 2, SECONDS * 2 / 3, REQUESTS * 2 / 3, seed=1)
+        outcomes += traffic(server, has_drafts, 2 / 3, seed=1)
         late, counts = memory_of(server), server.call("tilestep_counts")
         counters = {name: server.counter(name) for name in ("num_preemptions", "prefix_cache_hits", "request_success")}
         log = (folder / "log").read_text()
-    return SimpleNamespace(outcomes=outcomes, early=early, late=late, counts=counts, log=log, **counters)
+    return SimpleNamespace(
+        outcomes=outcomes, early=early, late=late, counts=counts, log=log, drafts=has_drafts, **counters
+    )
 
 
 def test_no_request_fails_unless_it_is_cancelled(soak):
@@ -93,8 +104,12 @@ def test_the_server_preempted_dropped_and_reused(soak):
 
 
 def test_our_parts_served_every_call(soak):
-    assert_served(vars(soak), (*DELTA_RULE, "gdn_speculative", "compute_slot_mappings", *BLOCKS, *LAYERS))
-    assert_served(vars(soak), ["shortlist_logits"])
+    assert_served(vars(soak), (*DELTA_RULE, "compute_slot_mappings", *BLOCKS, *LAYERS))
+    assert_served(vars(soak), ("gdn_speculative", "shortlist_logits") if soak.drafts else ("gdn_decode",))
+    if ON_GPU:
+        assert_served(
+            vars(soak), ("norm_moe_block", "qk_norm_rope", *("step_inputs", "step_samples") * (not soak.drafts))
+        )
 
 
 @pytest.mark.skipif(not ON_GPU, reason="our kernels are compiled only for a GPU")

@@ -19,7 +19,7 @@ LONGEST_PROMPT, LONGEST_ANSWER = 700, 64
 _OPENING = random_tokens(random.Random(0), VOCABULARY, LONGEST_PROMPT)
 
 
-def draw_request(draw):
+def draw_request(draw, logprobs):
     """A body, and the tokens after which to hang up. A third of the prompts are tiny, and a third share an opening."""
     kind, length = draw.randrange(3), draw.randint(1, LONGEST_PROMPT)
     prompt = (
@@ -32,7 +32,8 @@ def draw_request(draw):
         "max_tokens": 4 * LONGEST_ANSWER if cancels else draw.randint(1, LONGEST_ANSWER),
         "temperature": draw.choice((0, 1)),
         "ignore_eos": True,
-        "logprobs": 1,
+        "logprobs": logprobs,
+        "return_token_ids": True,
         "stream": True,
     }
     return body, draw.randint(1, 16) if cancels else None
@@ -53,17 +54,20 @@ def send(server, body, cancel_after):
                 if "error" in (event := json.loads(line.removeprefix(b"data: "))):
                     return str(event["error"])
                 (choice,) = event["choices"]
-                values, reason = choice["logprobs"]["token_logprobs"], choice["finish_reason"]
+                values, reason = (
+                    choice["logprobs"]["token_logprobs"] if body["logprobs"] else (),
+                    choice["finish_reason"],
+                )
                 if not all(map(math.isfinite, values)):
                     return "a log probability is not finite"
-                tokens += len(values)
+                tokens += len(choice["token_ids"])
                 if cancel_after and tokens >= cancel_after and reason is None:
                     return CANCELLED
     whole = (tokens, reason) == (body["max_tokens"], "length")
     return FINISHED if whole else f"{tokens} of {body['max_tokens']} tokens came, and the reason was {reason}"
 
 
-def run_traffic(server, clients, seconds, requests, seed):
+def run_traffic(server, clients, seconds, requests, seed, logprobs=1):
     """How many requests had each outcome. A client sends one after another, and stops at its first failure."""
     end = time.monotonic() + seconds
 
@@ -74,7 +78,7 @@ def run_traffic(server, clients, seconds, requests, seed):
             CANCELLED,
         }:
             try:
-                outcomes[send(server, *draw_request(draw))] += 1
+                outcomes[send(server, *draw_request(draw, logprobs))] += 1
             except (OSError, HTTPException) as error:
                 outcomes[repr(error)] += 1
         return outcomes

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilestep._core.checks import Unsupported
-from tilestep.integrations.common.policy import MAX_REPLAYED_REQUESTS, MAX_REPLAYED_SAMPLES
+from tilestep.integrations.common.policy import MAX_REPLAYED_REQUESTS
 from tilestep.integrations.vllm import sampling, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.step import inputs
@@ -109,7 +109,7 @@ class SteadySteps:
         first = run.first
         run.template = self._templates.setdefault((first.num_reqs, run.graph), first)
         run.template.idx_mapping.copy_(first.idx_mapping)
-        if first.num_reqs <= MAX_REPLAYED_SAMPLES and sampling.is_plain(runner, first.idx_mapping_np):
+        if sampling.is_plain(runner, first.idx_mapping_np):
             run.sampling = sampling.host_choices(runner, first.idx_mapping_np)
 
     def sample(self, runner: Any, stock: Any, hidden: Tensor, batch: Any, grammar: Any) -> Any:

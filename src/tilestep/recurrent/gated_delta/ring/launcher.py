@@ -11,6 +11,7 @@ from tilestep._core.sizes import TensorSpec, exact
 from tilestep._runtime.launch import Early, Fixed, Launch, Vector, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
+from tilestep._runtime.trial import TRY
 from tilestep.recurrent.common.operands import bind_conv, pool_strides
 from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.gpu.operands import Matrix, Pool, bind, bind_batch, bind_pool, bind_sizes
@@ -57,7 +58,7 @@ def _plan_scheduled(call: UpdateCall, target: Target) -> Pipeline:
         settled = call.settled and few and cluster == heads.group
         own = {"PREFETCH": few and target.supports_pdl, "SETTLED": settled, "CLUSTER": cluster}
         early = _settled(args) if settled else Early(racing=_pointers(call.state_indices))
-        registers = None if few and not TRY["decode_cap"] else tiles.registers
+        registers = None if few and not (settled and TRY["decode_cap"]) else tiles.registers
         options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": early, "registers": registers, "cluster": cluster}
         pipeline.variants.append(Launch(delta_ring_decode, grid, args | own, tiles.warps, **options))
     pipeline.add(pipeline.variants[bool(call.plain.batch.num_seqs * (heads.num_k_heads * cluster) <= target.cores)])
@@ -89,9 +90,6 @@ def _plan_with_cursors(call: UpdateCall, target: Target) -> Pipeline:
         pipeline.add(launch, writes=map(pointer, (call.conv_states, call.keys, call.log_decays)))
     pipeline.variants += [*launches[False], *launches[True]]
     return pipeline
-
-
-TRY: Any = {"one": 1, "registers": None, "decode_cap": 0}
 
 
 def _settled(args: dict[str, Any]) -> Early:
