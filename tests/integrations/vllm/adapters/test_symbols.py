@@ -23,7 +23,6 @@ from rich.progress import Progress
 from vllm import envs
 
 import tilestep
-from tilestep.integrations.common import policy
 from tilestep.integrations.common.patches import find
 from tilestep.integrations.common.symbols import functions_of
 from tilestep.integrations.vllm import plugin, register, symbols
@@ -35,10 +34,6 @@ ADAPTERS = [
     path for path in (SOURCE / "integrations" / "vllm").rglob("*.py") if path.stem not in ("symbols", "releases")
 ]
 NEEDED = [symbol for symbol in symbols.TABLE if symbol.parts]
-
-
-@pytest.fixture(autouse=True)
-def all_means_every_part(monkeypatch):
 
 
 def last_word(symbol):
