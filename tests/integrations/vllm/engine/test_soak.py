@@ -41,7 +41,7 @@ OPTIONS = {
     "mamba-ssm-cache-dtype": "float32",
 }
 # Whether each has a ring and drafts, and its blocks for a row, which are too few. A ring's drafts need none.
-SERVERS = {"plain states": (False, True, 8), "a ring": (True, True, 3), "no drafts": (True, False, 2)}
+SERVERS = {"plain states": (False, True, 8), "a ring": (True, True, 3), "no drafts": (True, False, 3)}
 KERNELS = {"enable_flashinfer_autotune": False, "enable_jit_warmup": False}
 if ON_GPU:
     OPTIONS |= {"gpu-memory-utilization": 0.02, "kv-cache-memory-bytes": 2**28}

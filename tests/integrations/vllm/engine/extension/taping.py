@@ -7,16 +7,17 @@ none of the Python between them. TAPE_FAULT=stale leaves the buffers' addresses 
 import os
 
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
+from vllm.model_executor.layers import vocab_parallel_embedding as embeddings
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from tilestep import screened_logits
 from tilestep.integrations.common import head
 from tilestep.integrations.common.graphs import Captured
 from tilestep.integrations.common.patches import rebind
-from tilestep.integrations.vllm import symbols
 from tilestep.integrations.vllm.step import obstacles, replays, steady
 
 
@@ -78,7 +79,8 @@ def top_k_in_pytorch(logits, k, p, **hints):
 if not torch.cuda.is_available():
     GridExecutor.__call__, replays.Capturer = launch_and_tape, Taper
     steady.has_full_graph, obstacles.without_graphs = (lambda graph: True), (lambda runner: None)
-    symbols.EMBEDDING.get()._cpu_skip_gemm_dispatch = True  # The `head` part reads the weight as a GPU holds it.
+    # As on a GPU, vLLM's head reads the weight itself, and no packed copy.
+    embeddings.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(layer, "cpu_linear", F.linear)
     rebind(topk_topp_sampler.apply_top_k_top_p, top_k_in_pytorch)
     if "step" in os.environ["TILESTEP_VLLM"]:  # Our PyTorch code branches on values, which a tape cannot follow.
         head.screened_logits = lambda *arguments, backend: screened_logits(*arguments, backend="triton")
@@ -94,4 +96,3 @@ class Taping:
         """As a trainer may, it writes to the tensor and tells nobody."""
         (head,) = (each for name, each in self.model_runner.model.named_modules() if name.endswith("lm_head"))
         head.weight.data.copy_(head.weight.flip(0))
-        head.cpu_linear = None  # On a CPU, vLLM has a packed copy of its own.
