@@ -22,7 +22,7 @@ from tilestep.integrations.common.summary import layer_entry
 from tilestep.integrations.common.tally import Tally
 from tilestep.integrations.vllm.settings import Settings
 
-_FORECAST_PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft")  # The others depend on the engine as it is built.
+FORECAST_PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft")  # The others depend on the engine as it is built.
 _T = TypeVar("_T")
 _L = TypeVar("_L", bound=Layer)
 
@@ -31,7 +31,7 @@ class Forecast:
     """`counts` has the entries that a worker has after loading. With pipeline stages, it is the sum of theirs."""
 
     def __init__(self, config: Config, card: Card, flags: Flags, settings: Settings) -> None:
-        settings = replace(settings, parts=tuple(part for part in settings.parts if part in _FORECAST_PARTS))
+        settings = replace(settings, parts=tuple(part for part in settings.parts if part in FORECAST_PARTS))
         self.config, self.card, self.flags, self.settings = config, card, flags, settings
         self.mixers = _read(read_mixers, config, lambda why: Mixers(None, True, f"the conv, since {why}"))
         self.experts, self.experts_left_out = _read(

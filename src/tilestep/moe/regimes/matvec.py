@@ -8,7 +8,6 @@ import torch
 from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._runtime.launch import VARIES, Early, Fixed, Launch, OptionalCall, Pointer, Wait, nested
 from tilestep._runtime.target import Target
-from tilestep._runtime.trial import TRY
 from tilestep.formats.matmul.operands import WeightArgs
 from tilestep.moe.matvec.kernel_matvec import moe_matvec_down, moe_matvec_up
 from tilestep.moe.matvec.tiles import MatvecShape, choose_tiles
@@ -16,7 +15,8 @@ from tilestep.moe.operands import Layer, PlannedExperts, optional_vector
 from tilestep.moe.router.kernel_select import choose_experts
 from tilestep.moe.stages import MoePipeline
 
-_FOLDED_EXPERTS, _RESIDENT_PROGRAMS = 256, 5
+_FOLDED_EXPERTS = 256
+_RESIDENT_PROGRAMS, _FOLDED_REGISTERS = 5, 96  # With so many registers, so many programs of four warps share a core.
 
 # These are the fields of `RouteArgs`. The compiler's schedule depends on their order, and this one was timed.
 _RouteArgs = namedtuple(
@@ -55,13 +55,7 @@ def _shape_of(experts: PlannedExperts, top_k: int) -> MatvecShape:
 def _folds_top_k(layer: Layer, up_rows: int, target: Target) -> bool:
     """Each program repeats the top-k, so that must be short, and they must all run at once."""
     select, routes = layer.select, layer.routes
-    if (
-        not TRY["fold"]
-        or select is None
-        or select.args["SPLITS"] > 1
-        or select.args["GROUPS"] > 1
-        or routes.map_size > _FOLDED_EXPERTS
-    ):
+    if select is None or select.args["SPLITS"] > 1 or select.args["GROUPS"] > 1 or routes.map_size > _FOLDED_EXPERTS:
         return False
     programs = (routes.top_k + 1) * ceil_div(layer.routed.weights.intermediate_size, up_rows)
     return programs <= _RESIDENT_PROGRAMS * target.cores and bool(routes.tokens == 1)
@@ -124,7 +118,7 @@ def plan_matvec(pipeline: MoePipeline, layer: Layer) -> None:
             up_args,
             tiles.up_warps,
             early=early,
-            registers=TRY["up"] if select else None,
+            registers=_FOLDED_REGISTERS if select else None,
             **options,
         )
     )

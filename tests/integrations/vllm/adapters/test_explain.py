@@ -19,6 +19,7 @@ from vllm.model_executor.models.registry import _VLLM_MODELS
 
 from tilestep.cli import app
 from tilestep.harness.explain.families import FAMILIES, has_own_kernels
+from tilestep.harness.explain.forecast import FORECAST_PARTS
 from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.models.schemes import FORMATS, quantization_config
 from tilestep.harness.serving.model import Model
@@ -152,7 +153,7 @@ def test_it_equals_what_the_plugin_reports_after_loading(ask_a_worker, tmp_path,
     explained = json.loads(CliRunner().invoke(app, command, env=environment, catch_exceptions=False).stdout)
     counts = ask_a_worker(case.card, {"arguments": [str(tmp_path), *flags], "environment": environment})
     with mock.patch.dict(os.environ, environment):
-        parts = read_settings().parts
+        parts = [part for part in read_settings().parts if part in FORECAST_PARTS]
     assert explained["parts"] == shares_of(counts, parts)
     assert not [note for note in explained["notes"] if "estimate" in note]
     if case.format == "asymmetric int8":

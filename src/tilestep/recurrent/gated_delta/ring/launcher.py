@@ -11,7 +11,6 @@ from tilestep._core.sizes import TensorSpec, exact
 from tilestep._runtime.launch import Early, Fixed, Launch, Vector, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
-from tilestep._runtime.trial import TRY
 from tilestep.recurrent.common.operands import bind_conv, pool_strides
 from tilestep.recurrent.conv.arguments import max_accepted
 from tilestep.recurrent.gated_delta.gpu.operands import Matrix, Pool, bind, bind_batch, bind_pool, bind_sizes
@@ -58,7 +57,7 @@ def _plan_scheduled(call: UpdateCall, target: Target) -> Pipeline:
         settled = call.settled and few and cluster == heads.group
         own = {"PREFETCH": few and target.supports_pdl, "SETTLED": settled, "CLUSTER": cluster}
         early = _settled(args) if settled else Early(racing=_pointers(call.state_indices))
-        registers = None if few and not (settled and TRY["decode_cap"]) else tiles.registers
+        registers = None if few else tiles.registers
         options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": early, "registers": registers, "cluster": cluster}
         pipeline.variants.append(Launch(delta_ring_decode, grid, args | own, tiles.warps, **options))
     pipeline.add(pipeline.variants[bool(call.plain.batch.num_seqs * (heads.num_k_heads * cluster) <= target.cores)])
@@ -84,7 +83,7 @@ def _plan_with_cursors(call: UpdateCall, target: Target) -> Pipeline:
     launches: dict[bool, tuple[Launch, ...]] = {
         few: (_prepare(call, target, args, few), _apply(call, target, args, tiles, few)) for few in (False, True)
     }
-    if TRY["one"] and _suits_one_launch(call, tiles, target):
+    if _suits_one_launch(call, tiles, target):
         launches[True] = (_verify(call, args, tiles),)
     for launch in launches[bool(plain.batch.num_seqs * heads.num_v_heads <= target.cores)]:
         pipeline.add(launch, writes=map(pointer, (call.conv_states, call.keys, call.log_decays)))
@@ -109,7 +108,7 @@ def _fits_registers(call: UpdateCall) -> bool:
 
 def _verify(call: UpdateCall, args: dict[str, Any], tiles: RingTiles) -> Launch:
     heads = call.weights._heads
-    options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": _settled(args), "registers": TRY["registers"]}
+    options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": _settled(args)}
     grid = (call.plain.batch.num_segments * heads.num_k_heads,)
     return Launch(delta_ring_verify, grid, args, tiles.warps, cluster=heads.group, **options)
 
