@@ -8,11 +8,10 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported, check_tensor
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.target import kernel_target
+from tilestep.linear.screen.bounds import rounding_share
 from tilestep.linear.shortlist.head import check_weight
 
 MAX_TOP_K = 64
-# x is rounded to two int8 numbers, of which the second counts in this many parts of the first one's step.
-FINE_STEPS = 254
 _ROWS_AT_ONCE = 8192
 
 
@@ -54,14 +53,6 @@ def check_head(head: Any) -> tuple[int, int]:
     if head.codes.stride() != (hidden, 1) or (rows > 1 and (head.scales.stride(0), head.radii.stride(0)) != (1, 1)):
         raise Unsupported("the head's copy is not contiguous; build the head with ScreenedHead.quantize")
     return rows, hidden
-
-
-def rounding_share(hidden: int) -> float:
-    """By Cauchy and Schwarz, a row's rounding moves its logit by at most |x| times the length of its errors.
-
-    A radius adds this share of the row's length, for the rounding of x and that of a sum in fp32 in any order.
-    """
-    return hidden**0.5 / (127 * (2 * FINE_STEPS - 8)) + (hidden + 8) * 2**-23
 
 
 @torch.no_grad()

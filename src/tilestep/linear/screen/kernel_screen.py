@@ -7,7 +7,7 @@ from tilestep._device.cache import prefetch
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_release, pdl_wait, pdl_wait_then_release
 from tilestep._device.quantize import encode, peak_bits
-from tilestep.linear.screen.head import FINE_STEPS
+from tilestep.linear.screen.bounds import FINE_STEPS
 
 _FINE_STEPS = tl.constexpr(float(FINE_STEPS))
 _RUN = tl.constexpr(16)  # Neighbouring rows that are rescored at once.

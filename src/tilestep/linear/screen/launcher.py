@@ -12,7 +12,7 @@ from tilestep._runtime.launch import Fixed, Launch, Pointer, Wait, own_pointer, 
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
-from tilestep.linear.screen.head import rounding_share
+from tilestep.linear.screen.bounds import rounding_share
 from tilestep.linear.screen.kernel_screen import (
     screen_floor,
     screen_quantize,
