@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# serving_figures.sh FOLDER [RUN]...: take the serving tables of docs/performance.md, on an 80 GB card.
-# With vLLM, the runs are fp8, fp8-no-ring and fp8-drafts, which are the default. With SGLang, they are sglang and
+# serving_figures.sh FOLDER [RUN]...: take the serving tables of docs/performance.md, on a card with 80 GB or more.
+# With vLLM, the runs are fp8 and fp8-drafts, which are the default, and fp8-no-ring. With SGLang, they are sglang and
 # sglang-ring. Each stores its results and its servers' logs in FOLDER. OPTIONS has further options for serve-bench.
 set -euo pipefail
 folder=$1
 shift
-(($#)) || set -- fp8 fp8-no-ring fp8-drafts
+(($#)) || set -- fp8 fp8-drafts
 mkdir -p "$folder"
 
 vllm=(

@@ -110,10 +110,11 @@ def test_it_says_where_vllm_would_not_start(data, tmp_path):
 
 def test_the_gain_is_that_of_the_nearest_run_and_says_what_differs(data):
     flags = ("--use-replayssm", "--spec-method mtp")
-    plain, drafts = (data(f"{QWEN} --format fp8_block -- {each}")["gain"] for each in flags)
+    plain, drafts = (data(f"{QWEN} --format fp8_block --card H200 -- {each}")["gain"] for each in flags)
     assert (plain["engine"], plain["format"], plain["drafts"], plain["differences"]) == ("vLLM", "fp8_block", 0, [])
     assert (drafts["drafts"], drafts["differences"]) == (3, ["no ReplaySSM"])
-    assert data(f"{QWEN} --format int8 --card B200")["gain"]["differences"] == ["another card"]
+    on_cards = [data(f"{QWEN} --format int8 --card {card}")["gain"]["differences"] for card in ("H100", "H200", "B200")]
+    assert on_cards == [[], ["another card"], ["another card"]]
     assert [data(line)["gain"] for line in (f"{QWEN} --tp 2", "olmoe", f"{QWEN} --format nvfp4")] == [None] * 3
     assert data(f"{QWEN} --format fp8_block -- --spec-method ngram")["gain"] is None
 

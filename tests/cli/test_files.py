@@ -106,7 +106,7 @@ def test_text_that_the_terminal_cannot_encode_is_escaped(tmp_path):
     [
         ("tests/stored/bench-version-1.json", Run.read),
         ("tests/stored/tuned-version-1.json", read_entries),
-        ("docs/results/serving/h100-fp8.json", ServingRun.read),
+        ("docs/results/serving/h200-fp8.json", ServingRun.read),
     ],
 )
 def test_numbers_that_another_tool_wrote_in_its_own_way_are_the_same(tmp_path, name, read, spelling):

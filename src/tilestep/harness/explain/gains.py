@@ -73,7 +73,7 @@ def _differences(case: Case, measured: Config, gain: Gain) -> list[str]:
         "other sizes": _sizes(measured) != _sizes(case.config),
         "another depth": layer_count(case.config) != gain.layers,
         f"layers that stay with {case.engine}": any(count["declined"] for count in case.counts.values()),
-        "another card": not (case.card.target and "H100" in case.card.target.name),
+        "another card": not (case.card.target and gain.card.split()[1] in case.card.target.name.split()),
         "several ranks": case.ranks > 1,
         "no CUDA graphs": not case.has_graphs,
         "ReplaySSM" if case.has_replay_ssm else "no ReplaySSM": case.has_replay_ssm != gain.has_replay_ssm,
