@@ -247,7 +247,7 @@ def around_the_layers(target):
     code = {binary.name: binary.asm.get("ptx") or binary.asm["amdgcn"] for binary in reversed(compiled)}
     assert re.search(INT8_MMA[target.vendor], code["screen_score"])
     for name in ("router_norm", "moe_matvec_up"):
-        assert ("cp.async.bulk.prefetch" in code[name]) == target.supports_pdl
+        assert ("griddepcontrol.wait" in code[name]) == target.supports_pdl
     if target.has_ptx:
         assert code["rope_heads"].count("st.global.v4") >= 4
 

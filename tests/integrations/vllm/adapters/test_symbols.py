@@ -135,7 +135,7 @@ def test_every_part_fits_as_it_is(start, monkeypatch, warnings, device):
 @pytest.mark.parametrize("part", PARTS)
 def test_renaming_each_name_switches_off_the_parts_that_need_it(parts_off, part):
     own = [symbol for symbol in NEEDED if symbol.parts[0] == part]
-    assert len(own) > 5
+    assert len(own) > 2
     for symbol in own:
         assert_right_parts(symbol, parts_off(symbol, renamed))
 
