@@ -179,10 +179,7 @@ def test_scales_that_loading_packs_are_not_counted_as_served(modules, dtype, ser
 def test_the_output_gate_gives_a_tensor_in_every_release(modules):
     """`tests/integrations/vllm/engine` reaches this only on a GPU, or with NVIDIA's model."""
     out, gate = torch.randn(2, 3, HIDDEN, dtype=torch.bfloat16)
-    mixer = SimpleNamespace(
-        _project_qkv_gate=lambda *_: (out, gate), attn=lambda query: query, use_fused_output_gate=True
-    )
-    gated = qwen._attend(symbols.OUTPUT_GATE.get(), SimpleNamespace(self_attn=mixer), None, None)
+    gated = qwen._fused_gate(symbols.OUTPUT_GATE.get(), out, gate)
     torch.testing.assert_close(gated, out * gate.sigmoid(), atol=0.02, rtol=0.02)
 
 

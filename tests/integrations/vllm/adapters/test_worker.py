@@ -19,7 +19,7 @@ from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStr
 from vllm.v1.worker.gpu_worker import Worker
 
 from tilestep.integrations.common import counts_socket
-from tilestep.integrations.vllm import counts, obstacles, plugin
+from tilestep.integrations.vllm import counts, obstacles, plugin, reasons
 
 SAVING = {"save_sharded_state": "a folder", "save_tensorized_model": "a config"}
 
@@ -43,7 +43,8 @@ def load(start, engine, monkeypatch, caplog):
         start(parts, backend=BACKEND)
         plugin.start_worker()
         load.worker = object.__new__(Worker)
-        vars(load.worker).update(vllm_config=engine, rank=0, device=None, make=make)
+        runner = SimpleNamespace(get_model=torch.nn.Module, get_draft_model=lambda: None)
+        vars(load.worker).update(vllm_config=engine, rank=0, device=None, make=make, model_runner=runner)
         load.worker.load_model()
         summary = [record for record in caplog.records if " serves" in record.getMessage().partition("\n")[0]][-1]
         return summary.levelno, summary.getMessage().splitlines()
@@ -76,7 +77,11 @@ def test_the_summary_gives_each_parts_share_and_the_reasons_for_the_rest(load, e
         "    1 whole blocks left to vLLM: the model computes the router's logits itself",
         "  gdn: no layer of this model needs it",
         "  layer: no layer of this model needs it",
-        "  draft: no layer of this model needs it",
+        *(f"  {part}: no layer of this model needs it" for part in ("draft", "quant", "router", "rope")),
+        "  head: 0 of 1 heads",
+        f"    1 heads left to vLLM: {reasons.OTHER_RUNNER}",
+        "  step: 0 of 1 model runners",
+        f"    1 model runners left to vLLM: {reasons.OTHER_RUNNER}",
     ]
     assert level == logging.WARNING, "no block is served"
 
