@@ -76,7 +76,7 @@ def _fits(actual: Sequence[int], shape: Shape) -> bool:
 
 def check_int(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     """Require an integer from `low` to `high`, and return it as a plain int."""
-    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+    if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):  # torch 2.7 cannot trace a union of types.
         raise UnsupportedType(f"{name} must be an int, got {type(value).__name__}")
     number: Any = value if isinstance(value, Size) else operator.index(value)
     if not low <= number <= high:

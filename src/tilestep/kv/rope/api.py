@@ -10,7 +10,7 @@ from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.rows import has_fast_rows, packed_like
 from tilestep._runtime.target import BackendError, kernel_target
 from tilestep.kv.rope import torch_backend
-from tilestep.kv.rope.arguments import MAX_HEAD_SIZE, RopeCall, check_rope, check_rope_values
+from tilestep.kv.rope.arguments import MAX_HEAD_SIZE, RopeCall, check_rope, check_rope_values, q_width
 
 
 def qk_norm_rope(
@@ -49,14 +49,14 @@ def _sections(sections: Sequence[int] | None, positions: Tensor) -> tuple[int, i
         if isinstance(positions, Tensor) and positions.dim() == 2:
             raise Unsupported("positions has several rows; pass mrope_section too")
         return 0, 0
-    if not isinstance(sections, list | tuple) or len(sections) != 3:
+    if not isinstance(sections, (list, tuple)) or len(sections) != 3:  # torch 2.7 cannot trace a union of types.
         raise Unsupported(f"mrope_section is {sections!r:.40}; expected three counts, for time, height and width")
-    _, height, width = (check_int("a count of mrope_section", count, 0, MAX_HEAD_SIZE) for count in sections)
+    _, height, width = [check_int("a count of mrope_section", count, 0, MAX_HEAD_SIZE) for count in sections]
     return height, width
 
 
 def _new_rows(call: RopeCall) -> Tensor:
-    return call.qkv.new_empty((call.qkv.size(0), call.q_width))
+    return call.qkv.new_empty((call.qkv.size(0), q_width(call)))
 
 
 def _plan(call: RopeCall) -> Implementation:

@@ -37,10 +37,10 @@ class RopeCall(NamedTuple):
     gate: Any
     backend: str | None
 
-    @property
-    def q_width(self) -> int:
-        """The values of all of a token's query heads."""
-        return (self.qkv.size(1) - self.kv_cache.size(1) * self.kv_cache.size(3)) // 2
+
+def q_width(call: RopeCall) -> int:
+    """The values of all of a token's query heads. As a property, torch 2.7 could not trace it."""
+    return (call.qkv.size(1) - call.kv_cache.size(1) * call.kv_cache.size(3)) // 2
 
 
 def check_rope(call: RopeCall) -> None:

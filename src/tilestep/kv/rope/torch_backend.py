@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilestep.kv.rope.arguments import RopeCall
+from tilestep.kv.rope.arguments import RopeCall, q_width
 
 
 @torch.no_grad()
 def run(call: RopeCall) -> None:
     (blocks, heads, block_size, _), size = call.kv_cache.shape, len(call.q_weight)
-    queries, keys, values = call.qkv.split([2 * call.q_width, heads * size, heads * size], 1)
-    queries, gates = queries.unflatten(1, (call.q_width // size, 2, size)).unbind(2)
+    queries, keys, values = call.qkv.split([2 * q_width(call), heads * size, heads * size], 1)
+    queries, gates = queries.unflatten(1, (q_width(call) // size, 2, size)).unbind(2)
     cos, sin = _angles(call)
 
     def turned(rows: Tensor, weight: Tensor) -> Tensor:
