@@ -1,6 +1,6 @@
-"""Decisions that must wait until vLLM has loaded a layer, since only then does it lay the weights out for a kernel."""
+"""What must wait until vLLM has loaded a layer, since only then does it lay the weights out for a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,3 +18,9 @@ def finish() -> None:
     _waiting.clear()
     for module, decide in waiting:
         decide(module)
+
+
+def loaded_modules(worker: Any) -> Iterator[Any]:
+    """Every module of the worker's model, and then of its drafter's."""
+    for model in filter(None, (worker.model_runner.get_model(), worker.model_runner.get_draft_model())):
+        yield from model.modules()

@@ -17,6 +17,7 @@ from tilestep.integrations.common.rehearsal import rehearsal
 from tilestep.integrations.common.self_check import noise
 from tilestep.integrations.vllm import describe, proving, symbols
 from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.loading import loaded_modules
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.moe.normed.api import norm_moe_block
 from tilestep.moe.normed.tiles import MAX_TOKENS
@@ -54,10 +55,9 @@ def install(settings: Settings, patches: Patches) -> None:
 
 def take_over(worker: Any, settings: Settings) -> None:
     verdicts: dict[str, Unsupported | None] = {}
-    for model in filter(None, (worker.model_runner.get_model(), worker.model_runner.get_draft_model())):
-        for layer in model.modules():
-            if hasattr(getattr(layer, "mlp", None), "experts"):
-                tally.attempt(_LAYERS, partial(_take, worker, settings, layer, verdicts), logging.INFO)
+    for layer in loaded_modules(worker):
+        if hasattr(getattr(layer, "mlp", None), "experts"):
+            tally.attempt(_LAYERS, partial(_take, worker, settings, layer, verdicts), logging.INFO)
 
 
 def _take(worker: Any, settings: Settings, layer: Any, verdicts: dict[str, Unsupported | None]) -> None:

@@ -18,6 +18,7 @@ from tilestep.integrations.vllm import describe, proving, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.contest import DecoderContest
 from tilestep.integrations.vllm.linears import kernel_of, scale_of
+from tilestep.integrations.vllm.loading import loaded_modules
 from tilestep.integrations.vllm.settings import Settings
 
 _LAYERS = "quant_layers"
@@ -29,12 +30,11 @@ def install(settings: Settings, patches: Patches) -> None:
 
 def take_over(worker: Any, settings: Settings) -> None:
     verdicts: dict[str, str | None] = {}
-    for model in filter(None, (worker.model_runner.get_model(), worker.model_runner.get_draft_model())):
-        for layer in model.modules():
-            if isinstance(decoder := getattr(layer, "_tilestep", None), Decoder):
-                matmuls = [list(map(_deep_gemm_of, site.linears)) if site.is_served else [] for site in decoder.sites]
-                if any(map(any, matmuls)):
-                    tally.attempt(_LAYERS, partial(_take, worker, settings, layer, matmuls, verdicts), logging.INFO)
+    for layer in loaded_modules(worker):
+        if isinstance(decoder := getattr(layer, "_tilestep", None), Decoder):
+            matmuls = [list(map(_deep_gemm_of, site.linears)) if site.is_served else [] for site in decoder.sites]
+            if any(map(any, matmuls)):
+                tally.attempt(_LAYERS, partial(_take, worker, settings, layer, matmuls, verdicts), logging.INFO)
 
 
 def _deep_gemm_of(linear: Any) -> Fp8Matmul | None:

@@ -16,6 +16,7 @@ from tilestep.integrations.common.patches import Patches, same_name_subclass
 from tilestep.integrations.common.self_check import noise
 from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.counting import tally
+from tilestep.integrations.vllm.loading import loaded_modules
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.kv.rope.api import qk_norm_rope
 
@@ -28,10 +29,9 @@ def install(settings: Settings, patches: Patches) -> None:
 
 
 def take_over(worker: Any, settings: Settings) -> None:
-    for model in filter(None, (worker.model_runner.get_model(), worker.model_runner.get_draft_model())):
-        for module in model.modules():
-            if symbols.QWEN_ATTENTION.is_class_of(module):
-                tally.attempt(_LAYERS, partial(serve, module, worker.vllm_config, settings), logging.INFO)
+    for module in loaded_modules(worker):
+        if symbols.QWEN_ATTENTION.is_class_of(module):
+            tally.attempt(_LAYERS, partial(serve, module, worker.vllm_config, settings), logging.INFO)
 
 
 def serve(layer: Any, engine: Any, settings: Settings) -> None:
