@@ -1,6 +1,9 @@
+import os
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 
 import pytest
 import typer
@@ -9,6 +12,7 @@ from helpers import ROOT
 from tilestep.cli import app
 
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
+USER_PAGES = {name: page for name, page in PAGES.items() if "contributing" not in name}
 
 
 def blocks(language):
@@ -43,9 +47,30 @@ def test_the_command_has_those_options(line):
     assert context.params
 
 
-@pytest.mark.parametrize("name", PAGES)
+def needs_only_a_cpu(line):
+    """The others need an engine, a GPU, a download, or a file that such a command writes."""
+    return re.match(r"tilestep (check|bench|explain)\b", line) and "--layer" not in line
+
+
+@pytest.mark.slow
+def test_the_commands_that_need_only_a_cpu_run_as_written(tmp_path):
+    lines = [line for name, code in blocks("sh") if name in USER_PAGES for line in code.splitlines()]
+    commands = dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines if needs_only_a_cpu(line))
+    assert commands
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    for command in commands:  # In order, since one reads the file of another.
+        done = subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, env=environment, capture_output=True)
+        assert done.returncode == 0, f"{shlex.join(command)}: {done.stderr.decode()}"
+
+
+def test_the_manual_is_short():
+    lengths = {name: len(page.read_text().splitlines()) for name, page in USER_PAGES.items()}
+    assert sum(lengths.values()) <= 1500 and max(lengths.values()) <= 300, lengths
+
+
+@pytest.mark.parametrize("name", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(name):
-    page = PAGES[name]
+    page = ROOT / name
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"

@@ -1,4 +1,4 @@
-"""Race the tiles of `norm_moe_block`, `screened_logits`, `qk_norm_rope` and `fp8_inputs` on a GPU, beside their peers.
+"""Race the tiles of `norm_moe_block`, `screened_logits`, `qk_norm_rope`, `decode_attention` and `fp8_inputs` on a GPU.
 
 The block is timed between a delta-rule layer's projections, since their launches overlap its own. Variants
 are checked first, on every core. `--save` writes each winner's tiles to a table for TILESTEP_TUNED.
@@ -33,6 +33,7 @@ from tilestep.harness.families.linear.fp8_cases import Fp8InputsCase
 from tilestep.harness.families.linear.tables import around_delta_rule, screened_heads
 from tilestep.harness.measure.timing import time_calls
 
+QWEN_QUERY_HEADS = 16
 LAYERS = 16 if DEVICE.type == "cuda" else 2  # Their weights are many times the L2 cache.
 
 
@@ -58,6 +59,17 @@ def rotations() -> Iterator[Variant]:
         large = [*grid(block_m=(4, 8), heads=(1, 3, 9), warps=(4,)), *grid(block_m=(1, 2), heads=(3, 9), warps=(1,))]
         for tiles in [{}, *(large if case.tokens > 256 else grid(block_m=(4,), warps=(4,)))]:
             yield Variant(case, "kv.rope.launcher", tiles)
+
+
+def attentions() -> Iterator[Variant]:
+    passes = [*grid(stages=(2,)), *grid(warps=(8,)), *grid(block_n=(32,), programs=(2,), stages=(3,), warps=(2, 4))]
+    merges = [
+        *grid(parts=(8, 64), columns=(32,), merge_warps=(1,)),
+        *grid(parts=(4, 8), columns=(256,), merge_warps=(2,)),
+    ]
+    for case in FAMILIES["attention"].benchmarks(True, False):
+        for tiles in [{}, *(passes + merges if case.q_heads == QWEN_QUERY_HEADS else ())]:
+            yield Variant(case, "kv.attention.launcher", tiles)
 
 
 def inputs() -> Iterator[Variant]:
@@ -130,7 +142,9 @@ def main() -> None:
     parser.add_argument("--save", type=Path, metavar="FILE")
     options, table = parser.parse_args(), {}
     listed = [
-        each for each in chain(blocks(), rotations(), inputs(), heads()) if re.search(options.match, each.case.label)
+        each
+        for each in chain(blocks(), rotations(), attentions(), inputs(), heads())
+        if re.search(options.match, each.case.label)
     ]
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
         faults = list(pool.map(check, listed))

@@ -7,6 +7,7 @@ from tilestep._runtime.target import BackendError
 from tilestep._runtime.tuned import load_tuned
 from tilestep._warmup import warmup
 from tilestep.kv.api import compute_slot_mapping
+from tilestep.kv.attention.api import decode_attention
 from tilestep.kv.block_tables import BlockTables
 from tilestep.kv.rope.api import qk_norm_rope
 from tilestep.linear.api import add_rms_norm, norm_linear
@@ -57,6 +58,7 @@ __all__ = [
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "compute_slot_mapping",
+    "decode_attention",
     "dispatch_gmm_combine_decode",
     "fused_moe",
     "gated_delta_commit",

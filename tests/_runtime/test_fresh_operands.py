@@ -17,6 +17,7 @@ from tilestep import CommMethod
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.plans import Bundle, forget_plans
 from tilestep._runtime.target import kernel_target
+from tilestep.harness.families.attention.cases import AttentionCase
 from tilestep.harness.families.block.cases import BlockCase, RouteCase, Routing
 from tilestep.harness.families.block.normed_cases import NormedCase
 from tilestep.harness.families.conv import cases as conv
@@ -65,6 +66,7 @@ CASES = [
     HeadCase("shortlist_logits", 3, 256, 1000),
     ScreenCase("screened_logits", 3, 256, 1000, 2, torch.float32),
     NormedCase("norm_moe_block", 1, 256, 128, 4, 2, **_LAYER),
+    AttentionCase("decode_attention", (70, 9), 4, 2, 64, 32, (2,)),
     RopeCase("qk_norm_rope", 3, 2, 1, 64, 8, (3, 3, 2)),
     conv.PrefillCase("causal_conv1d_fn", [40, 3], 64),
     conv.UpdateCase("causal_conv1d_update, 1 token", [1], 64),

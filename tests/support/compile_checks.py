@@ -44,6 +44,7 @@ from tilestep.formats import FORMATS, format_of
 from tilestep.harness.cases import Random
 from tilestep.harness.explain.cards import CARDS
 from tilestep.harness.families import CHECKS, FAMILIES
+from tilestep.harness.families.attention.tables import decoding
 from tilestep.harness.families.block.cases import BlockCase, RouteCase
 from tilestep.harness.families.block.tables import normed_blocks
 from tilestep.harness.families.conv.cases import PrefillCase, UpdateCase
@@ -238,14 +239,16 @@ def speculation(target):
 
 
 def around_the_layers(target):
-    """The screened head, the block with its norm and the rotation, at Qwen3.5's sizes."""
+    """The screened head, the block with its norm, the rotation and the attention, at Qwen3.5's sizes."""
     with watch_compiles() as compiled:
         run(ScreenCase("", 1, 2048, 4096, 20))
         run(replace(FAMILIES["rope"].benchmarks(True, False)[0], block_size=16))
+        run(decoding(FAMILIES["attention"].checks[0], [200], drafts=3))
         for tokens in (1, 4):
             run(replace(normed_blocks()[0], experts=16, tokens=tokens))
     code = {binary.name: binary.asm.get("ptx") or binary.asm["amdgcn"] for binary in reversed(compiled)}
     assert re.search(INT8_MMA[target.vendor], code["screen_score"])
+    assert re.search("mma|mfma", code["attention_parts"])
     for name in ("router_norm", "moe_matvec_up"):
         assert ("griddepcontrol.wait" in code[name]) == target.supports_pdl
     if target.has_ptx:

@@ -1,8 +1,10 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
+import math
 import operator
 import os
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -82,6 +84,13 @@ def check_int(name: str, value: Any, low: int, high: int = INT32_MAX) -> int:
     if not low <= number <= high:
         raise Unsupported(f"{name} is {number}; expected {low} to {high}")
     return number
+
+
+def check_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise UnsupportedType(f"{name} must be a number, got {type(value).__name__}")
+    if not 0 < float(value) < math.inf:
+        raise Unsupported(f"{name} is {value}; expected a finite number above 0")
 
 
 def check_flag(name: str, value: Any) -> bool:

@@ -127,6 +127,13 @@ def kernel_target(backend: object, device: torch.device) -> Target | None:
     )
 
 
+def gpu_target(operator: str, backend: object, device: torch.device) -> Target | None:
+    """`kernel_target`, for an operator that has no kernels for Ascend."""
+    if (target := kernel_target(backend, device)) is not None and target.ascend:
+        raise BackendError(f'backend "ascend" does not serve {operator}; pass backend="torch"')
+    return target
+
+
 def _import_triton(backend: str, oldest: tuple[int, int]) -> ModuleType:
     wanted = ".".join(map(str, oldest))
     package = f"triton-ascend {wanted} or later"

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported, UnsupportedType
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.rows import has_fast_rows, packed_like
-from tilestep._runtime.target import BackendError, kernel_target
+from tilestep._runtime.target import gpu_target
 from tilestep.linear import torch_backend
 from tilestep.linear.arguments import OUTPUTS, LinearCall, check_linear, listed_projections
 from tilestep.linear.projection import Projection, Projections
@@ -97,10 +97,8 @@ def _new_output(index: int, call: LinearCall) -> Any:
 
 
 def _plan(call: LinearCall) -> Implementation:
-    if (target := kernel_target(call.backend, call.x.device)) is None:
+    if (target := gpu_target("norm_linear or add_rms_norm", call.backend, call.x.device)) is None:
         return torch_backend.norm_linear
-    if target.ascend:
-        raise BackendError('backend "ascend" does not serve norm_linear or add_rms_norm; pass backend="torch"')
     if not all(getattr(call, name) is None or has_fast_rows(getattr(call, name)) for name in _ROWS):
         return _run_packed
     from tilestep.linear.gpu.launcher import plan

@@ -1,7 +1,5 @@
 """The arguments of `norm_linear` and `add_rms_norm`, and what makes them valid."""
 
-import math
-from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +12,7 @@ from tilestep._core.checks import (
     check_flag,
     check_int,
     check_optional,
+    check_positive,
     check_tensor,
     dtype_name,
 )
@@ -98,10 +97,7 @@ def check_inputs(call: LinearCall) -> int:
     check_optional("norm_weight", call.norm_weight, FLOATS, (hidden,), device=x.device)
     check_flag("gemma", call.gemma)
     check_flag("static_weights", call.static_weights)
-    if isinstance(call.eps, bool) or not isinstance(call.eps, Real):
-        raise UnsupportedType(f"eps must be a number, got {type(call.eps).__name__}")
-    if not 0 < call.eps < math.inf:
-        raise Unsupported(f"eps is {call.eps}; expected a finite number above 0")
+    check_positive("eps", call.eps)
     return hidden
 
 

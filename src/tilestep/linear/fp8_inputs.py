@@ -14,7 +14,7 @@ from tilestep._runtime.launch import Fixed, Wait, pointer, stride_of
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.pipeline import Pipeline
 from tilestep._runtime.rows import has_fast_rows, packed_like
-from tilestep._runtime.target import BackendError, Target, kernel_target
+from tilestep._runtime.target import Target, gpu_target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.formats.inputs import E4M3, InputFormat
 from tilestep.linear import torch_backend
@@ -95,10 +95,8 @@ def _run_in_torch(call: Any) -> None:
 
 def _plan(call: Any) -> Implementation:
     hidden = check_inputs(call)
-    if (target := kernel_target(call.backend, call.x.device)) is None:
+    if (target := gpu_target("fp8_inputs", call.backend, call.x.device)) is None:
         return _run_in_torch
-    if target.ascend:
-        raise BackendError('backend "ascend" does not serve fp8_inputs; pass backend="torch"')
     if not all(has_fast_rows(rows) for name in _ROWS if (rows := getattr(call, name)) is not None):
         raise Unsupported("our FP8 inputs need contiguous rows")
     return _plan_launch(call, hidden, target)

@@ -45,19 +45,27 @@ def plan_moe(call: MoeCall, target: Target) -> MoePipeline:
 
 def plan_block(call: BlockCall, target: Target) -> MoePipeline:
     pipeline = new_pipeline(target, call.x.device, call.static_weights)
-    plan_block_from(pipeline, call, Rows.of(call.x), None)
+    plan_block_from(pipeline, call, Rows.of(call.x))
     return pipeline
 
 
-def plan_block_from(pipeline: MoePipeline, call: BlockCall, x: Rows, logits: Logits | None) -> None:
-    """Add the block's launches for the tokens `x`. An earlier launch may have made those, and their `logits`."""
+def plan_block_from(
+    pipeline: MoePipeline,
+    call: BlockCall,
+    x: Rows,
+    logits: Logits | None = None,
+    quantized: Rows | None = None,
+    shared_weight: Strided | None = None,
+) -> None:
+    """Add the block's launches for the tokens `x`. An earlier launch may have made those, and any of the last three."""
     target = pipeline.target
     tokens, top_k, padding = call.x.shape[0], call.router.top_k, Strided.optional(call.padding_mask)
     ids, weights = (pipeline.scratch(dtype, tokens * top_k) for dtype in (torch.int32, torch.float32))
     layer = _layer_of(call, Strided(ids, (top_k, 1)), Strided(weights, (top_k, 1)), top_k, target)
     logits = logits or add_logits(pipeline, x, tokens, call.router)
     select = select_launch(pipeline, logits, ids, weights, padding or layer.routes.mask, routed_if=not padding)
-    layer = layer._replace(x=x, select=select, shared_gate=call.shared_gate)
+    gate = None if shared_weight else call.shared_gate
+    layer = layer._replace(x=x, select=select, shared_gate=gate, quantized=quantized, shared_weight=shared_weight)
     choose_regime(layer, target)(pipeline, layer)
 
 

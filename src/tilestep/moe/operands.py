@@ -223,6 +223,7 @@ class Layer(NamedTuple):
     # multiply the shared expert's result by sigmoid(x . shared_gate).
     select: Launch | None = None
     shared_gate: Tensor | None = None
+    quantized: Rows | None = None  # x as the routed experts take it, if the launch that made x has stored that too.
 
     def with_gate_scratch(self, pipeline: Pipeline) -> "Layer":
         """Return the layer with room for its gate's results as `shared_weight`, if it has a gate."""

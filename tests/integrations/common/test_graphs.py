@@ -42,3 +42,21 @@ def test_a_capture_runs_nothing_and_a_refused_one_leaves_the_card_usable(gpu):
     second.replay()
     first.replay()
     assert first.result.tolist() == [22, 22]
+
+
+@pytest.mark.gpu
+def test_another_graph_can_run_in_the_middle_of_a_capture(gpu):
+    count = torch.zeros(1, device=gpu.device)
+    doubling, capturer = Capturer(gpu.device).capture(lambda: count.mul_(2)), Capturer(gpu.device)
+
+    def around():
+        count.add_(1)
+        capturer.insert(doubling.replay)
+        count.add_(3)
+        capturer.insert(doubling.replay)
+
+    graph = capturer.capture(around)
+    assert count.item() == 0
+    graph.replay()
+    graph.replay()
+    assert count.item() == 50

@@ -20,7 +20,7 @@ _CATEGORIES = {
     "norms": r"norm|rsqrt",
     "quantising": r"quant|scale_1x128|linear_inputs",
     # Libraries put these in other names too.
-    "dense matmuls": r"linear_mat|gemm|gemv|nvjet|cutlass|cublas|splitk|scaled_mm",
+    "dense matmuls": r"linear_mat|linear_few|screen_|shortlist_|gemm|gemv|nvjet|cutlass|cublas|splitk|scaled_mm",
     "other": r"",
 }
 

@@ -1,5 +1,6 @@
 """Capturing a piece of an engine's own Python in a CUDA graph, while the engine serves."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,25 +25,45 @@ class Capturer:
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._pieces: list[Callable[[], object]] = []
+        self._open: Any = None
 
     def capture(self, function: Callable[[], Any]) -> Captured:
         """Run `function` on the host, and nothing on the card. Raises Unsupported if a graph cannot stand for it.
 
         Unlike `torch.cuda.graph`, this neither waits for the card nor empties the allocator's cache.
         """
-        graph = torch.cuda.CUDAGraph()
+        pieces = self._pieces = []
         try:
-            with torch.cuda.stream(self._stream):
-                # The engine's other threads go on waiting for earlier steps' results.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            with torch.cuda.stream(self._stream), NoTransfers():
+                self._begin_graph()
                 try:
-                    with NoTransfers():
-                        result = function()
+                    result = function()
                 finally:
-                    graph.capture_end()
+                    self._end_graph()
         except RuntimeError as error:
             raise Unsupported(f"the capture failed ({str(error).partition(chr(10))[0]})") from error
-        return Captured(graph.replay, result)
+        return Captured(lambda: [piece() for piece in pieces], result)
+
+    def insert(self, call: Callable[[], object]) -> None:
+        """While capturing, have each replay make this call here. It may launch another graph, which a graph cannot."""
+        self._end_graph()
+        self._pieces.append(call)
+        self._begin_graph()
+
+    def _begin_graph(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        # The engine's other threads go on waiting for earlier steps' results.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        self._open = graph
+
+    def _end_graph(self) -> None:
+        graph, self._open = self._open, None
+        if graph is not None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                graph.capture_end()
+            self._pieces.append(graph.replay)
 
 
 class NoTransfers(TorchFunctionMode):

@@ -117,5 +117,14 @@ class RopeLayer(Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AttentionLayer(Layer):
+    """Causal attention over a paged cache, in decode and verify steps."""
+
+    head_size: int
+    group: int  # The query heads that share a key head.
+    step_tokens: int  # A request's next token and its drafts.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fp8InputsLayer(Layer):
     """The quantising before the engine's own FP8 projections, in a decoder layer that we serve."""

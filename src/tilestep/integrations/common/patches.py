@@ -37,7 +37,7 @@ def rebind(original: object, replacement: object) -> None:
 class Patches(ExitStack):
     """What one part has changed in its engine. `close` puts the engine's own code back."""
 
-    def set(self, owner: type, name: str, value: object) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:

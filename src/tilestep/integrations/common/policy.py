@@ -13,6 +13,7 @@ from tilestep.formats.int4 import Int4
 from tilestep.formats.schemes import Scheme
 from tilestep.integrations.common.checkpoint_rules import first_objection
 from tilestep.integrations.common.layers import (
+    AttentionLayer,
     BlockLayer,
     ConvLayer,
     CopiedLayer,
@@ -28,6 +29,7 @@ from tilestep.integrations.common.layers import (
     RopeLayer,
 )
 from tilestep.integrations.common.timings import Timings
+from tilestep.kv.attention.arguments import MAX_HEAD_SIZE, MAX_QUERIES
 from tilestep.linear.shortlist.head import check_hidden_size
 from tilestep.moe.parallel.layer import MAX_CAPACITY
 from tilestep.moe.router.router import MAX_TOP_K
@@ -38,6 +40,9 @@ MAX_SCREENED_TOKENS = 32  # A larger batch would read our copy of the head twice
 MAX_SCREENED_LOGITS = 128  # Tokens times top-k. Many more rows take longer to rescore than the copy saves.
 _LARGE_HEAD = 2**27  # In weights. A smaller head would save little more than our further launches cost.
 MAX_REPLAYED_REQUESTS = 8  # Each batch size has graphs of its own, and a larger step hides the host's time.
+# Our attention is measured as faster for heads of this size, with so many queries to a key head and so many requests.
+_ATTENDED_HEAD, _ATTENDED_QUERIES, _ATTENDED_REQUESTS = 256, 32, 256
+_ATTENDED_BLOCK = 256  # A tile ends with its block, so smaller blocks could leave many tiles nearly empty.
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
 MAX_COPIED_TOKENS = 16  # Our 4-bit projections have their long steps only up to here.
 # With fewer value heads, a step with more tokens of prompts leaves cores idle, and the engine's delta rule is faster.
@@ -120,6 +125,11 @@ class Policy:
             return f"with so few heads, {self.engine}'s delta rule is faster for over {MAX_FEW_HEADS_PROMPT} tokens"
         return None
 
+    @staticmethod
+    def attends(requests: int, block_size: int) -> bool:
+        """Whether a decode step of a layer that we keep takes our attention."""
+        return requests <= _ATTENDED_REQUESTS and block_size >= _ATTENDED_BLOCK
+
     def refusal(self, layer: Layer, tokens: int = 1) -> str | None:
         """Why the engine must run a step of `tokens` through this layer itself. None means that we serve it."""
         try:
@@ -156,6 +166,8 @@ class Policy:
             case RopeLayer():
                 _keep_promise(self.batch_invariant, "our rotation rounds differently in other batch sizes")
                 self._require_gain("rotation", self._is_hopper)
+            case AttentionLayer():
+                self._check_attention(layer)
             case ConvLayer():
                 _keep_promise(self.batch_invariant, "our conv may round differently in other batches")
             case ExchangeLayer() if layer.graph_tokens > MAX_CAPACITY:
@@ -253,6 +265,15 @@ class Policy:
         self._require_gain(
             "head", self._is_hopper and layer.is_hybrid and layer.hidden_size * layer.vocabulary >= _LARGE_HEAD
         )
+
+    def _check_attention(self, layer: AttentionLayer) -> None:
+        check_int("the head size", layer.head_size, 1, MAX_HEAD_SIZE)
+        check_int(
+            "a step's tokens times the query heads to a key head", layer.step_tokens * layer.group, 1, MAX_QUERIES
+        )
+        _keep_promise(self.batch_invariant, "our attention rounds differently in other batches")
+        is_measured = layer.head_size == _ATTENDED_HEAD and layer.step_tokens * layer.group <= _ATTENDED_QUERIES
+        self._require_gain("attention", self._is_hopper and is_measured)
 
     @property
     def _is_hopper(self) -> bool:

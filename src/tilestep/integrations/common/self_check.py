@@ -98,3 +98,18 @@ def _difference(got: Tensor, want: Tensor) -> Tensor:
         return (got != want).double().mean()
     distance, size = (got.double() - want.double()).norm(dim=-1), want.double().norm(dim=-1)
     return (distance / size).masked_fill(distance == 0, 0).max()
+
+
+class Verdicts:
+    """Proves one layer of each kind, if the self-check is on, and gives the others its verdict."""
+
+    def __init__(self, checks: bool) -> None:
+        self._checks = checks
+        self._refusals: dict[Hashable, str | None] = {}
+
+    def require(self, kind: Hashable, objection: Callable[[], str | None]) -> None:
+        """Raise Unsupported if `objection` gave a reason for the first layer of this kind."""
+        if self._checks and kind not in self._refusals:
+            self._refusals[kind] = objection()
+        if refusal := self._refusals.get(kind):
+            raise Unsupported(refusal)

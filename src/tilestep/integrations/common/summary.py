@@ -21,10 +21,11 @@ _ENTRIES = {
     "quant": {"quant_layers": "layers"},
     "router": {"normed_blocks": "layers"},
     "rope": {"rope_layers": "layers"},
+    "attention": {"attention_layers": "layers"},
     "head": {"screened_heads": "heads"},
     "step": {"step_runners": "model runners"},
 }
-_EXTRAS = ("quant", "router", "rope", "head", "step")  # Many ordinary engines leave these to vLLM.
+_EXTRAS = ("quant", "router", "rope", "attention", "head", "step")  # Many ordinary engines leave these to vLLM.
 _NONE: Mapping[str, Any] = {"served": 0, "reasons": {}}
 
 

@@ -1,4 +1,4 @@
-"""The `router` part: in a small step, a layer's second norm and its MoE block are one `norm_moe_block`.
+"""The `router` part: a layer's second norm and its MoE block are one `norm_moe_block`.
 
 It takes the decoder layers that the `layer` part serves, and whose whole block the `moe` part does.
 """
@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.layers import NormedBlockLayer
 from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.common.rehearsal import rehearsal
-from tilestep.integrations.common.self_check import noise
+from tilestep.integrations.common.self_check import Verdicts, noise
 from tilestep.integrations.vllm import describe, proving, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.loading import loaded_modules
@@ -35,7 +34,7 @@ class NormedBlock:
 
     def __call__(self, layer: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor] | None:
         """The block's result and the new residual, or None if the two must run apart."""
-        if torch.compiler.is_compiling() or len(x) > MAX_TOKENS:
+        if torch.compiler.is_compiling():
             return None
         return tally.attempt(_CALLS, lambda: self.operator(layer)(x, residual, padding_mask=self._padding_mask(len(x))))
 
@@ -54,13 +53,13 @@ def install(settings: Settings, patches: Patches) -> None:
 
 
 def take_over(worker: Any, settings: Settings) -> None:
-    verdicts: dict[str, Unsupported | None] = {}
+    verdicts = Verdicts(settings.self_check)
     for layer in loaded_modules(worker):
         if hasattr(getattr(layer, "mlp", None), "experts"):
             tally.attempt(_LAYERS, partial(_take, worker, settings, layer, verdicts), logging.INFO)
 
 
-def _take(worker: Any, settings: Settings, layer: Any, verdicts: dict[str, Unsupported | None]) -> None:
+def _take(worker: Any, settings: Settings, layer: Any, verdicts: Verdicts) -> None:
     obstacle = _obstacle(layer)
     describe.policy("router", settings, None if obstacle else worker.device).require(
         NormedBlockLayer(obstacle=obstacle)
@@ -68,12 +67,10 @@ def _take(worker: Any, settings: Settings, layer: Any, verdicts: dict[str, Unsup
     block, like = NormedBlock(), layer.post_attention_layernorm.weight[None]
     with symbols.SET_CONFIG.get()(worker.vllm_config), torch.inference_mode(), rehearsal():
         operands = block.operator(layer).keywords
-        plan_size_classes(block.operator(layer), MAX_TOKENS, x=like, residual=like, padding_mask=like[:, 0] > 0)
+        most = worker.vllm_config.scheduler_config.max_num_batched_tokens
+        plan_size_classes(block.operator(layer), most, x=like, residual=like, padding_mask=like[:, 0] > 0)
         kind = " ".join(each.format for each in (operands["weights"], operands["shared"]) if each)
-        if settings.self_check and kind not in verdicts:
-            verdicts[kind] = _objection(layer, block)
-    if refusal := verdicts.get(kind):
-        raise refusal
+        verdicts.require(kind, partial(_objection, layer, block))
     layer._tilestep.mlp_with_norm = block
 
 
@@ -82,16 +79,16 @@ def _obstacle(layer: Any) -> str | None:
         return "the layer is not Qwen3.5's, or torch.compile traces it"
     block = getattr(layer.mlp.experts, "_tilestep", None)
     if not getattr(layer, "_tilestep", None) or block is None or block.limit:
-        return "the layer and moe parts do not serve all of its small steps"
+        return "the layer and moe parts do not serve all of its steps"
     if layer.mlp.experts.moe_config.moe_parallel_config.ep_size > 1 or layer.mlp.tp_size > 1:
         return "the layer is split over several ranks"
     return "its shared expert is outside its block" if layer.mlp.replicate_shared_expert else None
 
 
-def _objection(layer: Any, block: NormedBlock) -> Unsupported | None:
+def _objection(layer: Any, block: NormedBlock) -> str | None:
     """Compare it with the norm and the block apart, which have been proved. A near tie may change a token's experts."""
     decoder, like = layer._tilestep, layer.post_attention_layernorm.weight
-    for tokens in (1, 3, MAX_TOKENS):
+    for tokens in (1, 3, MAX_TOKENS, 4 * MAX_TOKENS):
         errors = []
         for seed in range(5 if tokens == 1 else 2):
             x, residual = noise(2, tokens, len(like), like=like, seed=seed)
@@ -100,8 +97,8 @@ def _objection(layer: Any, block: NormedBlock) -> Unsupported | None:
                 (normed,), total = decoder.sites[-1](x.clone(), residual.clone())
                 theirs = layer.mlp(normed).float()
             if ours is None or not torch.equal(ours[1], total):
-                return Unsupported("the self-check has found a wrong residual, or could not run")
+                return "the self-check has found a wrong residual, or could not run"
             errors.append((ours[0] - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-30))
         if not (error := torch.cat(errors).nan_to_num(1, 1).median()) <= _TOLERANCE:
-            return Unsupported(f"in the self-check, the median token is off by {error:.0%}")
+            return f"in the self-check, the median token is off by {error:.0%}"
     return None

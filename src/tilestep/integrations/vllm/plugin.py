@@ -13,7 +13,19 @@ from tilestep._runtime.tuned import active_table
 from tilestep.integrations.common.counts_socket import publish
 from tilestep.integrations.common.patches import Patches, SymbolMismatch
 from tilestep.integrations.common.summary import summarize
-from tilestep.integrations.vllm import conv, draft, head, loading, normed_block, proving, quant, rope, slots, symbols
+from tilestep.integrations.vllm import (
+    attention,
+    conv,
+    draft,
+    head,
+    loading,
+    normed_block,
+    proving,
+    quant,
+    rope,
+    slots,
+    symbols,
+)
 from tilestep.integrations.vllm.conv_contest import ConvContest, served_convs
 from tilestep.integrations.vllm.counting import counts, logger, tally
 from tilestep.integrations.vllm.gdn import hooks as gdn
@@ -38,6 +50,7 @@ _PARTS = {
     "quant": (quant.install, "the inputs of large FP8 projections"),
     "router": (normed_block.install, "routers with their norms"),
     "rope": (rope.install, "what comes before attention"),
+    "attention": (attention.install, "attention in decode steps"),
     "head": (head.install, "the model's head"),
     "step": (step.install, "steady decode steps"),
 }
@@ -46,6 +59,7 @@ _AFTER_LOADING = {
     "quant": quant.take_over,
     "router": normed_block.take_over,
     "rope": rope.take_over,
+    "attention": attention.take_over,
     "head": head.take_over,
     "step": step.take_over,
 }

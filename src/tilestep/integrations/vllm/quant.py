@@ -13,6 +13,7 @@ from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.decoder import Decoder
 from tilestep.integrations.common.layers import Fp8InputsLayer
 from tilestep.integrations.common.patches import Patches
+from tilestep.integrations.common.self_check import Verdicts
 from tilestep.integrations.common.sites import FP8_CALLS, Fp8Matmul
 from tilestep.integrations.vllm import describe, proving, symbols
 from tilestep.integrations.vllm.counting import tally
@@ -29,7 +30,7 @@ def install(settings: Settings, patches: Patches) -> None:
 
 
 def take_over(worker: Any, settings: Settings) -> None:
-    verdicts: dict[str, str | None] = {}
+    verdicts = Verdicts(settings.self_check)
     for layer in loaded_modules(worker):
         if isinstance(decoder := getattr(layer, "_tilestep", None), Decoder):
             matmuls = [list(map(_deep_gemm_of, site.linears)) if site.is_served else [] for site in decoder.sites]
@@ -51,7 +52,7 @@ def _multiply(kernel: Any, linear: Any, codes: Tensor, scales: Tensor) -> Tensor
     return kernel.apply_block_scaled_mm(codes, linear.weight, scales, scale_of(linear))
 
 
-def _take(worker: Any, settings: Settings, layer: Any, matmuls: list[Any], verdicts: dict[str, str | None]) -> None:
+def _take(worker: Any, settings: Settings, layer: Any, matmuls: list[Any], verdicts: Verdicts) -> None:
     decoder = layer._tilestep
     described = Fp8InputsLayer(obstacle=_obstacle(layer))
     describe.policy("quant", settings, worker.device).require(described)
@@ -59,12 +60,12 @@ def _take(worker: Any, settings: Settings, layer: Any, matmuls: list[Any], verdi
         site.fp8_matmuls = own * any(own)
     contest = DecoderContest(layer)
     contest.name = "the FP8 inputs"
-    if settings.self_check and contest.kind not in verdicts:
-        verdicts[contest.kind] = proving.objection_to_prefill(worker, contest)
-    if refusal := verdicts.get(contest.kind):
+    try:
+        verdicts.require(contest.kind, partial(proving.objection_to_prefill, worker, contest))
+    except Unsupported:
         for site in decoder.sites:
             site.fp8_matmuls = ()
-        raise Unsupported(refusal)
+        raise
     for site in decoder.sites:  # With nothing to fuse ours is no faster, and at 128 tokens it slows the router.
         site.norms_any_batch = False
     decoder.quantises = True

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.layers import RopeLayer
 from tilestep.integrations.common.patches import Patches, same_name_subclass
-from tilestep.integrations.common.self_check import noise
+from tilestep.integrations.common.self_check import Verdicts, noise
 from tilestep.integrations.vllm import describe, symbols
+from tilestep.integrations.vllm.attention import without_plain_cache
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.loading import loaded_modules
 from tilestep.integrations.vllm.settings import Settings
@@ -29,33 +29,27 @@ def install(settings: Settings, patches: Patches) -> None:
 
 
 def take_over(worker: Any, settings: Settings) -> None:
+    verdicts = Verdicts(settings.self_check)
     for module in loaded_modules(worker):
         if symbols.QWEN_ATTENTION.is_class_of(module):
-            tally.attempt(_LAYERS, partial(serve, module, worker.vllm_config, settings), logging.INFO)
+            tally.attempt(_LAYERS, partial(serve, module, worker.vllm_config, settings, verdicts), logging.INFO)
 
 
-def serve(layer: Any, engine: Any, settings: Settings) -> None:
+def serve(layer: Any, engine: Any, settings: Settings, verdicts: Verdicts) -> None:
     obstacle = _obstacle(layer, engine)
     policy = describe.policy("rope", settings, None if obstacle else layer.q_norm.weight.device)
     policy.require(RopeLayer(obstacle=obstacle))
-    if settings.self_check:
-        for tokens in _CHECKED_TOKENS:
-            _prove(layer, policy.backend, tokens)
+    for tokens in _CHECKED_TOKENS:
+        kind = tokens, type(layer.rotary_emb), layer.attn.num_heads, layer.attn.num_kv_heads, layer.attn.head_size
+        verdicts.require(kind, partial(_objection, layer, policy.backend, tokens))
     layer.__class__ = _subclass(layer.__class__, policy.backend)
 
 
 def _obstacle(layer: Any, engine: Any) -> str | None:
-    attention, ranks = layer.attn, engine.parallel_config
     # Only the model that torch.compile does not trace has the second of these.
     if not (layer.use_fused_qk_norm_rope_gate and layer.use_fused_output_gate):
         return "the layer is not Qwen3.5's, or has a rotation of its own"
-    if type(attention.impl).__name__ != symbols.FLASH_ATTENTION:
-        return f"its attention is a {type(attention.impl).__name__}, whose cache we do not write"
-    if attention.kv_cache_dtype != "auto" or attention.kv_sharing_target_layer_name or attention.attn_type != "decoder":
-        return "its cache is quantised, shared or absent"
-    if ranks.decode_context_parallel_size > 1 or ranks.prefill_context_parallel_size > 1:
-        return "with context parallelism, the attention takes the keys themselves"
-    return None
+    return without_plain_cache(layer.attn, engine)
 
 
 def _run(layer: Any, backend: str | None, qkv: Tensor, positions: Tensor, kv_cache: Tensor, slots: Tensor) -> Any:
@@ -85,8 +79,8 @@ def _subclass(stock: Any, backend: str | None) -> type:
 
 
 @torch.inference_mode()
-def _prove(layer: Any, backend: str | None, tokens: int) -> None:
-    """Raise Unsupported unless we give vLLM's queries and gates, and leave a made-up cache as it does."""
+def _objection(layer: Any, backend: str | None, tokens: int) -> str | None:
+    """There is none if we give vLLM's queries and gates, and leave a made-up cache as it does."""
     attention, table = layer.attn, layer.rotary_emb.cos_sin_cache
     heads, size, like = attention.num_kv_heads, attention.head_size, layer.q_norm.weight
     qkv = noise(tokens, 2 * (attention.num_heads + heads) * size, like=like)
@@ -103,4 +97,5 @@ def _prove(layer: Any, backend: str | None, tokens: int) -> None:
     for name, got, want in zip(("queries", "gates", "cached heads"), ours, (q, gate, their_cache), strict=True):
         got, want = (each.reshape(-1, size).float() for each in (got, want))
         if not ((got - want).abs() <= 2 * torch.finfo(like.dtype).eps * want.abs().amax(1, keepdim=True)).all():
-            raise Unsupported(f"in the self-check, our {name} differ from vLLM's")
+            return f"in the self-check, our {name} differ from vLLM's"
+    return None

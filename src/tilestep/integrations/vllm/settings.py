@@ -7,7 +7,7 @@ from tilestep._core.checks import env_flag
 from tilestep.integrations.common.switches import read_switches
 from tilestep.moe.parallel.selector import resolve_mode
 
-PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft", "quant", "router", "rope", "head", "step")
+PARTS = ("conv", "slots", "moe", "gdn", "layer", "draft", "quant", "router", "rope", "attention", "head", "step")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tilestep.integrations.vllm.releases import spellings
 TABLE = SymbolTable(spellings)
 _declare = TABLE.declare
 
-_EVERY = "conv slots moe gdn layer draft quant router rope head step"
+_EVERY = "conv slots moe gdn layer draft quant router rope attention head step"
 QWEN4 = "qwen4"  # This is no part. Its names are checked only in a worker that builds that model.
 _QWEN4 = "vllm.models.qwen4_exp.nvidia"
 _LAYERS = "vllm.model_executor.layers"
@@ -23,7 +23,7 @@ _KERNELS = "vllm.model_executor.kernels.linear"
 
 PLATFORM = _declare("vllm.platforms:current_platform", _EVERY, fields="device_type is_cpu is_cuda is_cuda_alike")
 VARIABLES = _declare("vllm.envs:environment_variables", _EVERY)
-BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer rope head")
+BATCH_INVARIANT = _declare("vllm.envs:VLLM_BATCH_INVARIANT", "conv moe gdn layer rope attention head")
 STRICT_SCHEME = _declare("vllm.envs:VLLM_STRICT_QUANT_SCHEME", "moe layer")
 WORKER_BASE = _declare("vllm.v1.worker.worker_base:WorkerBase", _EVERY, fields="device rank vllm_config")
 WORKER_WRAPPER = _declare("vllm.v1.worker.worker_base:WorkerWrapperBase", _EVERY, methods={"init_device": "(self)"})
@@ -88,9 +88,9 @@ _declare("vllm.v1.worker.workspace:WorkspaceManager", _PROVED, fields="_num_lane
 WORLD_GROUP = _declare("vllm.distributed:get_world_group", _PROVED, "()")
 TP_GROUP = _declare("vllm.distributed:get_tp_group", _PROVED, "()")
 _declare("vllm.distributed:GroupCoordinator", _PROVED, fields="cpu_group world_size")
-_declare("vllm.config:VllmConfig", _PROVED, fields="parallel_config scheduler_config")
+_declare("vllm.config:VllmConfig", f"{_PROVED} router", fields="parallel_config scheduler_config")
 _declare("vllm.config:ParallelConfig", _PROVED, fields="enable_elastic_ep")
-_declare("vllm.config:SchedulerConfig", _PROVED, fields="max_num_batched_tokens max_num_seqs")
+_declare("vllm.config:SchedulerConfig", f"{_PROVED} router", fields="max_num_batched_tokens max_num_seqs")
 _declare("vllm.platforms:current_platform", _PROVED, fields="is_fp8_fnuz")
 CACHE_ROOT = _declare("vllm.envs:VLLM_CACHE_ROOT", _PROVED)
 _declare("vllm.config:CompilationConfig", _PROVED, fields="cudagraph_capture_sizes cudagraph_mode")
@@ -497,7 +497,7 @@ _declare(
 _declare(f"{_GDN}:qwen_gdn_attention_core_fused_norm_packed", "layer", "(mixed_qkvz, ba, core_attn_out, layer_name)")
 QWEN_ATTENTION = _declare(
     f"{_QWEN}:Qwen3NextAttention",
-    "layer rope",
+    "layer rope attention",
     fields="attn attn_output_gate o_proj qkv_proj use_fused_output_gate",
     methods={"_project_qkv_gate": "(self, qkv, positions)"},
     late=True,
@@ -573,30 +573,59 @@ _declare("vllm.config:SpeculativeConfig", "draft", fields="draft_sample_method m
 # which it serves nothing.
 
 _GPU = "vllm.v1.worker.gpu"
-_declare("vllm.v1.worker.gpu_worker:Worker", "quant router rope head step", fields="model_runner", late=True)
-_declare("vllm.platforms:current_platform", "quant router rope head", fields="is_fp8_fnuz")
-_declare(f"{_GPU}.model_runner:GPUModelRunner", "quant router rope", fields="get_draft_model get_model", late=True)
+_declare("vllm.v1.worker.gpu_worker:Worker", "quant router rope attention head step", fields="model_runner", late=True)
+_declare("vllm.platforms:current_platform", "quant router rope attention head", fields="is_fp8_fnuz")
+_declare(
+    f"{_GPU}.model_runner:GPUModelRunner", "quant router rope attention", fields="get_draft_model get_model", late=True
+)
 _declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "router", fields="replicate_shared_expert tp_size", late=True)
 
-# Before attention.
+# Attention, and what comes before it.
 
 # Its module loads only beside its library. Like any class that we do not know, a renamed one is left to vLLM.
 FLASH_ATTENTION = "FlashAttentionImpl"
 _declare(
-    f"{_QWEN}:Qwen3NextAttention", "rope", fields="k_norm q_norm rotary_emb use_fused_qk_norm_rope_gate", late=True
+    f"{_QWEN}:Qwen3NextAttention",
+    "rope attention",
+    fields="k_norm q_norm rotary_emb use_fused_qk_norm_rope_gate",
+    late=True,
 )
 _declare(
     f"{_LAYERS}.attention:Attention",
-    "rope",
+    "rope attention",
     fields="attn_type head_size impl kv_cache kv_cache_dtype kv_sharing_target_layer_name layer_name num_heads "
     "num_kv_heads",
     methods={"forward": "(self, query, key, value, output_shape=None, output_dtype=None)"},
 )
-_declare(f"{_LAYERS}.layernorm:GemmaRMSNorm", "rope", fields="variance_epsilon weight")
+_declare(f"{_LAYERS}.layernorm:GemmaRMSNorm", "rope attention", fields="variance_epsilon weight")
 _declare(f"{_LAYERS}.rotary_embedding:MRotaryEmbedding", "rope", fields="cos_sin_cache mrope_section")
 _declare("vllm.forward_context:ForwardContext", "rope", fields="slot_mapping")
-_declare("vllm.config:VllmConfig", "rope", fields="parallel_config")
-_declare("vllm.config:ParallelConfig", "rope", fields="decode_context_parallel_size prefill_context_parallel_size")
+_declare("vllm.config:VllmConfig", "rope attention", fields="parallel_config")
+_declare(
+    "vllm.config:ParallelConfig", "rope attention", fields="decode_context_parallel_size prefill_context_parallel_size"
+)
+_FLASH = "vllm.v1.attention.backends.flash_attn"
+_declare(
+    f"{_FLASH}:{FLASH_ATTENTION}",
+    "attention",
+    fields="alibi_slopes logits_soft_cap scale sinks sliding_window",
+    methods={
+        "forward": "(self, layer, query, key, value, kv_cache, attn_metadata, output, output_scale=None, "
+        "output_block_scale=None)"
+    },
+    only="cuda",
+    late=True,
+)
+FLASH_METADATA = _declare(
+    f"{_FLASH}:FlashAttentionMetadata",
+    "attention",
+    fields="block_table causal max_query_len max_seq_len mm_prefix_query_range_tensor num_actual_tokens "
+    "query_start_loc rswa_prefix_lens seq_lens slot_mapping",
+    only="cuda",
+    late=True,
+)
+_declare("vllm.config:VllmConfig", "attention", fields="speculative_config uniform_decode_query_len")
+_declare("vllm.config:CUDAGraphMode", "attention", methods={"mixed_mode": "(self)"})
 
 # The model runner and its sampler.
 
@@ -673,7 +702,8 @@ REPLAYABLE_BUILDERS = ("FlashAttentionMetadataBuilder", "GDNAttentionMetadataBui
 _declare(
     f"{_GPU}.model_runner:GPUModelRunner",
     "step",
-    fields=f"{RUNNER_RESETS} attn_groups block_tables input_buffers kv_cache_config max_model_len req_states",
+    fields=f"{RUNNER_RESETS} attn_groups block_tables decode_query_len input_buffers kv_cache_config max_model_len "
+    "req_states speculator",
     methods={
         "prepare_inputs": "(self, scheduler_output, batch_req_state, batch_desc, num_active_loras)",
         "prepare_attn": "(self, input_batch)",
@@ -683,12 +713,17 @@ _declare(
     late=True,
 )
 _HOST_VIEW = "idx_mapping_np num_computed_prefill_tokens_np prefill_len_np req_ids"
-_declare(f"{_GPU}.model_runner:BatchReqState", "step", fields=f"has_prefill num_tokens {_HOST_VIEW}", late=True)
+_declare(
+    f"{_GPU}.model_runner:BatchReqState",
+    "step",
+    fields=f"has_prefill num_draft_tokens_np num_scheduled_tokens num_tokens {_HOST_VIEW}",
+    late=True,
+)
 _declare(
     f"{_GPU}.input_batch:InputBatch",
     "step",
-    fields="cu_num_logits has_structured_output_reqs input_ids num_computed_tokens_np num_reqs_after_padding "
-    f"query_start_loc seq_lens seq_lens_cpu_upper_bound {_HOST_VIEW}",
+    fields="cu_num_logits expanded_idx_mapping has_structured_output_reqs input_ids num_computed_tokens_np "
+    f"num_reqs_after_padding num_tokens query_start_loc seq_lens seq_lens_cpu_upper_bound {_HOST_VIEW}",
     late=True,
 )
 _declare(f"{_GPU}.input_batch:InputBuffers", "step", fields="input_ids positions seq_lens", late=True)
@@ -726,11 +761,27 @@ _declare(
 )
 _declare(f"{_GPU}.sample.output:SamplerOutput", "step", fields="num_rejected num_sampled sampled_token_ids", late=True)
 _declare(f"{_GPU}.cudagraph_utils:BatchExecutionDescriptor", "step", fields="cg_mode", late=True)
-FULL_GRAPH = _declare("vllm.config.compilation:CUDAGraphMode.FULL", "step")
+FULL_GRAPH = _declare("vllm.config.compilation:CUDAGraphMode.FULL", "attention step")
 _declare("vllm.config:CUDAGraphMode", "step", methods={"has_full_cudagraphs": "(self)"})
-_declare("vllm.config:CompilationConfig", "step", fields="cudagraph_mode")
+_declare("vllm.config:CompilationConfig", "attention step", fields="cudagraph_mode")
 _declare("vllm.v1.core.sched.output:SchedulerOutput", "step", fields="has_structured_output_requests")
-_declare("vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata", "step", fields="non_spec_state_indices_tensor")
+GDN_STEP_TENSORS = "non_spec_state_indices_tensor num_accepted_tokens spec_query_start_loc spec_state_indices_tensor"
+_declare("vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata", "step", fields=GDN_STEP_TENSORS)
+GDN_UPLOAD = _declare("vllm.v1.attention.backends.gdn_attn:async_tensor_h2d", "step")
+MTP_DRAFTER = _declare(
+    f"{_GPU}.spec_decode.mtp.speculator:MTPSpeculator",
+    "step",
+    fields="_run_model can_reuse_target_attn_metadata decode_cudagraph_manager draft_logits prefill_cudagraph_manager",
+    methods={
+        "propose": "(self, input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states, "
+        "num_sampled, num_rejected, last_sampled, next_prefill_tokens, temperature, seeds, dp_sync_state=None, "
+        "dummy_run=False, skip_attn_for_dummy_run=False, mm_inputs=None, is_profile=False, "
+        "num_speculative_tokens=None)"
+    },
+    late=True,
+)
+_declare(f"{_GPU}.cudagraph_utils:CudaGraphManager", "step", methods={"run_fullgraph": "(self, desc)"}, late=True)
+_declare("vllm.config:SpeculativeConfig", "attention step", fields="enable_adaptive_verification")
 _declare(f"{_LAYERS}.attention_layer_base:AttentionLayerBase", "step", fields="get_attn_backend")
 _declare("vllm.v1.attention.backend:AttentionBackend", "step", fields="get_builder_cls")
 _declare("vllm.config:VllmConfig", "step", fields="attention_config cache_config kv_transfer_config parallel_config")

@@ -8,7 +8,7 @@ from torch import Tensor
 from tilestep._core.checks import Unsupported, check_int
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.rows import has_fast_rows, packed_like
-from tilestep._runtime.target import BackendError, kernel_target
+from tilestep._runtime.target import gpu_target
 from tilestep.kv.rope import torch_backend
 from tilestep.kv.rope.arguments import MAX_HEAD_SIZE, RopeCall, check_rope, check_rope_values, q_width
 
@@ -60,10 +60,8 @@ def _new_rows(call: RopeCall) -> Tensor:
 
 
 def _plan(call: RopeCall) -> Implementation:
-    if (target := kernel_target(call.backend, call.qkv.device)) is None:
+    if (target := gpu_target("qk_norm_rope", call.backend, call.qkv.device)) is None:
         return torch_backend.run
-    if target.ascend:
-        raise BackendError('backend "ascend" does not serve qk_norm_rope; pass backend="torch"')
     if not has_fast_rows(call.qkv):
         return _run_packed
     from tilestep.kv.rope.launcher import plan  # It imports Triton.

@@ -1,7 +1,5 @@
 """This module holds the arguments of `qk_norm_rope`, and checks them."""
 
-import math
-from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,9 +9,9 @@ from tilestep._core.checks import (
     INDICES,
     MAX_COUNT,
     Unsupported,
-    UnsupportedType,
     check_flag,
     check_int,
+    check_positive,
     check_tensor,
     refuse_values,
 )
@@ -65,15 +63,8 @@ def check_rope(call: RopeCall) -> None:
     check_tensor("positions", call.positions, INDICES, (tokens,), (3, tokens), device=device)
     check_tensor("slots", call.slots, INDICES, ("tokens",), device=device)
     check_int("the number of slots", call.slots.shape[0], 0, tokens)
-    _check_options(call)
-
-
-def _check_options(call: RopeCall) -> None:
     check_flag("gemma", call.gemma)
-    if isinstance(call.eps, bool) or not isinstance(call.eps, Real):
-        raise UnsupportedType(f"eps must be a number, got {type(call.eps).__name__}")
-    if not 0 < call.eps < math.inf:
-        raise Unsupported(f"eps is {call.eps}; expected a finite number above 0")
+    check_positive("eps", call.eps)
 
 
 def check_rope_values(call: RopeCall) -> None:

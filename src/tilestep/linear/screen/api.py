@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tilestep._core.checks import MAX_COUNT, UnsupportedType, check_int, check_optional, check_tensor
+from tilestep._core.checks import UnsupportedType, check_int
 from tilestep._runtime.operator import Implementation, Operator
-from tilestep._runtime.target import BackendError, kernel_target
+from tilestep._runtime.target import gpu_target
 from tilestep.linear.screen import torch_backend
 from tilestep.linear.screen.head import MAX_TOP_K, ScreenedHead, check_head
+from tilestep.linear.shortlist.head import check_tokens
 
 
 class ScreenCall(NamedTuple):
@@ -40,18 +41,14 @@ def screened_logits(
 
 
 def _check(call: ScreenCall) -> None:
-    (rows, hidden), weight = check_head(call), call.weight
+    check_head(call)
     check_int("top_k", call.top_k, 1, MAX_TOP_K)
-    check_tensor("x", call.x, (weight.dtype,), ("tokens", hidden), device=weight.device)
-    tokens = check_int("the number of tokens", call.x.shape[0], 0, MAX_COUNT)
-    check_optional("out", call.out, (weight.dtype,), (tokens, rows), device=weight.device)
+    check_tokens(call)
 
 
 def _plan(call: Any) -> Implementation:
-    if (target := kernel_target(call.backend, call.x.device)) is None:
+    if (target := gpu_target("screened_logits", call.backend, call.x.device)) is None:
         return torch_backend.run
-    if target.ascend:
-        raise BackendError('backend "ascend" does not serve screened_logits; pass backend="torch"')
     from tilestep.linear.screen.launcher import plan  # It imports Triton.
 
     return plan(call, target)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import MAX_COUNT, Unsupported, UnsupportedType, check_int, check_optional, check_tensor
+from tilestep._core.checks import Unsupported, UnsupportedType, check_tensor
 from tilestep._runtime.operator import Implementation, Operator
-from tilestep._runtime.target import BackendError, kernel_target
+from tilestep._runtime.target import gpu_target
 from tilestep.linear.shortlist import torch_backend
-from tilestep.linear.shortlist.head import ShortlistHead, check_weight
+from tilestep.linear.shortlist.head import ShortlistHead, check_tokens, check_weight
 
 
 class ShortlistCall(NamedTuple):
@@ -43,16 +43,12 @@ def _check(call: ShortlistCall) -> None:
     check_tensor("head.scales", call.scales, (torch.float32,), (rows,), device=weight.device)
     if call.codes.stride() != (hidden // 2, 1) or (rows > 1 and call.scales.stride(0) != 1):
         raise Unsupported("head.codes or head.scales is not contiguous; build the head with ShortlistHead.quantize")
-    check_tensor("x", call.x, (weight.dtype,), ("tokens", hidden), device=weight.device)
-    tokens = check_int("the number of tokens", call.x.shape[0], 0, MAX_COUNT)
-    check_optional("out", call.out, (weight.dtype,), (tokens, rows), device=weight.device)
+    check_tokens(call)
 
 
 def _plan(call: Any) -> Implementation:
-    if (target := kernel_target(call.backend, call.x.device)) is None:
+    if (target := gpu_target("shortlist_logits", call.backend, call.x.device)) is None:
         return torch_backend.run
-    if target.ascend:
-        raise BackendError('backend "ascend" does not serve shortlist_logits; pass backend="torch"')
     from tilestep.linear.shortlist.launcher import plan  # It imports Triton.
 
     return plan(call, target)

@@ -1,11 +1,11 @@
 """A head's 4-bit copy, and how far its logits may be from the exact ones."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilestep._core.checks import FLOATS, MAX_COUNT, Unsupported, check_int, check_tensor
+from tilestep._core.checks import FLOATS, MAX_COUNT, Unsupported, check_int, check_optional, check_tensor
 
 MAX_HIDDEN = 16384
 # Rounding a row to steps of s gives its logit an error whose standard deviation is s |x| / sqrt(12). A row is computed
@@ -41,6 +41,14 @@ class ShortlistHead(NamedTuple):
             scales.copy_(weight.abs().amax(1).float() / 7)
             high, low = (weight / scales[:, None]).nan_to_num(0, 0, 0).round().to(torch.int8).chunk(2, 1)
             codes.copy_(high << 4 | low & 15)
+
+
+def check_tokens(call: Any) -> None:
+    """Check a call's `x` and `out` against its head's `weight`."""
+    (rows, hidden), weight = call.weight.shape, call.weight
+    check_tensor("x", call.x, (weight.dtype,), ("tokens", hidden), device=weight.device)
+    tokens = check_int("the number of tokens", call.x.shape[0], 0, MAX_COUNT)
+    check_optional("out", call.out, (weight.dtype,), (tokens, rows), device=weight.device)
 
 
 def check_weight(weight: Tensor) -> tuple[int, int]:

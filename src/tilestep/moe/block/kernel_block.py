@@ -12,7 +12,7 @@ from tilestep._device.pdl import pdl_wait_then_release
 from tilestep.moe.common.kernel_combine import sum_routes
 from tilestep.moe.common.kernel_quantize import quantize_rows
 from tilestep.moe.gpu.kernel_matmul import moe_matmul, pick_tile, read_tile, read_tile_routes
-from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, list_shared_route, moe_prepare, quantize_token
+from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, list_shared_routes, moe_prepare, quantize_token
 from tilestep.moe.router.kernel_logits import gate_token
 from tilestep.moe.router.kernel_select import router_select
 
@@ -33,7 +33,7 @@ def moe_block_prepare(
     """Run `moe_prepare`, after some more work in each program. All but `prepare` are `OptionalCall`s.
 
     For 4 tokens the grid is 1 + 4 programs. Program 0 zeroes the matmuls' counters, takes the top-k of all four tokens
-    and groups their routes. Program 1 gates and lists token 0 for the shared expert, and quantises it.
+    and groups their routes. Program 1 gates and quantises token 0, and lists all four for the shared expert.
     """
     pdl_wait_then_release(PDL)
     if tl.program_id(0) == 0:
@@ -49,7 +49,7 @@ def moe_block_prepare(
         if quantize_for_shared.runs:
             quantize_token(*quantize_for_shared.args, tl.program_id(0) - 1)
         if list_shared.runs:
-            list_shared_route(*list_shared.args, tl.program_id(0) - 1)
+            list_shared_routes(*list_shared.args, tl.program_id(0) - 1)
     moe_prepare(*prepare)
 
 

@@ -10,12 +10,14 @@ from tilestep._runtime.launch import Early, Fixed, Launch, OptionalCall, Pointer
 from tilestep.moe.block.kernel_block import combine_when_last, moe_block_matmul, moe_block_prepare, requantize_when_last
 from tilestep.moe.common.kernel_combine import sum_routes
 from tilestep.moe.gpu.kernel_matmul import moe_matmul
-from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, list_shared_route, moe_prepare, quantize_token
+from tilestep.moe.gpu.kernel_routing import COUNTER_STRIDE, list_shared_routes, moe_prepare, quantize_token
 from tilestep.moe.gpu.stages import GpuPipeline, token_args
 from tilestep.moe.operands import Grouping, Layer, PlannedExperts, Rows
 from tilestep.moe.router.kernel_logits import gate_token
 from tilestep.moe.router.kernel_select import router_select
 from tilestep.moe.tiles import max_token_tiles, row_block, size_class
+
+_LISTED_TOKENS = 256
 
 
 class Counters(NamedTuple):
@@ -74,8 +76,8 @@ def add_prepare(pipeline: GpuPipeline, layer: Layer, counters: Counters, fuse_se
             select = nested(router_select, {"BLOCK_M": warps, "PDL": False}, inherit=layer.select)
         if routed.shared:
             lists = {name: getattr(prepare.args["out"], name) for name in ("tiles_ptr", "tile_routes_ptr", "max_tiles")}
-            sizes = {"TOP_K": layer.routes.top_k, "BLOCK_M": routed.tiles.block_m}
-            list_shared = nested(list_shared_route, {**lists, **sizes}, inherit=prepare, leave=["token"])
+            sizes = {"TOP_K": layer.routes.top_k, "BLOCK_M": routed.tiles.block_m, "BLOCK": _LISTED_TOKENS}
+            list_shared = nested(list_shared_routes, {**lists, **sizes}, inherit=prepare, leave=["program"])
         args = {
             "prepare": nested(moe_prepare, {"PDL": False}, inherit=prepare),
             "select": OptionalCall.of(select),
@@ -86,12 +88,14 @@ def add_prepare(pipeline: GpuPipeline, layer: Layer, counters: Counters, fuse_se
             "num_counters": counters.total,
             "PDL": pipeline.target.supports_pdl,
         }
-        grid = (1 + tokens,) if gate or quantize or list_shared else prepare.grid
+        is_by_token = gate or quantize or (routed.format.inputs and not layer.quantized)
+        grid = (1 + (tokens if is_by_token else ceil_div(tokens, _LISTED_TOKENS) if list_shared else 0),)
         return replace(prepare, kernel=moe_block_prepare, grid=grid, args=args, warps=warps)
 
     if layer.select and not fuse_select:
         pipeline.add(layer.select)
-    grouping, quantized = pipeline.group(layer.routes, routed, layer.counts, x, fuse)
+    grouping, quantized = pipeline.group(layer.routes, routed, layer.counts, None if layer.quantized else x, fuse)
+    quantized = quantized or layer.quantized
     return Prepared(grouping, quantized or x, own_inputs or (quantized if format else None) or x)
 
 

@@ -115,21 +115,22 @@ def quantize_token(args: "tl.tuple", token: tl.tensor) -> None:
 
 
 @triton.jit
-def list_shared_route(
+def list_shared_routes(
     tiles_ptr: tl.tensor,
     tile_routes_ptr: tl.tensor,
     num_routes: tl.int32,
     max_tiles: tl.int32,
     TOP_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    token: tl.tensor,
+    BLOCK: tl.constexpr,
+    program: tl.tensor,
 ) -> None:
-    """Give the token one more route, after the `num_routes` others, in tiles of expert -1 after their `max_tiles`."""
-    tl.store(tile_routes_ptr + max_tiles * BLOCK_M + token, num_routes + token)
-    if token % BLOCK_M == 0:
-        tile_ptr = tiles_ptr + 2 * (max_tiles + token // BLOCK_M)
-        tl.store(tile_ptr, -1)
-        tl.store(tile_ptr + 1, tl.minimum(num_routes // TOP_K - token, BLOCK_M))
+    """Give BLOCK tokens one more route each, after the `num_routes` others, in tiles of expert -1 after `max_tiles`."""
+    tokens = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    left, tile_ptrs = num_routes // TOP_K - tokens, tiles_ptr + 2 * (max_tiles + tokens // BLOCK_M)
+    tl.store(tile_routes_ptr + max_tiles * BLOCK_M + tokens, num_routes + tokens, left > 0)
+    tl.store(tile_ptrs, -1, (left > 0) & (tokens % BLOCK_M == 0))
+    tl.store(tile_ptrs + 1, tl.minimum(left, BLOCK_M), (left > 0) & (tokens % BLOCK_M == 0))
 
 
 @triton.jit

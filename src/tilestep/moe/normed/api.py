@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.rows import has_fast_rows, packed_like
-from tilestep._runtime.target import BackendError, kernel_target
+from tilestep._runtime.target import gpu_target
 from tilestep.moe.arguments import check_block_values, check_weight_types
 from tilestep.moe.block.api import run_in_torch
 from tilestep.moe.normed.arguments import NormBlockCall, check_norm_block
@@ -37,7 +37,8 @@ def norm_moe_block(
 ) -> tuple[Tensor, Tensor]:
     """Run `add_rms_norm` and then `moe_block`, and return the block's result and x + residual.
 
-    For up to 8 tokens on a GPU, one launch adds, normalises and computes the router's logits.
+    On a GPU one launch adds and normalises. For up to 8 tokens it also computes the router's logits, and for more it
+    quantises the tokens and weighs them for the shared expert.
     """
     check_router_type(router)
     check_weight_types(weights, shared)
@@ -50,10 +51,8 @@ def norm_moe_block(
 
 
 def _plan(call: NormBlockCall) -> Implementation:
-    if (target := kernel_target(call.backend, call.x.device)) is None:
+    if (target := gpu_target("norm_moe_block", call.backend, call.x.device)) is None:
         return _run_in_torch
-    if target.ascend:
-        raise BackendError('backend "ascend" does not serve norm_moe_block; pass backend="torch"')
     if not all(map(has_fast_rows, (call.x, call.residual, call.out, call.residual_out))):
         return _run_packed
     from tilestep.moe.normed.launcher import plan  # It imports Triton.

@@ -1,18 +1,15 @@
 """This module holds the arguments of `norm_moe_block`, and checks them."""
 
-import math
-from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tilestep._core.checks import (
     FLOATS,
-    Unsupported,
-    UnsupportedType,
     check_flag,
     check_int,
     check_optional,
+    check_positive,
     check_tensor,
 )
 from tilestep.moe.arguments import BlockCall, check_block
@@ -55,7 +52,4 @@ def check_norm_block(call: NormBlockCall) -> None:
     check_optional("residual_out", call.residual_out, (x.dtype,), x.shape, device=x.device)
     check_tensor("norm_weight", call.norm_weight, FLOATS, (x.shape[1],), device=x.device)
     check_flag("gemma", call.gemma)
-    if isinstance(call.eps, bool) or not isinstance(call.eps, Real):
-        raise UnsupportedType(f"eps must be a number, got {type(call.eps).__name__}")
-    if not 0 < call.eps < math.inf:
-        raise Unsupported(f"eps is {call.eps}; expected a finite number above 0")
+    check_positive("eps", call.eps)

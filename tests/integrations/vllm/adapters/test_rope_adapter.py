@@ -1,59 +1,34 @@
 """The `rope` part on vLLM's own attention layer. Without a GPU, vLLM's Triton kernels run in the interpreter too."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
-import transformers
+from adapters.attention_layers import SIZE, attention_layer
 from adapters.moe_layers import ON_CPU, score
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.models import qwen3_next
-from vllm.v1.attention.backends import flash_attn
 
+from tilestep.integrations.common.self_check import Verdicts
 from tilestep.integrations.vllm import counts, rope
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 
 MROPE = {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
-TOKENS, SIZE = 5, 64
-
-
-def store(keys, values, key_cache, value_cache, slots, *scales):
-    """What vLLM's CUDA kernel does with the views that its Python gives it."""
-    for token, slot in enumerate(slots.tolist()):
-        if slot >= 0:
-            place = divmod(slot, key_cache.shape[1])
-            key_cache[place], value_cache[place] = keys[token], values[token]
+TOKENS = 5
 
 
 @pytest.fixture(params=[{}, MROPE], ids=["one position", "three positions"])
 def layer(request, start, engine, monkeypatch):
     start("rope")
-    parameters = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, **request.param}
-    config = transformers.Qwen3NextConfig(
-        hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=SIZE, max_position_embeddings=1024
-    )
-    config.rope_parameters = parameters
-    monkeypatch.setattr(engine, "model_config", mock.MagicMock(dtype=torch.bfloat16, is_mm_prefix_lm=False))
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        layer = qwen3_next.Qwen3NextAttention(config, prefix="model.layers.0.self_attn").requires_grad_(False)
-    finally:
-        torch.set_default_dtype(torch.float32)
-    for norm in (layer.q_norm, layer.k_norm):
-        norm.weight.normal_(std=0.3)
-    layer.use_fused_qk_norm_rope_gate = layer.use_fused_output_gate = True
     if ON_CPU:
         monkeypatch.setattr(rope, "_CHECKED_TOKENS", (3,))  # vLLM's kernel is slow in the interpreter.
-        monkeypatch.setattr(flash_attn, "reshape_and_cache_flash", store, raising=False)
-        layer.attn.impl = object.__new__(flash_attn.FlashAttentionImpl)
-        vars(layer.attn.impl).update(attn_type="decoder", head_size=SIZE, kv_cache_dtype="auto")
-    return layer
+    return attention_layer(engine, monkeypatch, **request.param)
 
 
 def serve(layer, engine):
-    tally.attempt("rope_layers", lambda: rope.serve(layer, engine, Settings(backend="torch" if ON_CPU else "triton")))
+    settings = Settings(backend="torch" if ON_CPU else "triton")
+    tally.attempt("rope_layers", lambda: rope.serve(layer, engine, settings, Verdicts(checks=True)))
 
 
 def step(layer, slots):
@@ -82,7 +57,7 @@ def test_the_layer_gets_vllms_queries_and_gates_and_its_cache_is_written(layer, 
     ("change", "reason"),
     [
         (lambda layer: setattr(layer.attn, "kv_cache_dtype", "fp8"), "its cache is quantised"),
-        (lambda layer: setattr(layer.attn, "impl", SimpleNamespace()), "whose cache we do not write"),
+        (lambda layer: setattr(layer.attn, "impl", SimpleNamespace()), "whose cache we do not know"),
         (lambda layer: setattr(layer, "use_fused_qk_norm_rope_gate", False), "a rotation of its own"),
         (lambda layer: setattr(layer.attn.impl, "do_kv_cache_update", lambda *_: None), "our cached heads differ"),
     ],

@@ -77,7 +77,7 @@ def test_the_summary_gives_each_parts_share_and_the_reasons_for_the_rest(load, e
         "    1 whole blocks left to vLLM: the model computes the router's logits itself",
         "  gdn: no layer of this model needs it",
         "  layer: no layer of this model needs it",
-        *(f"  {part}: no layer of this model needs it" for part in ("draft", "quant", "router", "rope")),
+        *(f"  {part}: no layer of this model needs it" for part in ("draft", "quant", "router", "rope", "attention")),
         "  head: 0 of 1 heads",
         f"    1 heads left to vLLM: {reasons.OTHER_RUNNER}",
         "  step: 0 of 1 model runners",

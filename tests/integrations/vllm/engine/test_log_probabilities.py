@@ -17,6 +17,7 @@ from drafting import CONFIGS, SPECULATION, checkpoint
 from engines import (
     BLOCKS,
     DELTA_RULE,
+    EXPERTS,
     LAYERS,
     ON_CPU,
     ON_GPU,
@@ -173,7 +174,10 @@ def served_by(case):
         names["rope"] = ("rope_layers", "qk_norm_rope")
     if ON_GPU:
         names["quant"] = ("quant_layers", "fp8_inputs") * (case.format == "fp8" and DEEP_GEMM)
-        names["step"] = ("step_runners", "step_inputs") * (not case.drafts)
+        names["attention"] = ("attention_layers", "decode_attention")
+        names["step"] = ("step_runners", "step_inputs", *["step_drafts"] * case.drafts)
+        if names["quant"] and names.get("router") and case.parts.startswith("all"):  # Each block then has its norm.
+            names["moe"] = (*EXPERTS, "moe_blocks")
     return sum(names.values(), ()) if case.parts.startswith("all") else names[case.parts]
 
 
@@ -268,7 +272,8 @@ def test_the_parts_that_were_asked_for_served_every_call(engines, case):
     assert_served(ours, served_by(case))
     declined = {name for name, count in ours["counts"].items() if count["declined"]}
     # Log probabilities need vLLM's own head. `served_by` has said which of the others this engine must serve.
-    assert declined <= {"screened_heads", "screened_logits", "normed_blocks", "rope_layers", "step_runners"}, declined
+    may_decline = {"normed_blocks", "rope_layers", "attention_layers", "step_runners"}
+    assert declined <= {"screened_heads", "screened_logits", *may_decline}, declined
 
 
 @pytest.mark.skipif(not ON_GPU, reason="vLLM has sleep mode only on a GPU")

@@ -20,7 +20,7 @@ from tilestep.harness.serving.model import write_tokenizer
 pytestmark = pytest.mark.timeout(1800)
 
 BLOCK = 256  # The tokens of a block of this model's caches, on a CPU.
-MODEL_PARTS = "conv,slots,moe,gdn,layer,draft,quant,router,rope"
+MODEL_PARTS = "conv,slots,moe,gdn,layer,draft,quant,router,rope,attention"
 DRAWN = {"temperature": 0.7, "seed": 1}
 # The step before which a request arrives, its prompt's length, its answer's, and its settings.
 SCRIPT = [
@@ -76,8 +76,8 @@ class Run(NamedTuple):
         return self._replace(parts="", fault="")
 
 
-STEPS = [Run("step"), Run("step", ring=True)]
-HEADS = [Run("head"), Run("head,step"), Run("head", drafts=True)]
+STEPS = [Run("step"), Run("step", ring=True), Run("step", drafts=True)]
+HEADS = [Run("head"), Run("head,step"), Run("head", drafts=True), Run("head,step", ring=ON_GPU, drafts=True)]
 STALE = Run("step", fault="stale")
 
 
@@ -143,6 +143,7 @@ def test_steady_steps_are_replayed_and_give_vllms_tokens(results, run):
     print(inputs, samples)
     assert (counts["step_runners"]["served"], inputs["declined"], samples["declined"]) == (1, 0, 0), counts
     assert inputs["served"] > samples["served"] > 40  # Some steps' requests need vLLM's own sampler.
+    assert (counts["step_drafts"]["served"], counts["step_drafts"]["declined"]) == (inputs["served"] * run.drafts, 0)
     assert_same_answers(results, run)
     assert_none_of_ours_compiled_late(results(run)["log"])
 

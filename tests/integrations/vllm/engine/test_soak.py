@@ -107,9 +107,8 @@ def test_our_parts_served_every_call(soak):
     assert_served(vars(soak), (*DELTA_RULE, "compute_slot_mappings", *BLOCKS, *LAYERS))
     assert_served(vars(soak), ("gdn_speculative", "shortlist_logits") if soak.drafts else ("gdn_decode",))
     if ON_GPU:
-        assert_served(
-            vars(soak), ("norm_moe_block", "qk_norm_rope", *("step_inputs", "step_samples") * (not soak.drafts))
-        )
+        assert_served(vars(soak), ("norm_moe_block", "qk_norm_rope", "decode_attention", "step_inputs", "step_samples"))
+        assert_served(vars(soak), ["step_drafts"] * soak.drafts)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="our kernels are compiled only for a GPU")

@@ -59,6 +59,7 @@ CHECKS += [
     replace(_NORMED, label="with its norm, a padded batch", tokens=4, format="float", padded=True, gemma=False),
     replace(_NORMED, label="with its norm, int8", tokens=7, format="int8", experts=16, routing=_DEEPSEEK, padded=True),
     replace(_NORMED, label="with its norm, many tokens", tokens=20, format="int8", ranks=2),
+    replace(_NORMED, label="with its norm, many tokens in FP8", tokens=11, hidden=320, padded=True),
     replace(
         _NORMED, label="with its norm, odd sizes in fp32", hidden=75, format="float", dtype=torch.float32, shared=21
     ),
@@ -85,7 +86,7 @@ CHANGING: list[Case] = [
 def normed_blocks() -> list[NormedCase]:
     return [
         NormedCase(**{**vars(_QWEN), "label": f"{_QWEN.label} with its norm, {in_words(n)}", "tokens": n})
-        for n in (1, 4, 8)
+        for n in (1, 4, 8, 32, 256, 8000)
     ]
 
 

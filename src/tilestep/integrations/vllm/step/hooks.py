@@ -1,7 +1,7 @@
 """Sending a model runner's steps through `SteadySteps`, once it has loaded its model."""
 
 import logging
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from tilestep.integrations.common.layers import StepLayer
@@ -10,13 +10,13 @@ from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.integrations.vllm.step import obstacles
-from tilestep.integrations.vllm.step.steady import INPUTS, SAMPLES, SteadySteps
+from tilestep.integrations.vllm.step.steady import DRAFTS, INPUTS, SAMPLES, SteadySteps
 
 RUNNERS = "step_runners"
 
 
 def install(settings: Settings, patches: Patches) -> None:
-    tally.watch(RUNNERS, INPUTS, SAMPLES)
+    tally.watch(RUNNERS, INPUTS, SAMPLES, DRAFTS)
 
 
 def take_over(worker: Any, settings: Settings) -> None:
@@ -25,6 +25,8 @@ def take_over(worker: Any, settings: Settings) -> None:
     def take() -> None:
         describe.policy("step", settings).require(StepLayer(obstacle=obstacles.for_steps(runner)))
         runner._tilestep_steps = runner.model_state._tilestep_steps = SteadySteps(runner.device, settings.self_check)
+        if (drafter := runner.speculator) is not None:
+            drafter.propose = wraps(drafter.propose)(partial(runner._tilestep_steps.propose, drafter.propose))
         runner.__class__ = _runner_class(runner.__class__)
         runner.model_state.__class__ = _state_class(runner.model_state.__class__)
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from copy import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tilestep._core.checks import Unsupported
+from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.vllm import symbols
 
 
@@ -19,11 +22,24 @@ class Prepared(NamedTuple):
     model_inputs: dict[str, Tensor]
 
 
+def is_decode(runner: Any, requests: Any) -> bool:
+    """Whether each request has its next token, and as many drafts as the engine ever makes."""
+    count, drafts = len(requests.req_ids), requests.num_draft_tokens_np
+    drafted = 0 if drafts is None else int(drafts.sum())
+    return not requests.has_prefill and requests.num_tokens == count + drafted == count * runner.decode_query_len
+
+
+def adopt_rows(template: Any, batch: Any) -> None:
+    """Point an earlier `InputBatch` of the same size at these requests."""
+    template.idx_mapping.copy_(batch.idx_mapping)
+    template.expanded_idx_mapping.copy_(batch.expanded_idx_mapping)
+
+
 def next_batch(runner: Any, template: Any, scheduled: Any, requests: Any) -> Any:
     """The step's `InputBatch`: the tensors of an earlier one of its size, and the host's view of these requests."""
     batch, computed = copy(template), runner.req_states.num_computed_tokens_np[requests.idx_mapping_np]
     lengths = np.zeros(batch.num_reqs_after_padding, np.int32)
-    lengths[: len(computed)] = computed + 1
+    lengths[: len(computed)] = computed + requests.num_scheduled_tokens
     batch.req_ids, batch.idx_mapping_np = requests.req_ids, requests.idx_mapping_np
     batch.num_computed_tokens_np, batch.seq_lens_cpu_upper_bound = computed, torch.from_numpy(lengths)
     batch.prefill_len_np = requests.prefill_len_np
@@ -39,12 +55,21 @@ def prepare_any_length(runner: Any, batch: Any, mode: Any) -> Prepared:
     symbols.PREPARE_POSITIONS.get()(
         batch.idx_mapping, batch.query_start_loc, states.num_computed_tokens.gpu, buffers.positions, buffers.seq_lens
     )
-    # It returns the rows that have logits. With a token to each request, those are the template's.
+    # It returns the rows that have logits. Every token has, so those are the template's.
     symbols.PREPARE_TOKENS.get()(
         buffers.input_ids, batch.idx_mapping, states.last_sampled_tokens, batch.query_start_loc, batch.seq_lens,
-        states.prefill_len.gpu, states.draft_tokens, batch.cu_num_logits, batch.num_reqs,
+        states.prefill_len.gpu, states.draft_tokens, batch.cu_num_logits, batch.num_tokens,
     )  # fmt: skip
-    return prepare_attention(runner, batch, mode, moves_states=True)
+    with Patches() as patches:
+        patches.set(symbols.GDN_UPLOAD.module(), symbols.GDN_UPLOAD.name, partial(_mask_of_requests, batch))
+        return prepare_attention(runner, batch, mode, moves_states=True)
+
+
+def _mask_of_requests(batch: Any, mask: Tensor, *where: Any, **keywords: Any) -> Tensor:
+    """The delta rule's builder sends the card a mask of the rows that verify drafts. Those are all but the padding."""
+    if mask.tolist() != [row < batch.num_reqs for row in range(batch.num_reqs_after_padding)]:
+        raise Unsupported("the delta rule's metadata takes values from the host")
+    return batch.seq_lens > 0
 
 
 def prepare_attention(runner: Any, batch: Any, mode: Any, moves_states: bool) -> Prepared:
@@ -61,7 +86,9 @@ def read_by_the_model(batch: Any, prepared: Prepared) -> Iterator[Tensor]:
     """The tensors that the self-check compares. FlashAttention's schedule is left out, since it has unwritten gaps."""
     tables, slots = prepared.tables_and_slots
     yield from (batch.idx_mapping, batch.input_ids, batch.positions, batch.seq_lens, batch.query_start_loc)
-    yield from (batch.logits_indices, *tables, slots, *prepared.model_inputs.values())
+    yield from (batch.logits_indices, batch.expanded_idx_mapping, *tables, slots, *prepared.model_inputs.values())
     for metadata in {id(each): each for each in prepared.metadata.values()}.values():
         if symbols.GDN_METADATA.is_class_of(metadata):
-            yield metadata.non_spec_state_indices_tensor
+            for name in symbols.GDN_STEP_TENSORS.split():
+                if (tensor := getattr(metadata, name)) is not None:
+                    yield tensor

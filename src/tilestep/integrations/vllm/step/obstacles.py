@@ -8,13 +8,11 @@ from tilestep.integrations.vllm import reasons, symbols
 def for_steps(runner: Any) -> str | None:
     if not isinstance(runner, symbols.MODEL_RUNNER.get()) or runner.sampler is None:
         return reasons.OTHER_RUNNER
-    return _in_the_deployment(runner) or _in_the_model(runner) or without_graphs(runner)
+    return _in_the_deployment(runner) or _in_the_model(runner) or _in_the_drafter(runner) or without_graphs(runner)
 
 
 def _in_the_deployment(runner: Any) -> str | None:
     engine = runner.vllm_config
-    if engine.speculative_config is not None:
-        return "the engine speculates, and its drafts change from step to step"
     if engine.lora_config is not None:
         return reasons.LORA
     if engine.parallel_config.world_size_across_dp > 1 or engine.parallel_config.use_ubatching:
@@ -32,6 +30,16 @@ def _in_the_model(runner: Any) -> str | None:
         return "the host follows the rings of the model's states"
     if state.mm_prefix_ranges is not None or runner.model_config.rswa_window is not None:
         return "the model's attention has a mask for each request"
+    return None
+
+
+def _in_the_drafter(runner: Any) -> str | None:
+    if (config := runner.vllm_config.speculative_config) is None:
+        return None
+    if not symbols.MTP_DRAFTER.is_class_of(drafter := runner.speculator) or not drafter.can_reuse_target_attn_metadata:
+        return "the engine speculates by another method than MTP"
+    if drafter.draft_logits is not None or config.enable_adaptive_verification:
+        return "the drafts are drawn at random, or their number is chosen for each request"
     return None
 
 

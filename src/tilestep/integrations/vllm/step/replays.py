@@ -28,6 +28,10 @@ class Replays:
         graph.replay()
         return graph.result
 
+    def insert(self, call: Callable[[], object]) -> None:
+        """From within `function`, have each replay make this call at this place."""
+        self._capturer.insert(call)
+
     def check(self, key: Hashable, ours: Callable[[], Iterable[Tensor]], again: Callable[[], Iterable[Tensor]]) -> None:
         """After a new graph has run, raise Unsupported unless vLLM's own code gives the same. It waits for the card."""
         if self._checks_left[key]:

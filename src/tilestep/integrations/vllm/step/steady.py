@@ -1,7 +1,8 @@
-"""A step is steady if it decodes one more token for each of the requests of the step before it, in a full graph.
+"""A step is steady if it decodes the requests of the step before it again, with any drafts, in a full graph.
 
-The host then has nothing new to tell the card. So vLLM's own launches before the model, in sampling and after it are
-each captured once for a batch size, and replayed. Any other step is vLLM's, and leaves the buffers as we need them.
+The host then has nothing new to tell the card. So vLLM's own launches before the model, in sampling, after it and in
+drafting are each captured once for a batch size, and replayed. Any other step is vLLM's, and leaves the buffers as we
+need them.
 """
 
 from copy import copy
@@ -17,9 +18,10 @@ from tilestep.integrations.common.policy import MAX_REPLAYED_REQUESTS
 from tilestep.integrations.vllm import sampling, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.step import inputs
+from tilestep.integrations.vllm.step.drafts import Drafts
 from tilestep.integrations.vllm.step.replays import HostBuffers, Replays
 
-INPUTS, SAMPLES = "step_inputs", "step_samples"
+INPUTS, SAMPLES, DRAFTS = "step_inputs", "step_samples", "step_drafts"
 
 
 @dataclass
@@ -40,6 +42,12 @@ def has_full_graph(graph: Any) -> bool:
     return graph.cg_mode is symbols.FULL_GRAPH.get()
 
 
+def _tokens_of(output: Any) -> list[Tensor]:
+    """What lies after a request's last accepted token is never written."""
+    tokens, counts = output.sampled_token_ids, output.num_sampled
+    return [counts, tokens.where(torch.arange(tokens.shape[1], device=tokens.device) < counts[:, None], -1)]
+
+
 class SteadySteps:
     """One runner's steady steps. Each method takes the runner and its own method, to which it can leave the call."""
 
@@ -52,6 +60,7 @@ class SteadySteps:
         self._replays: Any = None
         self._heads: list[Any] = []
         self._templates: dict[tuple[int, Any], Any] = {}
+        self._drafts: dict[int, Drafts | None] = {}  # By the id of their template. None if they were handed back.
         self.interrupt()
 
     def interrupt(self) -> None:
@@ -65,11 +74,10 @@ class SteadySteps:
         return self._prepared[1] if self._prepared and self._prepared[0] is batch else None
 
     def prepare_inputs(self, runner: Any, stock: Any, scheduled: Any, requests: Any, graph: Any, loras: int) -> Any:
-        run, count = self._run, len(requests.req_ids)
+        run, is_small = self._run, len(requests.req_ids) <= MAX_REPLAYED_REQUESTS
         self.interrupt()
-        is_decode = requests.num_tokens == count <= MAX_REPLAYED_REQUESTS and not requests.has_prefill
         by_vllm = partial(stock, runner, scheduled, requests, graph, loras)
-        if self._has_failed or not (is_decode and has_full_graph(graph)):
+        if self._has_failed or not (is_small and has_full_graph(graph) and inputs.is_decode(runner, requests)):
             return by_vllm()
         if run is None or not run.goes_on(requests, graph):
             self._run = _Run(batch := by_vllm(), graph)
@@ -108,7 +116,9 @@ class SteadySteps:
             ]
         first = run.first
         run.template = self._templates.setdefault((first.num_reqs, run.graph), first)
-        run.template.idx_mapping.copy_(first.idx_mapping)
+        inputs.adopt_rows(run.template, first)
+        if runner.speculator is not None and id(run.template) not in self._drafts:
+            self._drafts[id(run.template)] = Drafts(runner, self._replays, run.template)
         if sampling.is_plain(runner, first.idx_mapping_np):
             run.sampling = sampling.host_choices(runner, first.idx_mapping_np)
 
@@ -120,7 +130,7 @@ class SteadySteps:
         key = SAMPLES, id(run.template), self._sampling_buffers.addresses(), hidden.data_ptr(), weights, run.sampling
         try:
             output, num_sampled, num_rejected = self._replays.run(key, by_vllm)
-            self._replays.check(key, lambda: [output.sampled_token_ids], lambda: [by_vllm()[0].sampled_token_ids])
+            self._replays.check(key, lambda: _tokens_of(output), lambda: _tokens_of(by_vllm()[0]))
         except Unsupported as reason:
             self._give_up(SAMPLES, reason)
             return by_vllm()
@@ -142,6 +152,20 @@ class SteadySteps:
             except Unsupported as reason:
                 self._give_up(SAMPLES, reason)
         stock(runner, *arguments, **keywords)
+
+    def propose(self, stock: Any, input_batch: Any, *arguments: Any, **keywords: Any) -> Tensor:
+        """`stock` is the drafter's bound method."""
+        template = id(self._run.template) if self._run and self.prepared(input_batch) else 0
+        if drafts := self._drafts.get(template):
+            try:
+                tokens = drafts.propose(stock, input_batch, *arguments, **keywords)
+                tally.serve(DRAFTS)
+                return tokens
+            except Unsupported as reason:
+                self._drafts[template] = None
+                tally.hand_back(DRAFTS, str(reason))
+                drafts.restore_slots(input_batch)
+        return stock(input_batch, *arguments, **keywords)
 
     def _give_up(self, entry: str, reason: Unsupported) -> None:
         """The graphs are kept, since the card may still be running one."""

@@ -5,6 +5,7 @@ none of the Python between them. TAPE_FAULT=stale leaves the buffers' addresses 
 """
 
 import os
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from tilestep import screened_logits
 from tilestep.integrations.common import head
 from tilestep.integrations.common.graphs import Captured
 from tilestep.integrations.common.patches import rebind
-from tilestep.integrations.vllm.step import obstacles, replays, steady
+from tilestep.integrations.vllm.step import drafts, obstacles, replays, steady
 
 
 class Tape(TorchDispatchMode):
@@ -71,6 +72,22 @@ def sample_from_one_buffer(steps, runner, stock, hidden, *rest, sample=steady.St
     return sample(steps, runner, stock, buffer[: len(hidden)].copy_(hidden), *rest)
 
 
+def keep_the_drafter_whole(drafter, patches):
+    """Each pass through its model is one entry of the tape, as it would be one graph of the drafter's own."""
+    for name in ("_prefill", "_decode"):
+        patches.set(drafter, name, partial(launch_and_tape, getattr(drafter, name), launch=call_off_the_tape))
+
+
+def call_off_the_tape(function, *args, **kwargs):
+    tape, Tape.current = Tape.current, None
+    function(*args, **kwargs)
+    Tape.current = tape
+
+
+def draft_from_one_buffer(own, stock, batch, metadata, slots, hidden, *rest, propose=drafts.Drafts.propose, **named):
+    return propose(own, stock, batch, metadata, slots, own._runner.taped_hidden[: len(hidden)], *rest, **named)
+
+
 def top_k_in_pytorch(logits, k, p, **hints):
     """The interpreter cannot run vLLM's kernel, and the older build of its CPU operators has none."""
     return logits if k is None and p is None else topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
@@ -79,12 +96,13 @@ def top_k_in_pytorch(logits, k, p, **hints):
 if not torch.cuda.is_available():
     GridExecutor.__call__, replays.Capturer = launch_and_tape, Taper
     steady.has_full_graph, obstacles.without_graphs = (lambda graph: True), (lambda runner: None)
+    drafts.refuse_eager_drafts = keep_the_drafter_whole
     # As on a GPU, vLLM's head reads the weight itself, and no packed copy.
     embeddings.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(layer, "cpu_linear", F.linear)
     rebind(topk_topp_sampler.apply_top_k_top_p, top_k_in_pytorch)
     if "step" in os.environ["TILESTEP_VLLM"]:  # Our PyTorch code branches on values, which a tape cannot follow.
         head.screened_logits = lambda *arguments, backend: screened_logits(*arguments, backend="triton")
-    steady.SteadySteps.sample = sample_from_one_buffer
+    steady.SteadySteps.sample, drafts.Drafts.propose = sample_from_one_buffer, draft_from_one_buffer
 if os.environ.get("TAPE_FAULT") == "stale":
     replays.HostBuffers.addresses = lambda self: ()
 
