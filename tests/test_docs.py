@@ -57,7 +57,7 @@ def test_the_commands_that_need_only_a_cpu_run_as_written(tmp_path):
     lines = [line for name, code in blocks("sh") if name in USER_PAGES for line in code.splitlines()]
     commands = dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines if needs_only_a_cpu(line))
     assert commands
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     for command in commands:  # In order, since one reads the file of another.
         done = subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, env=environment, capture_output=True)
         assert done.returncode == 0, f"{shlex.join(command)}: {done.stderr.decode()}"
