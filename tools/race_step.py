@@ -62,7 +62,7 @@ def rotations() -> Iterator[Variant]:
 
 
 def attentions() -> Iterator[Variant]:
-    passes = [*grid(stages=(2,)), *grid(warps=(8,)), *grid(block_n=(32,), programs=(2,), stages=(3,), warps=(2, 4))]
+    passes = [*grid(stages=(2,)), *grid(warps=(8,)), *grid(block_n=(32,), programs=(2,))]
     merges = [
         *grid(parts=(8, 64), columns=(32,), merge_warps=(1,)),
         *grid(parts=(4, 8), columns=(256,), merge_warps=(2,)),

@@ -85,19 +85,22 @@ class LinearShape:
     def _tiles_in_one_wave(self, target: Target) -> MatmulTiles:
         """Choose tiles whose programs all fit the cores at once, since a last, thin wave leaves the memory idle.
 
-        On 132 cores, 5,120 rows are 80 tiles of 4 splits. 34,816 rows are 544 tiles, so five must share a core.
+        On 132 cores, 5,120 rows are 80 tiles of 4 splits. 34,816 rows are 544 tiles, which would fit only with short
+        steps. Up to 16 tokens those are slower than two splits, whose last wave is brief.
         """
-        tiles = ceil_div(self.outputs, 64)
+        tiles, long_step = ceil_div(self.outputs, 64), 128 if self.bits == 4 else 256
         splits = min(floor_pow2(max(min(_MOST_PROGRAMS_PER_CORE * target.cores // tiles, self.inputs // 512), 1)), 4)
         per_core = ceil_div(tiles * splits, target.cores)
+        if per_core > 4 and self.tokens <= 16:
+            return MatmulTiles(64, long_step, 4, 3, 2, 8, in_cluster=1, even_bytes=1)
         budget = target.shared_bytes // per_core - 2048
-        if self.bits == 4:
-            # Only four programs' long steps fit the registers. A byte meets four of each token's inputs.
-            step_bytes, rows = 128 if self.tokens <= 16 and per_core <= 4 else 64, 64 + 4 * self.tokens
+        if self.bits == 4:  # A byte meets four of each token's inputs.
+            step_bytes, rows = long_step if self.tokens <= 16 else 64, 64 + 4 * self.tokens
         else:
             rows = 64 + self.tokens
-            step_bytes = 256 if 3 * rows * 256 <= budget else 128
-        stages = min(max(budget // (rows * step_bytes), 3), 4 if step_bytes > 64 else 6)
+            step_bytes = long_step if 3 * rows * long_step <= budget else 128
+        most_stages = 6 if step_bytes == 64 else 3 if self.bits == 4 else 4
+        stages = min(max(budget // (rows * step_bytes), 3), most_stages)
         return MatmulTiles(64, step_bytes, 4, stages, splits, 8, in_cluster=1, even_bytes=1)
 
 

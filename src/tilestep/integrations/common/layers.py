@@ -121,6 +121,7 @@ class AttentionLayer(Layer):
     """Causal attention over a paged cache, in decode and verify steps."""
 
     head_size: int
+    kv_heads: int
     group: int  # The query heads that share a key head.
     step_tokens: int  # A request's next token and its drafts.
 

@@ -29,7 +29,7 @@ from tilestep.integrations.common.layers import (
     RopeLayer,
 )
 from tilestep.integrations.common.timings import Timings
-from tilestep.kv.attention.arguments import MAX_HEAD_SIZE, MAX_QUERIES
+from tilestep.kv.attention.arguments import MAX_HEAD_SIZE, MAX_QUERIES, MAX_SEQUENCES
 from tilestep.linear.shortlist.head import check_hidden_size
 from tilestep.moe.parallel.layer import MAX_CAPACITY
 from tilestep.moe.router.router import MAX_TOP_K
@@ -40,8 +40,9 @@ MAX_SCREENED_TOKENS = 32  # A larger batch would read our copy of the head twice
 MAX_SCREENED_LOGITS = 128  # Tokens times top-k. Many more rows take longer to rescore than the copy saves.
 _LARGE_HEAD = 2**27  # In weights. A smaller head would save little more than our further launches cost.
 MAX_REPLAYED_REQUESTS = 8  # Each batch size has graphs of its own, and a larger step hides the host's time.
-# Our attention is measured as faster for heads of this size, with so many queries to a key head and so many requests.
-_ATTENDED_HEAD, _ATTENDED_QUERIES, _ATTENDED_REQUESTS = 256, 32, 256
+# Our attention is measured as faster for heads of this size, with up to so many queries to a key head.
+_ATTENDED_HEAD, _ATTENDED_QUERIES = 256, 32
+_VERIFIED_HEADS = 64  # Requests times key heads. In a larger step with drafts, merging our parts takes too long.
 _ATTENDED_BLOCK = 256  # A tile ends with its block, so smaller blocks could leave many tiles nearly empty.
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
 MAX_COPIED_TOKENS = 16  # Our 4-bit projections have their long steps only up to here.
@@ -125,10 +126,10 @@ class Policy:
             return f"with so few heads, {self.engine}'s delta rule is faster for over {MAX_FEW_HEADS_PROMPT} tokens"
         return None
 
-    @staticmethod
-    def attends(requests: int, block_size: int) -> bool:
-        """Whether a decode step of a layer that we keep takes our attention."""
-        return requests <= _ATTENDED_REQUESTS and block_size >= _ATTENDED_BLOCK
+    def attends(self, layer: AttentionLayer, requests: int, is_plain: bool, block_size: int) -> bool:
+        """Whether a decode step of a layer that we keep takes our attention. In a plain one, no request has drafts."""
+        gains = (is_plain or requests * layer.kv_heads <= _VERIFIED_HEADS) and block_size >= _ATTENDED_BLOCK
+        return requests <= MAX_SEQUENCES and (gains or self.force)
 
     def refusal(self, layer: Layer, tokens: int = 1) -> str | None:
         """Why the engine must run a step of `tokens` through this layer itself. None means that we serve it."""

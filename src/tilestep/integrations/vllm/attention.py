@@ -37,7 +37,9 @@ class _Served:
         if step.mm_prefix_query_range_tensor is not None or step.rswa_prefix_lens is not None:
             return False
         is_mixed = self._compilation.cudagraph_mode.mixed_mode() is symbols.FULL_GRAPH.get()
-        return not is_mixed and self._policy.attends(len(step.seq_lens), kv_cache.shape[2])
+        return not is_mixed and self._policy.attends(
+            self._layer, len(step.seq_lens), step.max_query_len == 1, kv_cache.shape[2]
+        )
 
     def run(self, scale: float, query: Tensor, kv_cache: Tensor, step: Any, output: Tensor) -> Tensor:
         call = self._call(scale, query, kv_cache, step, output)
@@ -93,13 +95,14 @@ def serve(layer: Any, engine: Any, settings: Settings, verdicts: Verdicts) -> No
     described = AttentionLayer(
         obstacle=without_plain_cache(attention, engine) or _obstacle(attention.impl, engine),
         head_size=attention.head_size,
+        kv_heads=attention.num_kv_heads,
         group=attention.num_heads // attention.num_kv_heads,
         step_tokens=engine.uniform_decode_query_len,
     )
     policy = describe.policy("attention", settings, None if described.obstacle else like.device)
     policy.require(described)
     served = _Served(described, policy, engine.compilation_config)
-    verdicts.require((described, attention.num_kv_heads), partial(served.objection, attention, like))
+    verdicts.require(described, partial(served.objection, attention, like))
     attention.impl._tilestep, attention.impl.__class__ = served, _subclass(attention.impl.__class__)
 
 

@@ -750,7 +750,7 @@ HYBRID_STATE = _declare(f"{_GPU}.model_states.mamba_hybrid:MambaHybridModelState
 _declare(
     f"{_GPU}.model_states.mamba_hybrid:MambaHybridModelState",
     "step",
-    fields="_use_replayssm_trackers mm_prefix_ranges recoverssm rope_state",
+    fields="_replayssm_query_start_loc mm_prefix_ranges recoverssm rope_state",
     methods={
         "preprocess_state": "(self, input_batch, block_tables, kv_cache_config, num_computed_tokens)",
         "prepare_attn": "(self, input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups, "
@@ -767,7 +767,10 @@ _declare("vllm.config:CompilationConfig", "attention step", fields="cudagraph_mo
 _declare("vllm.v1.core.sched.output:SchedulerOutput", "step", fields="has_structured_output_requests")
 GDN_STEP_TENSORS = "non_spec_state_indices_tensor num_accepted_tokens spec_query_start_loc spec_state_indices_tensor"
 _declare("vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata", "step", fields=GDN_STEP_TENSORS)
-GDN_UPLOAD = _declare("vllm.v1.attention.backends.gdn_attn:async_tensor_h2d", "step")
+MASK_UPLOADS = (
+    _declare("vllm.v1.attention.backends.gdn_attn:async_tensor_h2d", "step"),
+    _declare(f"{_GPU}.model_states.mamba_hybrid:async_tensor_h2d", "step", late=True),
+)
 MTP_DRAFTER = _declare(
     f"{_GPU}.spec_decode.mtp.speculator:MTPSpeculator",
     "step",

@@ -88,8 +88,8 @@ class AttentionShape:
 
 
 def choose_tiles(shape: AttentionShape, target: Target) -> AttentionTiles:
-    """A few sequences have many parts each, so their merge is spread over more programs."""
-    merge = (32, 64, 2) if shape.sequences <= _FEW_SEQUENCES else (4, 256, 1)
+    """A few sequences have many parts each, so their merge takes more at a time."""
+    merge = (16, 256, 4) if shape.sequences <= _FEW_SEQUENCES else (4, 256, 2)
     tiles = tuned_or(AttentionTiles(64, 1, 4, 3, *merge), TunedKey.of(target.name, "attention", shape))
     row_bytes = shape.size * shape.bits // 8
     while (

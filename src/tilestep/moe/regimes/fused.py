@@ -14,7 +14,6 @@ from tilestep.moe.operands import Layer, PlannedExperts
 from tilestep.moe.tiles import size_class
 
 DECODE_TOKENS = 8
-_FUSED_SELECT_TOKENS = 8
 # A shared expert is in the routed experts' grids up to this many tokens. It must take their warps, and adds to their
 # registers and shared memory, which would cost a larger batch more than launches of its own.
 _ONE_GRID_TOKENS = 64
@@ -38,7 +37,7 @@ def plan_batch(pipeline: GpuPipeline, layer: Layer) -> None:
     layer = _with_shared_listed(layer.with_gate_scratch(pipeline))
     shared, shared_y = _shared_in_one_grid(layer, pipeline.target), None
     counters = new_counters(pipeline, layer, shared)
-    prepared = add_prepare(pipeline, layer, counters, size_class(layer.routes.tokens) <= _FUSED_SELECT_TOKENS)
+    prepared = add_prepare(pipeline, layer, counters)
     if layer.shared and not shared:
         shared_y = pipeline.run_shared(prepared.shared_inputs, layer.routes.tokens, layer.shared, layer.x.pointer.dtype)
     buffers = new_buffers(pipeline, layer, prepared, shared)

@@ -1,6 +1,5 @@
 """The `attention` part on vLLM's own attention layer. On a CPU, our oracle stands in for FlashAttention's kernel."""
 
-
 import pytest
 import torch
 from adapters.attention_layers import SIZE, attention_layer
@@ -48,9 +47,9 @@ def served(layer, engine, monkeypatch):
     return offer
 
 
-def assert_right(attn, new, block_size=272):
+def assert_right(attn, new):
     """One step through the layer's implementation, with a row of padding."""
-    case = AttentionCase("", (300, 6), 4, 2, SIZE, block_size, new, scale=attn.impl.scale)
+    case = AttentionCase("", (300, 6), 4, 2, SIZE, 272, new, scale=attn.impl.scale)
     given = case.arguments(attn._k_scale.device)
     step = flash_attn.FlashAttentionMetadata(
         case.tokens, max(new), given["query_start_loc"], 300, given["seq_lens"], given["block_table"], None
@@ -67,7 +66,6 @@ def test_decode_and_verify_steps_are_ours_and_the_others_vllms(served, engine):
     for new in ((1,), (3,), (2, 1)):
         assert_right(attn, new)
     assert_right(attn, (4, 1))
-    assert_right(attn, (1,), block_size=16)
     engine.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
     assert_right(attn, (1,))
     assert score("decode_attention") == (3, 0)

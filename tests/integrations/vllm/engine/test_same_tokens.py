@@ -13,7 +13,7 @@ import pytest
 from drafting import CONFIGS, checkpoint
 from engines import HERE, ON_CPU, ON_GPU, assert_none_of_ours_compiled_late, run_engine
 from reference import VOCABULARY
-from test_log_probabilities import Case, options_of, prompts_of
+from test_log_probabilities import RINGS, Case, options_of, prompts_of
 
 from tilestep.harness.serving.model import write_tokenizer
 
@@ -77,7 +77,8 @@ class Run(NamedTuple):
 
 
 STEPS = [Run("step"), Run("step", ring=True), Run("step", drafts=True)]
-HEADS = [Run("head"), Run("head,step"), Run("head", drafts=True), Run("head,step", ring=ON_GPU, drafts=True)]
+STEPS += [Run("step", ring=True, drafts=True)] * (True in RINGS)
+HEADS = [Run("head"), Run("head,step"), Run("head", drafts=True), Run("head,step", drafts=True)]
 STALE = Run("step", fault="stale")
 
 

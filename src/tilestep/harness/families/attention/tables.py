@@ -29,7 +29,7 @@ def decoding(layer: AttentionCase, lengths: Sequence[int], drafts: int = 0) -> A
 
 def benchmarks(on_gpu: bool, quick: bool) -> list[Case]:
     """The heads are Qwen3.5-35B's, the 27B's, and those of one of the 397B's eight ranks."""
-    layer = replace(_QWEN, block_size=1056)
+    layer = replace(_QWEN, block_size=1280)  # As vLLM chooses for the 35B.
     if not on_gpu or quick:
         return [decoding(layer, [200])]
     batches = [[200], [8000], [100_000], [200] * 4, [30_000] * 4, [1100] * 32, [8000] * 32, [50_000, *[500] * 31]]

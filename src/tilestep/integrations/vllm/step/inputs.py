@@ -61,15 +61,24 @@ def prepare_any_length(runner: Any, batch: Any, mode: Any) -> Prepared:
         states.prefill_len.gpu, states.draft_tokens, batch.cu_num_logits, batch.num_tokens,
     )  # fmt: skip
     with Patches() as patches:
-        patches.set(symbols.GDN_UPLOAD.module(), symbols.GDN_UPLOAD.name, partial(_mask_of_requests, batch))
+        for upload in symbols.MASK_UPLOADS:
+            patches.set(upload.module(), upload.name, partial(_mask_of_rows, batch))
         return prepare_attention(runner, batch, mode, moves_states=True)
 
 
-def _mask_of_requests(batch: Any, mask: Tensor, *where: Any, **keywords: Any) -> Tensor:
-    """The delta rule's builder sends the card a mask of the rows that verify drafts. Those are all but the padding."""
-    if mask.tolist() != [row < batch.num_reqs for row in range(batch.num_reqs_after_padding)]:
-        raise Unsupported("the delta rule's metadata takes values from the host")
-    return batch.seq_lens > 0
+def _mask_of_rows(batch: Any, mask: Tensor, device: Any = None, out: Tensor | None = None) -> Tensor:
+    """With drafts, vLLM sends the card a mask of the rows that verify and one of the others, which are the padding."""
+    is_request = [row < batch.num_reqs for row in range(batch.num_reqs_after_padding)]
+    if mask.tolist() == is_request:
+        return torch.gt(batch.seq_lens, 0, out=out)
+    if (~mask).tolist() == is_request:
+        return torch.eq(batch.seq_lens, 0, out=out)
+    raise Unsupported("the attention metadata takes values from the host")
+
+
+def announce_step(runner: Any, batch: Any) -> None:
+    """Leave on the host what vLLM's own preparation would: it moves the rings' cursors by these starts afterwards."""
+    runner.model_state._replayssm_query_start_loc = batch.query_start_loc
 
 
 def prepare_attention(runner: Any, batch: Any, mode: Any, moves_states: bool) -> Prepared:

@@ -26,8 +26,8 @@ def _in_the_model(runner: Any) -> str | None:
     state = runner.model_state
     if not symbols.HYBRID_STATE.is_class_of(state):
         return f"the model's state is a {type(state).__name__}, and not that of a hybrid model"
-    if state._use_replayssm_trackers or state.recoverssm is not None:
-        return "the host follows the rings of the model's states"
+    if state.recoverssm is not None:
+        return "the host follows the model's states from step to step"
     if state.mm_prefix_ranges is not None or runner.model_config.rswa_window is not None:
         return "the model's attention has a mask for each request"
     return None

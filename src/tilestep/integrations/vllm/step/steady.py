@@ -102,6 +102,7 @@ class SteadySteps:
             return inputs.read_by_the_model(own := by_vllm(), inputs.prepare_attention(runner, own, mode, False))
 
         self._replays.check(key, partial(inputs.read_by_the_model, batch, prepared), again)
+        inputs.announce_step(runner, batch)
         self._prepared = batch, prepared
         return batch
 

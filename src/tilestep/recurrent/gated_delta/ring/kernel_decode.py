@@ -88,6 +88,7 @@ def delta_ring_decode(
     ring: tl.tuple,
     batch: tl.tuple,
     PREFETCH: tl.constexpr,
+    FIRST_WAVE: tl.constexpr,
     SETTLED: tl.constexpr,
     CLUSTER: tl.constexpr,
     PTX: tl.constexpr,
@@ -95,7 +96,8 @@ def delta_ring_decode(
 ) -> None:
     """Run the conv, the recurrence and the norm, with the programs and clusters of `delta_update`.
 
-    With SETTLED, a program has one value head, and loads all but its token before it waits.
+    With SETTLED, a program has one value head, and loads all but its token before it waits. In a large batch only
+    the FIRST_WAVE sequences ask L2 for their states, since the others' programs start when the wait is long over.
     """
     heads: tl.constexpr = sizes.group // CLUSTER
     cluster, rank = place_in_cluster(CLUSTER, PTX)
@@ -107,6 +109,9 @@ def delta_ring_decode(
         if PREFETCH:
             prefetch_states(sizes, conv, pool, batch, None, sequence, first_head, heads)
             prefetch_ring(ring, sizes, batch, sequence, key_head)
+        elif FIRST_WAVE > 0:
+            if sequence < FIRST_WAVE:
+                prefetch_states(sizes, conv, pool, batch, None, sequence, first_head, heads)
         pdl_wait_then_release(PDL)
     line, live, resumes = open_sequence(batch, None, sequence, sequence, valid, True)
     oldest, count = find_tokens(ring, line, sequence, valid)

@@ -56,6 +56,7 @@ def _plan_scheduled(call: UpdateCall, target: Target) -> Pipeline:
     for few in (False, True):
         settled = call.settled and few and cluster == heads.group
         own = {"PREFETCH": few and target.supports_pdl, "SETTLED": settled, "CLUSTER": cluster}
+        own["FIRST_WAVE"] = 2 * target.cores // (heads.num_k_heads * cluster) * (target.supports_pdl and not few)
         early = _settled(args) if settled else Early(racing=_pointers(call.state_indices))
         registers = None if few else tiles.registers
         options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": early, "registers": registers, "cluster": cluster}
