@@ -93,8 +93,8 @@ class Fp8Block(WeightFormat):
             return replace(tiles, block_m=8).with_matmuls((32 * halves, 256, 2 * halves, 6), (128 * halves, 128, 4, 2))
         if shape.tokens == 4 and is_small and target.is_large:  # Few programs must keep the memory busy.
             return replace(tiles, block_m=8, up_stages=6)
-        if shape.tokens == 32 and is_small and target.is_large and shape.routes_per_expert <= 1:
-            return replace(tiles, block_m=8, up_stages=3)  # Few experts have over 8 routes.
+        if 16 <= shape.tokens <= 64 and is_small and target.is_large and shape.routes_per_expert <= 2:
+            return replace(tiles, block_m=8, up_stages=3, down_stages=2)  # Few experts have over 8 routes.
         if tiles.prefetch_steps:
             return tiles
         if shape.is_large:

@@ -12,6 +12,7 @@ BLOCK_TOKENS = (16, 32, 64)  # A batch takes the first that holds it, or several
 FEW_TOKENS = (4, 8, 16)
 LONG_ROW = 4096  # Longer rows than this are those of large dense models. They have tiles of their own.
 _FEW_OUTPUTS, _MANY_OUTPUTS = 2048, 8192  # Between these lie the shards of tensor parallelism.
+_LARGE_4_BIT = 2**26  # In weights. On an H200, a larger matrix is slower if its start is brought into L2 early.
 _MOST_PROGRAMS_PER_CORE = 3  # Splits add programs only up to this many.
 
 
@@ -85,22 +86,21 @@ class LinearShape:
     def _tiles_in_one_wave(self, target: Target) -> MatmulTiles:
         """Choose tiles whose programs all fit the cores at once, since a last, thin wave leaves the memory idle.
 
-        On 132 cores, 5,120 rows are 80 tiles of 4 splits. 34,816 rows are 544 tiles, which would fit only with short
-        steps. Up to 16 tokens those are slower than two splits, whose last wave is brief.
+        On 132 cores, 5,120 rows are 80 tiles of 4 splits. 34,816 rows are 544 tiles, so five must share a core. Up to
+        16 tokens, long steps matter more: they then take fewer stages or, with 4-bit weights, a second wave.
         """
-        tiles, long_step = ceil_div(self.outputs, 64), 128 if self.bits == 4 else 256
+        tiles, is_few = ceil_div(self.outputs, 64), self.tokens <= 16
         splits = min(floor_pow2(max(min(_MOST_PROGRAMS_PER_CORE * target.cores // tiles, self.inputs // 512), 1)), 4)
-        per_core = ceil_div(tiles * splits, target.cores)
-        if per_core > 4 and self.tokens <= 16:
-            return MatmulTiles(64, long_step, 4, 3, 2, 8, in_cluster=1, even_bytes=1)
-        budget = target.shared_bytes // per_core - 2048
+        if self.bits == 4 and is_few:
+            prefetch_mib = 0 if self.outputs * self.inputs > _LARGE_4_BIT else 8
+            return MatmulTiles(64, 128, 4, 3, max(splits, 2), prefetch_mib, in_cluster=1, even_bytes=1)
+        budget = target.shared_bytes // ceil_div(tiles * splits, target.cores) - 2048
         if self.bits == 4:  # A byte meets four of each token's inputs.
-            step_bytes, rows = long_step if self.tokens <= 16 else 64, 64 + 4 * self.tokens
+            step_bytes, rows, fewest = 64, 64 + 4 * self.tokens, 3
         else:
-            rows = 64 + self.tokens
-            step_bytes = long_step if 3 * rows * long_step <= budget else 128
-        most_stages = 6 if step_bytes == 64 else 3 if self.bits == 4 else 4
-        stages = min(max(budget // (rows * step_bytes), 3), most_stages)
+            rows, fewest = 64 + self.tokens, 2 if is_few else 3
+            step_bytes = 256 if fewest * rows * 256 <= budget else 128
+        stages = min(max(budget // (rows * step_bytes), fewest), 4 if step_bytes > 64 else 6)
         return MatmulTiles(64, step_bytes, 4, stages, splits, 8, in_cluster=1, even_bytes=1)
 
 

@@ -55,9 +55,9 @@ def memory_of(server):
     return {"host": psutil.Process(worker["pid"]).memory_info().rss / 2**20, "device": worker["device_bytes"] / 2**20}
 
 
-def traffic(server, has_drafts, share, seed):
-    """Without drafts, half of it has few clients and no log probabilities, so that we replay steps and sampling."""
-    kinds = [(ROWS + 2, 1)] if has_drafts else [(ROWS + 2, 1), (3, None)]
+def traffic(server, share, seed):
+    """Half of it has few clients and no log probabilities, so that we replay steps and sampling."""
+    kinds = [(ROWS + 2, 1), (3, None)]
     seconds, requests = SECONDS * share / len(kinds), REQUESTS * share / len(kinds)
     return sum((run_traffic(server, count, seconds, requests, seed, logprobs) for count, logprobs in kinds), Counter())
 
@@ -81,9 +81,9 @@ def soak(request, tmp_path_factory):
         server.wait_until_ready()
         server.call("tilestep_log_compiles")
         # The allocators and vLLM's own kernels settle in the first third. There are more clients than rows.
-        outcomes = traffic(server, has_drafts, 1 / 3, seed=0)
+        outcomes = traffic(server, 1 / 3, seed=0)
         early = memory_of(server)
-        outcomes += traffic(server, has_drafts, 2 / 3, seed=1)
+        outcomes += traffic(server, 2 / 3, seed=1)
         late, counts = memory_of(server), server.call("tilestep_counts")
         counters = {name: server.counter(name) for name in ("num_preemptions", "prefix_cache_hits", "request_success")}
         log = (folder / "log").read_text()
