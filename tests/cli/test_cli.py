@@ -69,7 +69,7 @@ def test_an_old_triton_is_explained(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("bench", "attention"), "attention"),
+        (("bench", "embedding"), "embedding"),
         (("bench", "--device", "cuda:99"), "--device cuda:99 cannot be used"),
         (("bench", "--device", "meta"), "--device meta cannot be used"),
         (("bench", "--backend", "fast"), "backend is 'fast'"),

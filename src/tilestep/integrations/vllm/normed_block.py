@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilestep.integrations.common.layers import NormedBlockLayer
 from tilestep.integrations.common.patches import Patches
+from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS
 from tilestep.integrations.common.rehearsal import rehearsal
 from tilestep.integrations.common.self_check import Verdicts, noise
 from tilestep.integrations.vllm import describe, proving, symbols
@@ -23,6 +24,7 @@ from tilestep.moe.normed.tiles import MAX_TOKENS
 from tilestep.moe.warmup import plan_size_classes
 
 _LAYERS, _CALLS = "normed_blocks", "norm_moe_block"
+_CHECKED_PREFILL = 2048
 _TOLERANCE = 0.02  # Both sides run the same experts' kernels, on inputs that differ in a few roundings at most.
 
 
@@ -65,12 +67,13 @@ def _take(worker: Any, settings: Settings, layer: Any, verdicts: Verdicts) -> No
         NormedBlockLayer(obstacle=obstacle)
     )
     block, like = NormedBlock(), layer.post_attention_layernorm.weight[None]
+    most = worker.vllm_config.scheduler_config.max_num_batched_tokens
+    most = most if layer._tilestep.quantises else min(most, MAX_PROJECTED_TOKENS)  # No larger step comes to us.
     with symbols.SET_CONFIG.get()(worker.vllm_config), torch.inference_mode(), rehearsal():
         operands = block.operator(layer).keywords
-        most = worker.vllm_config.scheduler_config.max_num_batched_tokens
         plan_size_classes(block.operator(layer), most, x=like, residual=like, padding_mask=like[:, 0] > 0)
         kind = " ".join(each.format for each in (operands["weights"], operands["shared"]) if each)
-        verdicts.require(kind, partial(_objection, layer, block))
+        verdicts.require(kind, partial(_objection, layer, block, most))
     layer._tilestep.mlp_with_norm = block
 
 
@@ -85,10 +88,10 @@ def _obstacle(layer: Any) -> str | None:
     return "its shared expert is outside its block" if layer.mlp.replicate_shared_expert else None
 
 
-def _objection(layer: Any, block: NormedBlock) -> str | None:
+def _objection(layer: Any, block: NormedBlock, most: int) -> str | None:
     """Compare it with the norm and the block apart, which have been proved. A near tie may change a token's experts."""
     decoder, like = layer._tilestep, layer.post_attention_layernorm.weight
-    for tokens in (1, 3, MAX_TOKENS, 4 * MAX_TOKENS):
+    for tokens in (1, 3, MAX_TOKENS, 4 * MAX_TOKENS, min(most, _CHECKED_PREFILL)):
         errors = []
         for seed in range(5 if tokens == 1 else 2):
             x, residual = noise(2, tokens, len(like), like=like, seed=seed)

@@ -40,7 +40,13 @@ def serve(layer: Any, engine: Any, settings: Settings, verdicts: Verdicts) -> No
     policy = describe.policy("rope", settings, None if obstacle else layer.q_norm.weight.device)
     policy.require(RopeLayer(obstacle=obstacle))
     for tokens in _CHECKED_TOKENS:
-        kind = tokens, type(layer.rotary_emb), layer.attn.num_heads, layer.attn.num_kv_heads, layer.attn.head_size
+        kind = (
+            tokens,
+            type(layer.rotary_emb).__name__,
+            layer.attn.num_heads,
+            layer.attn.num_kv_heads,
+            layer.attn.head_size,
+        )
         verdicts.require(kind, partial(_objection, layer, policy.backend, tokens))
     layer.__class__ = _subclass(layer.__class__, policy.backend)
 

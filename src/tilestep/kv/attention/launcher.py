@@ -118,18 +118,20 @@ def _plan_class(call: AttentionCall, target: Target, most_sequences: int) -> Pip
     tiles = choose_tiles(AttentionShape(size_block, 8 * call.q.element_size(), rows, most_sequences), target)
     programs = max(target.cores * tiles.programs // heads, 1)
     queries = (programs + sequences) * heads * rows
-    scratch = (pipeline.scratch(torch.float32, queries * each) for each in (size_block, 1, 1))
-    counts = sequences, tokens, call.max_query_len, table.shape[1] * block_size
+    sums, peaks, totals = (pipeline.scratch(torch.float32, queries * each) for each in (size_block, 1, 1))
+    count, rows_of_q, most_new, capacity = (
+        Typed(each, "i32") for each in (sequences, tokens, call.max_query_len, table.shape[1] * block_size)
+    )
     batch = _Batch(
         pointer(call.query_start_loc), stride_of(call.query_start_loc), pointer(call.seq_lens),
-        stride_of(call.seq_lens), *(Typed(count, "i32") for count in counts), Fixed(most_sequences),
+        stride_of(call.seq_lens), count, rows_of_q, most_new, capacity, Fixed(most_sequences),
     )  # fmt: skip
     args = {
         "q": _rows_of(call.q),
         "out": _rows_of(call.out),
         "batch": batch,
         "cache": _cache(call.kv_cache, table, tiles.block_n),
-        "parts": _Parts(*scratch, *map(Fixed, (programs, group, rows, size_block))),
+        "parts": _Parts(sums, peaks, totals, *map(Fixed, (programs, group, rows, size_block))),
         "SCALE": scale_of(call) * math.log2(math.e),
         "PARTS": tiles.parts,
         "COLUMNS": tiles.columns,

@@ -11,7 +11,6 @@ from tilestep.harness.cases import Arguments
 from tilestep.harness.families.attention.cases import AttentionCase
 from tilestep.harness.measure.timing import rotation_count
 from tilestep.integrations.common.patches import find
-from tilestep.kv.attention.api import decode_attention
 
 _FLASH = "vllm.vllm_flash_attn"
 _READ_WORDS = 2048
@@ -23,9 +22,7 @@ def compare(case: AttentionCase, arguments: Arguments) -> Comparison:
     cache, values = arguments["kv_cache"], sum(case.lengths) * case.kv_heads * 2 * case.size
     count = min(rotation_count(cache.device, values * cache.element_size()), 64)
     rotation = [arguments, *(deepcopy(arguments) for _ in range(count - 1))]
-    baselines = [
-        Baseline(PLAIN, lambda given: partial(decode_attention, **given | {"backend": "torch"}), graphable=False)
-    ]
+    baselines = [Baseline(PLAIN, lambda given: partial(case.run, given | {"backend": "torch"}), graphable=False)]
     if cache.is_cuda and (flash := peer(_FLASH)) and flash.is_fa_version_supported(3):
         baselines.append(Baseline("vLLM", partial(_flash_attention, case)))
     return Comparison(rotation, [[_reader(given["kv_cache"], values) for given in rotation]], baselines)
@@ -37,7 +34,7 @@ def _reader(cache: Tensor, values: int) -> Callable[[], object]:
         return halves.max
     from tilestep.harness.families.moe.kernel_roofline import reader  # It imports Triton.
 
-    return reader(halves, halves.new_zeros(1).int(), _READ_WORDS)
+    return reader(halves.unbind(), halves.new_zeros(1).int(), _READ_WORDS)
 
 
 def _flash_attention(case: AttentionCase, given: Arguments) -> Callable[[], Tensor]:

@@ -19,14 +19,15 @@ class Drafts:
     def __init__(self, runner: Any, replays: Replays, template: Any) -> None:
         self._runner, self._replays = runner, replays
         # How many tokens of each request were sampled and rejected. vLLM's own sampler returns new tensors each time.
-        self._counts = template.seq_lens.new_empty(2, template.num_reqs)
+        # As rows of one tensor they would not be aligned, and Triton would compile the drafter's kernels again.
+        self._counts = [template.seq_lens.new_empty(template.num_reqs) for _ in range(2)]
 
     def propose(
         self, stock: Callable[..., Tensor], batch: Any, metadata: Any, slots: Any, hidden: Tensor, others: Any,
         sampled: Tensor, rejected: Tensor, *states: Tensor, **keywords: Any,
     ) -> Tensor:  # fmt: skip
         """It takes the arguments of `stock`, and raises Unsupported if a graph cannot stand for that."""
-        torch.stack((sampled, rejected), out=self._counts)
+        torch._foreach_copy_(self._counts, [sampled, rejected])
         addresses = tuple([tensor.data_ptr() for tensor in (hidden, *states)])
         key = self, addresses, keywords["num_speculative_tokens"]
 
