@@ -1,5 +1,7 @@
 """A capture refuses what a graph cannot repeat."""
 
+import gc
+
 import pytest
 import torch
 
@@ -60,3 +62,17 @@ def test_another_graph_can_run_in_the_middle_of_a_capture(gpu):
     graph.replay()
     graph.replay()
     assert count.item() == 50
+
+
+@pytest.mark.gpu
+def test_an_older_graph_is_not_collected_during_a_capture(gpu):
+    capturer, count = Capturer(gpu.device), torch.zeros(1, device=gpu.device)
+    cycles = [[Capturer(gpu.device).capture(lambda: count.add_(1))]]
+    cycles[0].append(cycles[0])
+
+    def make_garbage():
+        cycles.clear()
+        return count.add_(2), [[] for _ in range(10**6)]
+
+    capturer.capture(make_garbage).replay()
+    assert count.item() == 2 and gc.isenabled()

@@ -1,7 +1,9 @@
 """Capturing a piece of an engine's own Python in a CUDA graph, while the engine serves."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +37,7 @@ class Capturer:
         """
         pieces = self._pieces = []
         try:
-            with torch.cuda.stream(self._stream), NoTransfers():
+            with torch.cuda.stream(self._stream), NoTransfers(), _no_collections():
                 self._begin_graph()
                 try:
                     result = function()
@@ -64,6 +66,18 @@ class Capturer:
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
                 graph.capture_end()
             self._pieces.append(graph.replay)
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """The garbage collector may destroy an older graph, and CUDA then refuses the one that is being captured."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class NoTransfers(TorchFunctionMode):

@@ -19,6 +19,7 @@ from tilestep.integrations.vllm import describe, proving, symbols
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.loading import loaded_modules
 from tilestep.integrations.vllm.settings import Settings
+from tilestep.linear.api import add_rms_norm
 from tilestep.moe.normed.api import norm_moe_block
 from tilestep.moe.normed.tiles import MAX_TOKENS
 from tilestep.moe.warmup import plan_size_classes
@@ -90,14 +91,16 @@ def _obstacle(layer: Any) -> str | None:
 
 def _objection(layer: Any, block: NormedBlock, most: int) -> str | None:
     """Compare it with the norm and the block apart, which have been proved. A near tie may change a token's experts."""
-    decoder, like = layer._tilestep, layer.post_attention_layernorm.weight
+    like, operands = layer.post_attention_layernorm.weight, block.operator(layer).keywords
+    # vLLM's norm rounds in other places, and quantising would make several percent of that.
+    own_norm = partial(add_rms_norm, **{name: operands[name] for name in ("norm_weight", "eps", "gemma", "backend")})
     for tokens in (1, 3, MAX_TOKENS, 4 * MAX_TOKENS, min(most, _CHECKED_PREFILL)):
         errors = []
         for seed in range(5 if tokens == 1 else 2):
             x, residual = noise(2, tokens, len(like), like=like, seed=seed)
             with proving.step_context(is_padding=x.new_zeros(tokens, dtype=torch.bool)):
                 ours = block(layer, x, residual)
-                (normed,), total = decoder.sites[-1](x.clone(), residual.clone())
+                normed, total = own_norm(x, residual=residual)
                 theirs = layer.mlp(normed).float()
             if ours is None or not torch.equal(ours[1], total):
                 return "the self-check has found a wrong residual, or could not run"

@@ -17,7 +17,6 @@ from drafting import CONFIGS, SPECULATION, checkpoint
 from engines import (
     BLOCKS,
     DELTA_RULE,
-    EXPERTS,
     LAYERS,
     ON_CPU,
     ON_GPU,
@@ -177,7 +176,7 @@ def served_by(case):
         names["attention"] = ("attention_layers", "decode_attention")
         names["step"] = ("step_runners", "step_inputs", *["step_drafts"] * case.drafts)
         if names["quant"] and names.get("router") and case.parts.startswith("all"):  # Each block then has its norm.
-            names["moe"] = (*EXPERTS, "moe_blocks")
+            names["moe"] = ("moe_layers", "moe_blocks")
     return sum(names.values(), ()) if case.parts.startswith("all") else names[case.parts]
 
 
