@@ -18,7 +18,7 @@ from tilestep.harness.explain.gains import GAINS, Gain, LoadGain
 from tilestep.harness.measure.bench import OURS, Result
 from tilestep.harness.results.report import format_time
 from tilestep.harness.results.serving_file import SIDES, STOCK, ServingRun, Variant
-from tilestep.harness.results.serving_report import BUSY, EXPERTS, HOST, STEP, THROUGHPUT, Row, format_figure, rows_of
+from tilestep.harness.results.serving_report import BUSY, HOST, STEP, THROUGHPUT, Row, format_figure, rows_of
 from tilestep.harness.results.stored import Run
 from tilestep.harness.serving.loads import Load
 
@@ -121,9 +121,8 @@ def serving(runs: list[ServingRun]) -> str:
     header, rows = ["Load", "Requests", *(cell for title in columns for cell in (title, "x")), "Host, ms"], []
     for load, figures in figures_of(runs):
         cells = [cell for label in columns.values() for cell in compared(figures.get(label))]
-        experts = [format_figure(figures[EXPERTS].median(STOCK))] if EXPERTS in figures else []
-        rows.append([f"`{load.name}`", str(load.concurrency), *cells, compared(figures[HOST])[0], *experts])
-    return markdown(header + ["Experts"] * bool(experts), rows)
+        rows.append([f"`{load.name}`", str(load.concurrency), *cells, compared(figures[HOST])[0]])
+    return markdown(header, rows)
 
 
 def formats(runs: list[ServingRun]) -> str:

@@ -100,7 +100,7 @@ def _objection(layer: Any, block: NormedBlock, most: int) -> str | None:
             x, residual = noise(2, tokens, len(like), like=like, seed=seed)
             with proving.step_context(is_padding=x.new_zeros(tokens, dtype=torch.bool)):
                 ours = block(layer, x, residual)
-                normed, total = own_norm(x, residual=residual)
+                normed, total = own_norm(x=x, residual=residual)
                 theirs = layer.mlp(normed).float()
             if ours is None or not torch.equal(ours[1], total):
                 return "the self-check has found a wrong residual, or could not run"
