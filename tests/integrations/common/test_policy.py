@@ -10,6 +10,7 @@ from tilestep.formats import FORMATS
 from tilestep.formats.int4 import Int4
 from tilestep.integrations.common import policy
 from tilestep.integrations.common.layers import (
+    AttentionLayer,
     BlockLayer,
     ConvLayer,
     CopiedLayer,
@@ -133,3 +134,16 @@ def test_the_engines_promises_are_kept():
     assert all(refusal(layer, force=True, batch_invariant="SAME").startswith("SAME is set") for layer in MODEL)
     assert refusal(replace(EXPERTS, format=FORMATS["int8"]), batch_invariant="SAME") is None
     assert [layer for layer in MODEL if not refusal(layer, strict_scheme="STRICT")] == [MIXER, ConvLayer()]
+
+
+def test_our_attention_serves_unasked_only_where_it_was_measured_as_faster():
+    layer, hopper = AttentionLayer(head_size=256, kv_heads=2, group=8, step_tokens=4), Policy(engine="vLLM", card=H100)
+    forced = replace(hopper, force=True)
+    assert hopper.refusal(layer) is None and "not known to be faster" in replace(hopper, card=A100).refusal(layer)
+    for other in (replace(layer, head_size=128), replace(layer, step_tokens=5)):
+        assert hopper.refusal(other) and forced.refusal(other) is None
+    assert "expected 1 to 64" in forced.refusal(replace(layer, step_tokens=9))
+    assert "INVARIANT is set" in replace(forced, batch_invariant="INVARIANT").refusal(layer)
+    steps = [(256, True, 1280), (32, False, 1344), (33, False, 1344), (1, True, 16), (257, True, 1280)]
+    assert [hopper.attends(layer, *step) for step in steps] == [True, True, False, False, False]
+    assert [forced.attends(layer, *step) for step in steps] == [True, True, True, True, False]

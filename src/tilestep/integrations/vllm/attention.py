@@ -1,6 +1,7 @@
 """The `attention` part: in a decode or verify step, `decode_attention` stands for FlashAttention."""
 
 import logging
+from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -52,10 +53,8 @@ class _Served:
 
     def _call(self, scale: float, query: Tensor, kv_cache: Tensor, step: Any, output: Tensor) -> Any:
         """`decode_attention` with all but its `max_query_len`."""
-        sequences, (q, out) = (
-            len(step.seq_lens),
-            (rows[: step.num_actual_tokens].flatten(1) for rows in (query, output)),
-        )
+        sequences = len(step.seq_lens)
+        q, out = (rows[: step.num_actual_tokens].flatten(1) for rows in (query, output))
         batch = step.block_table[:sequences], step.seq_lens, step.query_start_loc[: sequences + 1]
         return partial(decode_attention, q, kv_cache, *batch, scale=scale, out=out, backend=self._policy.backend)
 
@@ -84,10 +83,15 @@ def install(settings: Settings, patches: Patches) -> None:
 
 
 def take_over(worker: Any, settings: Settings) -> None:
+    offer_attention_layers(worker, settings, _LAYERS, serve)
+
+
+def offer_attention_layers(worker: Any, settings: Settings, entry: str, take: Callable[..., None]) -> None:
+    """Call a part's `serve` for each of Qwen's attention layers, and count the outcomes under `entry`."""
     verdicts = Verdicts(settings.self_check)
     for module in loaded_modules(worker):
         if symbols.QWEN_ATTENTION.is_class_of(module):
-            tally.attempt(_LAYERS, partial(serve, module, worker.vllm_config, settings, verdicts), logging.INFO)
+            tally.attempt(entry, partial(take, module, worker.vllm_config, settings, verdicts), logging.INFO)
 
 
 def serve(layer: Any, engine: Any, settings: Settings, verdicts: Verdicts) -> None:

@@ -3,7 +3,6 @@
 The layer then has no keys or values to give its attention, which reads them from the cache as it always does.
 """
 
-import logging
 from functools import cache, partial
 from typing import Any
 
@@ -14,9 +13,8 @@ from tilestep.integrations.common.layers import RopeLayer
 from tilestep.integrations.common.patches import Patches, same_name_subclass
 from tilestep.integrations.common.self_check import Verdicts, noise
 from tilestep.integrations.vllm import describe, symbols
-from tilestep.integrations.vllm.attention import without_plain_cache
+from tilestep.integrations.vllm.attention import offer_attention_layers, without_plain_cache
 from tilestep.integrations.vllm.counting import tally
-from tilestep.integrations.vllm.loading import loaded_modules
 from tilestep.integrations.vllm.settings import Settings
 from tilestep.kv.rope.api import qk_norm_rope
 
@@ -29,10 +27,7 @@ def install(settings: Settings, patches: Patches) -> None:
 
 
 def take_over(worker: Any, settings: Settings) -> None:
-    verdicts = Verdicts(settings.self_check)
-    for module in loaded_modules(worker):
-        if symbols.QWEN_ATTENTION.is_class_of(module):
-            tally.attempt(_LAYERS, partial(serve, module, worker.vllm_config, settings, verdicts), logging.INFO)
+    offer_attention_layers(worker, settings, _LAYERS, serve)
 
 
 def serve(layer: Any, engine: Any, settings: Settings, verdicts: Verdicts) -> None:

@@ -1,5 +1,6 @@
 """vLLM's own attention layer of Qwen3.5, with FlashAttention's Python also on a CPU."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -39,3 +40,8 @@ def attention_layer(engine, monkeypatch, **rotation):
         layer.attn.impl = object.__new__(flash_attn.FlashAttentionImpl)
         vars(layer.attn.impl).update(attn_type="decoder", head_size=SIZE, kv_cache_dtype="auto")
     return layer
+
+
+def worker_of(layer, engine):
+    runner = SimpleNamespace(get_model=lambda: layer, get_draft_model=lambda: None)
+    return SimpleNamespace(model_runner=runner, vllm_config=engine)

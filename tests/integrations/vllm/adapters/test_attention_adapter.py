@@ -2,16 +2,14 @@
 
 import pytest
 import torch
-from adapters.attention_layers import SIZE, attention_layer
+from adapters.attention_layers import SIZE, attention_layer, worker_of
 from adapters.moe_layers import ON_CPU, score
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends import flash_attn
 
 from tilestep.harness.families.attention import oracle
 from tilestep.harness.families.attention.cases import AttentionCase
-from tilestep.integrations.common.self_check import Verdicts
 from tilestep.integrations.vllm import attention, counts
-from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 
 
@@ -40,8 +38,7 @@ def served(layer, engine, monkeypatch):
         )
 
     def offer():
-        settings = Settings(backend="torch" if ON_CPU else "triton")
-        tally.attempt("attention_layers", lambda: attention.serve(layer, engine, settings, Verdicts(checks=True)))
+        attention.take_over(worker_of(layer, engine), Settings(backend="torch" if ON_CPU else "triton"))
         return layer.attn
 
     return offer

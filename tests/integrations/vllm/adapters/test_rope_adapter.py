@@ -4,14 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from adapters.attention_layers import SIZE, attention_layer
+from adapters.attention_layers import SIZE, attention_layer, worker_of
 from adapters.moe_layers import ON_CPU, score
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.models import qwen3_next
 
-from tilestep.integrations.common.self_check import Verdicts
 from tilestep.integrations.vllm import counts, rope
-from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.settings import Settings
 
 MROPE = {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
@@ -27,8 +25,7 @@ def layer(request, start, engine, monkeypatch):
 
 
 def serve(layer, engine):
-    settings = Settings(backend="torch" if ON_CPU else "triton")
-    tally.attempt("rope_layers", lambda: rope.serve(layer, engine, settings, Verdicts(checks=True)))
+    rope.take_over(worker_of(layer, engine), Settings(backend="torch" if ON_CPU else "triton"))
 
 
 def step(layer, slots):
