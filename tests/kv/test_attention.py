@@ -9,7 +9,6 @@ from helpers import CPU, assert_same, captured, spaced
 
 from tilestep import Unsupported, decode_attention
 from tilestep.harness.families.attention.cases import AttentionCase
-from tilestep.kv.attention import launcher
 
 CASE = AttentionCase("", (20, 5, 33), 4, 2, 16, 16, (2, 1), spare=1)
 
@@ -17,8 +16,11 @@ CASE = AttentionCase("", (20, 5, 33), 4, 2, 16, 16, (2, 1), spare=1)
 @pytest.mark.parametrize("seed", range(3))
 def test_random_batches_give_the_oracles_result(off_ascend, monkeypatch, seed):
     """With few cores, the programs' runs begin and end inside sequences."""
-    plan = launcher.plan
-    monkeypatch.setattr(launcher, "plan", lambda call, target: plan(call, replace(target, cores=8)))
+    if off_ascend.backend == "triton":
+        from tilestep.kv.attention import launcher  # It imports Triton.
+
+        plan = launcher.plan
+        monkeypatch.setattr(launcher, "plan", lambda call, target: plan(call, replace(target, cores=8)))
     draw = random.Random(seed)
     lengths = [draw.choice((0, 1, 16, 17, draw.randrange(120))) for _ in range(draw.randrange(1, 11))]
     case = AttentionCase("", lengths, 2, 2, 32, 16, new=[draw.randrange(4) for _ in range(3)] + [3], spare=seed)
