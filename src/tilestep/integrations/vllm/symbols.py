@@ -582,7 +582,7 @@ _declare(f"{_QWEN}:Qwen3NextSparseMoeBlock", "router", fields="replicate_shared_
 
 # Attention, and what comes before it.
 
-# Its module loads only beside its library. Like any class that we do not know, a renamed one is left to vLLM.
+# Its module loads only beside its library, so the class is recognised by its name.
 FLASH_ATTENTION = "FlashAttentionImpl"
 _declare(
     f"{_QWEN}:Qwen3NextAttention",
