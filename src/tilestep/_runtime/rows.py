@@ -1,9 +1,12 @@
 """Activations whose rows a kernel can read in wide loads."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tilestep._runtime.launch import Multiple, is_aligned, stride_of
+from tilestep._core.sizes import exact
+from tilestep._runtime.launch import Multiple, is_aligned, pointer, stride_of
 from tilestep._runtime.plans import ALIGNMENT
 
 
@@ -22,3 +25,10 @@ def fast_stride(stride: int, columns: int, dtype: torch.dtype) -> int | Multiple
     """The row stride of a matrix that `has_fast_rows`, as a kernel's argument."""
     lanes = ALIGNMENT // dtype.itemsize
     return stride if columns % lanes else Multiple(stride, lanes)
+
+
+def rows_of(matrix: Tensor | None) -> tuple[Any, Any]:
+    """The pointer and the row stride of a matrix that `has_fast_rows`, as a kernel's arguments."""
+    if matrix is None:
+        return None, None
+    return pointer(matrix, aligned=True), fast_stride(stride_of(matrix), exact(matrix.shape[1]), matrix.dtype)

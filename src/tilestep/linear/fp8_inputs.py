@@ -13,7 +13,7 @@ from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.launch import Fixed, Wait, pointer, stride_of
 from tilestep._runtime.operator import Implementation, Operator
 from tilestep._runtime.pipeline import Pipeline
-from tilestep._runtime.rows import has_fast_rows, packed_like
+from tilestep._runtime.rows import has_fast_rows, packed_like, rows_of
 from tilestep._runtime.target import Target, gpu_target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.formats.inputs import E4M3, InputFormat
@@ -103,7 +103,7 @@ def _plan(call: Any) -> Implementation:
 
 
 def _plan_launch(call: Any, hidden: int, target: Target) -> Pipeline:
-    from tilestep.linear.gpu.inputs import Copy, inputs_launch, norm_launch, rows_of  # It imports Triton.
+    from tilestep.linear.gpu.inputs import Copy, inputs_launch, norm_launch  # It imports Triton.
 
     tiles = tuned_or(Fp8InputsTiles(16, 4096), TunedKey(target.name, "fp8-inputs", f"inputs={exact(hidden)}"))
     copies = [Copy(*rows_of(call.codes), pointer(call.scales), Fixed(FORMAT.group_size), stride_of(call.scales, 1))]

@@ -12,7 +12,7 @@ from tilestep._core.sizes import exact
 from tilestep._core.tuned_file import TunedKey
 from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Typed, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
-from tilestep._runtime.rows import fast_stride
+from tilestep._runtime.rows import rows_of
 from tilestep._runtime.target import Target
 from tilestep._runtime.tuned import Tiles, tile_field, tuned_or
 from tilestep.kv.attention.arguments import MAX_SEQUENCES, AttentionCall, scale_of
@@ -127,8 +127,8 @@ def _plan_class(call: AttentionCall, target: Target, most_sequences: int) -> Pip
         stride_of(call.seq_lens), count, rows_of_q, most_new, capacity, Fixed(most_sequences),
     )  # fmt: skip
     args = {
-        "q": _rows_of(call.q),
-        "out": _rows_of(call.out),
+        "q": _Rows(*rows_of(call.q)),
+        "out": _Rows(*rows_of(call.out)),
         "batch": batch,
         "cache": _cache(call.kv_cache, table, tiles.block_n),
         "parts": _Parts(sums, peaks, totals, *map(Fixed, (programs, group, rows, size_block))),
@@ -141,10 +141,6 @@ def _plan_class(call: AttentionCall, target: Target, most_sequences: int) -> Pip
     grid, early = (tokens * (heads * group * size_block // tiles.columns),), Early(inputs=batch)
     pipeline.add(Launch(attention_merge, grid, args, tiles.merge_warps, wait=Wait.BEFORE_TRIGGER, early=early))
     return pipeline
-
-
-def _rows_of(matrix: Tensor) -> _Rows:
-    return _Rows(pointer(matrix, aligned=True), fast_stride(stride_of(matrix), exact(matrix.shape[1]), matrix.dtype))
 
 
 def _cache(cache: Tensor, table: Tensor, block_n: int) -> _Cache:

@@ -10,7 +10,7 @@ from tilestep._core.intmath import ceil_div, next_pow2
 from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
-from tilestep._runtime.rows import fast_stride
+from tilestep._runtime.rows import rows_of
 from tilestep._runtime.target import Target
 from tilestep.formats.inputs import InputFormat
 from tilestep.linear.arguments import LinearCall
@@ -84,12 +84,6 @@ def inputs_launch(
     args |= {"EARLY_TRIGGER": wait is Wait.AFTER_TRIGGER, "PTX": target.has_ptx, "PDL": target.supports_pdl}
     grid = (call.x.shape[0] * ceil_div(hidden, block),)
     return Launch(linear_inputs, grid, args, norm_warps(block), wait=wait)
-
-
-def rows_of(matrix: Tensor | None) -> tuple[Any, Any]:
-    if matrix is None:
-        return None, None
-    return pointer(matrix, aligned=True), fast_stride(stride_of(matrix), exact(matrix.shape[1]), matrix.dtype)
 
 
 def vector_of(vector: Tensor | None) -> tuple[Any, Fixed]:

@@ -13,13 +13,14 @@ from tilestep._core.intmath import ceil_div, floor_pow2, next_pow2
 from tilestep._core.sizes import exact
 from tilestep._runtime.launch import Early, Fixed, Launch, Pointer, Wait, own_pointer, pointer, stride_of
 from tilestep._runtime.pipeline import Pipeline
+from tilestep._runtime.rows import rows_of
 from tilestep._runtime.target import Target
 from tilestep.formats.fp8 import BLOCK_SIDES
 from tilestep.formats.matmul.operands import PartArgs, WeightArgs
 from tilestep.formats.matmul.tiles import MatmulShape, MatmulTiles, WantedTiles
 from tilestep.linear.arguments import LinearCall
 from tilestep.linear.gpu import kernel_project as kernels
-from tilestep.linear.gpu.inputs import Copy, add_copies, norm_launch, norm_of, rows_of, vector_of
+from tilestep.linear.gpu.inputs import Copy, add_copies, norm_launch, norm_of, vector_of
 from tilestep.linear.projection import Projection
 from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, suits_matvec
 
