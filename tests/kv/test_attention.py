@@ -65,6 +65,13 @@ def test_starts_may_end_with_padding(off_ascend, monkeypatch):
     torch.testing.assert_close(decode_attention(**given), want)
 
 
+def test_a_sequence_with_too_many_new_tokens_gives_zeros(off_ascend):
+    given = CASE.arguments(off_ascend.device, off_ascend.backend)
+    want = decode_attention(**given)
+    given["query_start_loc"][3], want[3:] = 6, 0
+    torch.testing.assert_close(decode_attention(**given), want)
+
+
 def test_any_strides_will_do(off_ascend):
     given = CASE.arguments(off_ascend.device, off_ascend.backend)
     want = decode_attention(**given)

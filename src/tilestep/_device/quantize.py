@@ -33,3 +33,22 @@ def quantize_last_axis(values: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tenso
     peaks = peak_bits(values, axis).to(tl.float32, bitcast=True)
     limits = tl.full(peaks.shape, 127.0 if tl.int8 == DTYPE else 448.0, tl.float32)
     return encode(values, tl.expand_dims(tl.div_rn(limits, peaks), axis), DTYPE), tl.div_rn(peaks, limits)
+
+
+@triton.jit
+def store_quantized(
+    values: tl.tensor,
+    first: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    scale_stride: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Store `values`, [1, n] in fp32, as whole groups of a row from column `first` on. The pointers are the row's."""
+    width: tl.constexpr = values.shape[1]
+    size: tl.constexpr = min(GROUP_SIZE, width) if GROUP_SIZE > 0 else width
+    codes, scales = quantize_last_axis(tl.reshape(values, [width // size, size]), codes_ptr.dtype.element_ty)
+    columns, groups = first + tl.arange(0, width)[None, :], first // size + tl.arange(0, width // size)
+    tl.store(codes_ptr + columns, tl.reshape(codes, values.shape), columns < COLUMNS)
+    tl.store(scales_ptr + groups * scale_stride, scales, groups < (COLUMNS + size - 1) // size)

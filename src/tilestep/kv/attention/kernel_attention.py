@@ -23,7 +23,7 @@ def _read_batch(batch: "tl.tuple", cache: "tl.tuple") -> tuple[tl.tensor, ...]:
     ends = tl.minimum(tl.maximum(tl.load(starts_ptrs + batch.starts_stride, live, 0), 0), batch.num_tokens)
     lengths = tl.load(batch.lengths_ptr + sequences * batch.lengths_stride, live, 0)
     lengths = tl.minimum(tl.maximum(lengths, 0), batch.capacity).to(tl.int32)
-    counts = tl.minimum(tl.maximum(ends - starts, 0), batch.max_query_len).to(tl.int32)
+    counts = tl.where(ends - starts > batch.max_query_len, 0, tl.maximum(ends - starts, 0)).to(tl.int32)
     tiles = lengths // cache.BLOCK_SIZE * cache.TILES + tl.cdiv(lengths % cache.BLOCK_SIZE, cache.BLOCK_N)
     return starts.to(tl.int32), counts, lengths, tl.where(counts > 0, tiles, 0)
 

@@ -14,7 +14,7 @@ def run(call: AttentionCall) -> None:
     rows, lengths = pairwise(call.query_start_loc.clamp(0, len(out)).tolist()), call.seq_lens.tolist()
     for (first, end), length, table in zip(rows, lengths, call.block_table, strict=True):
         places = torch.arange(min(max(length, 0), len(table) * block_size), device=out.device)
-        if (count := min(end - first, call.max_query_len)) < 1 or not len(places):
+        if not 1 <= (count := end - first) <= call.max_query_len or not len(places):
             continue
         cached = call.kv_cache[table[places // block_size].clamp(0, blocks - 1).long(), :, places % block_size]
         keys, values = cached.transpose(0, 1).float().chunk(2, 2)

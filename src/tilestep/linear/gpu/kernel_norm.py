@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilestep._device.math import narrow
 from tilestep._device.pdl import pdl_release, pdl_wait
-from tilestep._device.quantize import quantize_last_axis
+from tilestep._device.quantize import store_quantized
 
 
 @triton.jit
@@ -58,15 +58,12 @@ def linear_norm(
 @triton.jit
 def store_copy(copy: "tl.tuple", y: tl.tensor, token: tl.tensor, first: tl.tensor, HIDDEN: tl.constexpr) -> None:
     """Store a token's columns from `first` on. They must be whole groups, if the copy is quantised."""
-    columns = first + tl.arange(0, y.shape[1])[None, :]
-    ptrs = copy.ptr + token * copy.stride + columns
+    row_ptr = copy.ptr + token * copy.stride
     if copy.scales_ptr is None:
-        tl.store(ptrs, y, columns < HIDDEN)
+        columns = first + tl.arange(0, y.shape[1])[None, :]
+        tl.store(row_ptr + columns, y, columns < HIDDEN)
+    elif copy.group_stride is None:
+        groups: tl.constexpr = (HIDDEN + copy.GROUP_SIZE - 1) // copy.GROUP_SIZE if copy.GROUP_SIZE > 0 else 1
+        store_quantized(y, first, row_ptr, copy.scales_ptr + token * groups, 1, copy.GROUP_SIZE, HIDDEN)
     else:
-        size: tl.constexpr = min(copy.GROUP_SIZE, y.shape[1]) if copy.GROUP_SIZE > 0 else y.shape[1]
-        groups: tl.constexpr = (HIDDEN + size - 1) // size
-        codes, scales = quantize_last_axis(tl.reshape(y, [y.shape[1] // size, size]), copy.ptr.dtype.element_ty)
-        tl.store(ptrs, tl.reshape(codes, y.shape), columns < HIDDEN)
-        numbers = first // size + tl.arange(0, y.shape[1] // size)
-        places = token * groups + numbers if copy.group_stride is None else token + numbers * copy.group_stride
-        tl.store(copy.scales_ptr + places, scales, numbers < groups)
+        store_quantized(y, first, row_ptr, copy.scales_ptr + token, copy.group_stride, copy.GROUP_SIZE, HIDDEN)

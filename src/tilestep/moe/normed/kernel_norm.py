@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilestep._device.math import narrow, sigmoid
 from tilestep._device.pdl import pdl_wait_then_release
-from tilestep._device.quantize import quantize_last_axis
+from tilestep._device.quantize import store_quantized
 
 
 @triton.jit
@@ -68,11 +68,5 @@ def router_norm(
         weight = sigmoid(tl.sum(normed.to(tl.float32) * gate.to(tl.float32), 1), False)
         tl.store(shared_weight_ptr + token + tl.arange(0, 1), weight)
     if codes_ptr is not None:
-        groups: tl.constexpr = (HIDDEN + GROUP_SIZE - 1) // GROUP_SIZE
-        grouped, numbers = (
-            tl.reshape(normed.to(tl.float32), [BLOCK // GROUP_SIZE, GROUP_SIZE]),
-            tl.arange(0, BLOCK // GROUP_SIZE),
-        )
-        codes, scales = quantize_last_axis(grouped, codes_ptr.dtype.element_ty)
-        tl.store(codes_ptr + token * HIDDEN + columns, tl.reshape(codes, [1, BLOCK]), inside)
-        tl.store(scales_ptr + token * groups + numbers, scales, numbers < groups)
+        own_scales_ptr = scales_ptr + token * ((HIDDEN + GROUP_SIZE - 1) // GROUP_SIZE)
+        store_quantized(normed.to(tl.float32), 0, codes_ptr + token * HIDDEN, own_scales_ptr, 1, GROUP_SIZE, HIDDEN)
