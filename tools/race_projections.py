@@ -1,4 +1,4 @@
-"""Race tiles and kernels for the projections of other models than Qwen3.5-35B in FP8, on a GPU.
+"""Race tiles and kernels for the projections of Qwen3.5's 27B, its 35B and a shard of its 397B, on a GPU.
 
 All variants first compile on every core. Each is then checked against the oracle and timed. A line has a case, its
 limit, the built-in choice, and the fastest variants. `--save` writes the winners as a tuned table for each format, for
@@ -40,7 +40,7 @@ from tilestep.harness.families.delta.tables import QWEN
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.tables import around_delta_rule, dense_27b
 from tilestep.harness.measure.timing import time_calls
-from tilestep.linear.tiles import LinearShape, block_tokens, suits_matvec
+from tilestep.linear.tiles import STRIP_TOKENS, LinearShape, block_tokens, suits_matvec
 
 DEVICE = torch.device("cuda:0")
 SHOWN, LEAST_GAIN = 4, 1.01  # A variant must be so much faster than the built-in choice to be saved.
@@ -62,19 +62,29 @@ def is_matvec(case: LinearCase) -> bool:
     return case.tokens == 1 and format_with_key(format_of(case)).has_matvec and suits_matvec(case.hidden)
 
 
-def key_of(case: LinearCase, target: Target) -> TunedKey:
-    bits, tokens = 8 if format_of(case) == "fp8_block" else 4, 1 if is_matvec(case) else block_tokens(case.tokens)
-    return LinearShape(case.projections[0][0], case.hidden, bits, tokens).key(target)
+def entries(variant: Variant, target: Target) -> dict[TunedKey, dict[str, int]]:
+    """The tuned table's entries that choose a variant. Tiles for a batch serve a few tokens only without strips."""
+    case, tiles = variant
+
+    def key(tokens: int) -> TunedKey:
+        bits = 4 if format_with_key(format_of(case)).packed else 16 if format_of(case) == "float" else 8
+        return LinearShape(case.projections[0][0], case.hidden, bits, tokens).key(target)
+
+    if not tiles or is_matvec(case):
+        return {key(1): tiles} if tiles else {}
+    strips = [key(size) for size in STRIP_TOKENS if case.tokens <= size][:1]
+    if "rows" in tiles:
+        return dict.fromkeys(strips, tiles)
+    return {**{each: {"rows": 0} for each in strips}, key(block_tokens(case.tokens)): tiles}
 
 
 def cases() -> Iterator[LinearCase]:
-    for format, tokens in (*product(("fp8_block", "int4", "nvfp4"), (4,)), ("fp8_block", 32), ("fp8_block", 1)):
-        yield from (case for case in dense_27b(format, tokens) if tokens > 1 or is_matvec(case))
-    for format in ("int4", "nvfp4"):
-        yield from (replace(case, label=f"35B {case.label}") for case in around_delta_rule(2048, QWEN, format, 4))
-    for tokens in (4, 32):
-        case = around_delta_rule(4096, (2, 8, 128, 128), "fp8_block", tokens)[0]
-        yield replace(case, label=f"397B shard {case.label}")
+    for format, tokens in product(("fp8_block", "int4", "nvfp4"), (1, 4, 8, 32)):
+        yield from dense_27b(format, tokens)
+        yield from (replace(case, label=f"35B {case.label}") for case in around_delta_rule(2048, QWEN, format, tokens))
+    for tokens in (1, 4, 8, 32):
+        shard = around_delta_rule(4096, (2, 8, 128, 128), "fp8_block", tokens)
+        yield from (replace(case, label=f"397B shard {case.label}") for case in shard)
 
 
 def candidates(case: LinearCase) -> list[dict[str, int]]:
@@ -85,9 +95,10 @@ def candidates(case: LinearCase) -> list[dict[str, int]]:
         *grid(block_k_bytes=(long,), stages=(2, 3, 4, 6)),
         *grid(block_k_bytes=(short,), stages=(3, 4, 6)),
         *grid(block_n=(128,), block_k_bytes=(short, long), warps=(8,), stages=(3, 4)),
-        *grid(block_n=(32,), block_k_bytes=(long,), warps=(2,), stages=(4, 8), splits=(1,)),
         *grid(prefetch_mib=(0, 16, 24)),
     ]
+    if case.tokens <= STRIP_TOKENS[-1]:
+        found += [*grid(rows=(16,), warps=(4, 8, 16), stages=(3, 10)), *grid(rows=(32,), warps=(4,), stages=(2,))]
     if len(case.projections) > 1:
         found += [{"even_bytes": 0}]
     if case.normed:
@@ -113,7 +124,7 @@ def compile_variant(target: Target, variant: Variant) -> tuple[bool, str]:
     given = {"x": x, "projections": weights, "swiglu": case.swiglu, "static_weights": True, "backend": "triton"}
     if case.normed:
         given |= {"norm_weight": empty(case.hidden), "residual": torch.empty_like(x), "gemma": True, "eps": 0.25}
-    use_table(TunedTable({key_of(case, target): variant.tiles}))
+    use_table(TunedTable(entries(variant, target)))
     try:
         with assume(target), mock.patch.object(Pipeline, "build", lambda one: planned.append(one) or (lambda *_: None)):
             case.run(given)
@@ -127,10 +138,10 @@ def compile_variant(target: Target, variant: Variant) -> tuple[bool, str]:
 def race(variants: list[Variant], target: Target, table: dict[TunedKey, dict[str, int]]) -> bool:
     """Print one case's line, and enter its winner in `table`. Return whether every variant that ran was right."""
     case = variants[0].case
-    given, key, times, is_right = case.timed_arguments(DEVICE), key_of(case, target), {}, True
+    given, times, is_right = case.timed_arguments(DEVICE), {}, True
     expected, comparison = case.expected(given), FAMILIES["linear"].compare(case, given)
     for variant in variants:
-        use_table(TunedTable({**table, key: variant.tiles}))
+        use_table(TunedTable({**table, **entries(variant, target)}))
         try:
             with poisoned_allocations():
                 result = case.run(given)
@@ -142,7 +153,7 @@ def race(variants: list[Variant], target: Target, table: dict[TunedKey, dict[str
         times[str(variant)] = time_calls([partial(case.run, each) for each in comparison.rotation], DEVICE), variant
     ranked, built_in = sorted(times.values(), key=lambda pair: pair[0]), times.get("as it is", (torch.inf,))[0]
     if ranked and ranked[0][0] * LEAST_GAIN < built_in:
-        table[key] = ranked[0][1].tiles
+        table.update(entries(ranked[0][1], target))
     limit = min(time_calls(calls, DEVICE) for calls in comparison.rooflines)
     best = (f"{variant}: {time:.1f}" for time, variant in ranked[:SHOWN])
     print(case.label, f"limit {limit:.1f}", f"built in {built_in:.1f}", *best, sep="; ", flush=True)

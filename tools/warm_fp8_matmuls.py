@@ -38,13 +38,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=SHAPES, help="each as OUTPUTSxINPUTS")
     parser.add_argument("--processes", type=int, default=min(16, len(os.sched_getaffinity(0))))
+    parser.add_argument("--tokens", type=int, nargs="+", default=(*SMALL, *LARGE), help="the sizes of the steps")
     options = parser.parse_args()
-    small, large = ([(shape, tokens) for shape in options.shapes for tokens in sizes] for sizes in (SMALL, LARGE))
+    every = [(shape, tokens) for shape in options.shapes for tokens in options.tokens]
+    small, large = ([job for job in every if (job[1] < FEW_TOKENS) == is_small] for is_small in (True, False))
     # Neighbouring sizes share a kernel, and should not compile it at the same time.
     for jobs in (small, large):
         random.Random(0).shuffle(jobs)
     # The first small job builds FlashInfer's library, for which the others would only wait.
-    jobs = [small[0], *large, *small[1:]]
+    jobs = [*small[:1], *large, *small[1:]]
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(multiply, *zip(*jobs, strict=True)))
     print(f"ran {len(jobs)} matmuls")

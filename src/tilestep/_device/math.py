@@ -7,6 +7,7 @@ from tilestep._device.e4m3 import widen
 from tilestep._runtime.triton_compat import is_interpreting
 
 _INTERPRETING = tl.constexpr(is_interpreting())
+BF16_OPERAND = tl.constexpr(tl.float32 if is_interpreting() else tl.bfloat16)  # What `dot_operand` makes of bf16.
 
 
 @triton.jit
@@ -59,4 +60,23 @@ def bits_to_bf16(bits: tl.tensor) -> tl.tensor:
         values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         values = bits.to(tl.bfloat16, bitcast=True)
+    return values
+
+
+@triton.jit
+def to_bf16(codes: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Codes that bf16 holds exactly, for `tl.dot`. Triton's own way from e4m3 has a slow instruction for each value."""
+    if PTX and codes.dtype == tl.float8e4nv:
+        values = tl.inline_asm_elementwise(
+            """{ .reg .b16 a, b, c, d; .reg .b32 p, q, w, x, y, z;
+            mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 p, a; cvt.rn.f16x2.e4m3x2 q, b;
+            mov.b32 {a, b}, p; mov.b32 {c, d}, q;
+            cvt.f32.f16 w, a; cvt.f32.f16 x, b; cvt.f32.f16 y, c; cvt.f32.f16 z, d;
+            prmt.b32 $0, w, x, 0x7632; prmt.b32 $1, y, z, 0x7632; }""",
+            "=r,=r,r", [codes], tl.bfloat16, True, 4,
+        )  # fmt: skip
+    elif codes.dtype == tl.bfloat16:
+        values = dot_operand(codes)
+    else:
+        values = dot_operand(narrow(dot_operand(codes).to(tl.float32), tl.bfloat16))
     return values

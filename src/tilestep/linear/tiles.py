@@ -10,9 +10,11 @@ from tilestep.formats.base import WeightFormat
 
 BLOCK_TOKENS = (16, 32, 64)  # A batch takes the first that holds it, or several of the last.
 FEW_TOKENS = (4, 8, 16)
+STRIP_TOKENS = (2, 4, 8)
 LONG_ROW = 4096  # Longer rows than this are those of large dense models. They have tiles of their own.
 _FEW_OUTPUTS, _MANY_OUTPUTS = 2048, 8192  # Between these lie the shards of tensor parallelism.
 _LARGE_4_BIT = 2**26  # In weights. On an H200, a larger matrix is slower if its start is brought into L2 early.
+_KERNELS = {1: "linear-matvec", **dict.fromkeys(STRIP_TOKENS, "linear-strips")}
 _MOST_PROGRAMS_PER_CORE = 3  # Splits add programs only up to this many.
 
 
@@ -22,6 +24,15 @@ class MatvecTiles(Tiles):
 
     weight_bytes: int = tile_field(1024, 2**17)
     warps: int = tile_field(1, 16)
+
+
+@dataclass(frozen=True)
+class StripTiles(Tiles):
+    """The tiles for a few tokens. A program has `rows` whole rows, and each thread `stages` loads of each in flight."""
+
+    rows: int = tile_field(0, 64)  # With 0, the tiles for a batch are used instead.
+    warps: int = tile_field(1, 16)
+    stages: int = tile_field(1, 24, power_of_two=False)
 
 
 @dataclass(frozen=True)
@@ -48,10 +59,10 @@ class LinearShape:
     outputs: int
     inputs: int
     bits: int  # Of one weight.
-    tokens: int  # 1, or one of BLOCK_TOKENS.
+    tokens: int  # 1, or one of STRIP_TOKENS or BLOCK_TOKENS.
 
     def key(self, target: Target) -> TunedKey:
-        return TunedKey.of(target.name, "linear-matvec" if self.tokens == 1 else "linear", self)
+        return TunedKey.of(target.name, _KERNELS.get(self.tokens, "linear"), self)
 
     def few_tokens_sizes(self, format: WeightFormat, target: Target) -> tuple[int, ...]:
         """The sizes of `linear_few_tokens`, for an FP8 matrix that fits a large GPU's registers."""
@@ -66,6 +77,23 @@ class LinearShape:
         warps, nbytes = min(max(next_pow2(self.inputs) // 512, 2), 16), self.outputs * self.inputs * self.bits // 8
         share = floor_pow2(max(2 * nbytes // (3 * target.cores), 1024))
         return tuned_or(MatvecTiles(min(4096 * warps, share), warps), self.key(target))
+
+    def strip_tiles(self, target: Target) -> StripTiles:
+        """Choose tiles whose programs are all on the cores at once, or else are small enough to come and go.
+
+        With 10 stages, three programs of 4 warps share a core.
+        """
+        per_core = ceil_div(self.outputs, 16 * target.cores)
+        if per_core == 1 or (per_core == 2 and self.bits == 8):
+            tiles = StripTiles(16, 16, 3)
+        elif per_core == 2:
+            tiles = StripTiles(16, 8, 4)
+        else:
+            tiles = StripTiles(32, 4, 2) if 3 < per_core <= 6 and self.inputs <= 2048 else StripTiles(16, 4, 10)
+        warps = min(tiles.warps, next_pow2(ceil_div(self.inputs * self.bits, 512)))  # A warp's step is 512 bits.
+        is_shard = _FEW_OUTPUTS < self.outputs < _MANY_OUTPUTS and self.inputs <= 6144
+        gains = target.is_large and (self.bits == 4 or (self.bits == 8 and is_shard))
+        return tuned_or(StripTiles(tiles.rows * gains, warps, tiles.stages), self.key(target))
 
     def matmul_tiles(self, target: Target) -> MatmulTiles:
         """Choose tiles of which two programs fit a core, or three with 4-bit weights.

@@ -110,9 +110,15 @@ def test_with_few_heads_only_long_prompts_are_left_to_an_engine_that_can_take_th
 
 def test_the_copies_of_the_27b_fit_a_card_of_80_gb_and_not_one_of_40():
     weights, copies = 18 * 10**9, 12.5 * 10**9
-    require_room_for_copies(copies, 0.9 * 80 * 2**30 - weights)
+    require_room_for_copies(copies, 0.9 * 80 * 2**30 - weights, 20 * 10**9)
     with pytest.raises(ValueError, match="over 33% of the memory"):
-        require_room_for_copies(copies, 0.9 * 40 * 2**30 - weights)
+        require_room_for_copies(copies, 0.9 * 40 * 2**30 - weights, 0)
+
+
+def test_copies_never_take_what_the_engine_needs_to_start():
+    require_room_for_copies(10, 60, 50)
+    with pytest.raises(ValueError, match="too small for the most requests"):
+        require_room_for_copies(10, 60, 51)
 
 
 def test_activations_are_quantised_against_the_checkpoint_only_on_request():

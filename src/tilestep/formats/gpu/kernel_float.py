@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilestep._device.addresses import locate_part
-from tilestep._device.math import dot_operand
+from tilestep._device.math import dot_operand, to_bf16
 from tilestep.formats.gpu.steps import MatmulSteps
 
 
@@ -67,7 +67,20 @@ def _block_scales(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, 
     return tl.full([row_starts[0].shape[0], 1], 1.0, tl.float32)
 
 
+@triton.jit
+def load_piece(row_starts: tl.tuple, k: tl.tensor, K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
+    ptrs, column_stride = row_starts[0][:, None], row_starts[1]
+    first = k // FORMAT.format.weights_per_element
+    columns = tl.arange(0, 128 // ptrs.dtype.element_ty.primitive_bitwidth)[None, :]
+    return (tl.load(ptrs + (first + columns) * column_stride, k < K, 0.0, eviction_policy="evict_first"),)
+
+
+@triton.jit
+def _widen(piece: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
+    return to_bf16(piece[0], FORMAT.ptx), 1.0
+
+
 STEPS = MatmulSteps(
     name="float", locate=_locate, find_rows=_find_rows, start=_start, load=_load, dot=_dot, advance=_advance,
-    finish=_finish, block_scales=_block_scales,
+    finish=_finish, block_scales=_block_scales, load_piece=load_piece, widen=_widen,
 )  # fmt: skip

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from tilestep._device.addresses import locate_part
-from tilestep._device.math import dot_operand
+from tilestep._device.math import dot_operand, to_bf16
 from tilestep.formats.gpu import kernel_float
-from tilestep.formats.gpu.kernel_float import load_columns
+from tilestep.formats.gpu.kernel_float import load_columns, load_piece
 
 
 @triton.jit
@@ -69,6 +69,18 @@ def _block_scales(row_starts: tl.tuple, K: tl.constexpr, BLOCK_K: tl.constexpr, 
     return tl.load(row_starts[2][:, None] + blocks * row_starts[3], mask=blocks * side < K, other=0.0).to(tl.float32)
 
 
+@triton.jit
+def _load_piece(row_starts: tl.tuple, k: tl.tensor, K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
+    side: tl.constexpr = FORMAT.format.block_k
+    scales = tl.load(row_starts[2][:, None] + k // side * row_starts[3], k < (K + side - 1) // side * side, 0.0)
+    return load_piece(row_starts, k, K, FORMAT)[0], scales
+
+
+@triton.jit
+def _widen(piece: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
+    return to_bf16(piece[0], FORMAT.ptx), piece[1].to(tl.float32)
+
+
 STEPS = replace(
     kernel_float.STEPS,
     locate=_locate,
@@ -78,5 +90,7 @@ STEPS = replace(
     dot=_dot,
     advance=_advance,
     block_scales=_block_scales,
+    load_piece=_load_piece,
+    widen=_widen,
     loads_scales=True,
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from tilestep._device.math import bits_to_bf16, dot_operand
+from tilestep._device.math import BF16_OPERAND, bits_to_bf16, dot_operand
 from tilestep.formats.gpu import kernel_nibbles
 from tilestep.formats.gpu.kernel_nibbles import and_or, finished, in_input_order
 from tilestep.formats.nibbles import SYMMETRIC_ZERO
@@ -14,18 +14,28 @@ _SYMMETRIC_ZERO, _SMALL = tl.constexpr(SYMMETRIC_ZERO), tl.constexpr(2.0**-32)
 
 
 @triton.jit
-def _dot(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr) -> tl.tensor:
-    """Add a tile's product. A nibble q in the low bits of 0x4300 is the bf16 128 + q; in 0x6400, the fp16 1024 + q."""
-    half: tl.constexpr = inputs.dtype == tl.float16
+def _unpack(tiles: tl.tuple, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """The weights. A nibble q in the low bits of 0x4300 is the bf16 128 + q, and in 0x6400 it is the fp16 1024 + q."""
+    half: tl.constexpr = dtype == tl.float16
     pairs: tl.tuple = ()
     for j in tl.static_range(4):
         pairs += (and_or(tiles[0] >> 4 * j, 0x000F000F, 0x64006400 if half else 0x43004300, FORMAT.ptx),)
-    bits, inputs = in_input_order(pairs, tiles[1].shape[1]), dot_operand(inputs)
-    codes = (bits.to(tl.float16, bitcast=True) if half else bits_to_bf16(bits)).to(inputs.dtype)
+    bits = in_input_order(pairs, tiles[1].shape[1])
+    codes = (bits.to(tl.float16, bitcast=True) if half else bits_to_bf16(bits)).to(dtype)
     zeros = tiles[2].to(tl.float32) if len(tiles) > 2 else tl.full([], _SYMMETRIC_ZERO, tl.float32)
-    tile = (codes - (zeros + (1024 if half else 128)).to(inputs.dtype)) * tiles[1].to(tl.float32).to(inputs.dtype)
-    tile = tl.reshape(tile, [acc.shape[0], inputs.shape[0]])
-    return finished(tl.dot(tile, inputs, acc, input_precision="ieee"), FORMAT)
+    tile = (codes - (zeros + (1024 if half else 128)).to(dtype)) * tiles[1].to(tl.float32).to(dtype)
+    return tl.reshape(tile, [tiles[0].shape[0], tiles[0].shape[1] * 8])
+
+
+@triton.jit
+def _dot(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr) -> tl.tensor:
+    inputs = dot_operand(inputs)
+    return finished(tl.dot(_unpack(tiles, inputs.dtype, FORMAT), inputs, acc, input_precision="ieee"), FORMAT)
+
+
+@triton.jit
+def _widen(tiles: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
+    return _unpack(tiles, BF16_OPERAND, FORMAT), 1.0
 
 
 @triton.jit
@@ -35,10 +45,8 @@ def _twice(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _dot_symmetric_bf16(
-    acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr
-) -> tl.tensor:
-    """`_dot` at 2**-32 of its size, with one mask and one fma for a pair of weights. Scales must be below 2**27.
+def _widen_symmetric(tiles: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
+    """The weights at 2**-32 of their size, with one mask and one fma for a pair. Scales must be below 2**27.
 
     Where it lies, a nibble q in bits 0-3 is the bf16 q x 2**-133, and one in bits 4-7 is q x 2**-129. Only a zero point
     that is a power of two can be subtracted inside the fma, since its product with the scale is exact.
@@ -53,8 +61,7 @@ def _dot_symmetric_bf16(
         operands = [words >> j // 2 * 8 & 0x000F000F << j % 2 * 4, factors[j % 2], offsets]
         pair = tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1)
         pairs += (tl.reshape(pair, tiles[0].shape),)
-    tile = tl.reshape(bits_to_bf16(in_input_order(pairs, groups)), [rows, inputs.shape[0]])
-    return finished(tl.dot(tile, inputs, acc), FORMAT)
+    return tl.reshape(bits_to_bf16(in_input_order(pairs, groups)), [rows, tiles[0].shape[1] * 8]), 1.0
 
 
 @triton.jit
@@ -62,5 +69,5 @@ def _restore_size(acc: tl.tensor, expert: tl.tuple) -> tl.tensor:
     return acc * (1 / _SMALL)
 
 
-STEPS = replace(kernel_nibbles.STEPS, dot=_dot)
-SYMMETRIC_BF16_STEPS = replace(STEPS, dot=_dot_symmetric_bf16, finish=_restore_size)
+STEPS = replace(kernel_nibbles.STEPS, dot=_dot, widen=_widen)
+SYMMETRIC_BF16_STEPS = replace(kernel_nibbles.STEPS, widen=_widen_symmetric, finish=_restore_size)

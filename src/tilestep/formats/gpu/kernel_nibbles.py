@@ -12,7 +12,7 @@ import triton.language as tl
 from tilestep._device.addresses import locate_part
 from tilestep._device.math import bits_to_bf16
 from tilestep.formats.gpu import kernel_float
-from tilestep.formats.gpu.kernel_float import load_columns
+from tilestep.formats.gpu.kernel_float import load_columns, load_piece
 
 _LONG_STEP = tl.constexpr(256)
 
@@ -86,6 +86,14 @@ def _advance(cursor: tl.tuple, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.conste
 
 
 @triton.jit
+def _load_piece(row_starts: tl.tuple, k: tl.tensor, K: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
+    tiles, groups = load_piece(row_starts, k, K, FORMAT), _load_groups(row_starts[2], k, K, 32, FORMAT)
+    for part in tl.static_range(len(groups)):
+        tiles += (groups[part][:, :, None],)
+    return tiles
+
+
+@triton.jit
 def finished(acc: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The result of a dot whose weights were unpacked into registers, once Hopper has stopped reading those.
 
@@ -133,10 +141,8 @@ def _multiply_pairs(left: tl.tensor, right: tl.tensor, PTX: tl.constexpr) -> tl.
 
 
 @triton.jit
-def dot_e2m1(
-    acc: tl.tensor, words: tl.tensor, scale_bits: tl.tensor, inputs: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tensor:
-    """Add the product with the weights e2m1 x 2**-126 x scale, which are exact in bf16. The scales are bf16 bits.
+def unpack_e2m1(words: tl.tensor, scale_bits: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The weights e2m1 x 2**-126 x scale, which are exact in bf16. The scales are bf16 bits.
 
     An e2m1 becomes 2**-126 of itself in a bf16 when its sign moves to bit 15 and the rest to bits 8-6. One integer
     product puts a copy of it in each of those places.
@@ -148,7 +154,13 @@ def dot_e2m1(
     tile = _multiply_pairs(
         bits_to_bf16(in_input_order(pairs, scale_bits.shape[1])), bits_to_bf16(scale_bits), FORMAT.ptx
     )
-    tile = tl.reshape(tile, [acc.shape[0], inputs.shape[0]])
+    return tl.reshape(tile, [words.shape[0], words.shape[1] * 8])
+
+
+@triton.jit
+def dot_bf16(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr) -> tl.tensor:
+    """Add the product with the weights that the format's `widen` gives."""
+    tile, _ = FORMAT.widen(tiles, FORMAT)
     if tile.dtype == inputs.dtype:
         acc = tl.dot(tile, inputs, acc, input_precision="ieee")
     else:  # TF32 holds any bf16 or fp16 exactly.
@@ -164,4 +176,6 @@ STEPS = replace(
     start=_start,
     load=_load,
     advance=_advance,
+    dot=dot_bf16,
+    load_piece=_load_piece,
 )

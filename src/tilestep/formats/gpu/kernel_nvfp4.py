@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilestep._device.e4m3 import widen
 from tilestep.formats.gpu import kernel_nibbles
-from tilestep.formats.gpu.kernel_nibbles import dot_e2m1, locate_rows
+from tilestep.formats.gpu.kernel_nibbles import locate_rows, unpack_e2m1
 
 
 @triton.jit
@@ -17,9 +17,9 @@ def _locate(weights: tl.tuple, expert_id: tl.tensor, rows: tl.tensor, FORMAT: tl
 
 
 @triton.jit
-def _dot(acc: tl.tensor, tiles: tl.tuple, inputs: tl.tensor, input_scales: None, FORMAT: tl.constexpr) -> tl.tensor:
+def _widen(tiles: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
     scales = widen(tiles[1]).to(tl.float32) * 2.0 ** (126 - 9)
-    return dot_e2m1(acc, tiles[0], (scales.to(tl.int32, bitcast=True) >> 16).to(tl.int16), inputs, FORMAT)
+    return unpack_e2m1(tiles[0], (scales.to(tl.int32, bitcast=True) >> 16).to(tl.int16), FORMAT), 1.0
 
 
 @triton.jit
@@ -27,4 +27,4 @@ def _finish(acc: tl.tensor, expert: tl.tuple) -> tl.tensor:
     return acc * (expert[2].to(tl.float32) * 2.0**9)[:, None]
 
 
-STEPS = replace(kernel_nibbles.STEPS, locate=_locate, dot=_dot, finish=_finish)
+STEPS = replace(kernel_nibbles.STEPS, locate=_locate, widen=_widen, finish=_finish)

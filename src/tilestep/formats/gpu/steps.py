@@ -5,7 +5,7 @@ from typing import Any
 
 from tilestep._runtime.target import Target
 
-_STEPS = ("locate", "find_rows", "start", "load", "dot", "advance", "finish", "block_scales")
+_STEPS = ("locate", "find_rows", "start", "load", "dot", "advance", "finish", "block_scales", "load_piece", "widen")
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +28,13 @@ class MatmulSteps:
     The kernels for a few tokens read the codes themselves, from the rows' addresses and the column stride that follows
     them. They multiply by `block_scales(row_starts, K, BLOCK_K, FORMAT)`, which is [rows, n] for n equal runs of the
     BLOCK_K inputs, and then call `finish`.
+
+    `linear_strips` gives each thread a row of its own, from which it takes 16 bytes at a time:
+
+        values, scales = widen(load_piece(row_starts, k, K, FORMAT), FORMAT)
+
+    There k is [rows, 1], and a piece from K on is zeros. `values` is [rows, inputs of a piece] in bf16. Their products
+    are multiplied by `scales`, which is 1.0 or [rows, 1], and their sums go to `finish`.
     """
 
     name: str
@@ -39,6 +46,8 @@ class MatmulSteps:
     advance: Any
     finish: Any
     block_scales: Any
+    load_piece: Any
+    widen: Any
     # Whether `load` reads more than the dot's operand. Triton loads that ahead of its use only if it is asked to.
     loads_scales: bool = False
     format: Any = None  # The `WeightFormat`, for its sizes.

@@ -7,7 +7,7 @@ A `matrix` is a tuple with the `weights`, their K, and BLOCK_K, the next power o
 import triton
 import triton.language as tl
 
-from tilestep._device.math import dot_operand, narrow
+from tilestep._device.math import dot_operand, to_bf16
 
 
 @triton.jit
@@ -49,23 +49,6 @@ def multiply_rows(fetched: "tl.tuple", inputs: tl.tensor, FORMAT: tl.constexpr) 
 
 
 @triton.jit
-def _widen_codes(codes: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
-    """Triton's own way from e4m3 to bf16 has a slow instruction for each value. This one goes through fp32."""
-    if FORMAT.ptx and codes.dtype == tl.float8e4nv and dtype == tl.bfloat16:
-        widened = tl.inline_asm_elementwise(
-            """{ .reg .b16 a, b, c, d; .reg .b32 p, q, w, x, y, z;
-            mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 p, a; cvt.rn.f16x2.e4m3x2 q, b;
-            mov.b32 {a, b}, p; mov.b32 {c, d}, q;
-            cvt.f32.f16 w, a; cvt.f32.f16 x, b; cvt.f32.f16 y, c; cvt.f32.f16 z, d;
-            prmt.b32 $0, w, x, 0x7632; prmt.b32 $1, y, z, 0x7632; }""",
-            "=r,=r,r", [codes], tl.bfloat16, True, 4,
-        )  # fmt: skip
-    else:
-        widened = dot_operand(narrow(dot_operand(codes).to(tl.float32), dtype))
-    return widened
-
-
-@triton.jit
 def cut_rows(fetched: "tl.tuple", RUNS: tl.constexpr, dtype: tl.constexpr, FORMAT: tl.constexpr) -> "tl.tuple":
     """One expert's fetched rows as [RUNS, rows, inputs of a run] in `dtype`, and each run's scale.
 
@@ -74,4 +57,5 @@ def cut_rows(fetched: "tl.tuple", RUNS: tl.constexpr, dtype: tl.constexpr, FORMA
     codes, scales, _ = fetched
     runs = tl.permute(tl.reshape(codes, [codes.shape[0], RUNS, codes.shape[1] // RUNS]), (1, 0, 2))
     each = tl.broadcast_to(tl.reshape(scales, [scales.shape[1], 1]), (scales.shape[1], RUNS // scales.shape[1]))
-    return _widen_codes(runs, dtype, FORMAT), tl.reshape(each, [RUNS, 1, 1])
+    widened = to_bf16(runs, FORMAT.ptx) if dtype == tl.bfloat16 else dot_operand(runs).to(dtype)
+    return widened, tl.reshape(each, [RUNS, 1, 1])

@@ -21,6 +21,7 @@ from tilestep.harness.serving.driver import Driver
 from tilestep.harness.serving.flags import check_arguments, has_flag, stock_variants, with_sizes
 from tilestep.harness.serving.model import Model
 from tilestep.harness.serving.server import Server, ServerFailed
+from tilestep.harness.serving.shard import SHARDED_PARTS
 from tilestep.integrations.vllm.releases import SUPPORTED
 from tilestep.integrations.vllm.settings import read_settings
 
@@ -60,7 +61,7 @@ class Job:
         return [*self.model.server_arguments(scratch, max_tokens), *sized]
 
     def start(self, side: str, arguments: Sequence[str], log: Path) -> Server:
-        return Server(side, arguments, _environment(side), log, self.timeout)
+        return Server(side, arguments, _environment(side, self.model.ranks), log, self.timeout)
 
     def stock_variants(self, about: dict[str, Any]) -> list[list[str]]:
         return stock_variants(self.arguments, about["has_replay_ssm"])
@@ -136,11 +137,11 @@ def _log_folder(given: Path | None) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _environment(side: str) -> dict[str, str]:
+def _environment(side: str, ranks: int) -> dict[str, str]:
     environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ}
     environment.pop("VLLM_API_KEY", None)
     # With `all`, a part that does not fit is only switched off, as it would be in the user's own server.
-    parts = os.environ["TILESTEP_VLLM"] if read_settings().parts else "all"
+    parts = os.environ["TILESTEP_VLLM"] if read_settings().parts else SHARDED_PARTS if ranks > 1 else "all"
     return {**environment, "TILESTEP_VLLM": parts if side == PLUGIN else ""}
 
 

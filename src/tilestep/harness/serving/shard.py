@@ -9,6 +9,8 @@ from tilestep.harness.models.config import Config
 
 _HEADS = ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
 _WIDTHS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+# The plugin's parts that serve a model whose ranks sum their results. The others would flatter us.
+SHARDED_PARTS = "conv,slots,moe,gdn,layer,rope,attention"
 _VOCABULARY_UNIT = 64  # Engines pad the vocabulary to a multiple of this.
 
 

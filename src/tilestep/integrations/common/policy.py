@@ -49,6 +49,7 @@ MAX_COPIED_TOKENS = 16  # Our 4-bit projections have their long steps only up to
 # With fewer value heads, a step with more tokens of prompts leaves cores idle, and the engine's delta rule is faster.
 MANY_HEADS, MAX_FEW_HEADS_PROMPT = 32, 2048
 _COPIES_SHARE = 1 / 3  # Of the memory that would be left for the cache.
+_SLOW_NORMED_BLOCK = range(65, 1025)  # With so many tokens, the router's matmul takes twice as long behind our norm.
 MAX_DRAFTED_TOKENS = 16  # At 32 tokens, an FP8 copy of the head is faster than our shortlist.
 # The formats that we take from a working kernel of the engine's unasked. Add one once it is measured as faster.
 _CPU_FORMATS, _GPU_FORMATS = ("int8",), ("float", "int8", "fp8_block")
@@ -71,7 +72,7 @@ class Gain(Enum):
     QWEN4_PROJECTIONS = auto()
 
 
-MEASURED_GAINS: frozenset[Gain] = frozenset()  # These are served unasked too.
+MEASURED_GAINS: frozenset[Gain] = frozenset(Gain)  # These are served unasked too.
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class Policy:
             case HeadLayer():
                 self._check_head(layer, tokens)
             case NormedBlockLayer():
-                self._require_gain("block with its norm", self._is_hopper)
+                self._require_gain("block with its norm", self._is_hopper and tokens not in _SLOW_NORMED_BLOCK)
             case Fp8InputsLayer():
                 if not self._is_hopper:
                     raise Unsupported("only on Hopper does DeepGEMM take scales that are no powers of two")
@@ -286,10 +287,15 @@ class Policy:
             raise Unsupported(f"our {what} is not known to be faster than {self.engine}'s; {advice} serves it")
 
 
-def require_room_for_copies(nbytes: int, spare_bytes: int) -> None:
-    """Raise Unsupported if so many bytes of copies would take too much of what the weights leave to the cache."""
+def require_room_for_copies(nbytes: int, spare_bytes: int, needed_bytes: int) -> None:
+    """Raise Unsupported if so many bytes of copies would take too much of what the weights leave to the cache.
+
+    Without `needed_bytes` of that, the engine would not start.
+    """
     if nbytes > _COPIES_SHARE * spare_bytes:
         raise Unsupported(f"our copies would take over {_COPIES_SHARE:.0%} of the memory that is left for the cache")
+    if nbytes > spare_bytes - needed_bytes:
+        raise Unsupported("our copies might leave the cache too small for the most requests, or for the longest")
 
 
 def _keep_promise(setting: str | None, how_we_break_it: str) -> None:

@@ -4,6 +4,7 @@ vLLM reorders such weights for a kernel that is faster than ours in a large step
 just before it does so. After a reload we fill the same memory again, since vLLM's graphs have captured its addresses.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -19,6 +20,10 @@ from tilestep.integrations.vllm.counting import logger
 from tilestep.integrations.vllm.moe import kernel_layout
 from tilestep.integrations.vllm.moe.schemes import Storage
 from tilestep.linear.projection import Projection
+
+_WORKING_BYTES = 5 * 2**30  # Activations, graphs and our copy of the head, none of which exist yet.
+_STATES_OF_A_REQUEST = 10  # With prefix caching and 8 drafts.
+_PADDING = 1.1  # vLLM rounds a page up to a whole number of attention's blocks.
 
 
 class Copy:
@@ -76,7 +81,27 @@ class Copy:
         budget = total - fixed if fixed else int(total * cache.gpu_memory_utilization)
         held = sum(each._tilestep_copy.nbytes for each in kernel_layout.copied)
         spare = budget - torch.cuda.memory_allocated(device) + held
-        require_room_for_copies(held + sum(tensor.nbytes for tensor in loaded), spare)
+        needed = _WORKING_BYTES + (0 if fixed else least_cache_bytes(self._engine))
+        require_room_for_copies(held + sum(tensor.nbytes for tensor in loaded), spare, needed)
+
+
+def least_cache_bytes(engine: Any) -> int:
+    """A little more than vLLM asks of a cache: a block for each request, and room for the longest request.
+
+    A block has a page for each attention layer, and a page is as large as a recurrent layer's states.
+    """
+    layers = engine.compilation_config.static_forward_context.values()
+    states = [_state_bytes(layer) for layer in layers if hasattr(layer, "get_state_shape")]
+    keys = [layer.num_kv_heads * layer.head_size for layer in layers if symbols.ATTENTION.is_class_of(layer)]
+    token_bytes = 2 * sum(keys) * engine.model_config.dtype.itemsize
+    for_most = engine.scheduler_config.max_num_seqs * len(keys) * max(states, default=0)
+    for_longest = engine.model_config.max_model_len * token_bytes + _STATES_OF_A_REQUEST * sum(states)
+    return int(_PADDING * max(for_most, for_longest))
+
+
+def _state_bytes(layer: Any) -> int:
+    pools = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in pools)
 
 
 def keep_copy(linear: Any, storage: Storage) -> None:

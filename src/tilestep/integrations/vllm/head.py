@@ -72,7 +72,8 @@ def take_over(worker: Any, settings: Settings) -> None:
 
 
 def _describe(runner: Any, head: Any) -> HeadLayer:
-    (vocabulary, hidden_size), is_hybrid = _weight_of(head).shape, symbols.HYBRID_STATE.is_class_of(runner.model_state)
+    vocabulary, hidden_size = _weight_of(head).shape
+    is_hybrid = isinstance(runner.model_state, symbols.HYBRID_STATE.get())
     return HeadLayer(hidden_size=hidden_size, vocabulary=vocabulary, is_hybrid=is_hybrid)
 
 

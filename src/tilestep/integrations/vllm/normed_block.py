@@ -4,7 +4,7 @@ It takes the decoder layers that the `layer` part serves, and whose whole block 
 """
 
 import logging
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tilestep.integrations.common.layers import NormedBlockLayer
 from tilestep.integrations.common.patches import Patches
-from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS
+from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Policy
 from tilestep.integrations.common.rehearsal import rehearsal
 from tilestep.integrations.common.self_check import Verdicts, noise
 from tilestep.integrations.vllm import describe, proving, symbols
@@ -32,12 +32,13 @@ _TOLERANCE = 0.02  # Both sides run the same experts' kernels, on inputs that di
 class NormedBlock:
     """Stands for the second half of a `Decoder`."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy) -> None:
+        self.serves = lru_cache(lambda tokens: policy.refusal(NormedBlockLayer(), tokens) is None)
         self._padding_mask = symbols.PADDING_MASK.get()
 
     def __call__(self, layer: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor] | None:
         """The block's result and the new residual, or None if the two must run apart."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not self.serves(len(x)):
             return None
         return tally.attempt(_CALLS, lambda: self.operator(layer)(x, residual, padding_mask=self._padding_mask(len(x))))
 
@@ -64,10 +65,9 @@ def take_over(worker: Any, settings: Settings) -> None:
 
 def _take(worker: Any, settings: Settings, layer: Any, verdicts: Verdicts) -> None:
     obstacle = _obstacle(layer)
-    describe.policy("router", settings, None if obstacle else worker.device).require(
-        NormedBlockLayer(obstacle=obstacle)
-    )
-    block, like = NormedBlock(), layer.post_attention_layernorm.weight[None]
+    policy = describe.policy("router", settings, None if obstacle else worker.device)
+    policy.require(NormedBlockLayer(obstacle=obstacle))
+    block, like = NormedBlock(policy), layer.post_attention_layernorm.weight[None]
     most = worker.vllm_config.scheduler_config.max_num_batched_tokens
     most = most if layer._tilestep.quantises else min(most, MAX_PROJECTED_TOKENS)  # No larger step comes to us.
     with symbols.SET_CONFIG.get()(worker.vllm_config), torch.inference_mode(), rehearsal():
@@ -94,7 +94,7 @@ def _objection(layer: Any, block: NormedBlock, most: int) -> str | None:
     like, operands = layer.post_attention_layernorm.weight, block.operator(layer).keywords
     # vLLM's norm rounds in other places, and quantising would make several percent of that.
     own_norm = partial(add_rms_norm, **{name: operands[name] for name in ("norm_weight", "eps", "gemma", "backend")})
-    for tokens in (1, 3, MAX_TOKENS, 4 * MAX_TOKENS, min(most, _CHECKED_PREFILL)):
+    for tokens in filter(block.serves, (1, 3, MAX_TOKENS, 4 * MAX_TOKENS, min(most, _CHECKED_PREFILL))):
         errors = []
         for seed in range(5 if tokens == 1 else 2):
             x, residual = noise(2, tokens, len(like), like=like, seed=seed)

@@ -52,7 +52,7 @@ _declare("vllm.config:ModelConfig", "moe", fields="hf_config hf_text_config")
 _declare("vllm.config:LoadConfig", "moe layer", fields="load_format")
 _declare("vllm.config:SpeculativeConfig", "moe layer", fields="draft_load_config")
 _declare("vllm.config:WeightTransferConfig", "moe layer", fields="backend")
-_declare("vllm.config:ModelConfig", "moe layer", fields="enable_sleep_mode")
+_declare("vllm.config:ModelConfig", "moe layer", fields="dtype enable_sleep_mode max_model_len")
 _declare("vllm.config:CacheConfig", "moe layer", fields="gpu_memory_utilization kv_cache_memory_bytes")
 _declare("vllm.config.offload:OffloadConfig", "moe layer", fields="prefetch uva")
 _declare("vllm.config.offload:UVAOffloadConfig", "moe layer", fields="cpu_offload_gb")
@@ -590,6 +590,8 @@ _declare(
     fields="k_norm q_norm rotary_emb use_fused_qk_norm_rope_gate",
     late=True,
 )
+ATTENTION = _declare(f"{_LAYERS}.attention:Attention", "moe layer", fields="head_size num_kv_heads")
+_declare(f"{_LAYERS}.mamba.abstract:MambaBase", "moe layer", fields="get_state_dtype get_state_shape")
 _declare(
     f"{_LAYERS}.attention:Attention",
     "rope attention",

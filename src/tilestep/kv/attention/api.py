@@ -24,10 +24,10 @@ def decode_attention(
 ) -> Tensor:
     """Return causal attention for a decode or verify step, as [tokens, query heads x head size] like q.
 
-    Sequence s has the rows from `query_start_loc[s]` to `query_start_loc[s + 1]`. They are the last of its `seq_lens[s]`
-    tokens, whose keys and values are already in the blocks `block_table[s]` of `kv_cache`. That is laid out as for
-    `qk_norm_rope`. A row of no sequence gives zeros, and so does a sequence of more than `max_query_len` rows. The
-    default `scale` is 1 / sqrt(head size).
+    Sequence s has the rows from `query_start_loc[s]` to `query_start_loc[s + 1]`. They are the last of its
+    `seq_lens[s]` tokens, whose keys and values are already in the blocks `block_table[s]` of `kv_cache`. That is laid
+    out as for `qk_norm_rope`. A row of no sequence gives zeros, and so does a sequence of more than `max_query_len`
+    rows. The default `scale` is 1 / sqrt(head size).
 
     A call takes up to 256 sequences, and heads of up to 256 values. `max_query_len` times the query heads that share
     a key head is at most 64. The cores share all keys equally, so the last bits depend on the whole batch.

@@ -15,7 +15,7 @@ _LINE_BITS = tl.constexpr(1024)
 
 
 @triton.jit
-def _load_bias(matrix: "tl.tuple", rows: tl.tensor) -> tl.tensor:
+def load_bias(matrix: "tl.tuple", rows: tl.tensor) -> tl.tensor:
     if matrix.bias_ptr is None:
         bias = tl.zeros(rows.shape, tl.float32)
     else:
@@ -29,7 +29,7 @@ def _project_token(norm: "tl.tuple", matrix: "tl.tuple", FORMAT: tl.constexpr, P
     outputs = first + tl.arange(0, matrix.BLOCK_N)
     rows = tl.minimum(outputs, matrix.N - 1)
     fetched = fetch_rows(matrix, tl.zeros([1], tl.int32), first, rows, FORMAT)
-    weight, bias = load_norm_weight(norm), _load_bias(matrix, rows)
+    weight, bias = load_norm_weight(norm), load_bias(matrix, rows)
     pdl_wait_then_release(PDL)
     y = multiply_rows(fetched, add_and_normalise(norm, weight, 0, tl.program_id(0) == 0), FORMAT) + bias.to(tl.float32)
     tl.store(matrix.out_ptr + outputs, narrow(y, matrix.out_ptr.dtype.element_ty), outputs < matrix.N)
@@ -64,7 +64,7 @@ def linear_few_tokens(
     first, tokens = tl.program_id(0) * matrix.BLOCK_N, tl.arange(0, BLOCK_M).to(tl.int64)
     outputs, live = first + tl.arange(0, matrix.BLOCK_N), tokens < num_tokens
     rows = tl.minimum(outputs, matrix.N - 1)
-    fetched, bias = fetch_rows(matrix, tl.zeros([1], tl.int32), first, rows, FORMAT), _load_bias(matrix, rows)
+    fetched, bias = fetch_rows(matrix, tl.zeros([1], tl.int32), first, rows, FORMAT), load_bias(matrix, rows)
     weights, scales = cut_rows(fetched, RUNS, inputs.ptr.dtype.element_ty, FORMAT)
     pdl_wait_then_release(PDL)
     run: tl.constexpr = matrix.BLOCK_K // RUNS
@@ -91,7 +91,7 @@ def _project_tile(
 ) -> None:
     outputs = (program - matrix.PID_START) * matrix.BLOCK_N + tl.arange(0, matrix.BLOCK_N)
     rows = tl.minimum(outputs, matrix.N - 1).to(tl.int64)
-    located, bias = FORMAT.locate(matrix.weights, split, rows, FORMAT), _load_bias(matrix, rows)
+    located, bias = FORMAT.locate(matrix.weights, split, rows, FORMAT), load_bias(matrix, rows)
     starts = FORMAT.find_rows(located, rows)
     if matrix.PREFETCH > 0:
         packing: tl.constexpr = FORMAT.format.weights_per_element

@@ -17,6 +17,7 @@ _FOUR = ((70, "int8"), (33, "fp8_block 32 64"), (8, "float"), (40, "fp8"))
 _INT4 = LinearCase("int4 and bf16, one token", 1, 640, ((200, "int4"), (24, "float")))
 _PACKED = ((70, "int4 32 1"), (33, "nvfp4"), (8, "mxfp4"), (90, "fp8_block"))
 _BARE = LinearCase("FP8 blocks with no norm", 3, 1100, ((200, "fp8_block_w8a16"),), normed=False, added=False)
+_STRIPS = replace(_INT4, hidden=3360, projections=(*_PACKED[:3], (6, "float")), biased=True)
 _SWIGLU = replace(_BARE, label="SwiGLU into FP8 blocks", hidden=5120, projections=((72, "fp8_block"),), swiglu=True)
 CHECKS: list[Case] = [
     _MIXED,
@@ -48,6 +49,8 @@ CHECKS: list[Case] = [
     LinearCase("int4 by whole rows, split", 4, 1024, ((40, "int4 -1 1"),), normed=False, added=False, biased=True),
     LinearCase("int4 in long splits", 16, 5120, ((24, "int4"),), normed=False, added=False),
     LinearCase("nvfp4 in long splits", 16, 5120, ((24, "nvfp4"),), normed=False, added=False),
+    *(replace(_STRIPS, label=f"4-bit strips, {in_words(n)}", tokens=n) for n in (1, 3, 8)),
+    replace(_STRIPS, label="FP8 strips", tokens=4, hidden=1568, projections=((2100, "fp8_block"), *_FOUR[2:])),
     LinearCase("4-bit formats in fp16", 3, 160, ((24, "int4 16 0"), (40, "nvfp4")), torch.float16),
     LinearCase("4-bit formats in fp32", 2, 96, ((24, "int4 64 1"), (20, "mxfp4")), torch.float32),
     LinearCase("the norm alone", 4, 200),
