@@ -125,7 +125,7 @@ def test_a_program_prefetches_each_line_of_its_rows_and_nothing_else(format, mon
 
     from tilestep.linear.gpu import kernel_project
 
-    given, asked = LinearCase("", 2, 3072, [(16, format), (8, "float")]).timed_arguments(CPU, "triton"), set()
+    given, asked = LinearCase("", 9, 3072, [(16, format), (8, "float")]).timed_arguments(CPU, "triton"), set()
     monkeypatch.setattr(
         kernel_project, "prefetch", lambda ptrs, mask: asked.update(ptrs.handle.data[:, mask.handle.data[0]].flat)
     )

@@ -19,10 +19,12 @@ import torch
 Guards = dict[str, "Size"]
 
 
-def _binary(template: str, function: Callable[[int, int], int]) -> Callable[["Size", Any], "Size"]:
+def _binary(template: str, function: Callable[[int, int], int], identity: int | None = None) -> Callable[..., "Size"]:
     def method(self: "Size", other: Any) -> "Size":
         if not isinstance(other, int | Size):
             return NotImplemented
+        if type(other) is type(self.example) is int and other == identity:
+            return self
         return Size(function(self.example, example_of(other)), template, (self, other), self.guards)
 
     return method
@@ -35,11 +37,11 @@ class Size:
         self.example, self.template, self.operands, self.guards = example, template, operands, guards
         self.text: str = template.format(*(f"({o.text})" if isinstance(o, Size) else o for o in operands))
 
-    __add__ = __radd__ = _binary("{} + {}", lambda a, b: a + b)
-    __mul__ = __rmul__ = _binary("{} * {}", lambda a, b: a * b)
+    __add__ = __radd__ = _binary("{} + {}", lambda a, b: a + b, identity=0)
+    __mul__ = __rmul__ = _binary("{} * {}", lambda a, b: a * b, identity=1)
     __sub__ = _binary("{} - {}", lambda a, b: a - b)
     __rsub__ = _binary("{1} - {0}", lambda a, b: b - a)
-    __floordiv__ = _binary("{} // {}", lambda a, b: a // b)
+    __floordiv__ = _binary("{} // {}", lambda a, b: a // b, identity=1)
     __mod__ = _binary("{} % {}", lambda a, b: a % b)
     __lt__ = _binary("{} < {}", lambda a, b: a < b)
     __le__ = _binary("{} <= {}", lambda a, b: a <= b)

@@ -68,20 +68,20 @@ def overlap_check(
     """
     layouts = {i: _Layout.of(spec) for i, spec in enumerate(specs) if isinstance(spec, TensorSpec)}
     function = Function("check_overlaps", "values, sizes, addresses")
-    source = function.expression
+    source, seldom = function.expression, function.in_place
     for i in (i for i in layouts if names[i] in written):
         for condition in _self_overlap_conditions(layouts[i]):
             function.add(f"if {source(condition)}: {source(_refuse_expanded)}({names[i]!r}, values[{i}])")
         for j in (j for j in layouts if names[j] not in written or j < i):
             meet = f"{source(-layouts[j].span)} < addresses[{j}] - addresses[{i}] < {source(layouts[i].span)}"
             if {names[i], names[j]} == set(in_place):
-                ours, theirs = (", ".join(map(source, (*layouts[k].shape, *layouts[k].strides))) for k in (i, j))
+                ours, theirs = (", ".join(map(seldom, (*layouts[k].shape, *layouts[k].strides))) for k in (i, j))
                 meet += f" and (addresses[{i}], {ours}) != (addresses[{j}], {theirs})"
             if layouts[i].shape and layouts[j].shape:
                 # An engine's pools are views of one buffer of pages, in which each has a place of its own.
-                page, other = source(layouts[i].strides[0]), source(layouts[j].strides[0])
-                apart = f"{source(layouts[i].line.span)} <= (addresses[{j}] - addresses[{i}]) % {page}"
-                meet += f" and not (0 < {page} == {other} and {apart} <= {page} - {source(layouts[j].line.span)})"
+                page, other = seldom(layouts[i].strides[0]), seldom(layouts[j].strides[0])
+                apart = f"{seldom(layouts[i].line.span)} <= (addresses[{j}] - addresses[{i}]) % {page}"
+                meet += f" and not (0 < {page} == {other} and {apart} <= {page} - {seldom(layouts[j].line.span)})"
             pair = f"{names[i]!r}, values[{i}], {names[j]!r}, values[{j}]"
             function.add(f"if {meet}: {source(_refuse_overlap)}({pair})")
     function.add("return None")

@@ -36,6 +36,13 @@ class Function:
         self._globals[name] = value
         return name
 
+    def in_place(self, value: Any) -> str:
+        """Source text that computes `value` where it stands, for a branch that is seldom taken."""
+        if not isinstance(value, Size):
+            return self.expression(value)
+        source = value.template.format(*map(self.in_place, value.operands))
+        return self._locals.get(source, f"({source})")
+
     def compile(self) -> Callable[..., Any]:
         """Return the function, and put its source in `linecache` so that tracebacks show its lines."""
         source = "\n".join(self._lines) + "\n"

@@ -13,7 +13,7 @@ from tilestep._core.checks import checking_values
 from tilestep._core.sizes import Guards
 from tilestep._runtime.aliasing import overlap_check
 from tilestep._runtime.pipeline import Pipeline
-from tilestep._runtime.plans import Bundle, PlanCache, read_call, stand_ins
+from tilestep._runtime.plans import Bundle, CallReader, PlanCache, stand_ins
 from tilestep._runtime.target import check_backend
 from tilestep._runtime.torch_op import TorchOp
 
@@ -71,6 +71,7 @@ class Operator(Generic[Call]):
         self._fields: Sequence[str] = call_type._fields  # type: ignore[attr-defined]
         self._check, self._check_values, self._planner = check, check_values, plan
         self._varying = frozenset(map(self._fields.index, varying))
+        self._read = CallReader(self._varying).read
         self._outputs = [(self._fields.index(field), allocate) for field, allocate in (outputs or {}).items()]
         self._written, self._in_place = mutated, in_place
         self._plans: PlanCache[_Plan] = PlanCache()
@@ -85,13 +86,13 @@ class Operator(Generic[Call]):
             values = self._run(call)
         if len(self._outputs) == 1:
             return values[self._outputs[0][0]]
-        return tuple(values[position] for position, _ in self._outputs)
+        return tuple([values[position] for position, _ in self._outputs])
 
     def _run(self, call: Call) -> list[Any]:
         """The torch op calls this too. It must not ask `is_compiling`, which is true while any thread compiles."""
         try:
             values = self._with_outputs(call)
-            signature, sizes, addresses = read_call(values, self._varying)
+            signature, sizes, addresses = self._read(values)
             plan = self._plans.find(signature, sizes)
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
             self._check(call)  # An argument is unhashable, or is no dense tensor. The checks can name it.

@@ -45,41 +45,55 @@ class Bundle:
         raise NotImplementedError
 
 
-def read_call(values: list[Any], varying: Collection[int]) -> tuple[tuple[object, ...], list[int], list[int]]:
-    """A call's signature, its changing sizes, and each value's address (0 unless it is a tensor).
+class CallReader:
+    """Reads a call's signature, its changing sizes, and each value's address (0 unless it is a tensor).
 
-    `varying` holds the positions of the values whose sizes change. Each bundle's operands are appended to `values`.
+    `varying` holds the positions of the values whose sizes change. Each bundle's operands are appended to the values.
+    The reading is most of a call's cost on the host, so each sequence of types gets a function with no loop or branch.
     """
-    signature: list[object] = []
-    sizes: list[int] = []
-    addresses = []
-    for position, value in enumerate(values):
-        address = 0
-        if value is None or value is True or value is False:
-            signature.append(value)
-        elif isinstance(value, Tensor):
-            address = value.data_ptr()
-            if position in varying:
-                strides = value.stride()
-                sizes += value.shape
-                sizes += strides
-                signature += (value.dtype, len(strides), value.device, not address % ALIGNMENT)
-            else:
-                signature += (value.dtype, value.shape, value.stride(), value.device, not address % ALIGNMENT)
-        elif type(value) is int and position in varying:
-            sizes.append(value)
-            signature.append(Size)
-        elif isinstance(value, Bundle):
-            values += value._operands()  # This loop goes on to read them.
-            signature.append(Bundle)
-        else:
-            signature += (type(value), value)  # The type keeps True, 1 and 1.0 apart.
-        addresses.append(address)
-    return tuple(signature), sizes, addresses
+
+    def __init__(self, varying: Collection[int] = ()) -> None:
+        self._varying = varying
+        self._functions: dict[tuple[type, ...], Callable[..., Any]] = {}
+
+    def read(self, values: list[Any]) -> tuple[tuple[object, ...], Sequence[int], Sequence[int]]:
+        types = tuple(map(type, values))
+        if (function := self._functions.get(types)) is None:
+            function = self._functions[types] = self._write(types)
+        return function(values)
+
+    def _write(self, types: Sequence[type]) -> Callable[..., Any]:
+        function = Function("read", "values")
+        function.add(f"[{', '.join(f'v{position}' for position in range(len(types)))}] = values")
+        signature, sizes, addresses, bundles = [], [], ["0"] * len(types), []
+        for position, kind in enumerate(types):
+            value, varies = f"v{position}", position in self._varying
+            if issubclass(kind, Tensor):
+                address, strides = function.local(f"{value}.data_ptr()"), function.local(f"{value}.stride()")
+                layout = f"len({strides})" if varies else f"{value}.shape, {strides}"
+                signature.append(f"{value}.dtype, {layout}, {value}.device, not {address} % {ALIGNMENT}")
+                sizes += [f"*{value}.shape, *{strides}"] * varies
+                addresses[position] = address
+            elif kind is int and varies:
+                signature.append(function.expression(Size))
+                sizes.append(value)
+            elif issubclass(kind, Bundle):
+                signature.append(function.expression(Bundle))
+                bundles.append(f"*{value}._operands()")
+            else:  # The type keeps True, 1 and 1.0 apart.
+                signature.append(value if kind in (bool, type(None)) else f"{function.expression(kind)}, {value}")
+        if bundles:
+            function.add(f"values += (operands := [{', '.join(bundles)}])")
+            function.add(f"signature, _, addresses = {function.expression(CallReader().read)}(operands)")
+            signature.append("signature")
+            addresses.append("*addresses")
+        key = "".join(f"{item}, " for item in signature)
+        function.add(f"return ({key}), [{', '.join(sizes)}], [{', '.join(addresses)}]")
+        return function.compile()
 
 
 def stand_ins(values: Sequence[Any], varying: Collection[int], guards: Guards) -> list[Any]:
-    """The values as a planner sees them. Each `Size` names its place in the sizes that `read_call` returns."""
+    """The values as a planner sees them. Each `Size` names its place in the sizes that a `CallReader` returns."""
     sizes: list[Size] = []
 
     def size(example: int) -> Any:

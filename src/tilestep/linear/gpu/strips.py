@@ -35,8 +35,8 @@ def _can_be_read(projection: Projection) -> bool:
     """A format with a matvec may take unquantised inputs. A warp's step must then lie in one of its blocks."""
     format = projection._format
     has_whole_blocks = (format.max_block_k or _WARP_BITS) * bits_of(projection) >= _WARP_BITS
-    is_whole = projection.in_features % _PIECE == 0 and has_fast_rows(projection.weight)
-    return is_whole and (format.packed or (format.has_matvec and has_whole_blocks))
+    takes_floats = format.has_matvec and has_whole_blocks and has_fast_rows(projection.weight)
+    return projection.in_features % _PIECE == 0 and (format.packed or takes_floats)
 
 
 def add_strips(pipeline: Pipeline, call: LinearCall, pairs: Pairs, size: int, tiles: StripTiles) -> None:
