@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilestep import BackendError, ExpertWeights, Projection, add_rms_norm, norm_linear
+from tilestep._runtime.plans import forget_plans
 from tilestep.formats import FORMATS
 from tilestep.harness.families.delta.tables import QWEN
 from tilestep.harness.families.linear.cases import LinearCase
 from tilestep.harness.families.linear.tables import around_delta_rule, dense_27b
+from tilestep.linear.tiles import LinearShape, StripTiles
 
 MIXED = LinearCase("", 3, 256, [(136, "fp8_block"), (8, "float")])
 FOUR_BITS = ["int4", "int4 16 1", "int4 -1 0", "mxfp4", "nvfp4"]
@@ -70,6 +73,18 @@ def test_any_mix_of_formats_matches_the_oracle(off_ascend, keys):
         case.verify(off_ascend.device, off_ascend.backend)
 
     check()
+
+
+@pytest.mark.parametrize("format", [*FOUR_BITS, "int4 32 1", "fp8", "fp8_block", "fp8_block 32 64", "float"])
+@pytest.mark.parametrize(("tokens", "rows", "stages"), [(2, 16, 2), (3, 32, 1), (7, 16, 9)])
+def test_strips_of_any_shape_match_the_oracle(off_ascend, monkeypatch, format, tokens, rows, stages):
+    """Rows of 800 end within a step, a group and a block, and the last strip of each matrix is short."""
+    asked = mock.Mock(return_value=StripTiles(rows, 2, stages))
+    monkeypatch.setattr(LinearShape, "strip_tiles", asked)
+    forget_plans()
+    LinearCase("", tokens, 800, [(40, format), (6, "float")], biased=True).verify(off_ascend.device, off_ascend.backend)
+    forget_plans()
+    assert asked.called == (off_ascend.backend != "torch")
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

@@ -58,6 +58,7 @@ from tilestep.harness.families.moe.cases import MoeCase
 from tilestep.harness.families.moe.parallel import PARALLEL
 from tilestep.harness.families.moe.tables import MOE_SHAPES
 from tilestep.harness.families.slots.cases import SlotCase
+from tilestep.linear.tiles import STRIP_TOKENS
 from tilestep.moe.weights.layout import Layout
 from tilestep.recurrent.gated_delta.ring.arguments import FlushCall
 
@@ -189,6 +190,10 @@ def dense_projections(format, target):
             case.run({"x": x, "projections": weights, "backend": "triton"})
         matmuls = [binary for binary in compiled if binary.name in ("linear_matmul", "linear_matmul_cluster")]
         assert len(matmuls) == 3, case.label
+        strips = [binary for binary in compiled if binary.name == "linear_strips"]
+        assert len(strips) == len(STRIP_TOKENS) * target.is_large, case.label
+        for binary in strips:  # Only the last sums pass between threads.
+            assert binary.asm["ptx"].count("shfl.sync") <= 64 and binary.metadata.shared <= 8192, case.label
         for binary in matmuls:
             assert re.search(HOPPER_MMA[1] if target.arch == 90 else "mma", binary.asm["ptx"]), case.label
             assert not spilled_bytes(binary), case.label

@@ -18,6 +18,7 @@ from tilestep.integrations.common.layers import (
     ExchangeLayer,
     ExpertsLayer,
     MixerLayer,
+    NormedBlockLayer,
 )
 from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Card, Gain, Policy, require_room_for_copies
 from tilestep.recurrent.gated_delta.heads import Heads
@@ -134,6 +135,11 @@ def test_experts_for_which_the_engine_has_no_kernel_are_served_unasked():
 def test_a_large_step_keeps_the_engines_matmuls_and_our_other_parts():
     assert refusal(DECODER, tokens=MAX_PROJECTED_TOKENS) is None
     assert [layer for layer in MODEL if refusal(layer, tokens=MAX_PROJECTED_TOKENS + 1, force=True)] == [DECODER]
+
+
+def test_a_block_leaves_its_norm_to_the_engine_in_steps_of_middling_size():
+    assert [bool(refusal(NormedBlockLayer(), tokens=n)) for n in (64, 65, 1024, 1025)] == [False, True, True, False]
+    assert refusal(NormedBlockLayer(), tokens=128, force=True) is None
 
 
 def test_the_engines_promises_are_kept():

@@ -16,7 +16,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from tilestep.integrations.common.policy import MAX_COPIED_TOKENS
 from tilestep.integrations.common.sites import Site
 from tilestep.integrations.vllm import counts, plugin, symbols
-from tilestep.integrations.vllm.copies import copy_of
+from tilestep.integrations.vllm.copies import copy_of, least_cache_bytes
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.hooks import copy_4_bit_weights
 from tilestep.integrations.vllm.layer.modules import VllmLinear
@@ -184,3 +184,16 @@ def test_a_reload_in_a_kernels_layout_is_refused_until_the_copy_is_released():
     worker.reload_weights(runner, is_checkpoint_format=False)
     assert runner.model_runner.reload_weights.call_count == 1
     assert type(linear.quant_method) is symbols.GPTQ_LINEAR.get() and copy_of(linear) is None
+
+
+@pytest.mark.parametrize(("requests", "tokens", "gb"), [(1024, 8192, 51.5), (8, 262144, 18.7)])
+def test_the_least_cache_of_the_27b_has_a_block_for_each_request_or_holds_the_longest(requests, tokens, gb):
+    """A block is 16 pages of 3.1 MB. A token's keys and values take 64 KiB, and a request's states 151 MB."""
+    delta = SimpleNamespace(get_state_shape=lambda: [(48, 128, 128)], get_state_dtype=lambda: [torch.float32])
+    attention = type("Attention", (), {"num_kv_heads": 4, "head_size": 256})()
+    engine = SimpleNamespace(
+        compilation_config=SimpleNamespace(static_forward_context=dict(enumerate([delta] * 48 + [attention] * 16))),
+        model_config=SimpleNamespace(dtype=torch.bfloat16, max_model_len=tokens),
+        scheduler_config=SimpleNamespace(max_num_seqs=requests),
+    )
+    assert gb < least_cache_bytes(engine) / 1e9 < 1.2 * gb
