@@ -1,109 +1,105 @@
 """Take the table of docs/models.md: each model and format in vLLM, with `TILESTEP_VLLM=all` and without.
 
-As many servers as fit the card start together, and are then timed one at a time. The next ones import meanwhile, so
-trust the card's busy time and not the wall clock. Each run's results go to FOLDER/NAME.json, beside its servers' logs.
+The servers and profiles are those of `serve-bench`. As many servers as fit the card start together, and then take turns
+on it. They share the host throughout, so only the card's busy time is taken. A run's figures go to FOLDER/NAME.json,
+and each side's log and kernels beside it.
 """
 
 import argparse
+import datetime
 import json
 import os
-import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
+from unittest import mock
 
-from card_turns import VARIABLE
+import card_turns
+from model_runs import RUNS, Run
 
-from tilestep.harness.models.presets import PRESETS
-from tilestep.harness.results.serving_file import PLUGIN, SIDES, ServingRun
+from tilestep.harness.results.serving_file import PLUGIN, STOCK, Profile
+from tilestep.harness.serving import server
+from tilestep.harness.serving.agreement import judge
+from tilestep.harness.serving.driver import Driver
+from tilestep.harness.serving.flags import REPLAY_SSM
+from tilestep.harness.serving.loads import Load
+from tilestep.harness.serving.model import Model
+from tilestep.harness.serving.run import environment_of
 
-TOOLS = Path(__file__).parent
-REQUESTS, PROMPTS = (1, 4, 16, 32, 64, 128, 256), (512, 8000)
-GRAPHS = (*REQUESTS, 512)
-SPARE_GB = 5  # A server's context, activations, graphs and copies of the head.
-
-
-class Run(NamedTuple):
-    model: str
-    format: str
-    layer_gb: float
-    copies_gb: float = 0  # What the plugin adds to a layer.
-    requests: int = 256  # The most at once.
-    ranks: int = 1
-    drafts: int = 0
-
-    def cache_gb(self, layers: int) -> float:
-        """A request takes one page in each layer, which holds a state and its ring. A prompt of 8,000 takes ten."""
-        value_heads = PRESETS[self.model].config["linear_num_value_heads"] / self.ranks
-        return (self.requests * (2 if self.drafts else 1) + 10) * layers * value_heads * 85e-6
-
-    def gb(self, layers: int, side: str) -> float:
-        config = PRESETS[self.model].config
-        tables = 4e-9 * config["vocab_size"] * config["hidden_size"] / self.ranks
-        weights = (layers + bool(self.drafts)) * (self.layer_gb + self.copies_gb * (side == PLUGIN))
-        return tables + weights + self.cache_gb(layers) + SPARE_GB
-
-    def arguments(self, layers: int) -> list[str]:
-        loads = [f"{count}:64:{48 if self.drafts else 24}:{count}" for count in REQUESTS if count <= self.requests]
-        loads += [f"1:{tokens}:1:1" for tokens in PROMPTS]
-        options = {"format": self.format, "layers": layers, "rank-of": self.ranks, "drafts": self.drafts, "repeats": 1}
-        flags = {
-            "max-num-seqs": self.requests,
-            "kv-cache-memory-bytes": int(self.cache_gb(layers) * 1e9),
-            "gpu-memory-utilization": 0.02,
-            "kernel-config": json.dumps({"enable_flashinfer_autotune": False, "enable_jit_warmup": False}),
-        }
-        return [
-            *(self.model, *(f"--{name}={value}" for name, value in options.items() if value)),
-            *(f"--load={load}" for load in loads),
-            *("--", "--use-replayssm", *(f"--{name}={value}" for name, value in flags.items())),
-            *("--cudagraph-capture-sizes", *map(str, GRAPHS)),
-        ]
+NO_RING = "stock-no-ring"
+MAX_TOKENS, PROMPT_REPEATS, TIMEOUT = 8192, 3, 1800
+CARD = threading.Lock()
 
 
-RUNS = {
-    "27b-fp8": Run("qwen3.5-27b", "fp8_block", 0.39, requests=128),
-    "27b-fp8-drafts": Run("qwen3.5-27b", "fp8_block", 0.39, requests=32, drafts=3),
-    "27b-int4": Run("qwen3.5-27b", "all_int4", 0.2, 0.2, requests=128),
-    "27b-int4-drafts": Run("qwen3.5-27b", "all_int4", 0.2, 0.2, requests=32, drafts=3),
-    "27b-nvfp4": Run("qwen3.5-27b", "all_nvfp4", 0.22, 0.22, requests=128),
-    "27b-bf16": Run("qwen3.5-27b", "bf16", 0.77, requests=64),
-    "397b-fp8-rank-of-8": Run("qwen3.5-397b", "fp8_block", 0.83, ranks=8),
-    "122b-fp8-rank-of-4": Run("qwen3.5-122b", "fp8_block", 0.64, ranks=4),
-    "35b-int4": Run("qwen3.5-35b", "all_int4", 0.44, 0.02),
-    "35b-nvfp4": Run("qwen3.5-35b", "all_nvfp4", 0.48, 0.02),
-    "35b-mixed": Run("qwen3.5-35b", "mixed", 0.49),
-    "qwen4-fp8": Run("qwen4-35b", "fp8_block", 0.87),
-}
+class SharingServer(server.Server):
+    """Within a `turn`, a wave that has been queued starts only when no other server's is running."""
+
+    turn: ExitStack | None = None
+
+    def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        if path == "/resume" and self.turn is not None:
+            self.turn.enter_context(CARD)
+        return super().post(path, body)
 
 
 class Side:
-    """One side of a run. It imports as soon as it is launched, and then waits for its turns."""
+    """One server of a run. It imports as soon as it is launched, and touches the card once it is admitted."""
 
-    def __init__(self, name: str, side: str, layers: int | None, folder: Path, scratch: Path) -> None:
-        run, self.name = RUNS[name], f"{name}-{side}"
-        layers = layers or PRESETS[run.model].config["num_hidden_layers"]
-        self.gb, self.results = run.gb(layers, side), folder / f"{self.name}.json"
-        self._turns, self._log = scratch / self.name, folder / f"{self.name}.log"
-        own = [f"--side={side}", f"--json={self.results}", f"--logs={folder / name}"]
-        self._command = [sys.executable, TOOLS / "card_turns.py", "serve-bench", *own, *run.arguments(layers)]
+    def __init__(self, name: str, run: Run, side: str, folder: Path, scratch: Path) -> None:
+        self.name, self.run, self.side, self.gb = f"{name}-{side}", run, side, run.gb(side == PLUGIN)
+        self.profiles: dict[str, Profile] = {}
+        self.has_failed, self._folder, self._scratch = False, folder, scratch / self.name
 
     def launch(self) -> None:
-        self._turns.mkdir()
-        path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(TOOLS))))
-        added = {VARIABLE: str(self._turns), "PYTHONPATH": path, "VLLM_ENGINE_READY_TIMEOUT_S": "1800"}
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(self._command, env=os.environ | added, stdout=log, stderr=log)
+        self._scratch.mkdir()
+        run = self.run
+        self.model = Model.find(run.model, run.layers, run.format, run.ranks)
+        arguments = [*self.model.server_arguments(self._scratch, MAX_TOKENS), f"--max-model-len={MAX_TOKENS}"]
+        arguments += [*[REPLAY_SSM] * (self.side != NO_RING), *run.flags()]
+        path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(Path(__file__).parent))))
+        added = {card_turns.VARIABLE: str(self._scratch / "admitted"), "PYTHONPATH": path}
+        variables = environment_of(self.side, run.ranks) | added | {"VLLM_ENGINE_READY_TIMEOUT_S": str(TIMEOUT)}
+        self.server = SharingServer(self.side, arguments, variables, self._folder / f"{self.name}.log", TIMEOUT)
 
-    def allow(self, turn: str) -> None:
-        (self._turns / turn).touch()
+    def admit(self) -> None:
+        (self._scratch / "admitted").touch()
 
-    def wait_until(self, state: str) -> None:
-        while self.process.poll() is None and not (self._turns / state).exists():
-            time.sleep(0.1)
-        print(time.strftime("%X"), self.name, state if (self._turns / state).exists() else "failed", flush=True)
+    def warm_up(self) -> None:
+        self.driver = Driver(self.server, None, self.run.loads())
+        self.log_probs = self.driver.log_probs()
+        for load in self.run.loads():
+            self.driver.wave(load, "warm-up")
+
+    def measure(self) -> None:
+        for load in self.run.loads():  # A prompt is one step, so it takes several to have a median.
+            taken = [self._profile(load, number) for number in range(PROMPT_REPEATS if load.output_tokens == 1 else 1)]
+            self.profiles[load.name] = sorted(taken, key=lambda profile: profile.step_ms or 0)[len(taken) // 2]
+        details = {"parts": self.server.call("tilestep_parts"), "log_probs": asdict(self.log_probs)}
+        details["loads"] = {name: asdict(profile) for name, profile in self.profiles.items()}
+        (self._folder / f"{self.name}.json").write_text(json.dumps(details))
+
+    def _profile(self, load: Load, number: int) -> Profile:
+        self.server.call("tilestep_start_profile")
+        with ExitStack() as self.server.turn:
+            self.driver.wave(load, f"profile {number}")
+        return Profile(**self.server.call("tilestep_stop_profile"))
+
+    def attempt(self, step: Callable[["Side"], None]) -> None:
+        if self.has_failed:
+            return
+        try:
+            step(self)
+            print(time.strftime("%X"), self.name, f"{step.__name__}: done", flush=True)
+        except ValueError as error:
+            self.has_failed = True
+            print(time.strftime("%X"), self.name, error, flush=True)
 
 
 def in_rounds(sides: list[Side], gb: float) -> list[list[Side]]:
@@ -116,21 +112,33 @@ def in_rounds(sides: list[Side], gb: float) -> list[list[Side]]:
     return rounds
 
 
-def take_turns(rounds: list[list[Side]]) -> None:
-    for side in rounds[0]:
-        side.launch()
-    for sides, following in zip(rounds, [*rounds[1:], []], strict=True):
-        for side in sides:
-            side.allow("start")
-        for side in following:
-            side.launch()
-        for side in sides:
-            side.wait_until("warm")
-        for side in sides:
-            side.allow("time")
-            side.wait_until("timed")
-        for side in sides:
-            side.process.wait()
+def together(step: Callable[[Side], object], sides: list[Side]) -> None:
+    with ThreadPoolExecutor(len(sides) or 1) as pool:
+        list(pool.map(step, sides))
+
+
+def take_round(sides: list[Side], following: list[Side]) -> None:
+    together(Side.admit, sides)
+    together(Side.launch, following)
+    together(lambda side: side.attempt(Side.warm_up), sides)
+    together(lambda side: side.attempt(Side.measure), sides)
+    together(lambda side: side.server.__exit__(), sides)
+
+
+def figures_of(sides: dict[str, Side]) -> dict[str, Any]:
+    """Under each load, each side has the milliseconds of its median step and of its whole wave."""
+    ours = sides[PLUGIN]
+    run, about, verdict = ours.run, ours.driver.about, judge(sides[STOCK].log_probs, ours.log_probs)
+    loads = {
+        load: {
+            name: [side.profiles[load].step_ms, round(sum(side.profiles[load].kernel_ms.values()), 3)]
+            for name, side in sides.items()
+        }
+        for load in ours.profiles
+    }
+    model = {"preset": run.model, "format": run.format, "layers": run.layers, "ranks": run.ranks, "drafts": run.drafts}
+    where = {"date": datetime.date.today().isoformat(), "machine": about["machine"], "tilestep": about["tilestep"]}
+    return {**model, **where, "flags": run.flags(), "log_probs": verdict._asdict(), "loads": loads}
 
 
 def main() -> None:
@@ -139,20 +147,26 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", choices=RUNS, metavar="NAME", help=", ".join(RUNS))
     parser.add_argument("--gb", type=float, required=True, help="the card's memory: 150 for an H200, 85 for an H100")
     parser.add_argument("--layers", type=int, help="keep only so many of each model")
-    options = parser.parse_args()
+    parser.add_argument("--requests", type=int, default=256, help="the most at once")
+    parser.add_argument("--no-ring", nargs="+", default=(), metavar="NAME", help="also try stock without ReplaySSM")
+    options, failed = parser.parse_args(), []
     options.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        runs = {
-            name: [Side(name, side, options.layers, options.folder, Path(scratch)) for side in SIDES]
-            for name in options.runs
-        }
-        take_turns(in_rounds([side for sides in runs.values() for side in sides], options.gb))
-    failed = [side.name for sides in runs.values() for side in sides if side.process.returncode]
-    for name, sides in runs.items():
-        if not any(side.name in failed for side in sides):
-            run = ServingRun.merged([side.results for side in sides])
-            run.write(options.folder / f"{name}.json")
-            failed += [f"{name}, whose log probabilities disagree"] * (run.verdict.kind == "disagree")
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(server, "_PROBE", "card_turns.Probe"):
+        runs = {}
+        for name in options.runs:
+            run = RUNS[name]._replace(kept_layers=options.layers, requests=min(RUNS[name].requests, options.requests))
+            names = (STOCK, PLUGIN, *[NO_RING] * (name in options.no_ring))
+            runs[name] = {side: Side(name, run, side, options.folder, Path(scratch)) for side in names}
+        rounds = in_rounds([side for sides in runs.values() for side in sides.values()], options.gb)
+        together(Side.launch, rounds[0])
+        for sides, following in zip(rounds, [*rounds[1:], []], strict=True):
+            take_round(sides, following)
+            failed += [side.name for side in sides if side.has_failed]
+            for name, own in list(runs.items()):
+                if all(side.profiles and not side.has_failed for side in own.values()):
+                    figures = figures_of(runs.pop(name))
+                    (options.folder / f"{name}.json").write_text(json.dumps(figures, indent=1) + "\n")
+                    failed += [f"{name}, whose sides disagree"] * (figures["log_probs"]["kind"] == "disagree")
     sys.exit(f"these failed: {'; '.join(failed)}" if failed else 0)
 
 

@@ -61,7 +61,7 @@ class Job:
         return [*self.model.server_arguments(scratch, max_tokens), *sized]
 
     def start(self, side: str, arguments: Sequence[str], log: Path) -> Server:
-        return Server(side, arguments, _environment(side, self.model.ranks), log, self.timeout)
+        return Server(side, arguments, environment_of(side, self.model.ranks), log, self.timeout)
 
     def stock_variants(self, about: dict[str, Any]) -> list[list[str]]:
         return stock_variants(self.arguments, about["has_replay_ssm"])
@@ -137,7 +137,7 @@ def _log_folder(given: Path | None) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _environment(side: str, ranks: int) -> dict[str, str]:
+def environment_of(side: str, ranks: int) -> dict[str, str]:
     environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ}
     environment.pop("VLLM_API_KEY", None)
     # With `all`, a part that does not fit is only switched off, as it would be in the user's own server.
