@@ -59,7 +59,8 @@ def format_of(case: LinearCase) -> str:
 
 
 def is_matvec(case: LinearCase) -> bool:
-    return case.tokens == 1 and format_with_key(format_of(case)).has_matvec and suits_matvec(case.hidden)
+    """Every case whose rows are long enough for this to matter has strips."""
+    return case.tokens == 1 and format_with_key(format_of(case)).has_matvec and suits_matvec(case.hidden, True)
 
 
 def entries(variant: Variant, target: Target) -> dict[TunedKey, dict[str, int]]:

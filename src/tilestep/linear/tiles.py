@@ -132,9 +132,13 @@ class LinearShape:
         return MatmulTiles(64, step_bytes, 4, stages, splits, 8, in_cluster=1, even_bytes=1)
 
 
-def suits_matvec(inputs: int) -> bool:
+def suits_matvec(inputs: int, has_strips: bool) -> bool:
     """A row is padded to a power of two, and must fit a program's registers. At 5,120, tiles take half the time."""
-    return inputs <= 4096 or 6144 <= inputs <= 8192
+    return inputs <= 4096 or (6144 <= inputs <= 8192 and not has_strips)
+
+
+def strip_tokens(tokens: int) -> int:
+    return next((size for size in STRIP_TOKENS[:-1] if tokens <= size), STRIP_TOKENS[-1])
 
 
 def block_tokens(tokens: int) -> int:

@@ -36,6 +36,18 @@ def test_an_nvfp4_matrix_keeps_the_size_of_its_inputs(codes, scale):
     assert Projection.from_checkpoint(tensors).dequantize().std() * 512**0.5 == pytest.approx(1, abs=0.1)
 
 
+def test_an_int4_matrix_favours_no_direction():
+    linear = torch.nn.Module()
+    tensors = {"weight_packed": torch.zeros(256, 640, dtype=torch.int32), "weight_scale": torch.zeros(256, 40)}
+    linear.input_size = 5120
+    for name, tensor in tensors.items():
+        setattr(linear, name, torch.nn.Parameter(tensor, requires_grad=False))
+    redraw(linear, 1)
+    weight = Projection.from_checkpoint({**tensors, "weight_shape": torch.tensor([256, 5120])}).dequantize()
+    assert weight.std() * 5120**0.5 == pytest.approx(1, abs=0.1)
+    assert weight.sum(1).square().mean().sqrt() == pytest.approx(1, abs=0.2)
+
+
 def test_the_head_goes_on_to_the_next_token_although_the_layers_add_as_much_again(embeddings):
     random = torch.Generator().manual_seed(7)
     draw_head(head := torch.empty(TOKENS, HIDDEN), random)

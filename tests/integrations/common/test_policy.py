@@ -20,7 +20,7 @@ from tilestep.integrations.common.layers import (
     MixerLayer,
     NormedBlockLayer,
 )
-from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Card, Gain, Policy, require_room_for_copies
+from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Card, Policy, require_room_for_copies
 from tilestep.recurrent.gated_delta.heads import Heads
 
 H100, A100, T4 = (Card("cuda", Target("card", "cuda", arch, 132, 232448)) for arch in (90, 80, 75))
@@ -35,23 +35,17 @@ DECODER = DecoderLayer(has_experts=True)
 MODEL = [EXPERTS, BlockLayer(shared_format=EXPERTS.format), MIXER, DECODER, ConvLayer()]
 INT4, BF16 = replace(EXPERTS, format=Int4(128)), replace(EXPERTS, format=FORMATS["float"])
 FEW_HEADS = replace(MIXER, heads=MIXER.heads._replace(num_k_heads=2, num_v_heads=8), shares_steps=True)
-GATED = {
-    Gain.DENSE_LAYERS: DecoderLayer(has_experts=False),
-    Gain.SHARDED_LAYERS: replace(DECODER, tensor_parallel_size=8),
-    Gain.FEW_HEADS: FEW_HEADS,
-    Gain.NVFP4_EXPERTS: replace(EXPERTS, format=FORMATS["nvfp4"]),
-    Gain.COPIES: CopiedLayer(in_dense_model=False),
-    Gain.DENSE_COPIES: CopiedLayer(in_dense_model=True),
-    Gain.QWEN4_BLOCKS: BlockLayer(moves_shared_expert=True),
-    Gain.QWEN4_PROJECTIONS: replace(DECODER, keeps_norms=True),
-}
+DENSE, SHARDED = DecoderLayer(has_experts=False), replace(DECODER, tensor_parallel_size=8)
+NVFP4 = replace(EXPERTS, format=FORMATS["nvfp4"])
 
 
 def refusal(layer, card=H100, tokens=1, **settings):
     return Policy(engine="vLLM", card=card, **settings).refusal(layer, tokens)
 
 
-@pytest.mark.parametrize("layer", [*MODEL, INT4, BF16, ExchangeLayer(graph_tokens=512)])
+@pytest.mark.parametrize(
+    "layer", [*MODEL, INT4, NVFP4, BF16, DENSE, SHARDED, FEW_HEADS, CopiedLayer(), ExchangeLayer(graph_tokens=512)]
+)
 def test_the_measured_layers_are_served_unasked_unless_the_engine_has_an_obstacle(layer):
     assert refusal(layer) is None
     assert refusal(replace(layer, obstacle="LoRA is on"), force=True) == "LoRA is on"
@@ -62,7 +56,10 @@ def test_the_measured_layers_are_served_unasked_unless_the_engine_has_an_obstacl
     [
         (INT4, A100, "TILESTEP_VLLM_BACKEND=triton"),
         (replace(INT4, num_local_experts=128), H100, "TILESTEP_VLLM_BACKEND=triton"),
-        (replace(EXPERTS, format=FORMATS["nvfp4"]), A100, "TILESTEP_VLLM_BACKEND=triton"),
+        (NVFP4, A100, "TILESTEP_VLLM_BACKEND=triton"),
+        (replace(NVFP4, hidden_size=4096), H100, "TILESTEP_VLLM_BACKEND=triton"),
+        (CopiedLayer(), A100, "TILESTEP_VLLM_BACKEND=triton"),
+        *((replace(layer, is_compiled=True), H100, "TILESTEP_VLLM_BACKEND=triton") for layer in (DENSE, SHARDED)),
         (EXPERTS, CPU, "TILESTEP_VLLM_BACKEND=torch"),
         (BF16, CPU, "float experts are faster"),
         (replace(BF16, dtype=torch.float32), H100, "matrix units"),
@@ -92,19 +89,22 @@ def test_forcing_does_not_serve_what_would_be_wrong(layer, card, reason):
     assert reason in refusal(layer, card, force=True) == refusal(layer, card)
 
 
-@pytest.mark.parametrize("gain", Gain, ids=lambda gain: gain.name)
-def test_a_measured_gain_serves_its_own_layers_unasked_and_no_others(monkeypatch, gain):
-    monkeypatch.setattr(policy, "MEASURED_GAINS", frozenset(Gain) - {gain})
-    assert [each for each, layer in GATED.items() if refusal(layer)] == [gain]
-    assert "TILESTEP_VLLM_BACKEND=triton" in refusal(GATED[gain]) and refusal(GATED[gain], force=True) is None
+def test_dense_layers_are_served_unasked_only_in_the_engine_that_they_were_timed_in():
+    assert "TILESTEP_SGLANG_BACKEND=triton" in Policy(engine="SGLang", card=H100).refusal(DENSE)
+    assert Policy(engine="SGLang", card=H100).refusal(DECODER) is None
 
 
-def test_with_few_heads_only_long_prompts_are_left_to_an_engine_that_can_take_them(monkeypatch):
+def test_a_dense_model_leaves_its_matmuls_to_the_engine_sooner_and_keeps_our_norms():
+    projects = Policy(engine="vLLM", card=H100).projects
+    assert [projects(layer, n) for layer in (DENSE, DECODER) for n in (32, 33, 65)] == [1, 0, 0, 1, 1, 0]
+    assert refusal(DENSE, tokens=MAX_PROJECTED_TOKENS) is None
+
+
+def test_with_few_heads_only_long_prompts_are_left_to_an_engine_that_can_take_them():
     loss, most = Policy(engine="vLLM", card=H100).prompt_loss, policy.MAX_FEW_HEADS_PROMPT
     assert "so few heads" in loss(FEW_HEADS, most + 1, True)
     assert not loss(FEW_HEADS, most, True) and not loss(FEW_HEADS, most + 1, False)
     assert not loss(replace(MIXER, shares_steps=True), most + 1, True)
-    monkeypatch.setattr(policy, "MEASURED_GAINS", frozenset(Gain))
     alone = replace(FEW_HEADS, shares_steps=False)
     assert not loss(alone, most + 1, True) and refusal(alone)
 

@@ -111,19 +111,19 @@ class Describer:
         block = layers.BlockLayer(obstacle=obstacle or None, shared_format=shared)
         if shared and shared.packed:
             self._policy.require(block)
-            self._require_copy(in_dense_model=False)
+            self._require_copy()
         return block
 
-    def _require_copy(self, in_dense_model: bool) -> None:
+    def _require_copy(self) -> None:
         obstacle = reasons.SLEEP_MODE * self.flags.enable_sleep_mode or reasons.for_load_format(self.flags.load_format)
-        self._policy.require(layers.CopiedLayer(obstacle=obstacle, in_dense_model=in_dense_model))
+        self._policy.require(layers.CopiedLayer(obstacle=obstacle))
 
     def _shared_format(self, mlp: str) -> WeightFormat | None:
         sizes = (self.config.values.get(key, 1) for key in ("shared_expert_intermediate_size", "n_shared_experts"))
         if not (self.family.shared_expert and all(sizes)):
             return None
         is_alone = self.flags.tensor_parallel_size * self.flags.data_parallel_size == 1
-        if self.family.is_qwen4 and is_alone and self._policy.refusal(layers.BlockLayer(moves_shared_expert=True)):
+        if self.family.is_qwen4 and is_alone and self._policy.refusal(layers.BlockLayer()):
             return None
         modules = [f"{mlp}.{self.family.shared_expert}.{projection}" for projection in ("down_proj", "gate_proj")]
         down, up = (self.weights.linear(module, "the shared expert") for module in modules)
@@ -146,16 +146,16 @@ class Describer:
             obstacle=next(filter(obstacles.get, obstacles), None),
             has_experts=has_experts,
             tensor_parallel_size=flags.tensor_parallel_size,
-            keeps_norms=self.family.is_qwen4,
+            is_compiled=self._is_compiled,
         )
 
-    def require_projections(self, modules: list[str], in_dense_model: bool) -> None:
+    def require_projections(self, modules: list[str]) -> None:
         """The projections of one input are served together or not at all."""
         formats = [self.weights.linear(module, "a projection") for module in modules]
         if any(format.name == "fp8" for format in formats) and self._is_compiled and not self.flags.enforce_eager:
             raise Unsupported(reasons.COMPILED_QUANTISER)
         if any(format.packed for format in formats):
-            self._require_copy(in_dense_model)
+            self._require_copy()
 
     def draft_head(self) -> layers.DraftHeadLayer:
         speculation = self.flags.speculative_config

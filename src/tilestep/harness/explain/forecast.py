@@ -110,7 +110,7 @@ class Forecast:
         sites += [] if experts else [[f"{name}.mlp.gate_proj"], [f"{name}.mlp.down_proj"]]
         for site in sites:
             for _ in site:
-                self._tally.attempt(PROJECTIONS, partial(describe.require_projections, site, not experts))
+                self._tally.attempt(PROJECTIONS, partial(describe.require_projections, site))
 
 
 def _read(reader: Callable[[Config], _T], config: Config, left_out: Callable[[str], _T]) -> _T:

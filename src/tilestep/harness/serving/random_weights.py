@@ -27,10 +27,10 @@ _NEXT_LOGIT = 10.0
 _DRAFTERS_INPUTS = ("fc", "eh_proj")  # They join the token's embedding, which comes first, to the target's state.
 _FP8_RMS = 64.0
 # The root mean square of the codes that `_draw` makes. An int32 holds eight 4-bit ones.
-_CODE_RMS = {torch.float8_e4m3fn: _FP8_RMS, torch.int8: 73.6, torch.int32: 4.6}
+_CODE_RMS = {torch.float8_e4m3fn: _FP8_RMS, torch.int8: 73.6, torch.int32: 4.18}
 # NVFP4 has two e2m1 codes in a byte, an e4m3 scale for each group, and one more scale for the matrix.
 _E2M1_RMS, _GROUP_SCALE = 2.93, 64.0
-_ZERO_POINTS = 0x77777777
+_ZERO_POINTS = 0x88888888 - 2**32  # Eight of 8, as an int32.
 
 
 def norm_weights(model: torch.nn.Module) -> list[Tensor]:
@@ -101,7 +101,7 @@ def _draw(name: str, tensor: Tensor, siblings: dict[str, Tensor], size: float, r
         elif tensor.dtype == torch.uint8 and _is_nvfp4(siblings):
             tensor.random_(0, 256, generator=random)
         elif tensor.dtype == torch.int32:
-            tensor.random_(-(2**31), 2**31, generator=random)
+            _draw_int4(tensor, random)
         elif tensor.is_floating_point() and tensor.element_size() > 1:
             tensor.normal_(0, size, generator=random)
     elif "input_scale" in name:
@@ -116,6 +116,13 @@ def _draw(name: str, tensor: Tensor, siblings: dict[str, Tensor], size: float, r
         codes = [codes.dtype for other, codes in siblings.items() if other.endswith(("weight", "weight_packed"))]
         if codes and codes[0] in _CODE_RMS:  # The scales differ, so that a kernel which reads the wrong one shows.
             tensor.uniform_(0.5, 1.5, generator=random).mul_(size / _CODE_RMS[codes[0]])
+
+
+def _draw_int4(codes: Tensor, random: torch.Generator) -> None:
+    """Draw -7 to 7, stored as 1 to 15. With -8 their mean would not be 0, and would soon drown all else in a model."""
+    codes.random_(-(2**31), 2**31, generator=random)
+    any_bit = codes | codes >> 2
+    codes |= (~(any_bit | any_bit >> 1) & 0x11111111) << 3
 
 
 def _is_nvfp4(tensors: dict[str, Tensor]) -> bool:

@@ -1,7 +1,7 @@
 """Serving a decoder layer: the residual adds, norms and projections around its mixer and its MLP."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,9 +42,10 @@ class Decoder:
     def __init__(self, module: Any, spec: DecoderSpec, layer: DecoderLayer, policy: Policy, tally: Tally) -> None:
         policy.require(layer)
         self.serves = lru_cache(lambda tokens: policy.refusal(layer, tokens) is None)
+        projects = lru_cache(partial(policy.projects, layer))
 
         def site(norm: Norm | None, linears: Sequence[Linear], *before: Any) -> Site:
-            return Site(norm, linears, self.serves, tally, *before, gemma=spec.gemma_norm, backend=policy.backend)
+            return Site(norm, linears, projects, tally, *before, gemma=spec.gemma_norm, backend=policy.backend)
 
         self._halves = [
             (

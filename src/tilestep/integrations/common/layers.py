@@ -43,7 +43,6 @@ class BlockLayer(Layer):
     """The router and the shared expert around routed experts that we serve."""
 
     shared_format: WeightFormat | None = None
-    moves_shared_expert: bool = False  # The engine would run the shared expert beside the block, if we did not ask.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,14 +81,12 @@ class DecoderLayer(Layer):
 
     has_experts: bool
     tensor_parallel_size: int = 1
-    keeps_norms: bool = False  # It has no plain add and norm, so only its mixer's projections are ours.
+    is_compiled: bool = False  # By torch.compile, which fuses what our calls would keep apart.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CopiedLayer(Layer):
     """A 4-bit linear layer that the engine lays out for its own kernel, so that we need a second copy of it."""
-
-    in_dense_model: bool  # The copies are then as large as the model, and otherwise a few percent of it.
 
 
 @dataclass(frozen=True, kw_only=True)

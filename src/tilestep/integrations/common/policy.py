@@ -1,13 +1,13 @@
 """Whether we serve a layer at a token count on a card, and why not."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from statistics import geometric_mean
 
 import torch
 
 from tilestep._core.checks import Unsupported, check_int
 from tilestep._runtime.target import Target
+from tilestep.formats import FORMATS
 from tilestep.formats.base import WeightFormat
 from tilestep.formats.int4 import Int4
 from tilestep.formats.schemes import Scheme
@@ -45,6 +45,7 @@ _ATTENDED_HEAD, _ATTENDED_QUERIES = 256, 32
 _VERIFIED_HEADS = 64  # Requests times key heads. In a larger step with drafts, merging our parts takes too long.
 _ATTENDED_BLOCK = 256  # A tile ends with its block, so smaller blocks could leave many tiles nearly empty.
 MAX_PROJECTED_TOKENS = 64  # The engine's matmuls are faster for a larger batch.
+MAX_DENSE_TOKENS = 32  # A dense model's matrices are large, and DeepGEMM overtakes us sooner.
 MAX_COPIED_TOKENS = 16  # Our 4-bit projections have their long steps only up to here.
 # With fewer value heads, a step with more tokens of prompts leaves cores idle, and the engine's delta rule is faster.
 MANY_HEADS, MAX_FEW_HEADS_PROMPT = 32, 2048
@@ -53,26 +54,10 @@ _SLOW_NORMED_BLOCK = range(65, 1025)  # With so many tokens, the router's matmul
 MAX_DRAFTED_TOKENS = 16  # At 32 tokens, an FP8 copy of the head is faster than our shortlist.
 # The formats that we take from a working kernel of the engine's unasked. Add one once it is measured as faster.
 _CPU_FORMATS, _GPU_FORMATS = ("int8",), ("float", "int8", "fp8_block")
-# Our int4 is known to be faster only on Hopper, with many small experts as in Qwen3.5-35B and Qwen3-Next.
-_FAST_INT4, _MANY_EXPERTS = (Int4(128), 2048, 512, torch.bfloat16), 256
+# These are known to be faster only on Hopper, with many small experts as in Qwen3.5-35B and Qwen3-Next.
+_FAST_4_BIT, _SMALL_EXPERTS, _MANY_EXPERTS = (Int4(128), FORMATS["nvfp4"]), (2048, 512, torch.bfloat16), 256
 _FP8 = ("fp8", "fp8_block")
 MEASURED = (("cpu", None), ("cuda", 90))  # The platforms and architectures that those choices were measured on.
-
-
-class Gain(Enum):
-    """What we serve only on request, until `serve-bench` has shown that it is faster under every load."""
-
-    DENSE_LAYERS = auto()  # The `layer` part in a model with no experts.
-    SHARDED_LAYERS = auto()  # The `layer` part under tensor parallelism.
-    FEW_HEADS = auto()  # The delta rule with fewer than MANY_HEADS value heads on a rank.
-    NVFP4_EXPERTS = auto()
-    COPIES = auto()  # The 4-bit projections and shared experts of a MoE model.
-    DENSE_COPIES = auto()  # The 4-bit projections of a dense model.
-    QWEN4_BLOCKS = auto()  # Qwen4's shared expert, within our block.
-    QWEN4_PROJECTIONS = auto()
-
-
-MEASURED_GAINS: frozenset[Gain] = frozenset(Gain)  # These are served unasked too.
 
 
 @dataclass(frozen=True)
@@ -127,6 +112,10 @@ class Policy:
             return f"with so few heads, {self.engine}'s delta rule is faster for over {MAX_FEW_HEADS_PROMPT} tokens"
         return None
 
+    def projects(self, layer: DecoderLayer, tokens: int) -> bool:
+        """Whether a step of a layer that we keep takes our projections."""
+        return (layer.has_experts or tokens <= MAX_DENSE_TOKENS) and self.refusal(layer, tokens) is None
+
     def attends(self, layer: AttentionLayer, requests: int, is_plain: bool, block_size: int) -> bool:
         """Whether a decode step of a layer that we keep takes our attention. In a plain one, no request has drafts."""
         gains = (is_plain or requests * layer.kv_heads <= _VERIFIED_HEADS) and block_size >= _ATTENDED_BLOCK
@@ -148,7 +137,7 @@ class Policy:
             case DecoderLayer():
                 self._check_decoder(layer, tokens)
             case CopiedLayer():
-                self._check_copy(layer, tokens)
+                self._check_copy(tokens)
             case ExpertsLayer():
                 self._check_experts_arithmetic(layer)
                 self._check_experts_speed(layer)
@@ -179,18 +168,14 @@ class Policy:
         _keep_promise(self.batch_invariant or self.strict_scheme, "we do not quantise a single token")
         if tokens > MAX_PROJECTED_TOKENS:
             raise Unsupported(f"the step has over {MAX_PROJECTED_TOKENS} tokens")
-        needs = {
-            Gain.DENSE_LAYERS: not layer.has_experts,
-            Gain.SHARDED_LAYERS: layer.tensor_parallel_size > 1,
-            Gain.QWEN4_PROJECTIONS: layer.keeps_norms,
-        }
-        self._require_gain("layer", self.card.platform == "cuda" and set(filter(needs.get, needs)) <= MEASURED_GAINS)
+        is_plain_moe = layer.has_experts and layer.tensor_parallel_size == 1
+        is_measured = is_plain_moe or (self.engine == "vLLM" and not layer.is_compiled)
+        self._require_gain("layer", self.card.platform == "cuda" and is_measured)
 
-    def _check_copy(self, layer: CopiedLayer, tokens: int) -> None:
+    def _check_copy(self, tokens: int) -> None:
         if tokens > MAX_COPIED_TOKENS:
             raise Unsupported(f"the step has over {MAX_COPIED_TOKENS} tokens")
-        gain = Gain.DENSE_COPIES if layer.in_dense_model else Gain.COPIES
-        self._require_gain("code for 4-bit linear layers", self._is_hopper and gain in MEASURED_GAINS)
+        self._require_gain("code for 4-bit linear layers", self._is_hopper)
 
     def _check_experts_arithmetic(self, layer: ExpertsLayer) -> None:
         format, widest = layer.format, max(layer.hidden_size, layer.intermediate_size)
@@ -228,13 +213,13 @@ class Policy:
                 raise Unsupported(f"on a CPU, {self.engine}'s float experts are faster than ours")
             if layer.dtype == torch.float32:
                 raise Unsupported(f"in fp32, {self.engine}'s experts use the matrix units and ours do not")
-        is_fast_int4 = (
-            (layer.format, layer.hidden_size, layer.intermediate_size, layer.dtype) == _FAST_INT4
+        is_fast_4_bit = (
+            layer.format in _FAST_4_BIT
+            and (layer.hidden_size, layer.intermediate_size, layer.dtype) == _SMALL_EXPERTS
             and layer.num_local_experts >= _MANY_EXPERTS
             and self._is_hopper
         )
-        is_fast_nvfp4 = name == "nvfp4" and self._is_hopper and Gain.NVFP4_EXPERTS in MEASURED_GAINS
-        gains = is_fast_int4 or is_fast_nvfp4 or name in (_CPU_FORMATS if on_cpu else _GPU_FORMATS)
+        gains = is_fast_4_bit or name in (_CPU_FORMATS if on_cpu else _GPU_FORMATS)
         self._require_gain(f"code for {name} experts", gains or layer.exchanges_tokens or not layer.engine_has_kernel)
 
     def _check_block(self, layer: BlockLayer) -> None:
@@ -242,14 +227,13 @@ class Policy:
             _keep_promise(self.strict_scheme, "we quantise the shared expert's inputs our own way")
         _keep_promise(self.batch_invariant, "our router rounds differently in other batch sizes")
         self._require_gain("block", self.card.platform != "cpu")
-        self._require_gain("shared expert", not layer.moves_shared_expert or Gain.QWEN4_BLOCKS in MEASURED_GAINS)
 
     def _check_mixer(self, layer: MixerLayer) -> None:
         heads = layer.heads.checked()
         check_int("the conv's width", layer.conv_width, 1, MAX_WIDTH)
         _keep_promise(self.batch_invariant, "our delta rule rounds differently in other batches")
         # With fewer heads a long prompt leaves cores idle, and with larger groups one request does.
-        fills_cores = heads.num_v_heads >= MANY_HEADS or (layer.shares_steps and Gain.FEW_HEADS in MEASURED_GAINS)
+        fills_cores = heads.num_v_heads >= MANY_HEADS or layer.shares_steps
         self._require_gain("layer", self.card.platform != "cpu" and fills_cores and heads.group <= 4)
         self._require_gain("ring", self._is_hopper or not layer.has_ring)
 

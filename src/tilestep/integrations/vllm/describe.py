@@ -129,10 +129,10 @@ def decoder(layer: Any, family: Family, engine: Any, compiled: bool) -> DecoderL
         obstacle=obstacles.for_decoder(layer, engine, compiled) or family.obstacle(layer),
         has_experts=family.has_experts(layer),
         tensor_parallel_size=engine.parallel_config.tensor_parallel_size,
-        keeps_norms=family.spec is None,
+        is_compiled=compiled,
     )
 
 
-def copy(in_dense_model: bool) -> CopiedLayer:
+def copy() -> CopiedLayer:
     """A 4-bit linear layer of the model that is being built."""
-    return CopiedLayer(obstacle=obstacles.for_copy(symbols.CURRENT_CONFIG.get()()), in_dense_model=in_dense_model)
+    return CopiedLayer(obstacle=obstacles.for_copy(symbols.CURRENT_CONFIG.get()()))

@@ -43,9 +43,10 @@ def plan(call: LinearCall, target: Target) -> Pipeline:
         return pipeline
     pipelines: dict[int, Pipeline] = defaultdict(new_pipeline)  # By the most tokens that each takes.
     takes_floats = all(projection._format.has_matvec for projection, _ in pairs) and not call.swiglu
-    if takes_floats and suits_matvec(exact(call.x.shape[1])):
+    strips = strip_sizes(call, pairs, target)
+    if takes_floats and suits_matvec(exact(call.x.shape[1]), has_strips=bool(strips)):
         pipelines[1].add(_matvec_launch(call, _gated(pipelines[1], call), pairs, target))
-    for size, tiles in strip_sizes(call, pairs, target).items():
+    for size, tiles in strips.items():
         add_strips(pipelines[size], call, pairs, size, tiles)
     for size in _few_tokens_sizes(call, pairs, target) if takes_floats else ():
         if size not in pipelines:

@@ -77,7 +77,7 @@ def load(linear, kind, seed=0):
 
 def site_of(linear, backend=BACKEND):
     site = Site(None, [VllmLinear(linear)], lambda tokens: True, tally, backend=backend)
-    copy_4_bit_weights(site, Settings(("layer",), backend), in_dense_model=True)
+    copy_4_bit_weights(site, Settings(("layer",), backend))
     return site
 
 

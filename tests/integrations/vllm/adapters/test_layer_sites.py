@@ -89,7 +89,7 @@ def test_projections_within_vllms_own_forward_are_served_by_size_and_can_be_deta
     out.weight.data.normal_(std=0.1)
     layer = SimpleNamespace(layer_type="indexed_attention", self_attn=SimpleNamespace(qkv_proj=into, o_proj=out))
     policy = Policy(engine="vLLM", card=Card("cuda"), backend=BACKEND, force=True)
-    projections = MixerProjections(layer, DecoderLayer(has_experts=True, keeps_norms=True), policy)
+    projections = MixerProjections(layer, DecoderLayer(has_experts=True), policy)
     projections.attach()
     for site, linear in zip(projections.sites, (into, out), strict=True):
         prepare(site, False)

@@ -5,12 +5,14 @@ from dataclasses import replace
 import torch
 
 from tilestep._runtime.target import Target
+from tilestep._runtime.tuned import Tiles
 from tilestep.formats import format_with_key
 from tilestep.harness.families.base import Search, TuneSizes, grid
 from tilestep.harness.families.linear.tables import around_delta_rule
-from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, block_tokens, suits_matvec
+from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, block_tokens, strip_tokens, suits_matvec
 
 _MATVEC = [grid(weight_bytes=(8192, 16384, 32768, 65536), warps=(4, 8))]
+_STRIPS = [grid(rows=(16, 32), warps=(4, 8, 16)), grid(stages=(2, 3, 4, 6, 10))]
 _MATMUL = [
     grid(block_n=(32, 64, 128), block_k_bytes=(128, 256)),
     grid(warps=(4, 8), stages=(3, 4, 6, 8)),
@@ -25,12 +27,20 @@ def searches(sizes: TuneSizes, target: Target) -> list[Search]:
     format = format_with_key("float" if format_with_key(sizes.format).packed else sizes.format)
     bits = format.bits(torch.empty(0, dtype=format.code_dtypes[0] if format.inputs else sizes.dtype))
     found = {}
+    tiles: Tiles
     for tokens in sorted(count for count in sizes.tokens if count <= BLOCK_TOKENS[-1]):
         for case in around_delta_rule(sizes.hidden, sizes.heads, format.key, tokens):
-            alone = tokens == 1 and format.has_matvec and suits_matvec(case.hidden)
-            shape = LinearShape(case.projections[0][0], case.hidden, bits, 1 if alone else block_tokens(tokens))
-            if not case.normed and 1 < tokens <= max(shape.few_tokens_sizes(format, target), default=0):
+            batch = LinearShape(case.projections[0][0], case.hidden, bits, block_tokens(tokens))
+            one, few = (replace(batch, tokens=size) for size in (1, strip_tokens(tokens)))
+            reads_floats = format.has_matvec and sizes.dtype == torch.bfloat16 and tokens <= few.tokens
+            has_strips = reads_floats and few.strip_tiles(target).rows > 0
+            if tokens == 1 and format.has_matvec and suits_matvec(case.hidden, has_strips):
+                shape, tiles, rounds = one, one.matvec_tiles(target), _MATVEC
+            elif has_strips:
+                shape, tiles, rounds = few, few.strip_tiles(target), _STRIPS
+            elif not case.normed and tokens <= max(batch.few_tokens_sizes(format, target), default=0):
                 continue  # Its kernel has no tiles to choose.
-            tiles, rounds = (shape.matvec_tiles(target), _MATVEC) if alone else (shape.matmul_tiles(target), _MATMUL)
+            else:
+                shape, tiles, rounds = batch, batch.matmul_tiles(target), _MATMUL
             found[shape] = Search(replace(case, dtype=sizes.dtype), shape.key(target), tiles, rounds)
     return list(found.values())

@@ -60,7 +60,7 @@ def _serve(layer: Any, family: Family, engine: Any, compiled: bool, settings: Se
         layer.__class__ = _subclass(layer.__class__, compiled)
     for site in decoder.sites:
         prepare(site, compiled)
-        copy_4_bit_weights(site, settings, in_dense_model=not described.has_experts)
+        copy_4_bit_weights(site, settings)
     loading.when_loaded(layer, _confirm)
     return decoder
 
@@ -90,13 +90,13 @@ def prepare(site: Any, compiled: bool) -> None:
         module._cpu_skip_gemm_dispatch = True  # On a CPU, vLLM would otherwise free the weight once it is packed.
 
 
-def copy_4_bit_weights(site: Any, settings: Settings, in_dense_model: bool) -> None:
+def copy_4_bit_weights(site: Any, settings: Settings) -> None:
     """Hand a site with 4-bit projections back, or else have them copied as they are loaded."""
     if not (packed := [linear for linear in site.linears if site.is_served and linear.storage]):
         return
     try:
         policy = describe.policy("layer", settings, next(packed[0].module.parameters()).device)
-        policy.require(described := describe.copy(in_dense_model))
+        policy.require(described := describe.copy())
     except Unsupported as reason:
         site.hand_back(str(reason))
         return

@@ -23,7 +23,7 @@ class VllmBlock:
         self.shared = None if runner.shared_experts is None else VllmShared(runner.shared_experts._layer)
         describe.policy("moe", settings).require(describe.block(runner, self.shared.format if self.shared else None))
         if self.shared and self.shared.format.packed:
-            describe.policy("moe", settings, runner.moe_config.device).require(describe.copy(in_dense_model=False))
+            describe.policy("moe", settings, runner.moe_config.device).require(describe.copy())
             self.shared.keep_copies(runner.shared_experts._layer)
         self.limit: Limit | None = None
         self._padding_mask = symbols.PADDING_MASK.get()

@@ -19,7 +19,7 @@ def install(settings: Settings, patches: Patches) -> None:
     @wraps(stock)
     def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
         is_qwen4 = symbols.QWEN4_MOE_BLOCK.is_class_of(self)
-        if is_qwen4 and not describe.policy("moe", settings).refusal(BlockLayer(moves_shared_expert=True)):
+        if is_qwen4 and not describe.policy("moe", settings).refusal(BlockLayer()):
             vars(self)[symbols.PLACE_SHARED_EXPERT.name.rpartition(".")[2]] = lambda engine: False
         stock(self, *arguments, **keywords)
 
