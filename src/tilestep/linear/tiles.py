@@ -81,15 +81,18 @@ class LinearShape:
     def strip_tiles(self, target: Target) -> StripTiles:
         """Choose tiles whose programs are all on the cores at once, or else are small enough to come and go.
 
-        With 10 stages, three programs of 4 warps share a core.
+        Three programs of 4 warps share a core while a thread has at most 168 registers. That leaves room for 10 stages,
+        or for 9 where four steps of 4-bit weights share their inputs.
         """
         per_core = ceil_div(self.outputs, 16 * target.cores)
         if per_core == 1 or (per_core == 2 and self.bits == 8):
             tiles = StripTiles(16, 16, 3)
         elif per_core == 2:
             tiles = StripTiles(16, 8, 4)
+        elif 3 < per_core <= 6 and self.inputs <= 2048:
+            tiles = StripTiles(32, 4, 2)
         else:
-            tiles = StripTiles(32, 4, 2) if 3 < per_core <= 6 and self.inputs <= 2048 else StripTiles(16, 4, 10)
+            tiles = StripTiles(16, 4, 9 if (self.bits, self.tokens) == (4, 2) else 10)
         warps = min(tiles.warps, next_pow2(ceil_div(self.inputs * self.bits, 512)))  # A warp's step is 512 bits.
         is_shard = _FEW_OUTPUTS < self.outputs < _MANY_OUTPUTS and self.inputs <= 6144
         gains = target.is_large and (self.bits == 4 or (self.bits == 8 and is_shard))

@@ -18,7 +18,6 @@ from tilestep.linear.tiles import STRIP_TOKENS, StripTiles
 
 _PIECE = 32  # The most inputs in a thread's 16 bytes.
 _WARP_BITS = 512  # What a warp takes of a row in a step.
-_SMALL_PROGRAM, _REGISTERS = 16 * 4, 168  # Three programs of so many rows times warps then share a core.
 _MOST_STEPS = 72  # The kernel's loop is unrolled, so more would take long to compile.
 
 
@@ -51,6 +50,4 @@ def add_strips(pipeline: Pipeline, call: LinearCall, pairs: Pairs, size: int, ti
     args = {"x": x, "matrices": tuple(matrices), "num_tokens": call.x.shape[0], "COUNT": len(matrices)}
     args |= {"TOKENS": size, "WARPS": tiles.warps, "PDL": target.supports_pdl}
     options: Any = {"wait": Wait.BEFORE_TRIGGER, "early": Early(weights=weights_of(matrices))}
-    if tiles.rows * tiles.warps <= _SMALL_PROGRAM:
-        options["registers"] = _REGISTERS
     pipeline.add(Launch(linear_strips, (matrices[-1].PID_END.value,), args, tiles.warps, **options))
