@@ -28,12 +28,11 @@ from tilestep.harness.results.serving_file import PLUGIN, STOCK, Profile
 from tilestep.harness.serving import server
 from tilestep.harness.serving.agreement import judge
 from tilestep.harness.serving.driver import Driver
-from tilestep.harness.serving.flags import REPLAY_SSM
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.model import Model
 from tilestep.harness.serving.run import environment_of
 
-NO_RING = "stock-no-ring"
+MARLIN = "stock-marlin"
 MAX_TOKENS, PROMPT_REPEATS, TIMEOUT = 8192, 3, 1800
 CARD = threading.Lock()
 
@@ -62,7 +61,7 @@ class Side:
         run = self.run
         self.model = Model.find(run.model, run.layers, run.format, run.ranks)
         arguments = [*self.model.server_arguments(self._scratch, MAX_TOKENS), f"--max-model-len={MAX_TOKENS}"]
-        arguments += [*[REPLAY_SSM] * (self.side != NO_RING), *run.flags()]
+        arguments += run.flags("marlin" if self.side == MARLIN else "auto")
         path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(Path(__file__).parent))))
         added = {card_turns.VARIABLE: str(self._scratch / "admitted"), "PYTHONPATH": path}
         variables = environment_of(self.side, run.ranks) | added | {"VLLM_ENGINE_READY_TIMEOUT_S": str(TIMEOUT)}
@@ -148,14 +147,13 @@ def main() -> None:
     parser.add_argument("--gb", type=float, required=True, help="the card's memory: 150 for an H200, 85 for an H100")
     parser.add_argument("--layers", type=int, help="keep only so many of each model")
     parser.add_argument("--requests", type=int, default=256, help="the most at once")
-    parser.add_argument("--no-ring", nargs="+", default=(), metavar="NAME", help="also try stock without ReplaySSM")
     options, failed = parser.parse_args(), []
     options.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, mock.patch.object(server, "_PROBE", "card_turns.Probe"):
         runs = {}
         for name in options.runs:
             run = RUNS[name]._replace(kept_layers=options.layers, requests=min(RUNS[name].requests, options.requests))
-            names = (STOCK, PLUGIN, *[NO_RING] * (name in options.no_ring))
+            names = (STOCK, PLUGIN, *[MARLIN] * run.tries_marlin)
             runs[name] = {side: Side(name, run, side, options.folder, Path(scratch)) for side in names}
         rounds = in_rounds([side for sides in runs.values() for side in sides.values()], options.gb)
         together(Side.launch, rounds[0])
