@@ -78,7 +78,8 @@ def test_links_lead_somewhere(name):
 
 def test_the_performance_tables_are_the_stored_results():
     tool = runpy.run_path(str(ROOT / "tools" / "performance_tables.py"))
-    assert set(tool["PAGES"]) == {page for page in PAGES.values() if tool["TABLE"].search(page.read_text())}
+    has_figures = re.compile(f"{tool['TABLE'].pattern}|{tool['MODEL_ROW'].pattern}").search
+    assert set(tool["PAGES"]) == {page for page in PAGES.values() if has_figures(page.read_text())}
     for page in tool["PAGES"]:
         assert tool["with_tables"](page.read_text()) == page.read_text()
     assert tool["gains"]() == tool["GAINS"].read_text()

@@ -1,6 +1,7 @@
 """Rewrite the tables of figures in the docs, and the gains that `tilestep explain` quotes, from docs/results.
 
-Each table follows a comment that names its files and its kind, such as `<!-- h100+h100-layers: losses -->`.
+Each table follows a comment that names its files and its kind, such as `<!-- h100+h100-layers: losses -->`. In the
+table of models, a row that links to a run of `model_figures.py` gets that run's figures after the link.
 """
 
 import json
@@ -10,21 +11,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from tilestep.harness.explain.flags import read_flags
 from tilestep.harness.explain.gains import GAINS, Gain, LoadGain
 from tilestep.harness.measure.bench import OURS, Result
+from tilestep.harness.models.presets import PRESETS
 from tilestep.harness.results.report import format_time
-from tilestep.harness.results.serving_file import SIDES, STOCK, ServingRun, Variant
+from tilestep.harness.results.serving_file import PLUGIN, SIDES, STOCK, ServingRun, Variant
 from tilestep.harness.results.serving_report import BUSY, HOST, STEP, THROUGHPUT, Row, format_figure, rows_of
 from tilestep.harness.results.stored import Run
 from tilestep.harness.serving.loads import Load
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
-PAGES = (PAGE, DOCS / "contributing" / "benchmarks.md")
+MODELS = DOCS / "models.md"
+PAGES = (PAGE, MODELS, DOCS / "contributing" / "benchmarks.md")
+MODEL_LOADS = ((1, 64), (4, 64), (16, 64), (32, 64), (64, 64), (1, 512), (1, 8000))  # Requests, and their prompts.
 # Our own other gather, and on a GPU plain PyTorch, are no peers. The projections have no other.
 PEERS, PLAIN_PEERS = ("vLLM", "vLLM tuned", "fla"), ("PyTorch", "transformers")
 EAGER_CASES = ("prefill D=2048, 1 x 64", "update D=8192, batch 1", "1 x 1, padded to 8192", "Qwen3-Next int8, 1 token")
@@ -137,6 +142,7 @@ def formats(runs: list[ServingRun]) -> str:
 OF_SERVERS = {"serving": serving, "formats": formats}
 OF_OPERATORS = {"summary": summary, "losses": losses, "cases": every_case, "eager": eager}
 TABLE = re.compile(r"(<!-- (\S+): (\w+) -->\n)(?:\|.*\n)*")
+MODEL_ROW = re.compile(r"\[\d*\]\((results/models/\S+)\) \|.*")
 
 
 def paths_of(files: str, kind: str) -> list[Path]:
@@ -152,18 +158,46 @@ def table(files: str, kind: str) -> str:
     return models(*paths)
 
 
+def step_gains(run: dict[str, Any]) -> dict[tuple[int, int], float]:
+    """By requests and their prompts' tokens, the median step of the fastest stock server over ours."""
+    found = {}
+    for name, sides in run["loads"].items():
+        load, stock = Load.parse(name), min(step for side, (step, _) in sides.items() if side != PLUGIN)
+        found[load.concurrency, load.input_tokens] = round(stock / sides[PLUGIN][0], 2)
+    return found
+
+
+def model_row(file: str) -> str:
+    run = json.loads((DOCS / file).read_text())
+    cells = [marked(gain, gain < 1) if gain else "" for gain in map(step_gains(run).get, MODEL_LOADS)]
+    return f"[{run['layers']}]({file}) | {' | '.join(cells)} |"
+
+
 def with_tables(page: str) -> str:
+    page = MODEL_ROW.sub(lambda found: model_row(found[1]), page)
     return TABLE.sub(lambda found: found[1] + table(found[2], found[3]), page)
 
 
 def gains() -> str:
-    """What `tilestep explain` quotes: the page's servers, in brief."""
+    """What `tilestep explain` quotes: the pages' servers in brief, but for the models' runs with few layers."""
     groups = []
     for _, files, kind in TABLE.findall(PAGE.read_text()):
         if kind in OF_SERVERS:
             runs = list(map(ServingRun.read, paths_of(files, kind)))
             groups += [runs] if kind == "serving" else [[run] for run in runs]
-    return "[\n" + ",\n".join(msgspec.json.encode(gain_of(runs)).decode() for runs in groups) + "\n]\n"
+    others = [json.loads((DOCS / file).read_text()) for file in MODEL_ROW.findall(MODELS.read_text())]
+    whole = [run for run in others if run["layers"] == PRESETS[run["preset"]].config["num_hidden_layers"]]
+    every = [*map(gain_of, groups), *map(gain_of_model, whole)]
+    return "[\n" + ",\n".join(msgspec.json.encode(gain).decode() for gain in every) + "\n]\n"
+
+
+def gain_of_model(run: dict[str, Any]) -> Gain:
+    names = {64: "decode", 8000: "long"}
+    loads = [LoadGain(names[n], requests, None, gain) for (requests, n), gain in step_gains(run).items() if n in names]
+    return Gain(
+        **{key: run[key] for key in ("preset", "format", "layers", "drafts", "ranks")}, card=run["machine"]["device"],
+        engine="vLLM", release=run["machine"]["vllm"], has_replay_ssm=True, is_over_best_stock=True, loads=loads,
+    )  # fmt: skip
 
 
 def gain_of(runs: list[ServingRun]) -> Gain:

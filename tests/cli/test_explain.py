@@ -44,13 +44,15 @@ def test_the_fp8_model_on_an_h100_is_served_whole(explain, data):
 def test_tensor_parallelism_is_the_same_by_either_flag(data):
     parts = data(f"{QWEN} --tp 2")["parts"]
     assert parts == data(f"{QWEN} -- --tensor_parallel_size=2")["parts"]
-    assert parts["gdn"]["served"] == 0 and "TILESTEP_VLLM_BACKEND=triton" in parts["gdn"]["reasons"][0]
+    assert parts["gdn"]["served"] == 30 and parts["layer"]["served"] == 40
+    assert "TILESTEP_VLLM_BACKEND=triton" in data(f"{QWEN} --format int4 --tp 2")["parts"]["moe"]["reasons"][0]
 
 
 def test_the_plugins_variables_count(data, monkeypatch):
-    monkeypatch.setenv("TILESTEP_VLLM", "gdn")
+    monkeypatch.setenv("TILESTEP_VLLM", "moe")
     monkeypatch.setenv("TILESTEP_VLLM_BACKEND", "triton")
-    assert data(f"{QWEN} --tp 2")["parts"] == {"gdn": {"served": 30, "layers": 30, "reasons": []}}
+    parts = data(f"{QWEN} --format int4 --tp 2")["parts"]
+    assert list(parts) == ["moe"] and parts["moe"]["served"] == 40
 
 
 def test_a_multimodal_checkpoints_rules_hold_under_its_own_names(data, tmp_path):
@@ -58,7 +60,7 @@ def test_a_multimodal_checkpoints_rules_hold_under_its_own_names(data, tmp_path)
     scheme = {"quant_method": "awq", "bits": 4, "group_size": 128, "modules_to_not_convert": kept}
     outer = {"model_type": "qwen3_5_moe", "text_config": PRESETS[QWEN].config, "quantization_config": scheme}
     (tmp_path / "config.json").write_text(json.dumps(outer))
-    assert data(str(tmp_path))["parts"]["layer"]["projections"]["served"] == 90
+    assert data(f"{tmp_path} --card A100")["parts"]["layer"]["projections"]["served"] == 90  # It keeps no 4-bit copies.
 
 
 @pytest.mark.parametrize(
@@ -115,8 +117,23 @@ def test_the_gain_is_that_of_the_nearest_run_and_says_what_differs(data):
     assert (drafts["drafts"], drafts["differences"]) == (3, ["no ReplaySSM"])
     on_cards = [data(f"{QWEN} --format int8 --card {card}")["gain"]["differences"] for card in ("H100", "H200", "B200")]
     assert on_cards == [[], ["another card"], ["another card"]]
-    assert [data(line)["gain"] for line in (f"{QWEN} --tp 2", "olmoe", f"{QWEN} --format nvfp4")] == [None] * 3
+    assert [data(line)["gain"] for line in ("olmoe", f"{QWEN} --format nvfp4")] == [None] * 2
+    assert "several ranks" in data(f"{QWEN} --tp 2")["gain"]["differences"]
     assert data(f"{QWEN} --format fp8_block -- --spec-method ngram")["gain"] is None
+
+
+@pytest.mark.parametrize(
+    ("preset", "format", "ranks"),
+    [("qwen3.5-27b", "fp8_block", 1), ("qwen3.5-27b", "all_int4", 1), ("qwen3.5-397b", "fp8_block", 8),
+     (QWEN, "all_nvfp4", 1), ("qwen4-35b", "fp8_block", 1)],
+)  # fmt: skip
+def test_another_measured_model_gets_its_own_run(explain, data, preset, format, ranks):
+    line = f"{preset} --format {format} --tp {ranks} --card H200 -- --use-replayssm"
+    gain = data(line)["gain"]
+    assert (gain["preset"], gain["format"], gain["ranks"], gain["differences"]) == (preset, format, ranks, [])
+    printed = " ".join(explain(line)[1].split())
+    assert f"1 at once: {gain['loads'][0]['step']:.2f} x by the card's time" in printed
+    assert ("without its all-reduce" in printed) == (ranks > 1)
 
 
 def test_a_flag_is_advised_only_where_it_helps(data):

@@ -89,8 +89,9 @@ def test_forcing_does_not_serve_what_would_be_wrong(layer, card, reason):
     assert reason in refusal(layer, card, force=True) == refusal(layer, card)
 
 
-def test_dense_layers_are_served_unasked_only_in_the_engine_that_they_were_timed_in():
-    assert "TILESTEP_SGLANG_BACKEND=triton" in Policy(engine="SGLang", card=H100).refusal(DENSE)
+@pytest.mark.parametrize("layer", [DENSE, NVFP4])
+def test_some_layers_are_served_unasked_only_in_the_engine_that_they_were_timed_in(layer):
+    assert "TILESTEP_SGLANG_BACKEND=triton" in Policy(engine="SGLang", card=H100).refusal(layer)
     assert Policy(engine="SGLang", card=H100).refusal(DECODER) is None
 
 

@@ -149,13 +149,14 @@ class Describer:
             is_compiled=self._is_compiled,
         )
 
-    def require_projections(self, modules: list[str]) -> None:
-        """The projections of one input are served together or not at all."""
+    def require_projections(self, modules: list[str]) -> WeightFormat:
+        """Return the first one's format. The projections of one input are served together or not at all."""
         formats = [self.weights.linear(module, "a projection") for module in modules]
         if any(format.name == "fp8" for format in formats) and self._is_compiled and not self.flags.enforce_eager:
             raise Unsupported(reasons.COMPILED_QUANTISER)
         if any(format.packed for format in formats):
             self._require_copy()
+        return formats[0]
 
     def draft_head(self) -> layers.DraftHeadLayer:
         speculation = self.flags.speculative_config

@@ -37,7 +37,8 @@ class Forecast:
         self.experts, self.experts_left_out = _read(
             read_experts, config, lambda why: (None, f"the experts, since {why}")
         )
-        self.served_formats: Counter[str] = Counter()  # How many layers' experts we serve in each.
+        self.served_formats: Counter[str] = Counter()  # How many layers' experts or dense MLPs we serve in each.
+        self.has_4_bit_projections = False
         self.drafter_layers = config.number("mtp_num_hidden_layers", "num_nextn_predict_layers", default=0, least=0)
         self._policy = Policy(
             engine="vLLM", card=card, backend=settings.backend, force=settings.backend is not None,
@@ -110,7 +111,10 @@ class Forecast:
         sites += [] if experts else [[f"{name}.mlp.gate_proj"], [f"{name}.mlp.down_proj"]]
         for site in sites:
             for _ in site:
-                self._tally.attempt(PROJECTIONS, partial(describe.require_projections, site))
+                if format := self._tally.attempt(PROJECTIONS, partial(describe.require_projections, site)):
+                    self.has_4_bit_projections |= format.packed
+                    if site[0].endswith("down_proj"):
+                        self.served_formats[format.name] += 1
 
 
 def _read(reader: Callable[[Config], _T], config: Config, left_out: Callable[[str], _T]) -> _T:

@@ -81,7 +81,7 @@ def _gain(forecast: Forecast) -> Gain | None:
         engine="vLLM", config=forecast.config, card=forecast.card, counts=forecast.counts,
         served_formats=forecast.served_formats, speculates=bool(speculation), has_replay_ssm=flags.use_replayssm,
         ranks=flags.tensor_parallel_size * flags.data_parallel_size * flags.pipeline_parallel_size,
-        has_graphs=not flags.enforce_eager,
+        has_graphs=not flags.enforce_eager, has_4_bit_projections=forecast.has_4_bit_projections,
     )  # fmt: skip
     return nearest_gain(case)
 

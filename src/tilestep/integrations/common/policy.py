@@ -218,6 +218,7 @@ class Policy:
             and (layer.hidden_size, layer.intermediate_size, layer.dtype) == _SMALL_EXPERTS
             and layer.num_local_experts >= _MANY_EXPERTS
             and self._is_hopper
+            and (name == "int4" or self.engine == "vLLM")
         )
         gains = is_fast_4_bit or name in (_CPU_FORMATS if on_cpu else _GPU_FORMATS)
         self._require_gain(f"code for {name} experts", gains or layer.exchanges_tokens or not layer.engine_has_kernel)
