@@ -161,8 +161,11 @@ def main() -> None:
             take_round(sides, following)
             failed += [side.name for side in sides if side.has_failed]
             for name, own in list(runs.items()):
-                if all(side.profiles and not side.has_failed for side in own.values()):
-                    figures = figures_of(runs.pop(name))
+                if all(side.profiles or side.has_failed for side in own.values()):
+                    done = {key: side for key, side in runs.pop(name).items() if not side.has_failed}
+                    if not {STOCK, PLUGIN} <= set(done):  # Marlin alone may fail, as it does with an older driver.
+                        continue
+                    figures = figures_of(done)
                     (options.folder / f"{name}.json").write_text(json.dumps(figures, indent=1) + "\n")
                     failed += [f"{name}, whose sides disagree"] * (figures["log_probs"]["kind"] == "disagree")
     sys.exit(f"these failed: {'; '.join(failed)}" if failed else 0)

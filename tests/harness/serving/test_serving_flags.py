@@ -8,6 +8,18 @@ import pytest
 from tilestep.harness.serving.flags import Speculation, shared_flags, stock_variants, with_sizes
 from tilestep.harness.serving.loads import Load
 from tilestep.harness.serving.redaction import redacted, secrets_in, without_hub_token
+from tilestep.harness.serving.run import environment_of
+
+
+def test_one_rank_alone_gets_no_part_that_several_ranks_would_lack_unless_the_user_names_it(monkeypatch):
+    monkeypatch.delenv("TILESTEP_VLLM", raising=False)
+    whole, shard, stock = (
+        environment_of(*side)["TILESTEP_VLLM"] for side in (("plugin", 1), ("plugin", 8), ("stock", 8))
+    )
+    assert (whole, stock) == ("all", "") and {"moe", "gdn", "layer"} <= set(shard.split(","))
+    assert not {"all", "head", "draft", "router", "quant", "step"} & set(shard.split(","))
+    monkeypatch.setenv("TILESTEP_VLLM", "head")
+    assert environment_of("plugin", 8)["TILESTEP_VLLM"] == "head"
 
 
 @pytest.mark.parametrize(
