@@ -18,6 +18,7 @@ from tilestep.integrations.common.layers import (
     ExchangeLayer,
     ExpertsLayer,
     MixerLayer,
+    MovedSharedLayer,
     NormedBlockLayer,
 )
 from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Card, Policy, require_room_for_copies
@@ -58,6 +59,8 @@ def test_the_measured_layers_are_served_unasked_unless_the_engine_has_an_obstacl
         (replace(INT4, num_local_experts=128), H100, "TILESTEP_VLLM_BACKEND=triton"),
         (NVFP4, A100, "TILESTEP_VLLM_BACKEND=triton"),
         (replace(NVFP4, hidden_size=4096), H100, "TILESTEP_VLLM_BACKEND=triton"),
+        (MovedSharedLayer(quant_method="fp8"), A100, "TILESTEP_VLLM_BACKEND=triton"),
+        (MovedSharedLayer(quant_method="awq"), H100, "TILESTEP_VLLM_BACKEND=triton"),
         (CopiedLayer(), A100, "TILESTEP_VLLM_BACKEND=triton"),
         *((replace(layer, is_compiled=True), H100, "TILESTEP_VLLM_BACKEND=triton") for layer in (DENSE, SHARDED)),
         (EXPERTS, CPU, "TILESTEP_VLLM_BACKEND=torch"),
@@ -119,7 +122,7 @@ def test_the_copies_of_the_27b_fit_a_card_of_80_gb_and_not_one_of_40():
 
 def test_copies_never_take_what_the_engine_needs_to_start():
     require_room_for_copies(10, 60, 50)
-    with pytest.raises(ValueError, match="too small for the most requests"):
+    with pytest.raises(ValueError, match="too small for --max-num-seqs"):
         require_room_for_copies(10, 60, 51)
 
 

@@ -13,6 +13,8 @@ from toy_engine import HIDDEN, Layer, serve, step_of
 
 from tilestep import Unsupported
 from tilestep._runtime.plans import forget_plans
+from tilestep.integrations.common.decoder import Decoder, DecoderSpec, Sublayer
+from tilestep.integrations.common.layers import DecoderLayer
 from tilestep.integrations.common.policy import MAX_PROJECTED_TOKENS, Card, Policy
 from tilestep.integrations.common.tally import Tally
 
@@ -82,3 +84,15 @@ def test_the_toy_engine_is_short_and_loads_nothing_of_vllms():
     code = f"import runpy, sys; runpy.run_path({str(path)!r}); print([name for name in sys.modules if 'vllm' in name])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
     assert len(path.read_text().splitlines()) < 150
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "sums_ranks", "gains"),
+    [(None, False, [True, True]), (None, True, [True, False]), ("it is repacked", False, [False, False])],
+)
+def test_a_dense_layer_keeps_the_engines_forward_in_a_step_of_which_nothing_would_be_ours(obstacle, sums_ranks, gains):
+    linear = mock.Mock(obstacle=obstacle)
+    half = Sublayer(mock.Mock(sums_ranks=sums_ranks), mock.Mock(), [linear], linear)
+    spec = DecoderSpec(False, lambda _: half, lambda _: half)
+    decoder = Decoder(None, spec, DecoderLayer(has_experts=False), Policy(**FORCED), Tally("Toy"))
+    assert [decoder.gains(tokens) for tokens in (1, MAX_PROJECTED_TOKENS)] == gains

@@ -123,7 +123,8 @@ class Describer:
         if not (self.family.shared_expert and all(sizes)):
             return None
         is_alone = self.flags.tensor_parallel_size * self.flags.data_parallel_size == 1
-        if self.family.is_qwen4 and is_alone and self._policy.refusal(layers.BlockLayer()):
+        moved = layers.MovedSharedLayer(quant_method=self.weights.method or None)
+        if self.family.is_qwen4 and is_alone and self._policy.refusal(moved):
             return None
         modules = [f"{mlp}.{self.family.shared_expert}.{projection}" for projection in ("down_proj", "gate_proj")]
         down, up = (self.weights.linear(module, "the shared expert") for module in modules)

@@ -106,7 +106,8 @@ def describe_gain(gain: Gain | None, command: str) -> Iterator[str]:
     )
     if gain.differences:
         yield f"Yours has {', '.join(gain.differences)}, so its gain may differ. `{command}` measures it."
-    yield f"Over {'best stock' if gain.is_over_best_stock else 'stock without ReplaySSM'}, it gave:"
+    flags = "with the best flags that we tried" if gain.is_over_best_stock else "without ReplaySSM"
+    yield f"Over stock {flags}, it gave:"
     for load in gain.loads:
         figures = {"the tokens a second": load.tokens_a_second, "by the card's time for a step": load.step}
         gains = ", and ".join(f"{ratio:.2f} x {what}" for what, ratio in figures.items() if ratio)

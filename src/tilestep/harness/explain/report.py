@@ -89,6 +89,8 @@ def _gain(forecast: Forecast) -> Gain | None:
 def _notes(forecast: Forecast, not_followed: Sequence[str]) -> Iterator[str]:
     yield from (f"vLLM itself would not start, since {fault}." for fault in forecast.faults)
     yield from (f"This leaves out {what}." for what in (forecast.mixers.left_out, forecast.experts_left_out) if what)
+    if forecast.has_4_bit_projections:
+        yield "Our copies of the 4-bit projections need room beside the cache, so you may have to lower --max-num-seqs."
     if not_followed:
         yield f"This does not take account of {', '.join(not_followed)}, which may change it."
     if (forecast.experts or forecast.mixers.convs) and not family_of(forecast.config):

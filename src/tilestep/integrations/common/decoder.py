@@ -63,7 +63,9 @@ class Decoder:
 
     def gains(self, tokens: int) -> bool:
         """Whether `run` does more for this step than call the engine's own modules."""
-        return self.serves(tokens) or (self.quantises and tokens > MAX_PROJECTED_TOKENS)
+        if tokens > MAX_PROJECTED_TOKENS:
+            return self.quantises
+        return self.serves(tokens) and any(site.works(tokens) for site in self.sites)
 
     def confirm(self) -> None:
         """Call this once the weights are loaded."""

@@ -46,6 +46,13 @@ class BlockLayer(Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MovedSharedLayer(Layer):
+    """A shared expert that the engine would run beside the block. It must be moved in before that block is built."""
+
+    quant_method: str | None  # The checkpoint's.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExchangeLayer(Layer):
     """The exchange of tokens between ranks, around routed experts that we serve."""
 

@@ -25,6 +25,7 @@ from tilestep.integrations.common.layers import (
     HeadLayer,
     Layer,
     MixerLayer,
+    MovedSharedLayer,
     NormedBlockLayer,
     RopeLayer,
 )
@@ -143,6 +144,9 @@ class Policy:
                 self._check_experts_speed(layer)
             case BlockLayer():
                 self._check_block(layer)
+            case MovedSharedLayer():  # A move is a loss if the block then stays with the engine.
+                self._check_block(BlockLayer())
+                self._require_gain("shared expert", self._is_hopper and layer.quant_method in (None, "fp8"))
             case MixerLayer():
                 self._check_mixer(layer)
             case DraftHeadLayer():
@@ -272,15 +276,19 @@ class Policy:
             raise Unsupported(f"our {what} is not known to be faster than {self.engine}'s; {advice} serves it")
 
 
+class NoRoom(Unsupported):
+    """A reason that the user can remove, so the summary gives it in full."""
+
+
 def require_room_for_copies(nbytes: int, spare_bytes: int, needed_bytes: int) -> None:
-    """Raise Unsupported if so many bytes of copies would take too much of what the weights leave to the cache.
+    """Raise NoRoom if so many bytes of copies would take too much of what the weights leave to the cache.
 
     Without `needed_bytes` of that, the engine would not start.
     """
     if nbytes > _COPIES_SHARE * spare_bytes:
-        raise Unsupported(f"our copies would take over {_COPIES_SHARE:.0%} of the memory that is left for the cache")
+        raise NoRoom(f"our copies would take over {_COPIES_SHARE:.0%} of the memory that is left for the cache")
     if nbytes > spare_bytes - needed_bytes:
-        raise Unsupported("our copies might leave the cache too small for the most requests, or for the longest")
+        raise NoRoom("our copies might leave the cache too small for --max-num-seqs or --max-model-len; lower those")
 
 
 def _keep_promise(setting: str | None, how_we_break_it: str) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep._runtime.operator import planning
+from tilestep.integrations.common.policy import NoRoom
 from tilestep.integrations.common.tally import Tally
 from tilestep.linear.api import add_rms_norm, norm_linear
 from tilestep.linear.fp8_inputs import fp8_inputs
@@ -95,6 +96,11 @@ class Site:
         before = self._projects
         self._projects = cache(lambda tokens: before(tokens) and projects(tokens))
 
+    def works(self, tokens: int) -> bool:
+        """Whether any of a step of this size would be ours."""
+        takes_norm = self.norm is not None and not self.norm.sums_ranks
+        return self.is_served and bool(takes_norm or self.fp8_matmuls or (self.linears and self._projects(tokens)))
+
     def confirm(self) -> None:
         """Keep the projections only if we can read them as the engine has left them after loading."""
         if not self.is_served:
@@ -102,6 +108,8 @@ class Site:
         try:
             for linear in self.linears:
                 linear.projection()._check("its ")
+        except NoRoom as reason:
+            self.hand_back(str(reason))
         except Unsupported as reason:
             logging.getLogger(__name__).debug("a projection cannot be read, since %s", reason)
             self.hand_back(f"{self._tally.engine} has its own layout of a projection")

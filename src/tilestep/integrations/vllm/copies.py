@@ -32,7 +32,7 @@ class Copy:
     def __init__(self, storage: Storage, engine: Any) -> None:
         self._storage, self._engine = storage, engine
         self._projection: Projection | None = None
-        self._refusal = "its weights have not been loaded"
+        self._refusal = Unsupported, "its weights have not been loaded"
         self._is_first_load = True
 
     @property
@@ -42,7 +42,8 @@ class Copy:
     def projection(self) -> Projection:
         """Raises Unsupported if there is no copy."""
         if self._projection is None:
-            raise Unsupported(self._refusal)
+            kind, reason = self._refusal
+            raise kind(reason)
         return self._projection
 
     @torch.no_grad()
@@ -58,7 +59,7 @@ class Copy:
                 self._require_room(linear)
                 self._projection = self._read(linear)
             except Unsupported as reason:
-                self._refusal = str(reason)
+                self._refusal = type(reason), str(reason)
                 logger.info("tilestep keeps no copy of %s: %s", linear.prefix, reason)
 
     def _read(self, linear: Any) -> Projection:
@@ -78,7 +79,9 @@ class Copy:
             return
         cache, total = self._engine.cache_config, torch.cuda.get_device_properties(device).total_memory
         fixed = cache.kv_cache_memory_bytes
-        budget = total - fixed if fixed else int(total * cache.gpu_memory_utilization)
+        # In vLLM 0.36 the field itself is None unless the user sets it.
+        share = getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
+        budget = total - fixed if fixed else int(total * share)
         held = sum(each._tilestep_copy.nbytes for each in kernel_layout.copied)
         spare = budget - torch.cuda.memory_allocated(device) + held
         needed = _WORKING_BYTES + (0 if fixed else least_cache_bytes(self._engine))
@@ -92,11 +95,16 @@ def least_cache_bytes(engine: Any) -> int:
     """
     layers = engine.compilation_config.static_forward_context.values()
     states = [_state_bytes(layer) for layer in layers if hasattr(layer, "get_state_shape")]
-    keys = [layer.num_kv_heads * layer.head_size for layer in layers if symbols.ATTENTION.is_class_of(layer)]
+    keys = [layer.num_kv_heads * _head_size(layer) for layer in layers if hasattr(layer, "num_kv_heads")]
     token_bytes = 2 * sum(keys) * engine.model_config.dtype.itemsize
     for_most = engine.scheduler_config.max_num_seqs * len(keys) * max(states, default=0)
     for_longest = engine.model_config.max_model_len * token_bytes + _STATES_OF_A_REQUEST * sum(states)
     return int(_PADDING * max(for_most, for_longest))
+
+
+def _head_size(layer: Any) -> int:
+    """Qwen4's sparse attention is no `Attention`, and has the second name."""
+    return getattr(layer, "head_size", 0) or getattr(layer, "head_dim", 0)
 
 
 def _state_bytes(layer: Any) -> int:

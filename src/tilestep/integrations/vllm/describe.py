@@ -14,6 +14,7 @@ from tilestep.integrations.common.layers import (
     ExchangeLayer,
     ExpertsLayer,
     MixerLayer,
+    MovedSharedLayer,
 )
 from tilestep.integrations.common.policy import Card, Policy
 from tilestep.integrations.vllm import obstacles, symbols
@@ -93,6 +94,12 @@ def names_in_a_checkpoint(name: str) -> tuple[str, ...]:
 def block(runner: Any, shared_format: WeightFormat | None) -> BlockLayer:
     """A `MoERunner` whose routed experts we serve."""
     return BlockLayer(obstacle=obstacles.for_block(runner), shared_format=shared_format)
+
+
+def moved_shared(engine: Any) -> MovedSharedLayer:
+    """A shared expert of the model that is being built."""
+    method = (_quantization_config(engine.model_config) or {}).get("quant_method")
+    return MovedSharedLayer(obstacle=obstacles.for_moved_shared(engine), quant_method=method)
 
 
 def exchange(layer: Any) -> ExchangeLayer:

@@ -81,6 +81,16 @@ def for_block(runner: Any) -> str | None:
     return reasons.TOKENS_EXCHANGED if config.dp_size > 1 or config.is_sequence_parallel else None
 
 
+def for_moved_shared(engine: Any) -> str | None:
+    """Name what would keep every block of this engine from us, before any is built."""
+    ranks = engine.parallel_config
+    deployment = reasons.for_deployed_experts(
+        lora=engine.lora_config is not None, elastic=ranks.enable_elastic_ep, async_eplb=False, pcp_size=1,
+        all2all_backend=None, moe_backend=engine.kernel_config.moe_backend,
+    )  # fmt: skip
+    return deployment or _monokernel(engine) or kernel_layout.obstacle(engine)
+
+
 def for_exchange(layer: Any, engine: Any) -> str | None:
     config, placement = layer.moe_config, layer.expert_map_manager.placement_strategy
     if config.num_experts % config.moe_parallel_config.ep_size or placement != "linear":

@@ -62,7 +62,9 @@ _declare("vllm.config:EPLBConfig", "moe", fields="use_async")
 _declare("vllm.config:VllmConfig", "gdn", fields="cache_config")
 _declare("vllm.config:CacheConfig", "gdn", fields="enable_prefix_caching")
 _declare("vllm.config:ModelConfig", "gdn", fields="dtype")
-_declare("vllm.config:VllmConfig", "layer", fields="lora_config")
+_declare("vllm.config:VllmConfig", "moe layer", fields="lora_config")
+_declare("vllm.config:KernelConfig", "moe", fields="moe_backend")
+_declare("vllm.config:VllmConfig", "moe", fields="device_config")
 _declare("vllm.config:ParallelConfig", "layer", fields="tensor_parallel_size")
 _declare("vllm.config:CompilationConfig", "layer", fields="pass_config")
 _declare("vllm.config:PassConfig", "layer", fields="fuse_allreduce_rms")
@@ -590,7 +592,7 @@ _declare(
     fields="k_norm q_norm rotary_emb use_fused_qk_norm_rope_gate",
     late=True,
 )
-ATTENTION = _declare(f"{_LAYERS}.attention:Attention", "moe layer", fields="head_size num_kv_heads")
+_declare(f"{_LAYERS}.attention:Attention", "moe layer", fields="head_size num_kv_heads")
 _declare(f"{_LAYERS}.mamba.abstract:MambaBase", "moe layer", fields="get_state_dtype get_state_shape")
 _declare(
     f"{_LAYERS}.attention:Attention",

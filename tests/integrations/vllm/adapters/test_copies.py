@@ -8,6 +8,7 @@ import pytest
 import torch
 from adapters.moe_layers import ON_CPU, quant_config, score
 from adapters.published import CHECKPOINTS
+from vllm.config import CacheConfig
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.platforms import PlatformEnum
@@ -16,7 +17,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from tilestep.integrations.common.policy import MAX_COPIED_TOKENS
 from tilestep.integrations.common.sites import Site
 from tilestep.integrations.vllm import counts, plugin, symbols
-from tilestep.integrations.vllm.copies import copy_of, least_cache_bytes
+from tilestep.integrations.vllm.copies import Copy, copy_of, least_cache_bytes
 from tilestep.integrations.vllm.counting import tally
 from tilestep.integrations.vllm.layer.hooks import copy_4_bit_weights
 from tilestep.integrations.vllm.layer.modules import VllmLinear
@@ -187,13 +188,43 @@ def test_a_reload_in_a_kernels_layout_is_refused_until_the_copy_is_released():
 
 
 @pytest.mark.parametrize(("requests", "tokens", "gb"), [(1024, 8192, 51.5), (8, 262144, 18.7)])
-def test_the_least_cache_of_the_27b_has_a_block_for_each_request_or_holds_the_longest(requests, tokens, gb):
+@pytest.mark.parametrize("name", ["head_size", "head_dim"])
+def test_the_least_cache_of_the_27b_has_a_block_for_each_request_or_holds_the_longest(requests, tokens, gb, name):
     """A block is 16 pages of 3.1 MB. A token's keys and values take 64 KiB, and a request's states 151 MB."""
     delta = SimpleNamespace(get_state_shape=lambda: [(48, 128, 128)], get_state_dtype=lambda: [torch.float32])
-    attention = type("Attention", (), {"num_kv_heads": 4, "head_size": 256})()
+    attention = SimpleNamespace(num_kv_heads=4, **{name: 256})
     engine = SimpleNamespace(
         compilation_config=SimpleNamespace(static_forward_context=dict(enumerate([delta] * 48 + [attention] * 16))),
         model_config=SimpleNamespace(dtype=torch.bfloat16, max_model_len=tokens),
         scheduler_config=SimpleNamespace(max_num_seqs=requests),
     )
     assert gb < least_cache_bytes(engine) / 1e9 < 1.2 * gb
+
+
+@pytest.mark.parametrize(
+    ("cache", "needed_gb", "reason"),
+    [
+        ({}, 15, None),
+        ({"gpu_memory_utilization": 0.9}, 15, None),
+        ({"kv_cache_memory_bytes": 20 * 10**9}, 70, None),
+        ({}, 70, "lower those"),
+        ({"gpu_memory_utilization": 0.2}, 0, "would take over 33%"),
+    ],
+)
+def test_on_a_card_a_copy_is_made_only_if_it_has_room_and_the_counts_say_why_not(engine, cache, needed_gb, reason):
+    """The card has 85 GB, of which the weights take 18. vLLM's default flags must work too."""
+    site, require_room = site_of(linear := build("gptq")), Copy._require_room
+    engine.cache_config = CacheConfig(**cache)
+    on_card = SimpleNamespace(device=torch.device("cuda", 0), nbytes=10**8)
+    with (
+        mock.patch.object(
+            Copy, "_require_room", lambda copy, _: require_room(copy, SimpleNamespace(qweight=on_card, scales=on_card))
+        ),
+        mock.patch("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=85 * 10**9)),
+        mock.patch("torch.cuda.memory_allocated", lambda _: 18 * 10**9),
+        mock.patch("tilestep.integrations.vllm.copies.least_cache_bytes", lambda _: needed_gb * 10**9),
+    ):
+        load(linear, "gptq")
+    site.confirm()
+    assert site.is_served == (reason is None)
+    assert [reason in why for why in counts()["layer_projections"]["reasons"]] == [True] * bool(reason)

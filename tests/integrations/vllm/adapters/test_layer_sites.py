@@ -24,6 +24,7 @@ from tilestep.integrations.vllm.layer.projections import MixerProjections
 from tilestep.integrations.vllm.layer.site_op import make_opaque
 from tilestep.integrations.vllm.models import qwen
 from tilestep.integrations.vllm.models.qwen4 import QWEN4
+from tilestep.integrations.vllm.moe import qwen4
 from tilestep.integrations.vllm.settings import Settings
 
 BACKEND, HIDDEN = "torch" if ON_CPU else "triton", 128
@@ -106,6 +107,15 @@ def test_qwen4s_names_fit_and_a_change_to_one_is_its_layers_obstacle(monkeypatch
     assert QWEN4.obstacle(layer) is None
     monkeypatch.delattr("vllm.models.qwen4_exp.nvidia.qsa.Qwen4ExpQSAAttention")
     assert "Qwen4ExpQSAAttention cannot be loaded" in QWEN4.obstacle(layer)
+
+
+def test_qwen4s_shared_expert_is_not_moved_where_no_block_would_be_ours(engine):
+    settings = Settings(("moe",), "torch")
+    assert qwen4._is_worth_moving(settings)
+    engine.lora_config = object()
+    assert not qwen4._is_worth_moving(settings)
+    engine.lora_config, engine.kernel_config.moe_backend = None, "deep_gemm"
+    assert not qwen4._is_worth_moving(settings)
 
 
 def test_a_compiled_site_serves_both_sides_of_the_threshold_from_one_graph(modules):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.patches import Patches, same_name_subclass
+from tilestep.integrations.common.policy import NoRoom
 from tilestep.integrations.vllm import loading, proving, reasons, symbols
 from tilestep.integrations.vllm.counting import logger, tally
 from tilestep.integrations.vllm.moe.block import BLOCKS, VllmBlock, give_back, run_vllms_block
@@ -60,7 +61,8 @@ def install(settings: Settings, patches: Patches) -> None:
         except Unsupported as reason:
             give_back(runner)
             logger.debug("the shared expert cannot be read, since %s", reason)
-            tally.hand_back(BLOCKS, reasons.own_layout("the shared expert"), logging.INFO)
+            shown = str(reason) if isinstance(reason, NoRoom) else reasons.own_layout("the shared expert")
+            tally.hand_back(BLOCKS, shown, logging.INFO)
         else:
             tally.serve(BLOCKS)
             proving.enter(BlockContest, runner)

@@ -69,5 +69,5 @@ def _refuse(action: str) -> None:
     if holders:
         raise ValueError(
             f"{action} needs the experts in the layout of vLLM's kernel, and tilestep holds them in its own; "
-            "start vLLM without the moe part, as in TILESTEP_VLLM=conv,slots,gdn,layer"
+            f"start vLLM without the moe part, as in TILESTEP_VLLM=conv,slots,gdn{'' if copied else ',layer'}"
         )

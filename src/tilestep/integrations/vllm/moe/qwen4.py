@@ -3,7 +3,7 @@
 from functools import wraps
 from typing import Any
 
-from tilestep.integrations.common.layers import BlockLayer
+from tilestep._core.checks import Unsupported
 from tilestep.integrations.common.patches import Patches
 from tilestep.integrations.vllm import describe, symbols
 from tilestep.integrations.vllm.settings import Settings
@@ -18,9 +18,17 @@ def install(settings: Settings, patches: Patches) -> None:
 
     @wraps(stock)
     def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
-        is_qwen4 = symbols.QWEN4_MOE_BLOCK.is_class_of(self)
-        if is_qwen4 and not describe.policy("moe", settings).refusal(BlockLayer()):
+        if symbols.QWEN4_MOE_BLOCK.is_class_of(self) and _is_worth_moving(settings):
             vars(self)[symbols.PLACE_SHARED_EXPERT.name.rpartition(".")[2]] = lambda engine: False
         stock(self, *arguments, **keywords)
 
     patches.set(base, "__init__", __init__)
+
+
+def _is_worth_moving(settings: Settings) -> bool:
+    engine = symbols.CURRENT_CONFIG.get()()
+    try:
+        describe.policy("moe", settings, engine.device_config.device).require(describe.moved_shared(engine))
+    except Unsupported:
+        return False
+    return True
