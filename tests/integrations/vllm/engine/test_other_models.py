@@ -42,7 +42,7 @@ AS_ON_NVIDIA = {
     name: f"vllm.models.qwen3_5.nvidia.model:{name}" for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM")
 }
 PROMPTS = [waves()[0][index] for index in (range(12) if ON_GPU else (3, 2, 7))]
-CPU_LIMIT = 0.01  # As in `test_two_ranks.py`.
+FIXED_LIMIT = 0.01  # As in `test_two_ranks.py`.
 
 
 def scheme_for(kind, quantised, plain):
@@ -114,7 +114,7 @@ def compare(folder, name, kind, prompts=PROMPTS, ranks=1, environment=(), reload
         stock = ON_GPU and pool.submit(run_engine, folder / "stock", job)
         ours = run_engine(folder / "plugin", job, **plugin)
     got = distance(model, asked, ours["answers"])
-    limit = LIMIT * distance(model, asked, stock.result()["answers"]) if stock else CPU_LIMIT
+    limit = LIMIT * distance(model, asked, stock.result()["answers"]) if stock else FIXED_LIMIT
     print(f"{name}, {kind}, {ranks} ranks: the plugin is off by {got:.4f}, and may be by {limit:.4f}")
     assert got <= limit <= 0.1 * LIMIT
     assert "could not compare" not in ours["log"]
@@ -172,3 +172,15 @@ def test_with_few_heads_a_long_prompt_is_vllms_and_its_decode_steps_are_ours(tmp
         "so few heads" in why for kind in ("gdn_prefill", "gdn_mixed") for why in ours["counts"][kind]["reasons"]
     )
     assert_served(ours, ("gdn_layers", "gdn_decode"))
+
+
+@pytest.mark.gpu
+def test_a_4_bit_model_is_served_with_vllms_own_memory_settings_and_warm_up(tmp_path):
+    """The cache then grows after the graphs are captured, until it fills the card. So run nothing beside this."""
+    model = checkpoint("moe", "compressed int4", tmp_path / "model")
+    engine = {"model": str(tmp_path / "model"), "skip_tokenizer_init": True, "max_model_len": 1024}
+    engine["kernel_config"] = {"enable_flashinfer_autotune": False}
+    job = {"engine": engine, "sampling": SAMPLING, "waves": [PROMPTS, PROMPTS[-1:]]}
+    ours = run_engine(tmp_path / "plugin", job, TILESTEP_VLLM="all", TILESTEP_VLLM_BACKEND="triton")
+    assert distance(model, [*PROMPTS, PROMPTS[-1]], ours["answers"]) <= FIXED_LIMIT
+    assert_served(ours, ("gdn_layers", *LAYERS, *BLOCKS))
