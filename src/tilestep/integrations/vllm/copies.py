@@ -79,9 +79,7 @@ class Copy:
             return
         cache, total = self._engine.cache_config, torch.cuda.get_device_properties(device).total_memory
         fixed = cache.kv_cache_memory_bytes
-        # In vLLM 0.36 the field itself is None unless the user sets it.
-        share = getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
-        budget = total - fixed if fixed else int(total * share)
+        budget = total - fixed if fixed else int(total * cache.resolved_gpu_memory_utilization)
         held = sum(each._tilestep_copy.nbytes for each in kernel_layout.copied)
         spare = budget - torch.cuda.memory_allocated(device) + held
         needed = _WORKING_BYTES + (0 if fixed else least_cache_bytes(self._engine))

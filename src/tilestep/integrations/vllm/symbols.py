@@ -53,7 +53,7 @@ _declare("vllm.config:LoadConfig", "moe layer", fields="load_format")
 _declare("vllm.config:SpeculativeConfig", "moe layer", fields="draft_load_config")
 _declare("vllm.config:WeightTransferConfig", "moe layer", fields="backend")
 _declare("vllm.config:ModelConfig", "moe layer", fields="dtype enable_sleep_mode max_model_len")
-_declare("vllm.config:CacheConfig", "moe layer", fields="gpu_memory_utilization kv_cache_memory_bytes")
+_declare("vllm.config:CacheConfig", "moe layer", fields="kv_cache_memory_bytes resolved_gpu_memory_utilization")
 _declare("vllm.config.offload:OffloadConfig", "moe layer", fields="prefetch uva")
 _declare("vllm.config.offload:UVAOffloadConfig", "moe layer", fields="cpu_offload_gb")
 _declare("vllm.config.offload:PrefetchOffloadConfig", "moe layer", fields="offload_group_size")
@@ -548,7 +548,7 @@ QWEN4_DECODER = _declare(
     late=True,
 )
 _declare(f"{_QWEN4}.hyperconnection:GatedResidual", QWEN4, fields="hc_norm", late=True)
-_declare(f"{_QWEN4}.qsa:Qwen4ExpQSAAttention", QWEN4, fields="o_proj qkv_proj", late=True)
+_declare(f"{_QWEN4}.qsa:Qwen4ExpQSAAttention", QWEN4, fields="head_dim o_proj qkv_proj", late=True)
 
 # The drafts' head.
 

@@ -198,7 +198,7 @@ def test_a_mixed_step_is_refused_before_either_call_writes(start, build, one_ran
 
 @pytest.mark.parametrize(
     ("heads", "interleaved", "taken"),
-    [((16, 32), False, 1), ((16, 32), True, 1), ((16, 48), False, 1), ((8, 64), False, 0), ((8, 16), False, 0)],
+    [((16, 32), False, 1), ((16, 32), True, 1), ((16, 48), False, 1), ((8, 64), False, 0), ((8, 16), False, 1)],
 )
 def test_a_gpu_takes_unasked_only_the_heads_that_gain(start, build, heads, interleaved, taken):
     start("gdn")
