@@ -56,6 +56,10 @@ class Side:
         self.profiles: dict[str, Profile] = {}
         self.has_failed, self._folder, self._scratch = False, folder, scratch / self.name
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.profiles) or self.has_failed
+
     def launch(self) -> None:
         self._scratch.mkdir()
         run = self.run
@@ -140,6 +144,16 @@ def figures_of(sides: dict[str, Side]) -> dict[str, Any]:
     return {**model, **where, "flags": run.flags(), "log_probs": verdict._asdict(), "loads": loads}
 
 
+def store(path: Path, sides: dict[str, Side]) -> str | None:
+    """Write a run's figures and return its verdict. Marlin alone may have failed, as it does with an older driver."""
+    done = {name: side for name, side in sides.items() if not side.has_failed}
+    if not {STOCK, PLUGIN} <= set(done):
+        return None
+    figures = figures_of(done)
+    path.write_text(json.dumps(figures, indent=1) + "\n")
+    return figures["log_probs"]["kind"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -160,14 +174,9 @@ def main() -> None:
         for sides, following in zip(rounds, [*rounds[1:], []], strict=True):
             take_round(sides, following)
             failed += [side.name for side in sides if side.has_failed]
-            for name, own in list(runs.items()):
-                if all(side.profiles or side.has_failed for side in own.values()):
-                    done = {key: side for key, side in runs.pop(name).items() if not side.has_failed}
-                    if not {STOCK, PLUGIN} <= set(done):  # Marlin alone may fail, as it does with an older driver.
-                        continue
-                    figures = figures_of(done)
-                    (options.folder / f"{name}.json").write_text(json.dumps(figures, indent=1) + "\n")
-                    failed += [f"{name}, whose sides disagree"] * (figures["log_probs"]["kind"] == "disagree")
+            for name in [name for name, own in runs.items() if all(side.has_ended for side in own.values())]:
+                if store(options.folder / f"{name}.json", runs.pop(name)) == "disagree":
+                    failed.append(f"{name}, whose sides disagree")
     sys.exit(f"these failed: {'; '.join(failed)}" if failed else 0)
 
 

@@ -11,17 +11,15 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
-from list_launches import empty, empty_experts
+from list_launches import empty, empty_experts, plan
 from model_runs import RUNS, Run
 
 from tilestep import Projection, Router, add_rms_norm, moe_block, norm_linear, norm_moe_block
 from tilestep._runtime.compiler import compile_launch
 from tilestep._runtime.operator import planning
-from tilestep._runtime.pipeline import Pipeline
-from tilestep._runtime.target import Target, assume
+from tilestep._runtime.target import Target
 from tilestep.formats import format_with_key
 from tilestep.harness.explain.cards import default_card
 from tilestep.harness.serving.model import Model
@@ -39,8 +37,7 @@ bf16 = partial(empty, dtype=torch.bfloat16)
 def plan_site(inputs: int, *outputs: tuple[int, str], **before: Any) -> None:
     """`before` are the keywords for what precedes the projections."""
     given = {"x": bf16(1, inputs * (2 if before.get("swiglu") else 1)), **before, **OPTIONS}
-    if outputs:
-        norm_linear(projections=[Projection.quantize(bf16(n, inputs), format) for n, format in outputs], **given)
+    norm_linear(projections=[Projection.quantize(bf16(n, inputs), format) for n, format in outputs], **given)
     if any(format == "fp8_block" for _, format in outputs):
         fp8_inputs(keeps_floats=len(outputs) > 1, **given)
     if "norm_weight" in before:
@@ -89,14 +86,8 @@ def plan_run(run: Run) -> None:
 def compile_share(names: list[str], target: Target, shares: int, share: int) -> int:
     """Every process plans all the launches, and compiles its own share of them."""
     torch.set_num_threads(1)
-    planned: list[Pipeline] = []
-    with (
-        assume(target),
-        planning(),
-        mock.patch.object(Pipeline, "build", lambda one: planned.append(one) or (lambda *_: None)),
-    ):
-        for name in names:
-            plan_run(RUNS[name])
+    with planning():
+        planned = plan(lambda _: [plan_run(RUNS[name]) for name in names], target)
     launches = [launch for pipeline in planned for launch in (*pipeline.launches, *pipeline.variants)][share::shares]
     for launch in launches:
         compile_launch(launch, target)

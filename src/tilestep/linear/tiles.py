@@ -140,12 +140,9 @@ def suits_matvec(inputs: int, has_strips: bool) -> bool:
     return inputs <= 4096 or (6144 <= inputs <= 8192 and not has_strips)
 
 
-def strip_tokens(tokens: int) -> int:
-    return next((size for size in STRIP_TOKENS[:-1] if tokens <= size), STRIP_TOKENS[-1])
-
-
-def block_tokens(tokens: int) -> int:
-    return next((size for size in BLOCK_TOKENS[:-1] if tokens <= size), BLOCK_TOKENS[-1])
+def block_tokens(tokens: int, sizes: tuple[int, ...] = BLOCK_TOKENS) -> int:
+    """The first of the sizes that holds so many tokens, or else the last."""
+    return next((size for size in sizes if tokens <= size), sizes[-1])
 
 
 def norm_warps(hidden: int) -> int:

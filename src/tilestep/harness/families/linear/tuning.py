@@ -9,7 +9,7 @@ from tilestep._runtime.tuned import Tiles
 from tilestep.formats import format_with_key
 from tilestep.harness.families.base import Search, TuneSizes, grid
 from tilestep.harness.families.linear.tables import around_delta_rule
-from tilestep.linear.tiles import BLOCK_TOKENS, LinearShape, block_tokens, strip_tokens, suits_matvec
+from tilestep.linear.tiles import BLOCK_TOKENS, STRIP_TOKENS, LinearShape, block_tokens, suits_matvec
 
 _MATVEC = [grid(weight_bytes=(8192, 16384, 32768, 65536), warps=(4, 8))]
 _STRIPS = [grid(rows=(16, 32), warps=(4, 8, 16)), grid(stages=(2, 3, 4, 6, 10))]
@@ -31,7 +31,7 @@ def searches(sizes: TuneSizes, target: Target) -> list[Search]:
     for tokens in sorted(count for count in sizes.tokens if count <= BLOCK_TOKENS[-1]):
         for case in around_delta_rule(sizes.hidden, sizes.heads, format.key, tokens):
             batch = LinearShape(case.projections[0][0], case.hidden, bits, block_tokens(tokens))
-            one, few = (replace(batch, tokens=size) for size in (1, strip_tokens(tokens)))
+            one, few = (replace(batch, tokens=size) for size in (1, block_tokens(tokens, STRIP_TOKENS)))
             reads_floats = format.has_matvec and sizes.dtype == torch.bfloat16 and tokens <= few.tokens
             has_strips = reads_floats and few.strip_tiles(target).rows > 0
             if tokens == 1 and format.has_matvec and suits_matvec(case.hidden, has_strips):
