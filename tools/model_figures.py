@@ -34,17 +34,19 @@ from tilestep.harness.serving.run import environment_of
 
 MARLIN = "stock-marlin"
 MAX_TOKENS, PROMPT_REPEATS, TIMEOUT = 8192, 3, 1800
+REST_SECONDS = 0.5  # A card lowers its clock under a long matmul, and the next server's wave must not start with that.
 CARD = threading.Lock()
 
 
 class SharingServer(server.Server):
-    """Within a `turn`, a wave that has been queued starts only when no other server's is running."""
+    """Within a `turn`, a wave that has been queued starts only when the card has rested from every other."""
 
     turn: ExitStack | None = None
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
         if path == "/resume" and self.turn is not None:
             self.turn.enter_context(CARD)
+            time.sleep(REST_SECONDS)
         return super().post(path, body)
 
 
