@@ -71,7 +71,8 @@ def _device_call(function: Function, launch: Launch, binary: Any, grid: str, tar
     arguments = ", ".join(sources)
     if not triton_compat.has_tested_launcher():
         return f"{function.expression(binary)}[{grid}]({arguments}, stream=stream)"
-    run, header = triton_compat.launcher(binary)
+    run, header, packs = triton_compat.launcher(binary)
+    arguments = f"({arguments},)" if packs else arguments
     return f"{function.expression(run)}({grid}, stream, {', '.join(map(function.expression, header))}, {arguments})"
 
 

@@ -111,9 +111,27 @@ def has_tested_launcher() -> bool:
     return release(triton.__version__) in TESTED_LAUNCHERS
 
 
-def launcher(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """Return a binary's launcher, and its arguments between the stream and the kernel's own. Launch hooks are None."""
-    return binary.run, (binary.function, binary.packed_metadata, None, None, None)
+class Launcher(NamedTuple):
+    """`run` takes the grid, the stream, the `header`, and then the kernel's arguments, in one tuple if it `packs`."""
+
+    run: Callable[..., None]
+    header: tuple[Any, ...]
+    packs: bool
+
+
+def launcher(binary: Any) -> Launcher:
+    """Return the innermost launcher that can start this binary. Launch hooks are None.
+
+    From Triton 3.7, NVIDIA's compiled one has a wrapper in Python that costs a microsecond. It only adds the scratch
+    that Triton's profiler or sanitiser needs, so a kernel with none goes past it.
+    """
+    outer, metadata, hooks = binary.run, binary.metadata, (None, None, None)
+    is_known = metadata.target.backend == "cuda" and release(triton.__version__) >= (3, 7)
+    if not is_known or metadata.global_scratch_size or metadata.profile_scratch_size or metadata.instrumentation_mode:
+        return Launcher(outer, (binary.function, binary.packed_metadata, *hooks), packs=False)
+    launch, scratch = (outer.launch_cooperative_grid, outer.launch_pdl, binary.packed_metadata), (None, None)
+    header = (binary.function, *launch, *hooks, *scratch, outer.arg_annotations, outer.kernel_signature)
+    return Launcher(outer.launch, header, packs=True)
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
